@@ -1,0 +1,1 @@
+"""PPO itself: pure functions and their state, with no input or output."""

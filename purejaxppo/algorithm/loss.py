@@ -1,0 +1,72 @@
+"""The loss on one minibatch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.algorithm.objectives import Terms
+from purejaxppo.algorithm.state import Metrics
+from purejaxppo.algorithm.teams import Team
+from purejaxppo.config import Hyper
+from purejaxppo.env import PyTree
+from purejaxppo.errors import UsageError
+from purejaxppo.networks.actions import Heads
+from purejaxppo.networks.model import Inputs
+
+
+class Samples(NamedTuple):
+    """Windows of steps. `carry` is [windows, ...], and the rest [windows, steps, ...]."""
+
+    carry: PyTree
+    inputs: Inputs
+    first: jax.Array
+    valid: jax.Array
+    action: PyTree
+    heads: Heads
+    log_prob: jax.Array
+    value: jax.Array
+    advantage: jax.Array
+    target: jax.Array
+
+
+def loss(
+    params: PyTree, team: Team, obs_stats: PyTree, samples: Samples, count: jax.Array, hyper: Hyper
+) -> tuple[jax.Array, Metrics]:
+    """objective + value_coef · ½(V − target)² − entropy_coef · entropy, averaged over `count`.
+
+    `count` is the number of valid samples in the minibatch, on all devices together.
+    """
+    actions = team.model.actions
+    _, heads, value = team.forward(params, obs_stats, samples.carry, samples.inputs, samples.first)
+    log_prob = actions.log_prob(heads, samples.action)
+    log_ratio = jnp.where(samples.valid, log_prob - samples.log_prob, 0.0)
+    terms = Terms(
+        ratio=jnp.exp(log_ratio),
+        log_ratio=log_ratio,
+        log_prob=log_prob,
+        advantage=samples.advantage,
+        kl=actions.kl(samples.heads, heads),
+        entropy=actions.entropy(heads),
+    )
+    policy_loss = team.objective(terms, hyper)
+    if jnp.shape(policy_loss) != log_prob.shape:
+        raise UsageError(
+            f"objective returned shape {jnp.shape(policy_loss)}, but must give one loss for each "
+            f"sample, {log_prob.shape}. Leave the averaging to the trainer."
+        )
+
+    near = jnp.clip(value, samples.value - hyper.value_clip, samples.value + hyper.value_clip)
+    value_loss = 0.5 * jnp.maximum((value - samples.target) ** 2, (near - samples.target) ** 2)
+
+    per_sample = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": terms.entropy,
+        "approx_kl": jnp.expm1(log_ratio) - log_ratio,
+        "clip_fraction": jnp.abs(terms.ratio - 1) > hyper.clip,
+    }
+    weight = samples.valid / jnp.maximum(count, 1)
+    means = {name: (weight * x).sum() for name, x in per_sample.items()}
+    total = policy_loss + hyper.value_coef * value_loss - hyper.entropy_coef * terms.entropy
+    return (weight * total).sum(), means

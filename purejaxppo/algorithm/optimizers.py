@@ -1,0 +1,39 @@
+"""The optimiser named in `Config`, as a function of the learning rate."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from purejaxppo.config import Number
+from purejaxppo.errors import UsageError, unknown_name
+from purejaxppo.references import resolve
+
+MakeOptimizer = Callable[[Number], optax.GradientTransformation]
+
+# As in Stable-Baselines3 and CleanRL; optax's own default is 1e-8.
+_ADAM_EPSILON = 1e-5
+
+
+def find_optimizer(choice: Any) -> MakeOptimizer:
+    """The optimiser is rebuilt around a traced rate at each update, so no rate hides in state."""
+    choice = resolve(choice)
+    if choice == "adam":
+        return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON)
+    if isinstance(choice, str):
+        known = {name: make for name, make in (vars(optax.contrib) | vars(optax)).items()
+                 if inspect.isfunction(make) and _needs_only_a_rate(make)}  # fmt: skip
+        if choice not in known:
+            raise unknown_name("optimizer", choice, known)
+        choice = known[choice]
+    if not isinstance(choice(1.0), optax.GradientTransformation):
+        raise UsageError(f"optimizer = {choice!r} must return an optax GradientTransformation.")
+    return choice
+
+
+def _needs_only_a_rate(function: Callable[..., Any]) -> bool:
+    first, *rest = [*inspect.signature(function).parameters.values(), None]
+    if first is None or first.name != "learning_rate":
+        return False
+    return all(each.default is not each.empty for each in rest if each)

@@ -1,0 +1,146 @@
+"""The rollout: all policies act in all environments for `rollout_steps` steps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from purejaxppo.adapters.batch import Batch
+from purejaxppo.algorithm.episodes import Outcome, advance
+from purejaxppo.algorithm.parallel import Shards, only_if_any
+from purejaxppo.algorithm.state import Learner, Metrics, TrainState
+from purejaxppo.algorithm.teams import Team
+from purejaxppo.env import PyTree
+from purejaxppo.networks.actions import Heads
+from purejaxppo.networks.model import sort_inputs
+
+
+class Rollout(struct.PyTreeNode):
+    """One policy's experience, as `postprocess` gets it. Every leaf is [steps, rows, ...].
+
+    A field that nothing reads is never computed or stored.
+    """
+
+    obs: PyTree  # as the environment gave it
+    action: PyTree  # as sampled, before clipping
+    reward: jax.Array  # raw
+    next_obs: PyTree  # before any reset
+    terminated: jax.Array
+    truncated: jax.Array
+    valid: jax.Array  # false for an agent that has left, and for a step that wasn't finite
+    first: jax.Array  # the step begins an episode
+    log_prob: jax.Array
+    value: jax.Array
+    next_value: jax.Array  # of next_obs; meaningless where terminated
+    heads: Heads  # the action distribution
+    carry: PyTree  # memory before the step
+    everyone: PyTree  # all agents' observations for a central critic, or None
+
+
+class Tally(NamedTuple):
+    """Sums for each row over a rollout."""
+
+    episodes: Any
+    returns: Any
+    lengths: Any
+    broken_steps: Any
+
+
+def collect(
+    envs: Batch, teams: dict[str, Team], state: TrainState, key: jax.Array, steps: int
+) -> tuple[TrainState, dict[str, Rollout], dict[str, Tally]]:
+    rows = {name: len(state.discounted_returns[name]) for name in teams}
+    env_key, *team_keys = jax.random.split(key, 1 + len(teams))
+    noise = {
+        name: team.model.actions.noise(team_key, (steps, rows[name]))
+        for (name, team), team_key in zip(teams.items(), team_keys, strict=True)
+    }
+
+    def step(so_far: Any, given: Any) -> tuple[Any, dict[str, Rollout]]:
+        before, carries, tallies = so_far
+        env_keys, noise, is_last = given
+        next_carries, decisions, actions = {}, {}, {}
+        for name, team in teams.items():
+            view, first = team.view(before.obs), team.repeat(before.steps == 0)
+            next_carries[name], heads, value = team.look(
+                state.learners[name], carries[name], view, first
+            )
+            action = team.model.actions.pick(heads, noise[name])
+            actions |= team.from_rows(team.model.actions.clip(action))
+            decisions[name] = {
+                "obs": view[0], "everyone": view[1], "first": first, "carry": carries[name],
+                "heads": heads, "action": action, "value": value,
+            }  # fmt: skip
+
+        after, outcomes, broken = advance(envs, before, actions, env_keys, state.env_params)
+
+        records = {}
+        for name, team in teams.items():
+            outcome = team.to_rows(outcomes)
+            tallies[name] = _add(tallies[name], outcome, team.repeat(broken))
+            records[name] = Rollout(
+                **decisions[name],
+                reward=outcome.reward,
+                next_obs=outcome.next_obs,
+                terminated=outcome.terminated,
+                truncated=outcome.truncated,
+                valid=outcome.valid,
+                log_prob=outcome.reward,
+                next_value=_bootstrap_value(
+                    team, state.learners[name], next_carries[name], outcomes, is_last
+                ),
+            )
+        return (after, next_carries, tallies), records
+
+    start = {name: Tally(*jnp.zeros((4, count), jnp.float32)) for name, count in rows.items()}
+    is_last = jnp.arange(steps) == steps - 1
+    given = jax.random.split(env_key, (steps, 2)), noise, is_last
+    (episodes, carries, tallies), rollouts = jax.lax.scan(
+        step, (state.episodes, state.carries, start), given
+    )
+    for name, rollout in rollouts.items():
+        bootstrapped = rollout.truncated | is_last[:, None]
+        rollouts[name] = rollout.replace(
+            log_prob=teams[name].model.actions.log_prob(rollout.heads, rollout.action),
+            next_value=jnp.where(bootstrapped, rollout.next_value, jnp.roll(rollout.value, -1, 0)),
+        )
+    return state.replace(episodes=episodes, carries=carries), rollouts, tallies
+
+
+def _bootstrap_value(
+    team: Team, learner: Learner, carry: PyTree, outcomes: dict[str, Outcome], is_last: jax.Array
+) -> jax.Array:
+    """The value of `next_obs`. Unless the step truncates or is the last, the next step gives it."""
+    truncated = team.to_rows({agent: each.truncated for agent, each in outcomes.items()})
+
+    def value() -> jax.Array:
+        view = team.view({agent: each.next_obs for agent, each in outcomes.items()})
+        return team.look(learner, carry, view, jnp.zeros_like(truncated))[2]
+
+    return only_if_any(truncated | is_last, value, jnp.zeros(len(truncated), jnp.float32))
+
+
+def _add(tally: Tally, outcome: Outcome, broken: jax.Array) -> Tally:
+    finished = outcome.valid & (outcome.terminated | outcome.truncated)
+    return Tally(
+        episodes=tally.episodes + finished,
+        returns=tally.returns + finished * outcome.episode_return,
+        lengths=tally.lengths + finished * outcome.episode_length,
+        broken_steps=tally.broken_steps + broken,
+    )
+
+
+def rollout_metrics(team: Team, rollout: Rollout, tally: Tally, shards: Shards) -> Metrics:
+    total = jax.lax.psum(Tally(*(entry.sum() for entry in tally)), shards)
+    metrics = {
+        "episodes": total.episodes.astype(jnp.int32),
+        "episode_return": total.returns / total.episodes,
+        "episode_length": total.lengths / total.episodes,
+        "nonfinite_steps": total.broken_steps.astype(jnp.int32),
+    }
+    mask = sort_inputs(rollout.obs).mask
+    if mask is not None:
+        stuck = team.model.actions.nothing_allowed(mask, rollout.valid.shape) & rollout.valid
+        metrics["empty_masks"] = jax.lax.psum(stuck.sum(dtype=jnp.int32), shards)
+    return metrics

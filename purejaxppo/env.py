@@ -1,0 +1,39 @@
+"""What the trainer asks of an environment."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+PyTree = Any
+
+
+class TimeStep(NamedTuple):
+    """What one step gives. With several agents, each field is a dict by agent.
+
+    `reward`, `terminated` and `truncated` may also be one value that holds for all agents.
+    """
+
+    obs: PyTree
+    reward: PyTree
+    terminated: PyTree
+    truncated: PyTree = False
+
+
+class Env(Protocol):
+    """One unbatched environment that never resets itself. It needs no base class.
+
+    A multi-agent environment also has `agents`, and its spaces are dicts by agent.
+    """
+
+    observation_space: Any
+    action_space: Any
+    max_steps: int | None
+    default_params: PyTree
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Start an episode: the state and the first observation."""
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        """Apply an action: the new state and what came of it."""

@@ -1,0 +1,1 @@
+"""Encoders built from the observation space, memory, and action heads."""

@@ -1,0 +1,89 @@
+"""Users' own Flax modules, Linen or NNX, made to look alike."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from purejaxppo.env import PyTree
+from purejaxppo.errors import UsageError
+from purejaxppo.references import check_options, resolve
+
+
+class NnxModule(nn.Module):
+    """Keeps an NNX module's parameters where Linen keeps its own."""
+
+    build: Callable[..., Any]
+    label: str
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> Any:
+        from flax import nnx
+
+        def parameters(key: jax.Array) -> PyTree:
+            module = self.build(rngs=nnx.Rngs(key))
+            for _, part in nnx.iter_graph(module):
+                is_dropout = isinstance(part, nnx.Dropout) and not part.deterministic
+                if is_dropout or (isinstance(part, nnx.BatchNorm) and not part.use_running_average):
+                    raise _not_a_function(type(part).__name__)
+            return jax.tree.leaves(nnx.state(module, nnx.Param))
+
+        # The compiler drops this copy's initial values, which nothing reads.
+        graph, initial, rest = nnx.split(self.build(rngs=nnx.Rngs(0)), nnx.Param, ...)
+        learned = jax.tree.unflatten(jax.tree.structure(initial), self.param("nnx", parameters))
+        return nnx.merge(graph, learned, rest)(obs)
+
+
+def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module:
+    """A module from an instance, or from a class or function and its `options`."""
+    from flax import nnx
+
+    source = resolve(source)
+    if isinstance(source, nn.Module | nnx.Module):
+        if options:
+            raise UsageError(f"{setting}_options need a class, but {setting} is already built.")
+        if isinstance(source, nn.Module):
+            return source
+        return NnxModule(lambda rngs: nnx.clone(source), type(source).__name__)
+
+    if callable(source) and "rngs" in inspect.signature(source).parameters:
+        check_options(source, {**options, "rngs": None}, setting)
+        return NnxModule(partial(source, **options), getattr(source, "__name__", "NNX module"))
+    if callable(source):
+        check_options(source, options, setting)
+        source = source(**options)
+    if not isinstance(source, nn.Module | nnx.Module):
+        raise UsageError(f"{setting} must give a Flax module, not {type(source).__name__}.")
+    return as_linen(source, {}, setting)
+
+
+def apply_custom(module: nn.Module, obs: PyTree, *, name: str) -> Any:
+    """Call a copy of `module`, with parameters of its own, inside the current module."""
+    copy = module.copy(name=name)
+    try:
+        result = copy(obs)
+    except nn.module.errors.InvalidRngError as error:
+        raise _not_a_function("random numbers") from error
+    for collection in copy.variables.keys() - {"params"}:
+        raise _not_a_function(collection)
+    return result
+
+
+def as_features(result: Any, batch: int, setting: str) -> jax.Array:
+    if not isinstance(result, jax.Array) or result.ndim < 2 or len(result) != batch:
+        raise UsageError(
+            f"{setting} must return features of shape ({batch}, n) for a batch of {batch} "
+            f"observations, but returned {getattr(result, 'shape', type(result).__name__)}."
+        )
+    return result.reshape(batch, -1).astype("float32")
+
+
+def _not_a_function(cause: str) -> UsageError:
+    return UsageError(
+        f"The network uses {cause}. PPO compares probabilities between acting and learning, so a "
+        "network must depend on its parameters and one observation alone: "
+        "use LayerNorm for BatchNorm, and no dropout."
+    )

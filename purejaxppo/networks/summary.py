@@ -1,0 +1,55 @@
+"""A model in words."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnasium.spaces import Box
+
+from purejaxppo import spaces
+from purejaxppo.networks.custom import NnxModule
+from purejaxppo.networks.encoders import Encoder
+from purejaxppo.networks.model import Model
+
+
+def describe_model(model: Model) -> str:
+    config, inputs, normalised = model.config, model.spaces, model.normalised_parts()
+    lines = []
+    for audience, tree, flags in (
+        ("", inputs.public, normalised.public),
+        (", critic only", inputs.private, normalised.private),
+    ):
+        standardised = spaces.named_parts(flags)
+        for path, part in spaces.named_parts(tree).items():
+            first = "normalise, " if standardised[path] else ""
+            reader = _encoder(part, model.plan[path])
+            lines.append(f"{_name('obs', path)}: {_space(part)} -> {first}{reader}{audience}")
+    if inputs.mask is not None:
+        lines.append(f"obs.{spaces.MASK_KEY}: masks actions")
+
+    layers = [f"dense {list(config.hidden)}"] if config.network is None else ["the network"]
+    layers += [f"{config.memory} {config.memory_size}"] if config.memory else []
+    sharing = "shared" if config.shared or "critic_head" not in model.param_shapes else "separate"
+    lines.append(f"actor and critic ({sharing}): {', '.join(layers)}")
+    for path, part in spaces.named_parts(model.actions.tree).items():
+        kind = "Gaussian, clipped" if isinstance(part, Box) else "categorical"
+        lines.append(f"{_name('action', path)}: {_space(part)} <- {kind}")
+    lines.append(f"parameters: {sum(x.size for x in jax.tree.leaves(model.param_shapes)):,}")
+    return "\n".join(lines)
+
+
+def _name(root: str, path: str) -> str:
+    return f"{root}.{path}" if path else root
+
+
+def _space(part: Any) -> str:
+    return f"Box{part.shape} {part.dtype}" if isinstance(part, Box) else str(part)
+
+
+def _encoder(part: Any, choice: Any) -> str:
+    if not isinstance(choice, str):
+        return choice.label if isinstance(choice, NnxModule) else type(choice).__name__
+    encoder = Encoder((part,), (choice,))
+    example = jax.ShapeDtypeStruct((1, *part.shape), jnp.dtype(spaces.dtype_of(part)))
+    features, _ = jax.eval_shape(lambda x: encoder.init_with_output(jax.random.key(0), x), example)
+    return f"{choice}, {features.shape[1]} features"

@@ -1,0 +1,1 @@
+"""Many members at once: sweeps, and their placement on devices. Still pure."""

@@ -1,0 +1,122 @@
+"""Members spread over devices, and a member's environments over the devices left idle."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from purejaxppo.algorithm.minibatches import count_windows, window_length
+from purejaxppo.algorithm.ppo import PPO
+from purejaxppo.algorithm.state import Metrics, TrainState
+from purejaxppo.config import Hyper
+from purejaxppo.env import PyTree
+
+MOST_ITERATIONS_A_CALL = 128
+EVAL_EPISODES = 128
+# Below this, a device waits longer for the others than it works on its share of a minibatch.
+_FEWEST_SAMPLES_A_DEVICE = 256
+
+_BY_MEMBER = PartitionSpec("members")
+_BY_ENV = PartitionSpec("members", "envs")
+_STATE_LAYOUT: Any = TrainState(
+    **dict.fromkeys(["key", "iteration", "hyper", "env_params", "learners"], _BY_MEMBER),
+    **dict.fromkeys(["episodes", "carries", "discounted_returns"], _BY_ENV),
+)
+
+
+class Placement:
+    """`init`, `advance` and `evaluate` for many members of one `PPO`, each one program.
+
+    Arrays have a leading axis of `slots`: the members, then copies that fill the last device.
+    """
+
+    def __init__(self, ppo: PPO, members: int, devices: Sequence[Any]) -> None:
+        self.ppo = ppo
+        if ppo._envs.on_host:
+            devices = devices[:1]
+        each = math.ceil(members / len(devices))
+        rows = math.ceil(members / each)
+        columns = max(n for n in range(1, len(devices) // rows + 1) if _splits_into(ppo, n))
+        self.members, self.slots = members, rows * each
+        self.mesh = Mesh(
+            np.reshape(devices[: rows * columns], (rows, columns)), ("members", "envs")
+        )
+        self._shards = ("envs",) if columns > 1 else ()
+
+        layout = _STATE_LAYOUT if columns > 1 else _BY_MEMBER
+        self.state_sharding = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), layout)
+        # With its checks on, shard_map sums gradients over devices itself, and `psum` would again.
+        on_mesh = partial(jax.shard_map, mesh=self.mesh, check_vma=False)
+        self.init = jax.jit(
+            on_mesh(_over_members(self._init), in_specs=_BY_MEMBER, out_specs=_BY_MEMBER),
+            out_shardings=self.state_sharding,
+        )
+        self.advance = jax.jit(
+            on_mesh(
+                self._advance, in_specs=(layout, PartitionSpec()), out_specs=(layout, _BY_MEMBER)
+            ),
+            donate_argnums=0,
+        )
+        self.evaluate = jax.jit(
+            on_mesh(_over_members(self._evaluate), in_specs=(layout,), out_specs=_BY_MEMBER)
+        )
+
+    def stack(self, by_member: Sequence[PyTree]) -> PyTree:
+        """One host pytree for each member, as one with a leading axis of `slots`."""
+        filled = [*by_member, *[by_member[-1]] * (self.slots - self.members)]
+        return jax.tree.map(lambda *xs: np.stack(xs), *filled)
+
+    def _init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
+        return self.ppo.init(jax.random.key(seed), hyper, env_params)
+
+    def _advance(self, state: TrainState, iterations: jax.Array) -> tuple[TrainState, Metrics]:
+        """The count is traced, so that chunks of any length share one compilation.
+
+        Metrics are [members, MOST_ITERATIONS_A_CALL], filled from the start.
+        """
+        step = _over_members(partial(self.ppo._jitted_step, shards=self._shards))
+
+        def record(i: jax.Array, so_far: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
+            state, metrics = step(so_far[0])
+            return state, jax.tree.map(lambda log, x: log.at[:, i].set(x), so_far[1], metrics)
+
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((*x.shape, MOST_ITERATIONS_A_CALL), x.dtype),
+            jax.eval_shape(step, state)[1],
+        )
+        return jax.lax.fori_loop(0, iterations, record, (state, blank))
+
+    def _evaluate(self, state: TrainState) -> jax.Array:
+        # Iterations count up from 0, so training never uses this key.
+        key = jax.random.fold_in(state.key, np.uint32(2**32 - 1))
+        return self.ppo.evaluate(state, key, episodes=EVAL_EPISODES).mean()
+
+
+def _over_members(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap`, except that a lone member runs unbatched, which is faster."""
+
+    def mapped(*args: PyTree) -> PyTree:
+        if len(jax.tree.leaves(args)[0]) > 1:
+            return jax.vmap(function)(*args)
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+
+    return mapped
+
+
+def _splits_into(ppo: PPO, devices: int) -> bool:
+    """Whether each of `devices` would get whole environments and a fair share of each minibatch."""
+    if devices == 1:
+        return True
+    envs, remainder = divmod(ppo.config.num_envs, devices)
+    for team in ppo._teams.values():
+        windows, odd = divmod(
+            count_windows(team.config, envs * len(team.agents)), team.config.minibatches
+        )
+        if remainder or odd or windows * window_length(team.config) < _FEWEST_SAMPLES_A_DEVICE:
+            return False
+    return True
