@@ -108,14 +108,14 @@ class JaxBatch(Batch):
             ) from error
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> tuple[PyTree, PyTree]:
-        keys = jax.random.split(key, count)
+        keys = _env_keys(key, count)
         state, obs = jax.vmap(self._reset_one, (0, None))(keys, params)
         return self._typed(state), obs
 
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        keys = jax.random.split(key, len(jax.tree.leaves(actions)[0]))
+        keys = _env_keys(key, len(jax.tree.leaves(actions)[0]))
         state, outcome = jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, actions, params)
         return self._typed(state), outcome
 
@@ -153,7 +153,7 @@ class JaxBatch(Batch):
 
     def _settle_state_types(self) -> PyTree:
         """Dtypes that hold the state after both `reset` and `step`: a 0 may become a float."""
-        key = jax.eval_shape(lambda: jax.random.key(0))
+        key = jax.eval_shape(lambda: _env_keys(jax.random.key(0), 1)[0])
         actions = jax.eval_shape(lambda: spaces.zeros(self.action_spaces))
         try:
             params = jax.eval_shape(lambda: strongly_typed(self.default_params))
@@ -178,6 +178,12 @@ class JaxBatch(Batch):
             state,
             self._state_types,
         )
+
+
+def _env_keys(key: jax.Array, count: int) -> jax.Array:
+    """Consecutive keys, as from consecutive seeds: as good as a split, and free in a loop."""
+    offsets = jnp.arange(count, dtype=jnp.uint32)[:, None]
+    return jax.random.wrap_key_data(jax.random.key_data(key) + offsets, dtype=key.dtype)
 
 
 def _as_state(state: PyTree, method: str) -> PyTree:

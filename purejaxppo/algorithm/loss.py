@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.algorithm.objectives import Terms
-from purejaxppo.algorithm.state import Metrics
 from purejaxppo.algorithm.teams import Team
 from purejaxppo.config import Hyper
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError
 from purejaxppo.networks.actions import Heads
 from purejaxppo.networks.model import Inputs
+
+REPORTED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
 
 class Samples(NamedTuple):
@@ -32,10 +33,11 @@ class Samples(NamedTuple):
 
 def loss(
     params: PyTree, team: Team, obs_stats: PyTree, samples: Samples, count: jax.Array, hyper: Hyper
-) -> tuple[jax.Array, Metrics]:
+) -> tuple[jax.Array, jax.Array]:
     """objective + value_coef · ½(V − target)² − entropy_coef · entropy, averaged over `count`.
 
     `count` is the number of valid samples in the minibatch, on all devices together.
+    Also returns the averages named in `REPORTED`, as one vector.
     """
     actions = team.model.actions
     _, heads, value = team.forward(params, obs_stats, samples.carry, samples.inputs, samples.first)
@@ -59,14 +61,9 @@ def loss(
     near = jnp.clip(value, samples.value - hyper.value_clip, samples.value + hyper.value_clip)
     value_loss = 0.5 * jnp.maximum((value - samples.target) ** 2, (near - samples.target) ** 2)
 
-    per_sample = {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": terms.entropy,
-        "approx_kl": jnp.expm1(log_ratio) - log_ratio,
-        "clip_fraction": jnp.abs(terms.ratio - 1) > hyper.clip,
-    }
-    weight = samples.valid / jnp.maximum(count, 1)
-    means = {name: (weight * x).sum() for name, x in per_sample.items()}
     total = policy_loss + hyper.value_coef * value_loss - hyper.entropy_coef * terms.entropy
-    return (weight * total).sum(), means
+    approx_kl = terms.ratio - 1 - log_ratio
+    clipped = jnp.abs(terms.ratio - 1) > hyper.clip
+    reported = jnp.stack([policy_loss, value_loss, terms.entropy, approx_kl, clipped])
+    weight = samples.valid / jnp.maximum(count, 1)
+    return (weight * total).sum(), (weight * reported).sum((1, 2))

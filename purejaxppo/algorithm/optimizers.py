@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import optax
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo.config import Number
+from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError, unknown_name
 from purejaxppo.references import resolve
 
@@ -14,10 +16,33 @@ MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 
 # As in Stable-Baselines3 and CleanRL; optax's own default is 1e-8.
 _ADAM_EPSILON = 1e-5
+# These treat every number alike, so they can run once on the vector and not once for each layer.
+_ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
 
-def find_optimizer(choice: Any) -> MakeOptimizer:
-    """The optimiser is rebuilt around a traced rate at each update, so no rate hides in state."""
+def flat_optimizer(choice: Any, shapes: PyTree) -> MakeOptimizer:
+    """The optimiser for parameters of these `shapes`, laid end to end in one vector.
+
+    It is rebuilt around a traced rate at each update, so no rate hides in its state.
+    """
+    make = _find(choice)
+    if choice in _ELEMENTWISE:
+        return make
+
+    def on_layers(lr: Number) -> optax.GradientTransformation:
+        inner = make(lr)
+        _, unravel = ravel_pytree(optax.tree.zeros_like(shapes))
+
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            updates, state = inner.update(unravel(grads), state, unravel(params))
+            return ravel_pytree(updates)[0], state
+
+        return optax.GradientTransformation(lambda params: inner.init(unravel(params)), update)
+
+    return on_layers
+
+
+def _find(choice: Any) -> MakeOptimizer:
     choice = resolve(choice)
     if choice == "adam":
         return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON)

@@ -1,6 +1,6 @@
 """The rollout: all policies act in all environments for `rollout_steps` steps."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,18 +38,10 @@ class Rollout(struct.PyTreeNode):
     everyone: PyTree  # all agents' observations for a central critic, or None
 
 
-class Tally(NamedTuple):
-    """Sums for each row over a rollout."""
-
-    episodes: Any
-    returns: Any
-    lengths: Any
-    broken_steps: Any
-
-
 def collect(
     envs: Batch, teams: dict[str, Team], state: TrainState, key: jax.Array, steps: int
-) -> tuple[TrainState, dict[str, Rollout], dict[str, Tally]]:
+) -> tuple[TrainState, dict[str, Rollout], dict[str, jax.Array]]:
+    """The advanced state, and by policy, the rollout and its tally for `rollout_metrics`."""
     rows = {name: len(state.discounted_returns[name]) for name in teams}
     env_key, *team_keys = jax.random.split(key, 1 + len(teams))
     noise = {
@@ -78,7 +70,7 @@ def collect(
         records = {}
         for name, team in teams.items():
             outcome = team.to_rows(outcomes)
-            tallies[name] = _add(tallies[name], outcome, team.repeat(broken))
+            tallies[name] += _tally(outcome, team.repeat(broken))
             records[name] = Rollout(
                 **decisions[name],
                 reward=outcome.reward,
@@ -86,26 +78,39 @@ def collect(
                 terminated=outcome.terminated,
                 truncated=outcome.truncated,
                 valid=outcome.valid,
-                log_prob=outcome.reward,
+                log_prob=None,
                 next_value=_bootstrap_value(
                     team, state.learners[name], next_carries[name], outcomes, is_last
                 ),
             )
         return (after, next_carries, tallies), records
 
-    start = {name: Tally(*jnp.zeros((4, count), jnp.float32)) for name, count in rows.items()}
+    start = {name: jnp.zeros((4, count), jnp.float32) for name, count in rows.items()}
     is_last = jnp.arange(steps) == steps - 1
     given = jax.random.split(env_key, (steps, 2)), noise, is_last
     (episodes, carries, tallies), rollouts = jax.lax.scan(
         step, (state.episodes, state.carries, start), given
     )
-    for name, rollout in rollouts.items():
-        bootstrapped = rollout.truncated | is_last[:, None]
-        rollouts[name] = rollout.replace(
-            log_prob=teams[name].model.actions.log_prob(rollout.heads, rollout.action),
-            next_value=jnp.where(bootstrapped, rollout.next_value, jnp.roll(rollout.value, -1, 0)),
-        )
+    for name, team in teams.items():
+        rollouts[name] = _complete(team, state.learners[name], rollouts[name])
     return state.replace(episodes=episodes, carries=carries), rollouts, tallies
+
+
+def _complete(team: Team, learner: Learner, rollout: Rollout) -> Rollout:
+    """Add what acting doesn't wait for, since it is cheaper in bulk than step by step."""
+    value = rollout.value
+    if not (team.config.memory or team.config.shared):
+        parts = jax.tree.map(
+            lambda x: x.reshape(team.config.minibatches, -1, *x.shape[2:]),
+            (rollout.carry, (rollout.obs, rollout.everyone), rollout.first),
+        )
+        value = jax.lax.map(lambda part: team.look(learner, *part)[2], parts).reshape(value.shape)
+    following = jnp.concatenate([value[1:], rollout.next_value[-1:]])
+    return rollout.replace(
+        log_prob=team.model.actions.log_prob(rollout.heads, rollout.action),
+        value=value,
+        next_value=jnp.where(rollout.truncated, rollout.next_value, following),
+    )
 
 
 def _bootstrap_value(
@@ -121,23 +126,20 @@ def _bootstrap_value(
     return only_if_any(truncated | is_last, value, jnp.zeros(len(truncated), jnp.float32))
 
 
-def _add(tally: Tally, outcome: Outcome, broken: jax.Array) -> Tally:
+def _tally(outcome: Outcome, broken: jax.Array) -> jax.Array:
+    """[4, rows]: episodes finished, their returns, their lengths, and broken steps."""
     finished = outcome.valid & (outcome.terminated | outcome.truncated)
-    return Tally(
-        episodes=tally.episodes + finished,
-        returns=tally.returns + finished * outcome.episode_return,
-        lengths=tally.lengths + finished * outcome.episode_length,
-        broken_steps=tally.broken_steps + broken,
-    )
+    totals = outcome.episode_return, outcome.episode_length
+    return jnp.stack([finished, *(finished * x for x in totals), broken], dtype=jnp.float32)
 
 
-def rollout_metrics(team: Team, rollout: Rollout, tally: Tally, shards: Shards) -> Metrics:
-    total = jax.lax.psum(Tally(*(entry.sum() for entry in tally)), shards)
+def rollout_metrics(team: Team, rollout: Rollout, tally: jax.Array, shards: Shards) -> Metrics:
+    episodes, returns, lengths, broken_steps = jax.lax.psum(tally.sum(1), shards)
     metrics = {
-        "episodes": total.episodes.astype(jnp.int32),
-        "episode_return": total.returns / total.episodes,
-        "episode_length": total.lengths / total.episodes,
-        "nonfinite_steps": total.broken_steps.astype(jnp.int32),
+        "episodes": episodes.astype(jnp.int32),
+        "episode_return": returns / episodes,
+        "episode_length": lengths / episodes,
+        "nonfinite_steps": broken_steps.astype(jnp.int32),
     }
     mask = sort_inputs(rollout.obs).mask
     if mask is not None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo.adapters.batch import Batch
 from purejaxppo.algorithm import minibatches, objectives
 from purejaxppo.algorithm.normalisers import Moments, normalise_obs, start_obs_stats
-from purejaxppo.algorithm.optimizers import find_optimizer
+from purejaxppo.algorithm.optimizers import flat_optimizer
 from purejaxppo.algorithm.parallel import member_by_member
 from purejaxppo.algorithm.state import Learner
 from purejaxppo.config import Config, Hyper, split_settings
@@ -42,14 +43,14 @@ class Team:
         objective = resolve(config.objective)
         self.objective = objectives.BUILT_IN[objective] if isinstance(objective, str) else objective
         self.adapts_kl = getattr(self.objective, "adapts_kl", False)
-        self.make_optimizer = find_optimizer(config.optimizer)
+        self.make_optimizer = flat_optimizer(config.optimizer, self.model.param_shapes)
         self.postprocess = resolve(config.postprocess)
 
     def new_learner(self, key: jax.Array) -> Learner:
         params = member_by_member(self.model.init)(key)
         return Learner(
             params=params,
-            opt_state=self.make_optimizer(1.0).init(params),
+            opt_state=self.make_optimizer(1.0).init(ravel_pytree(params)[0]),
             obs_stats=start_obs_stats(self.model.spaces, self.model.normalised_parts()),
             return_stats=Moments.start(),
             lr_multiplier=jnp.ones((), jnp.float32),

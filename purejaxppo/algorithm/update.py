@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo.algorithm import schedules
 from purejaxppo.algorithm.gae import gae
-from purejaxppo.algorithm.loss import Samples, loss
+from purejaxppo.algorithm.loss import REPORTED, Samples, loss
 from purejaxppo.algorithm.minibatches import shuffled, to_windows, window_length, window_starts
 from purejaxppo.algorithm.normalisers import discounted_returns, update_obs_stats
 from purejaxppo.algorithm.parallel import Shards, moments
@@ -133,44 +133,47 @@ def run_epochs(
 ) -> tuple[Learner, Metrics]:
     """One gradient step for each minibatch of each epoch. Metrics are means over those steps."""
     config, optimizer = team.config, team.make_optimizer(hyper.lr)
+    # As one vector, the parameters take a few kernels and one reduction across devices to update.
+    flat_params, unravel = ravel_pytree(learner.params)
 
-    def minibatch_step(so_far: Any, given: Any) -> tuple[Any, tuple[Metrics, jax.Array]]:
+    def minibatch_step(so_far: Any, given: Any) -> tuple[Any, jax.Array]:
         params, opt_state, going = so_far
         chosen, (count, mean, variance) = given
         minibatch = _take(samples, chosen)
         if config.normalize_advantage:
             advantage = (minibatch.advantage - mean) / (jnp.sqrt(variance) + 1e-8)
             minibatch = minibatch._replace(advantage=advantage)
-        grads, metrics = jax.lax.psum(
-            jax.grad(loss, has_aux=True)(params, team, learner.obs_stats, minibatch, count, hyper),
-            shards,
+        grads, reported = jax.grad(loss, has_aux=True)(
+            unravel(params), team, learner.obs_stats, minibatch, count, hyper
         )
-        grads, metrics["grad_norm"] = clip_by_norm(grads, hyper.max_grad_norm)
+        grads, reported = jax.lax.psum((ravel_pytree(grads)[0], reported), shards)
+        grads, norm = clip_by_norm(grads, hyper.max_grad_norm)
         updates, new_opt_state = optimizer.update(grads, opt_state, params)
-        new = optax.apply_updates(params, updates), new_opt_state
-        counted = going & (count > 0)
+        new = params + updates, new_opt_state
+        report = jnp.where(going & (count > 0), jnp.append(reported, jnp.array([norm, 1])), 0)
         if config.kl_stop:
-            going &= metrics["approx_kl"] <= _KL_STOP_MARGIN * hyper.kl_target
+            going &= reported[REPORTED.index("approx_kl")] <= _KL_STOP_MARGIN * hyper.kl_target
             new = _choose(going, new, (params, opt_state))
-        return (*new, going), (metrics, counted)
+        return (*new, going), report
 
-    def epoch(so_far: Any, key: jax.Array) -> tuple[Any, tuple[Metrics, jax.Array]]:
+    def epoch(so_far: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         order = shuffled(key, len(samples.valid)).reshape(config.minibatches, -1)
         advantages, valid = _take((samples.advantage, samples.valid), order)
         spreads = jax.vmap(lambda a, v: moments(a, v, shards))(advantages, valid)
         return jax.lax.scan(minibatch_step, so_far, (order, spreads))
 
-    start = learner.params, learner.opt_state, jnp.array(True)
+    start = flat_params, learner.opt_state, jnp.array(True)
     keys = jax.random.split(key, config.epochs)
-    (params, opt_state, _), (metrics, counted) = jax.lax.scan(epoch, start, keys)
-    means = {name: jnp.where(counted, x, 0).sum() / counted.sum() for name, x in metrics.items()}
-    return learner.replace(params=params, opt_state=opt_state), means
+    (flat_params, opt_state, _), reports = jax.lax.scan(epoch, start, keys)
+    *totals, steps = reports.sum((0, 1))
+    metrics = {name: x / steps for name, x in zip((*REPORTED, "grad_norm"), totals, strict=True)}
+    return learner.replace(params=unravel(flat_params), opt_state=opt_state), metrics
 
 
-def clip_by_norm(grads: PyTree, max_norm: Number) -> tuple[PyTree, jax.Array]:
-    """The gradients, shrunk as a whole to at most `max_norm`, and their norm before that."""
-    norm = optax.tree.norm(grads)
-    return optax.tree.scale(jnp.minimum(1.0, max_norm / norm), grads), norm
+def clip_by_norm(grads: jax.Array, max_norm: Number) -> tuple[jax.Array, jax.Array]:
+    """The gradient, shrunk as a whole to at most `max_norm`, and its norm before that."""
+    norm = jnp.sqrt(jnp.vdot(grads, grads, precision="highest"))
+    return grads * jnp.minimum(1.0, max_norm / norm), norm
 
 
 def measure_kl(team: Team, learner: Learner, samples: Samples, shards: Shards) -> jax.Array:
@@ -207,4 +210,4 @@ def _choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 
 def _all_finite(tree: PyTree) -> jax.Array:
-    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
+    return jnp.isfinite(ravel_pytree(tree)[0]).all()

@@ -18,9 +18,17 @@ _FORBIDDEN_LOGIT = -1e9
 
 
 class Choices(NamedTuple):
-    """Categoricals for a discrete part: `logits` is [..., elements, most choices]."""
+    """Categoricals for a discrete part: log-probabilities [..., elements, most choices]."""
 
     logits: jax.Array
+
+    # distrax would take the softmax again for each of these two, which every update needs.
+    def log_prob(self, choice: jax.Array) -> jax.Array:
+        chosen = choice[..., None] == np.arange(self.logits.shape[-1])
+        return jnp.where(chosen, self.logits, 0.0).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return -(jnp.exp(self.logits) * self.logits).sum(-1)
 
     def distribution(self) -> distrax.Distribution:
         return distrax.Categorical(logits=self.logits)
@@ -34,6 +42,12 @@ class Gaussian(NamedTuple):
 
     mean: jax.Array
     std: jax.Array
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return self.distribution().log_prob(value)
+
+    def entropy(self) -> jax.Array:
+        return self.distribution().entropy()
 
     def distribution(self) -> distrax.Distribution:
         return distrax.Normal(self.mean, self.std)
@@ -100,11 +114,11 @@ class ActionSpace:
             flat = value.reshape(*value.shape[: value.ndim - len(part.shape)], -1)
             if isinstance(head, Choices):
                 flat = flat.astype(jnp.int32) - _lowest(part)
-            terms.append(head.distribution().log_prob(flat))
+            terms.append(head.log_prob(flat))
         return _total(terms)
 
     def entropy(self, heads: Heads) -> jax.Array:
-        return _total([head.distribution().entropy() for head in heads])
+        return _total([head.entropy() for head in heads])
 
     def kl(self, old: Heads, new: Heads) -> jax.Array:
         """The exact KL(old ‖ new)."""
@@ -151,7 +165,7 @@ def _choices(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Choice
         # Something must be chosen: a mask that allows nothing is ignored, and counted elsewhere.
         allowed |= ~allowed.any(-1, keepdims=True)
         logits = jnp.where(allowed, logits, _FORBIDDEN_LOGIT)
-    return Choices(logits)
+    return Choices(jax.nn.log_softmax(logits))
 
 
 def _by_element(part: Any, flat: jax.Array, padding: float) -> jax.Array:

@@ -12,6 +12,7 @@ from purejaxppo.config import Config
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError
 from purejaxppo.networks.custom import apply_custom, as_features
+from purejaxppo.networks.dense import dense
 from purejaxppo.networks.memory import Memory
 
 
@@ -19,10 +20,6 @@ class Outputs(NamedTuple):
     policy: jax.Array  # [rows, steps, outputs]: logits and means
     log_std: jax.Array  # one for each Box element, whatever the observation
     value: jax.Array  # [rows, steps]
-
-
-def _dense(width: int, gain: float, name: str) -> nn.Dense:
-    return nn.Dense(width, kernel_init=nn.initializers.orthogonal(gain), name=name)
 
 
 class ActorCritic(nn.Module):
@@ -58,8 +55,8 @@ class ActorCritic(nn.Module):
             else:
                 critic = actor
             # A small last layer starts the policy near uniform, whatever the observation.
-            policy = _dense(self.num_outputs, 0.01, "actor_head")(actor)
-            value = _dense(1, 1.0, "critic_head")(critic)
+            policy = dense(self.num_outputs, 0.01, "actor_head")(actor)
+            value = dense(1, 1.0, "critic_head")(critic)
 
         log_std = jnp.zeros(0)
         if self.num_stds:
@@ -84,7 +81,7 @@ class ActorCritic(nn.Module):
     @nn.nowrap
     def _layers(self, role: str, x: jax.Array) -> jax.Array:
         for i, width in enumerate(self.config.hidden):
-            x = self.activation(_dense(width, math.sqrt(2), f"{role}_{i}")(x))
+            x = self.activation(dense(width, math.sqrt(2), f"{role}_{i}")(x))
         return x
 
     @nn.nowrap
