@@ -24,7 +24,8 @@ RUN_WIDE = ("total_steps", "num_envs", "rollout_steps", "policy_of", "policies")
 def _encoder(name: str, value: Any) -> Any:
     parse = kind.code(ENCODERS)
     if isinstance(value, Mapping):
-        return Table({part: parse(f"{name}.{part}", entry) for part, entry in value.items()})
+        by_path = kind.dotted(value).items()
+        return Table({part: parse(f"{name}.{part}", entry) for part, entry in by_path})
     return parse(name, value)
 
 

@@ -33,9 +33,20 @@ class Table(dict[str, Any]):
 def freeze(value: Any) -> Any:
     if isinstance(value, Mapping):
         return Table({name: freeze(entry) for name, entry in value.items()})
-    if isinstance(value, list):
+    if type(value) in (list, tuple):
         return tuple(freeze(entry) for entry in value)
     return value
+
+
+def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables within tables as one, with names such as `policies.sender.lr`."""
+    flat = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{inner}": entry for inner, entry in dotted(value).items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 def setting(default: Any, parse: Parser, description: str) -> Any:

@@ -71,6 +71,14 @@ class Placement:
         filled = [*by_member, *[by_member[-1]] * (self.slots - self.members)]
         return jax.tree.map(lambda *xs: np.stack(xs), *filled)
 
+    def placed(self, shapes: TrainState) -> TrainState:
+        """The shapes of a state with their shardings, to compile for before one exists."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            jax.tree.broadcast(self.state_sharding, shapes),
+        )
+
     def _init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         return self.ppo.init(jax.random.key(seed), hyper, env_params)
 
@@ -91,10 +99,11 @@ class Placement:
         )
         return jax.lax.fori_loop(0, iterations, record, (state, blank))
 
-    def _evaluate(self, state: TrainState) -> jax.Array:
+    def _evaluate(self, state: TrainState) -> dict[str, jax.Array]:
         # Iterations count up from 0, so training never uses this key.
         key = jax.random.fold_in(state.key, np.uint32(2**32 - 1))
-        return self.ppo.evaluate(state, key, episodes=EVAL_EPISODES).mean()
+        returns = self.ppo.evaluate(state, key, episodes=EVAL_EPISODES, by_agent=True)
+        return jax.tree.map(jnp.mean, returns)
 
 
 def _over_members(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""The host's side of training: experiment files, the loop, progress and results."""

@@ -1,0 +1,55 @@
+"""Settings for the whole process. The command makes them; the library never does."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import platformdirs
+
+from purejaxppo.population.members import Member
+
+# Up to these sizes, handing work to a second thread takes longer than doing it.
+_TINY_ENVS = 8
+_TINY_LAYER = 256 * 64  # samples in a minibatch × width
+
+
+def configure(members: Sequence[Member]) -> None:
+    """Call this before anything starts JAX's backend, as importing gymnax does."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = platformdirs.user_cache_path("purejaxppo") / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or (
+        "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    )
+    if chosen_by_user:
+        return
+    if len(members) == 1 and _is_tiny(members[0]):
+        os.environ.setdefault("PJRT_NPROC", "1")  # the size of XLA's thread pool
+    else:
+        # A program for each core beats one program that spreads each operation over all.
+        jax.config.update("jax_num_cpu_devices", count_cores())
+
+
+def count_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def describe_devices(used: Sequence[Any]) -> str:
+    first = used[0]
+    if first.platform != "cpu":
+        return f"{len(used)} of {jax.local_device_count()} × {first.device_kind}"
+    if os.environ.get("PJRT_NPROC") == "1":
+        return f"1 of {count_cores()} CPU cores, which is fastest for so small a run"
+    devices = f"{len(used)} JAX device{'s' * (len(used) > 1)}"
+    return f"{count_cores()} CPU core{'s' * (count_cores() > 1)}, as {devices}"
+
+
+def _is_tiny(member: Member) -> bool:
+    config = member.config
+    layer = config.batch_steps // config.minibatches * max(config.hidden, default=1)
+    is_plain = config.network is None and config.encoder is None
+    return is_plain and config.num_envs <= _TINY_ENVS and layer <= _TINY_LAYER
