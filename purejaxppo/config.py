@@ -243,9 +243,11 @@ class Hyper(_Settings):
         return hyper
 
 
-CONFIG_FIELDS = {each.name: each for each in fields(Config)}
-HYPER_FIELDS = {each.name: each for each in fields(Hyper) if each.name != "policies"}
-SETTINGS = CONFIG_FIELDS | HYPER_FIELDS
+CONFIG_FIELDS: dict[str, Any] = {each.name: each for each in fields(Config)}
+HYPER_FIELDS: dict[str, Any] = {
+    each.name: each for each in fields(Hyper) if each.name != "policies"
+}
+SETTINGS: dict[str, Any] = CONFIG_FIELDS | HYPER_FIELDS
 
 
 def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

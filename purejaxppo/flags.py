@@ -32,11 +32,11 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     for title, fields in zip(titles, (CONFIG_FIELDS, HYPER_FIELDS), strict=True):
         group = parser.add_argument_group(title)
         for name, each in fields.items():
-            default = each.default_factory()  # type: ignore[misc]
+            default = each.default_factory()
             text = f"{each.metadata['help']} {_shown(default)}"
             if each.metadata["parse"] is kind.switch:
                 add_flag(group, name, nargs="?", const=True, metavar="true|false", help=text)
-                hidden = {"action": "store_false", "default": argparse.SUPPRESS}
+                hidden: Any = {"action": "store_false", "default": argparse.SUPPRESS}
                 group.add_argument(
                     f"--no-{name.replace('_', '-')}", dest=name, help=argparse.SUPPRESS, **hidden
                 )

@@ -40,7 +40,7 @@ def freeze(value: Any) -> Any:
 
 def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
     """Tables within tables as one, with names such as `policies.sender.lr`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{inner}": entry for inner, entry in dotted(value).items()}

@@ -36,6 +36,11 @@ def select(rows: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
     )
 
 
+def same_structure(first: PyTree, second: PyTree) -> bool:
+    structures: list[Any] = [jax.tree.structure(first), jax.tree.structure(second)]
+    return structures[0] == structures[1]
+
+
 def strongly_typed(tree: PyTree) -> PyTree:
     """Python numbers are weakly typed: fed back as state, they'd cause a second compilation."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
@@ -162,7 +167,7 @@ class JaxBatch(Batch):
         state, _ = jax.eval_shape(self._reset_one, key, params)
         while True:
             stepped, _ = jax.eval_shape(self._step_one, key, state, actions, params)
-            if jax.tree.structure(stepped) != jax.tree.structure(state):
+            if not same_structure(stepped, state):
                 raise UsageError(
                     f"step's state is {jax.tree.structure(stepped)}, but reset's is "
                     f"{jax.tree.structure(state)}. They must be alike."
@@ -183,7 +188,9 @@ class JaxBatch(Batch):
 def _env_keys(key: jax.Array, count: int) -> jax.Array:
     """Consecutive keys, as from consecutive seeds: as good as a split, and free in a loop."""
     offsets = jnp.arange(count, dtype=jnp.uint32)[:, None]
-    return jax.random.wrap_key_data(jax.random.key_data(key) + offsets, dtype=key.dtype)
+    return jax.random.wrap_key_data(
+        jax.random.key_data(key) + offsets, impl=jax.random.key_impl(key)
+    )
 
 
 def _as_state(state: PyTree, method: str) -> PyTree:

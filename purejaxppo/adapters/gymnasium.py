@@ -96,7 +96,8 @@ class HostBatch(Batch):
         ticket, envs = self._claim(ticket, len(jax.tree.leaves(action)[0]))
         tree = self.action_spaces[SOLE_AGENT]
         action = jax.tree.map(lambda part, x: np.array(x, part.dtype), tree, action)
-        obs, reward, terminated, truncated, _ = envs.step(action)
+        stepped: Any = envs.step(action)
+        obs, reward, terminated, truncated, _ = stepped
         outcome = TimeStep(self._as_stored(obs), reward.astype(np.float32), terminated, truncated)
         return ticket, outcome
 

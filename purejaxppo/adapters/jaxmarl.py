@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import sys
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,9 @@ from purejaxppo.env import PyTree, TimeStep
 from purejaxppo.errors import UsageError, unknown_name
 from purejaxppo.spaces import CRITIC_KEY, MASK_KEY
 
-# JaxMARL prints notices on import, and standard output may be carrying JSON.
-with contextlib.redirect_stdout(io.StringIO()):
+# On import, JaxMARL points both streams at the process's own, which cuts a notebook off from
+# them, and then prints notices where there may be JSON.
+with mock.patch.multiple(sys, stdout=io.StringIO(), __stdout__=io.StringIO(), stderr=sys.stderr):
     import jaxmarl
 
 

@@ -1,6 +1,6 @@
 """Stepping environments through episodes: time limits, agents that leave, and auto-reset."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -72,9 +72,9 @@ def advance(
     if len(envs.agents) > 1:
         # Whatever is shown to an agent that has left must not reach a network.
         obs = {a: select(staying[a], obs[a], jax.tree.map(jnp.zeros_like, obs[a])) for a in obs}
-    env_state, obs = only_if_any(
-        ended, lambda: envs.restart(keys[1], env_state, obs, ended, params), (env_state, obs)
-    )
+    restart = partial(envs.restart, keys[1], env_state, obs, ended, params)
+    # `vmap` allows no host callback within a branch.
+    env_state, obs = restart() if envs.on_host else only_if_any(ended, restart, (env_state, obs))
     episodes = Episodes(
         env_state=env_state,
         obs=obs,

@@ -41,7 +41,7 @@ def play_episodes(
     def play_step(loop: Any) -> Any:
         step, episodes, carries, playing, returns = loop
         keys = jax.random.split(jax.random.fold_in(play_key, step), 2 + len(teams))
-        actions = {}
+        actions: dict[str, PyTree] = {}
         for (name, team), team_key in zip(teams.items(), keys[2:], strict=True):
             first, space = team.repeat(episodes.steps == 0), team.model.actions
             carries[name], heads, _ = team.look(

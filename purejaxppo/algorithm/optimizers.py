@@ -58,7 +58,6 @@ def _find(choice: Any) -> MakeOptimizer:
 
 
 def _needs_only_a_rate(function: Callable[..., Any]) -> bool:
-    first, *rest = [*inspect.signature(function).parameters.values(), None]
-    if first is None or first.name != "learning_rate":
-        return False
-    return all(each.default is not each.empty for each in rest if each)
+    parameters = inspect.signature(function).parameters
+    required = {name for name, each in parameters.items() if each.default is each.empty}
+    return list(parameters)[:1] == ["learning_rate"] and required <= {"learning_rate"}

@@ -69,7 +69,8 @@ class PPO:
             self._envs, self._teams, state, rollout_key, self.config.rollout_steps
         )
 
-        learners, returns, metrics = dict(state.learners), dict(state.discounted_returns), {}
+        learners, returns = dict(state.learners), dict(state.discounted_returns)
+        metrics: Metrics = {}
         for (name, team), update_key in zip(self._teams.items(), update_keys, strict=True):
             found = rollout_metrics(team, rollouts[name], tallies[name], shards)
             if not team.config.frozen:

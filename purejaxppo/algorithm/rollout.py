@@ -52,7 +52,8 @@ def collect(
     def step(so_far: Any, given: Any) -> tuple[Any, dict[str, Rollout]]:
         before, carries, tallies = so_far
         env_keys, noise, is_last = given
-        next_carries, decisions, actions = {}, {}, {}
+        next_carries, decisions = {}, {}
+        actions: dict[str, PyTree] = {}
         for name, team in teams.items():
             view, first = team.view(before.obs), team.repeat(before.steps == 0)
             next_carries[name], heads, value = team.look(
@@ -78,7 +79,7 @@ def collect(
                 terminated=outcome.terminated,
                 truncated=outcome.truncated,
                 valid=outcome.valid,
-                log_prob=None,
+                log_prob=jnp.zeros_like(outcome.reward),  # filled in by `_complete`
                 next_value=_bootstrap_value(
                     team, state.learners[name], next_carries[name], outcomes, is_last
                 ),

@@ -86,7 +86,7 @@ class Team:
     def forward(
         self, params: PyTree, obs_stats: PyTree, carry: PyTree, inputs: Inputs, first: jax.Array
     ) -> tuple[PyTree, Heads, jax.Array]:
-        """Normalise and run windows [rows, steps, ...]: acting and learning both go through here."""
+        """Normalise and run windows [rows, steps, ...]: the one path for acting and learning."""
         return self.model.apply(params, carry, normalise_obs(obs_stats, inputs), first)
 
     def look(

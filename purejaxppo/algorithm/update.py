@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.adapters.batch import same_structure
 from purejaxppo.algorithm import schedules
 from purejaxppo.algorithm.gae import gae
 from purejaxppo.algorithm.loss import REPORTED, Samples, loss
@@ -79,7 +80,7 @@ def postprocess(team: Team, rollout: Rollout) -> Rollout:
     if team.postprocess is None:
         return rollout
     changed = team.postprocess(rollout)
-    if jax.tree.structure(changed) != jax.tree.structure(rollout):
+    if not same_structure(changed, rollout):
         raise UsageError("postprocess must return the rollout, as in rollout.replace(reward=...).")
 
     def check(path: Any, old: jax.Array, new: Any) -> jax.Array:

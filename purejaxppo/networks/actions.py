@@ -102,7 +102,7 @@ class ActionSpace:
             if isinstance(head, Choices):
                 flat = (flat + _lowest(part)).astype(spaces.dtype_of(part))
             picked.append(flat.reshape(flat.shape[:-1] + part.shape))
-        return self.structure.unflatten(picked)
+        return jax.tree.unflatten(self.structure, picked)
 
     def clip(self, action: PyTree) -> PyTree:
         """The action as the environment gets it."""

@@ -98,7 +98,7 @@ class ActorCritic(nn.Module):
                 "for the critic's own observations. Return features instead."
             )
         shapes = [getattr(entry, "shape", type(entry).__name__) for entry in result]
-        if shapes not in ([(batch, self.num_outputs), v] for v in [(batch,), (batch, 1)]):
+        if shapes not in [[(batch, self.num_outputs), v] for v in [(batch,), (batch, 1)]]:
             raise UsageError(
                 f"network returned {shapes} for a batch of {batch}. Return features, or logits "
                 f"and means of shape {(batch, self.num_outputs)} and values of shape {(batch,)}."

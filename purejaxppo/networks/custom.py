@@ -32,9 +32,9 @@ class NnxModule(nn.Module):
             return jax.tree.leaves(nnx.state(module, nnx.Param))
 
         # The compiler drops this copy's initial values, which nothing reads.
-        graph, initial, rest = nnx.split(self.build(rngs=nnx.Rngs(0)), nnx.Param, ...)
+        graph, initial, *rest = nnx.split(self.build(rngs=nnx.Rngs(0)), nnx.Param, ...)
         learned = jax.tree.unflatten(jax.tree.structure(initial), self.param("nnx", parameters))
-        return nnx.merge(graph, learned, rest)(obs)
+        return nnx.merge(graph, learned, *rest)(obs)
 
 
 def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module:

@@ -1,6 +1,5 @@
 """From observations to one row of features each, with an encoder for each part of the space."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +12,10 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from purejaxppo import spaces
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError, unknown_name
+from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen
 
 _SMALLEST_IMAGE_SIDE = 5
-_SMALL_GRID_SIDE = 12
 
 
 class Encoder(nn.Module):
@@ -41,33 +40,6 @@ class Encoder(nn.Module):
                 cnn = ConvNet(channels_first=choice == "cnn_channels_first", name=f"part_{i}")
                 features.append(cnn(_as_float(part, value)))
         return jnp.concatenate(features, axis=-1)
-
-
-class ConvNet(nn.Module):
-    """Takes [batch, *stack, image], and passes each image of a stack through the same filters."""
-
-    channels_first: bool
-
-    @nn.compact
-    def __call__(self, images: jax.Array) -> jax.Array:
-        batch = len(images)
-        if images.ndim == 3:
-            images = images[..., None]
-        elif self.channels_first:
-            images = jnp.moveaxis(images, -3, -1)
-        x = images.reshape(-1, *images.shape[-3:])
-        for channels, size, stride in _conv_layers(min(x.shape[1:3])):
-            init = nn.initializers.he_normal()
-            x = nn.relu(nn.Conv(channels, (size, size), stride, kernel_init=init)(x))
-        return x.reshape(batch, -1)
-
-
-def _conv_layers(side: int) -> list[tuple[int, int, int]]:
-    """Channels, kernel size and stride: keep every cell of a small grid, shrink a picture."""
-    if side <= _SMALL_GRID_SIDE:
-        return [(16, 3, 1)]
-    halvings = max(1, math.ceil(math.log2(side / 4 / 6)))
-    return [(16, 4, 4)] + [(min(32 * 2**i, 64), 3, 2) for i in range(halvings)]
 
 
 def is_image(part: Any) -> bool:

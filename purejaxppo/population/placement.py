@@ -21,8 +21,8 @@ EVAL_EPISODES = 128
 # Below this, a device waits longer for the others than it works on its share of a minibatch.
 _FEWEST_SAMPLES_A_DEVICE = 256
 
-_BY_MEMBER = PartitionSpec("members")
-_BY_ENV = PartitionSpec("members", "envs")
+_BY_MEMBER: Any = PartitionSpec("members")
+_BY_ENV: Any = PartitionSpec("members", "envs")
 _STATE_LAYOUT: Any = TrainState(
     **dict.fromkeys(["key", "iteration", "hyper", "env_params", "learners"], _BY_MEMBER),
     **dict.fromkeys(["episodes", "carries", "discounted_returns"], _BY_ENV),

@@ -16,12 +16,12 @@ _TINY_LAYER = 256 * 64  # samples in a minibatch × width
 
 def configure(members: Sequence[Member]) -> None:
     """Call this before anything starts JAX's backend, as importing gymnax does."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = platformdirs.user_cache_path("purejaxppo") / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
-    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or (
+    chosen_by_user = jax.config.values["jax_num_cpu_devices"] > 0 or (
         "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     )
     if chosen_by_user:

@@ -1,0 +1,150 @@
+"""Environments and shortcuts that several test files use."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces as gym
+
+import purejaxppo as pj
+from purejaxppo import spaces
+from purejaxppo.algorithm.rollout import collect
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+
+
+def small(iterations=2, **changes):
+    settings = {"num_envs": 4, "rollout_steps": 8, "epochs": 2, "minibatches": 2, "hidden": (8,)}
+    settings |= changes
+    steps = iterations * settings["num_envs"] * settings["rollout_steps"]
+    return pj.Config(total_steps=steps, **settings)
+
+
+def rollout_of(ppo, state=None, policy="agent"):
+    state = ppo.init(KEY) if state is None else state
+    gather = jax.jit(lambda s: collect(ppo._envs, ppo._teams, s, KEY, ppo.config.rollout_steps)[1])
+    return jax.device_get(gather(state)[policy])
+
+
+def as_numpy(tree):
+    def convert(x):
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return [convert(x) for x in jax.tree.leaves(tree)]
+
+
+def assert_same(first, second, tolerance=0.0):
+    for a, b in zip(as_numpy(first), as_numpy(second), strict=True):
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def differ(first, second):
+    return any((a != b).any() for a, b in zip(as_numpy(first), as_numpy(second), strict=True))
+
+
+def member(tree, index):
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def ratio_error(terms, hyper):
+    """As an objective, this makes `policy_loss` the mean of |ratio − 1| plus the exact KL."""
+    return jnp.abs(terms.ratio - 1) + jnp.abs(terms.kl)
+
+
+def assert_ratio_is_one(metrics):
+    """For a run with lr = 0 and `ratio_error`. No term is negative, so none can cancel another."""
+    checked = [n for n in metrics if n.endswith(("policy_loss", "approx_kl", "clip_fraction"))]
+    assert checked
+    for name in checked:
+        limit = 0 if name.endswith("clip_fraction") else 3e-6
+        assert np.abs(metrics[name]).max() <= limit, name
+
+
+def command(*arguments, **options):
+    line = [sys.executable, "-m", "purejaxppo", *map(str, arguments)]
+    return subprocess.run(line, **{"capture_output": True, "text": True, "cwd": ROOT} | options)
+
+
+def sample(key, space):
+    tree = spaces.as_tree(space, "space")
+    parts, structure = jax.tree.flatten(tree)
+    values = []
+    for i, part in enumerate(parts):
+        low, high = spaces.finite_range(part)
+        uniform = jax.random.uniform(jax.random.fold_in(key, i), part.shape)
+        if spaces.is_real(part):
+            values.append(low + uniform * (high - low))
+        else:
+            low, high = (bound.astype(int) for bound in spaces.bounds(part))
+            values.append(jnp.minimum(low + (uniform * (high - low + 1)).astype(int), high))
+    return structure.unflatten(values)
+
+
+class Noise:
+    """Random observations from any space, and both kinds of episode end."""
+
+    max_steps = 5
+    default_params = None
+
+    def __init__(self, observation_space=None, action_space=None):
+        default = gym.Box(90.0, 110.0, (3,))
+        self.observation_space = default if observation_space is None else observation_space
+        self.action_space = gym.Discrete(3) if action_space is None else action_space
+
+    def reset(self, key, params):
+        return None, sample(key, self.observation_space)
+
+    def step(self, key, state, action, params):
+        obs_key, reward_key, end_key = jax.random.split(key, 3)
+        reward = jax.random.normal(reward_key) + jax.tree.leaves(action)[0].sum()
+        ends = jax.random.bernoulli(end_key, 0.15)
+        return None, pj.TimeStep(sample(obs_key, self.observation_space), reward, ends)
+
+
+class Clock:
+    """Shows the steps taken. Pays `reward`, ends at `ends_at`, and gives NaN at `breaks_at`."""
+
+    observation_space = gym.Box(0.0, 100.0, (1,))
+    action_space = gym.Discrete(2)
+    default_params = {"reward": 1.0, "ends_at": -1, "breaks_at": -1}
+
+    def __init__(self, max_steps=None, **params):
+        self.max_steps = max_steps
+        self.default_params = self.default_params | params
+
+    def reset(self, key, params):
+        return 0, jnp.zeros(1)
+
+    def step(self, key, time, action, params):
+        time += 1
+        obs = jnp.where(time == params["breaks_at"], jnp.nan, time)[None]
+        return time, pj.TimeStep(obs, params["reward"], time == params["ends_at"])
+
+
+class AsAgents:
+    """Independent copies of a single-agent environment, one for each agent."""
+
+    def __init__(self, **envs):
+        self.envs, self.agents = envs, list(envs)
+        self.observation_space = {agent: env.observation_space for agent, env in envs.items()}
+        self.action_space = {agent: env.action_space for agent, env in envs.items()}
+        self.default_params = {agent: env.default_params for agent, env in envs.items()}
+        self.max_steps = next(iter(envs.values())).max_steps
+
+    def _keys(self, key):
+        return {a: jax.random.fold_in(key, i) if i else key for i, a in enumerate(self.agents)}
+
+    def reset(self, key, params):
+        results = {a: self.envs[a].reset(k, params[a]) for a, k in self._keys(key).items()}
+        return tuple({a: result[i] for a, result in results.items()} for i in (0, 1))
+
+    def step(self, key, state, action, params):
+        states, outcomes = {}, {}
+        for a, own_key in self._keys(key).items():
+            states[a], outcomes[a] = self.envs[a].step(own_key, state[a], action[a], params[a])
+        return states, pj.TimeStep(*({a: outcomes[a][i] for a in self.agents} for i in range(4)))

@@ -1,0 +1,127 @@
+"""PPO's update in float64 NumPy, from the papers' equations. It imports nothing from the package.
+
+Gradients are central differences, so no derivation is shared with the trainer either.
+"""
+
+import numpy as np
+
+
+class NumpyPPO:
+    def __init__(self, layers, settings, num_envs):
+        self.w = {name: np.array(x, np.float64) for name, x in layers.items()}
+        self.s = settings
+        self.first = {name: np.zeros_like(x) for name, x in self.w.items()}
+        self.second = {name: np.zeros_like(x) for name, x in self.w.items()}
+        self.adam_steps = 0
+        self.running = np.zeros(num_envs)
+        self.all_returns, self.all_obs = [], []
+        self.kl_coef = settings["kl_coef"]
+
+    def network(self, role, obs):
+        mean, var = 0.0, 1.0
+        if self.all_obs:
+            mean, var = np.mean(self.all_obs, 0), np.var(self.all_obs, 0)
+        x = np.clip((obs - mean) / np.sqrt(var + 1e-8), -10, 10)
+        x = np.tanh(x @ self.w[f"{role}_0.kernel"] + self.w[f"{role}_0.bias"])
+        return x @ self.w[f"{role}_head.kernel"] + self.w[f"{role}_head.bias"]
+
+    def policy(self, obs):
+        out = self.network("actor", obs)
+        if "log_std" in self.w:
+            return out, np.exp(self.w["log_std"]) + 0 * out
+        return (np.exp(out) / np.exp(out).sum(-1, keepdims=True),)
+
+    def update(self, rollout, orders, lr):
+        s, flat = self.s, lambda x: x.reshape(-1, *x.shape[2:])
+        obs, next_obs, reward = (np.float64(rollout[k]) for k in ("obs", "next_obs", "reward"))
+        ended = rollout["terminated"] | rollout["truncated"]
+        for t in range(len(reward)):
+            self.running = s["gamma"] * self.running + reward[t]
+            self.all_returns += list(self.running)
+            self.running[ended[t]] = 0
+        reward = reward / np.sqrt(np.var(self.all_returns) + 1e-8)
+        reward = np.clip(reward, -s["reward_clip"], s["reward_clip"])
+
+        value, next_value = (self.network("critic", x)[..., 0] for x in (obs, next_obs))
+        advantage = reward + s["gamma"] * next_value * ~rollout["terminated"] - value
+        for t in reversed(range(len(reward) - 1)):
+            advantage[t] += s["gamma"] * s["gae_lambda"] * advantage[t + 1] * ~ended[t]
+
+        obs, action, value, advantage = map(flat, (obs, rollout["action"], value, advantage))
+        old, reports = self.policy(obs), []
+        for rows in orders:
+            batch = obs[rows], action[rows], [x[rows] for x in old], value[rows], advantage[rows]
+            grads = self.gradient(batch)
+            norm = np.sqrt(sum((g**2).sum() for g in grads.values()))
+            reports.append(self.loss(*batch)[1] | {"grad_norm": norm})
+            self.adam({k: g * min(1, s["max_grad_norm"] / norm) for k, g in grads.items()}, lr)
+
+        metrics = {name: np.mean([r[name] for r in reports]) for name in reports[0]}
+        metrics["explained_variance"] = 1 - advantage.var() / (advantage + value).var()
+        if s["objective"] == "clip_kl":
+            metrics |= {"kl": kl(old, self.policy(obs)).mean(), "kl_coef": self.kl_coef}
+            self.kl_coef *= 2 if metrics["kl"] > 1.5 * s["kl_target"] else 1
+            self.kl_coef /= 2 if metrics["kl"] < s["kl_target"] / 1.5 else 1
+        self.all_obs += list(obs)
+        return metrics
+
+    def loss(self, obs, action, old, old_value, advantage):
+        s, new, target = self.s, self.policy(obs), old_value + advantage
+        ratio = density(new, action) / density(old, action)
+        gain = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        policy = -np.minimum(ratio * gain, np.clip(ratio, 1 - s["clip"], 1 + s["clip"]) * gain)
+        if s["objective"] == "clip_kl":
+            policy += self.kl_coef * kl(old, new)
+        value = self.network("critic", obs)[:, 0]
+        near = old_value + np.clip(value - old_value, -s["value_clip"], s["value_clip"])
+        report = {
+            "policy_loss": policy.mean(),
+            "value_loss": np.maximum((value - target) ** 2, (near - target) ** 2).mean() / 2,
+            "entropy": entropy(new).mean(),
+            "approx_kl": (ratio - 1 - np.log(ratio)).mean(),
+            "clip_fraction": (abs(ratio - 1) > s["clip"]).mean(),
+        }
+        total = report["policy_loss"] + s["value_coef"] * report["value_loss"]
+        return total - s["entropy_coef"] * report["entropy"], report
+
+    def gradient(self, batch, step=1e-6):
+        grads = {name: np.zeros_like(x) for name, x in self.w.items()}
+        for name, weights in self.w.items():
+            for at in np.ndindex(weights.shape):
+                original = weights[at]
+                for sign in (1, -1):
+                    weights[at] = original + sign * step
+                    grads[name][at] += sign * self.loss(*batch)[0] / (2 * step)
+                weights[at] = original
+        return grads
+
+    def adam(self, grads, lr):
+        self.adam_steps += 1
+        for name, grad in grads.items():
+            self.first[name] = 0.9 * self.first[name] + 0.1 * grad
+            self.second[name] = 0.999 * self.second[name] + 0.001 * grad**2
+            first = self.first[name] / (1 - 0.9**self.adam_steps)
+            second = self.second[name] / (1 - 0.999**self.adam_steps)
+            self.w[name] -= lr * first / (np.sqrt(second) + 1e-5)
+
+
+def density(policy, action):
+    if len(policy) == 1:
+        return policy[0][np.arange(len(action)), action]
+    mean, std = policy
+    return (np.exp(-(((action - mean) / std) ** 2) / 2) / (std * np.sqrt(2 * np.pi))).prod(-1)
+
+
+def entropy(policy):
+    if len(policy) == 1:
+        return -(policy[0] * np.log(policy[0])).sum(-1)
+    return np.log(policy[1] * np.sqrt(2 * np.pi * np.e)).sum(-1)
+
+
+def kl(old, new):
+    if len(old) == 1:
+        return (old[0] * np.log(old[0] / new[0])).sum(-1)
+    (mean, std), (new_mean, new_std) = old, new
+    return (np.log(new_std / std) + (std**2 + (mean - new_mean) ** 2) / (2 * new_std**2) - 0.5).sum(
+        -1
+    )

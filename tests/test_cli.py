@@ -1,0 +1,138 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import command
+
+from purejaxppo import cli, flags
+from purejaxppo.config import SETTINGS
+from purejaxppo.presets import PRESETS
+
+TINY = ["envs/corridor.py:Corridor", "--total-steps", "2048", "--hidden", "8"]
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def test_json_is_one_object_a_pipe_is_quiet_and_new_numbers_hit_the_cache():
+    done = command("train", *TINY, "--seeds", "2", "--sweep", "clip=0.1,0.2", "--lr=3e-4", "--json")
+    result = strict_json(done.stdout)
+    assert result["steps_per_second"] > 0 < result["compile_seconds"]
+    last = result["members"][3]
+    assert set(last) == {"member", "seed", "settings", "steps", "eval_return", "diverged"}
+    assert (last["member"], last["seed"], last["steps"], last["diverged"]) == (3, 1, 2048, False)
+    assert set(SETTINGS) < set(last["settings"])
+    assert (last["settings"]["clip"], last["settings"]["lr"]) == (0.2, 3e-4)
+    [line] = done.stderr.splitlines()
+    assert line.startswith("Training 4 members on ")
+
+    cache = Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+    stored = set(cache.glob("*advance*"))
+    again = command("train", *TINY, "--seeds", "4", "--seed", "9", "--gamma", "0.5")
+    assert "eval_return" in again.stdout
+    assert stored
+    assert set(cache.glob("*advance*")) == stored
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    done = command("train", *TINY, capture_output=False, stdout=subprocess.PIPE, stderr=theirs)
+    os.close(theirs)
+    assert done.returncode == 0
+    assert b"steps/s, 00:00 left" in os.read(ours, 1 << 16)
+    os.close(ours)
+
+
+def test_help_explains_every_setting_without_the_heavy_imports():
+    line = [sys.executable, "-X", "importtime", "-m", "purejaxppo", "train", "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"COLUMNS": "400"})
+    for name, field in SETTINGS.items():
+        assert f"--{name.replace('_', '-')} " in done.stdout
+        assert field.metadata["help"] in done.stdout
+    assert not any(f" {name}\n" in done.stderr for name in ("flax", "distrax", "gymnax", "pandas"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train cartpole --lr -1e-3", "lr = -0.001 is not valid"),
+        ("train cartpole --lr 0,001", "lr = '0,001' is not valid"),
+        ("train cartpole --lr", "--lr: expected one argument"),
+        ("train cartpole --num-env 4", "Did you mean '--num-envs'"),
+        ("train cartpole --hidden 64 64", "--hidden 64,64"),
+        ("train cartpole --sweep gamma=0.9,2", "gamma = 2 is not valid"),
+        ("train cartpole --sweep gamma", "as in clip=0.1,0.2"),
+        ("train cartpole --sweep lr=1 --sweep lr=2", "swept twice"),
+        ("train cartpole --policies.agent.lrr 1", "Did you mean 'lr'"),
+        ("train cartpole --minibatches 7", "Values that work"),
+        ("train cartpol", "Did you mean 'cartpole'"),
+        ("train CartPole-v0", "Did you mean 'CartPole-v1'"),
+        ("train nowhere.toml", "No such file"),
+        ("train", "experiment"),
+        ("trian", "invalid choice"),
+        ("presets hoper", "Did you mean 'hopper'"),
+        ("check-env envs/corridor.py", "Name the class"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(line, message, capsys, monkeypatch):
+    monkeypatch.setattr(cli.machine, "configure", lambda members: None)
+    assert cli.main(line.split()) == 2
+    printed = capsys.readouterr()
+    [only] = printed.err.splitlines()
+    assert message in only
+    assert not printed.out
+
+
+def test_check_env_passes_or_fails_by_status(tmp_path):
+    passed = command("check-env", "envs/corridor.py:Corridor", "--env-options.length", "5")
+    assert passed.returncode == 0
+    assert "Discrete(5) -> one_hot" in passed.stdout
+
+    source = Path(cli.__file__).parents[1] / "envs/corridor.py"
+    (tmp_path / "bad.py").write_text(source.read_text().replace("Discrete(length)", "Discrete(2)"))
+    failed = command("check-env", "bad.py:Corridor", cwd=tmp_path)
+    assert failed.returncode == 2
+    assert failed.stderr.startswith("purejaxppo: obs is 2, but must be")
+
+
+def test_presets_are_listed_and_printed(capsys):
+    cli.main(["presets"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(PRESETS)
+    cli.main(["presets", "hopper"])
+    assert 'env = "brax/hopper"' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--total_steps 1e7 --lr .5", {"total_steps": 1e7, "lr": 0.5}),
+        ("--hidden 64,32 --memory gru", {"hidden": [64, 32], "memory": "gru"}),
+        ("--shared --no-anneal-lr", {"shared": True, "anneal_lr": False}),
+        ("--normalize-obs False --value-clip inf", {"normalize_obs": False, "value_clip": 1e999}),
+        ("--policies.red-1.entropy-coef=0", {"policies.red-1.entropy_coef": 0}),
+        ("--env-params.force -2", {"env_params.force": -2}),
+    ],
+)
+def test_flags_are_read_as_people_type_them(line, expected, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(cli, "_train", lambda **given: seen.update(given))
+    assert cli.main(["train", "cartpole", *line.split()]) == 0
+    assert {name: seen[name] for name in expected} == expected
+
+
+def test_sweeps_are_read_as_people_type_them():
+    typed = ["entropy-coef=0, .5", "hidden=[8],[8,8]", "memory=none,gru", "shared=True,false"]
+    assert flags.read_sweep(typed) == {
+        "entropy_coef": [0, 0.5],
+        "hidden": [[8], [8, 8]],
+        "memory": ["none", "gru"],
+        "shared": [True, False],
+    }

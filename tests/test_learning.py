@@ -1,0 +1,84 @@
+"""Training arrives at answers that are known beforehand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, ROOT, small
+
+import purejaxppo as pj
+from envs.corridor import Corridor
+from envs.probe_action import ActionProbe
+from envs.probe_time_limit import TimeLimitProbe
+from envs.probe_value import ValueProbe
+
+
+def trained(env, hyper=None, iterations=150, **settings):
+    ppo = pj.PPO(env, small(iterations, num_envs=16, hidden=(16,), **settings))
+    state, metrics = ppo.train(KEY, pj.Hyper(lr=0.02, **hyper or {}))
+    return ppo.policy(state), metrics
+
+
+def test_values_follow_the_observation_and_the_discount_in_raw_units():
+    policy, _ = trained(ValueProbe(), {"gamma": 0.5})
+    values = jax.vmap(policy.value)(jnp.array([[1.0, 1], [-1, 1], [1, 0], [-1, 0]]))
+    np.testing.assert_allclose(values, [1, -1, 0.5, -0.5], atol=0.02)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_time_limit_bootstraps(memory):
+    policy, metrics = trained(
+        TimeLimitProbe(), {"gamma": 0.9}, 300, normalize_reward=False, memory=memory
+    )
+    assert policy.value(jnp.ones(1)) == pytest.approx(10, abs=0.1)
+    assert metrics["episode_return"][-1] == metrics["episode_length"][-1] == 5
+
+
+def test_a_horizon_can_be_part_of_the_task():
+    policy, _ = trained(
+        TimeLimitProbe(), {"gamma": 0.9, "gae_lambda": 1.0}, rollout_steps=10,
+        normalize_reward=False, bootstrap_truncation=False,
+    )  # fmt: skip
+    mean_over_the_five_steps = np.mean([(1 - 0.9**left) / 0.1 for left in range(1, 6)])
+    assert policy.value(jnp.ones(1)) == pytest.approx(mean_over_the_five_steps, abs=0.05)
+
+
+@pytest.mark.parametrize("objective", ["clip", "adaptive_kl", "clip_kl", "a2c", "dpo", "spo"])
+def test_each_objective_learns_a_lopsided_box(objective):
+    passes = {"epochs": 1, "minibatches": 1} if objective == "a2c" else {}
+    policy, _ = trained(ActionProbe(continuous=True), objective=objective, **passes)
+    np.testing.assert_allclose([policy.act(cue)[0] for cue in (0, 1)], [110, 130], atol=1.5)
+
+
+def test_postprocess_reaches_training_and_not_the_log():
+    usual, _ = trained(ActionProbe())
+    contrary, metrics = trained(ActionProbe(), postprocess=lambda r: r.replace(reward=-r.reward))
+    assert [usual.act(cue)[0] for cue in (0, 1)] == [0, 1]
+    assert [contrary.act(cue)[0] for cue in (0, 1)] == [1, 0]
+    assert metrics["episode_return"][-1] < -0.95
+
+
+def test_the_defaults_solve_the_worked_example():
+    run = pj.run(Corridor(), seeds=2, total_steps=30_000)
+    np.testing.assert_allclose(run.summary.eval_return, 0.3, atol=1e-5)
+
+
+def test_the_cartpole_preset_solves_every_seed():
+    assert pj.run("cartpole", seeds=8).summary.eval_return.min() >= 475
+
+
+def test_the_pendulum_preset_swings_up():
+    assert pj.run("pendulum", seeds=2).summary.eval_return.mean() >= -200
+
+
+def test_a_masked_task_never_sees_an_illegal_action():
+    run = pj.run(ROOT / "experiments/masked_choice.toml", seeds=2, total_steps=60_000)
+    assert (run.metrics.episode_length == 10).all()
+    assert run.summary.eval_return.min() > 9
+
+
+def test_memory_chain_needs_memory():
+    run = pj.run(ROOT / "experiments/memory_chain.toml", seeds=1, total_steps=100_000)
+    returns = run.summary.set_index("memory").eval_return
+    assert returns[["gru", "lstm"]].min() >= 0.95
+    assert abs(returns["none"]) < 0.3

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, Noise, assert_ratio_is_one, assert_same, ratio_error, rollout_of, small
+from jax.sharding import Mesh, PartitionSpec
+
+import purejaxppo as pj
+from purejaxppo.algorithm.update import learn
+from purejaxppo.population.placement import Placement
+
+WIDE = {"num_envs": 256, "rollout_steps": 8}
+
+
+def started(ppo, members, devices, hyper):
+    placement = Placement(ppo, members, jax.devices()[:devices])
+    inputs = placement.stack([(np.uint32(seed), hyper, None) for seed in range(members)])
+    return placement, placement.init(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("members", "settings", "mesh", "slots"),
+    [(8, {}, (4, 1), 8), (5, {}, (3, 1), 6), (1, {}, (1, 1), 1), (2, WIDE, (2, 2), 2)],
+)
+def test_members_fill_the_devices_before_environments_do(members, settings, mesh, slots):
+    placement = Placement(pj.PPO(Noise(), small(**settings)), members, jax.devices())
+    assert (placement.mesh.devices.shape, placement.slots) == (mesh, slots)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
+    # Plain gradient steps without clipping, since Adam would hide a gradient of the wrong size.
+    config = small(num_envs=8, minibatches=1, optimizer="sgd", objective="clip_kl", memory=memory)
+    ppo = pj.PPO(Noise(), config)
+    state = ppo.init(KEY, pj.Hyper(lr=0.1, max_grad_norm=np.inf))
+
+    def update(returns, rollout, shards=()):
+        learner = state.learners["agent"]
+        return learn(ppo._teams["agent"], learner, returns, rollout, state.hyper, 0, KEY, shards)
+
+    by_env, same = PartitionSpec("envs"), PartitionSpec()
+    sharded = jax.shard_map(
+        lambda *data: update(*data, ("envs",)), mesh=Mesh(jax.devices(), ("envs",)),
+        in_specs=(by_env, PartitionSpec(None, "envs")), out_specs=(same, by_env, same),
+        check_vma=False,
+    )  # fmt: skip
+    data = jnp.zeros(8), rollout_of(ppo, state)
+    assert_same(jax.jit(sharded)(*data), jax.jit(update)(*data), 2e-5)
+
+
+def test_sharded_environments_differ_but_keep_one_policy():
+    placement, state = started(pj.PPO(Noise(), small(**WIDE)), 1, 4, pj.Hyper())
+    state, _ = placement.advance(state, 2)
+    assert len(np.unique(state.episodes.obs["agent"][0], axis=0)) == 256
+    for leaf in jax.tree.leaves(state.learners):
+        first, *others = (shard.data for shard in leaf.addressable_shards)
+        assert len(others) == 3
+        assert all(np.array_equal(first, other) for other in others)
+
+
+def test_without_learning_a_sharded_ratio_is_one():
+    ppo = pj.PPO(Noise(), small(objective=ratio_error, **WIDE))
+    placement, state = started(ppo, 4, 4, pj.Hyper(lr=0.0))
+    assert_ratio_is_one(placement.advance(state, 2)[1])
+    placement, state = started(ppo, 1, 4, pj.Hyper(lr=0.0))
+    assert_ratio_is_one(placement.advance(state, 2)[1])
+
+
+def test_chunks_of_any_length_share_one_program_and_one_result(compilations):
+    ppo = pj.PPO(Noise(), small(10))
+    placement, state = started(ppo, 3, 2, pj.Hyper())
+    copy = jax.tree.map(jnp.copy, state)
+    whole, _ = placement.advance(state, 10)
+    compilations.clear()
+    for count in (3, 3, 3, 1):
+        copy, _ = placement.advance(copy, count)
+    assert not compilations
+    assert_same(copy, whole)
+    assert whole.iteration.tolist() == [10] * 4

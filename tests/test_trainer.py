@@ -1,0 +1,228 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import serialization
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from helpers import (
+    KEY,
+    ROOT,
+    AsAgents,
+    Clock,
+    Noise,
+    as_numpy,
+    assert_ratio_is_one,
+    assert_same,
+    differ,
+    member,
+    ratio_error,
+    rollout_of,
+    small,
+)  # fmt: skip
+
+import purejaxppo as pj
+from purejaxppo.config import HYPER_FIELDS
+
+
+@pytest.fixture(scope="module")
+def ppo():
+    return pj.PPO(Noise(), small(4))
+
+
+def stepped(ppo, state, count):
+    history = []
+    for _ in range(count):
+        state, metrics = ppo.step(state)
+        history.append(metrics)
+    return state, jax.tree.map(lambda *xs: np.stack(xs), *history)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (Noise(), {}),
+        (Noise(action_space=Box(-3.0, 9.0, (2,))), {"shared": True}),
+        (Noise(Dict(x=Discrete(4), action_mask=MultiBinary(3))), {}),
+        (Noise(), {"memory": "lstm", "window": 3}),
+        (
+            AsAgents(a=Noise(), b=Noise(), c=Noise(Discrete(3), Box(-1.0, 1.0, (1,)))),
+            {
+                "policy_of": {"a": "ab", "b": "ab", "c": "c"},
+                "central_critic": True,
+                "memory": "gru",
+            },
+        ),
+    ],
+    ids=["normalised", "continuous", "masked", "recurrent", "multi-agent"],
+)
+def test_without_learning_the_ratio_is_one(env, settings):
+    ppo = pj.PPO(env, small(3, objective=ratio_error, **settings))
+    state = ppo.init(KEY, pj.Hyper(lr=0.0))
+    # A new policy is near uniform whatever it sees, which would hide a wrong input.
+    for learner in state.learners.values():
+        learner.params["actor_head"]["kernel"] *= 100
+    assert_ratio_is_one(stepped(ppo, state, 3)[1])
+
+
+def test_annealing_and_results_ignore_how_the_run_is_cut(ppo):
+    whole, metrics = ppo.train(KEY, pj.Hyper(lr=1e-3))
+    np.testing.assert_allclose(metrics["lr"], [1e-3, 7.5e-4, 5e-4, 2.5e-4], rtol=1e-6)
+
+    half, early = stepped(ppo, ppo.init(KEY, pj.Hyper(lr=1e-3)), 2)
+    ppo.evaluate(half, KEY, episodes=2)
+    end, late = stepped(ppo, half, 2)
+    assert_same(end, whole)
+    assert_same(jax.tree.map(np.append, early, late), metrics)
+
+
+def test_a_policy_saved_as_bytes_acts_alike_in_a_new_process(ppo, tmp_path):
+    policy = ppo.policy(ppo.train(KEY, pj.Hyper(lr=0.1))[0])
+    (tmp_path / "policy").write_bytes(serialization.to_bytes(policy))
+    script = f"""
+import jax, pathlib, purejaxppo as pj
+from flax import serialization
+from helpers import Noise, small
+ppo = pj.PPO(Noise(), small())
+blank = ppo.policy(ppo.init(jax.random.key(1)))
+policy = serialization.from_bytes(blank, pathlib.Path({str(tmp_path / "policy")!r}).read_bytes())
+seen = [[x, 100, 95] for x in range(90, 110)]
+print([(int(policy.act(x)[0]), float(policy.value(x))) for x in seen])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests", text=True)
+    seen = [[x, 100, 95] for x in range(90, 110)]
+    assert printed.strip() == str([(int(policy.act(x)[0]), float(policy.value(x))) for x in seen])
+
+
+def test_new_numbers_and_fed_back_states_compile_nothing(compilations):
+    ppo = pj.PPO("CartPole-v1", small())
+    other_key = jax.random.key(1)
+    state, _ = ppo.step(ppo.init(KEY))
+    assert compilations
+    compilations.clear()
+    ppo.step(state)
+    ppo.step(ppo.init(other_key, pj.Hyper(lr=1, gamma=0.5, clip=0.3)))
+    assert not compilations
+
+
+def test_vmap_over_seeds_every_number_and_the_environment_equals_single_runs():
+    ppo = pj.PPO(Clock(max_steps=5), small(objective="clip_kl"))
+    keys = jax.random.split(KEY, 2)
+    hypers = pj.Hyper(**{name: jnp.array([0.05, 0.3]) for name in HYPER_FIELDS})
+    params = {
+        "reward": jnp.array([1.0, -2]),
+        "ends_at": jnp.array([3, 9]),
+        "breaks_at": -jnp.ones(2),
+    }
+    together = jax.jit(jax.vmap(ppo.train))(keys, hypers, params)
+    np.testing.assert_array_equal(together[1]["episode_return"], [[3, 3], [-10, -10]])
+    alone = jax.jit(ppo.train)
+    for i in range(2):
+        assert_same(member(together, i), alone(*member((keys, hypers, params), i)), 2e-3)
+
+
+def test_seeds_differ_and_old_style_keys_work(ppo):
+    assert differ(ppo.init(KEY).learners, ppo.init(jax.random.key(1)).learners)
+    assert_same(ppo.init(jax.random.PRNGKey(0)), ppo.init(KEY))
+
+
+def test_the_rollout_holds_the_true_final_observation():
+    ppo = pj.PPO(Clock(max_steps=3), small(normalize_reward=False))
+    state = ppo.init(KEY)
+    rollout = rollout_of(ppo, state)
+    assert rollout.obs[:, 0, 0].tolist() == [0, 1, 2, 0, 1, 2, 0, 1]
+    assert rollout.next_obs[:, 0, 0].tolist() == [1, 2, 3, 1, 2, 3, 1, 2]
+    assert rollout.truncated[:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0, 0]
+    expected = jax.vmap(ppo.policy(state).value)(rollout.next_obs[:, 0])
+    np.testing.assert_allclose(rollout.next_value[:, 0], expected, atol=1e-6)
+
+
+def test_termination_wins_at_the_time_limit():
+    rollout = rollout_of(pj.PPO(Clock(max_steps=3, ends_at=3), small()))
+    assert rollout.terminated[2].all()
+    assert not rollout.truncated.any()
+
+
+def test_metrics_are_scalars_and_an_iteration_without_an_episode_says_so():
+    _, metrics = pj.PPO(Clock(max_steps=12, reward=50.0), small()).train(KEY)
+    fixed = "approx_kl clip_fraction entropy policy_loss value_loss explained_variance grad_norm lr"
+    assert all(metrics[name].shape == (2,) for name in fixed.split())
+    assert "kl_coef" not in metrics
+    np.testing.assert_array_equal(metrics["episodes"], [0, 4])
+    np.testing.assert_array_equal(metrics["episode_return"], [np.nan, 600])
+    np.testing.assert_array_equal(metrics["episode_length"], [np.nan, 12])
+
+
+def test_a_nan_is_reported_and_harms_nothing():
+    ppo = pj.PPO(Clock(max_steps=20), small(3))
+    with pytest.warns(RuntimeWarning) as caught:
+        run = pj.run(ppo, sweep={"env_params.breaks_at": [-1, 12]})
+    assert "Member 1 (seed 0), iteration 1 " in str(caught[0].message)
+    assert not any("Member 0" in str(each.message) for each in caught)
+    assert run.summary.diverged.tolist() == [False, True]
+    assert all(np.isfinite(x).all() for x in as_numpy(run.policy(1)))
+    assert not run.metrics.discarded.any()
+
+    healthy = pj.run(ppo, sweep={"env_params.breaks_at": [-1, -2]})
+    assert_same(run.policy(0), healthy.policy(0))
+
+
+def test_an_update_that_overflows_is_undone():
+    ppo = pj.PPO(Clock(reward=1e30), small(normalize_reward=False))
+    state, metrics = ppo.train(KEY)
+    assert metrics["discarded"].all()
+    assert_same(state.learners, ppo.init(KEY).learners)
+
+
+def test_evaluation_counts_each_environments_first_episode():
+    class ShortOrLong(Clock):
+        def reset(self, key, params):
+            return jnp.where(jax.random.bernoulli(key), 0, 19), jnp.zeros(1)
+
+    ppo = pj.PPO(ShortOrLong(ends_at=20), small())
+    returns = ppo.evaluate(ppo.init(KEY), KEY, episodes=1000)
+    assert set(returns.tolist()) == {1, 20}
+    assert (returns == 20).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_acting_is_greedy_without_a_key(ppo):
+    policy, obs = ppo.policy(ppo.init(KEY)), np.full(3, 100.0)
+    assert len({int(policy.act(obs)[0]) for _ in range(5)}) == 1
+    assert {int(policy.act(obs, key=key)[0]) for key in jax.random.split(KEY, 30)} == {0, 1, 2}
+
+
+def test_ten_times_the_steps_need_no_more_memory_and_no_callbacks():
+    def program(iterations):
+        ppo = pj.PPO("CartPole-v1", small(iterations))
+        return jax.jit(lambda key: ppo.train(key)[0]).lower(KEY).compile()
+
+    short, long = program(10), program(100)
+    assert "callback" not in long.as_text().split("ENTRY")[1]
+    for kind in ("temp_size_in_bytes", "output_size_in_bytes"):
+        assert getattr(long.memory_analysis(), kind) <= getattr(short.memory_analysis(), kind)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda ppo: ppo.init(0), "jax.random.key"),
+        (lambda ppo: ppo.init(KEY, pj.Hyper(lr=jnp.ones(2))), "vmap or a sweep"),
+        (lambda ppo: ppo.init(KEY, {"lr": 1}), "pj.Hyper"),
+        (lambda ppo: ppo.policy(ppo.init(KEY)).act(np.zeros((2, 3))), r"shape \(2, 3\)"),
+        (lambda ppo: ppo.policy(jax.eval_shape(jax.vmap(ppo.init), KEY[None])), "members"),
+    ],
+)
+def test_misuse_is_explained(ppo, misuse, message):
+    with pytest.raises(pj.UsageError, match=message):
+        misuse(ppo)
+
+
+@pytest.mark.parametrize(
+    ("postprocess", "message"),
+    [(lambda r: r.reward, "must return the rollout"), (lambda r: r.replace(reward=1.0), "reward")],
+)
+def test_a_wrong_postprocess_is_explained(postprocess, message):
+    with pytest.raises(pj.UsageError, match=message):
+        jax.eval_shape(pj.PPO(Noise(), small(postprocess=postprocess)).train, KEY)
