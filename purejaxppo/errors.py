@@ -3,6 +3,16 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# Other libraries' names, where the nearest spelling would be the wrong advice or none.
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "clip_range": "clip",
+    "target_kl": "kl_target",
+    "vf_coef": "value_coef",
+}
+
 
 class UsageError(ValueError):
     """A setting, file or environment that can't work. The message says how to fix it."""
@@ -12,6 +22,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that isn't among `known`, offering the nearest one."""
     by_lower_case = {option.lower(): option for option in known}
     typed = str(name).lower()
+    for theirs, ours in _SYNONYMS.items():
+        for spell in (str, lambda word: f"--{word.replace('_', '-')}"):
+            if typed == spell(theirs) and spell(ours) in by_lower_case:
+                typed = spell(ours)
     nearest = get_close_matches(typed, by_lower_case, n=1) or [
         option for option in by_lower_case if len(typed) > 2 and typed in option
     ]

@@ -67,6 +67,7 @@ def test_help_explains_every_setting_without_the_heavy_imports():
         ("train cartpole --lr 0,001", "lr = '0,001' is not valid"),
         ("train cartpole --lr", "--lr: expected one argument"),
         ("train cartpole --num-env 4", "Did you mean '--num-envs'"),
+        ("train cartpole --num-steps 4", "Did you mean '--rollout-steps'"),
         ("train cartpole --hidden 64 64", "--hidden 64,64"),
         ("train cartpole --sweep gamma=0.9,2", "gamma = 2 is not valid"),
         ("train cartpole --sweep gamma", "as in clip=0.1,0.2"),

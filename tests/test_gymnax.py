@@ -46,7 +46,7 @@ def test_cartpoles_mass_has_effect_and_its_default_physics_are_gymnaxs():
     np.testing.assert_allclose(
         usual, env.unwrapped.step(KEY, state, 1, env.default_params)[0], 1e-6
     )
-    assert heavy[1] - state.x_dot == pytest.approx((usual[1] - state.x_dot) / 10, rel=0.05)
+    assert heavy[1] - state.x_dot == pytest.approx(float(usual[1] - state.x_dot) / 10, rel=0.05)
 
 
 def test_instances_and_options_are_accepted():

@@ -91,7 +91,7 @@ def test_one_part_can_have_its_own_encoder():
         ({"network": nn.Sequential([jnp.ravel])}, r"features of shape \(2, n\)"),
         ({"network": LinenTable, "network_options": {"widht": 1}}, "Did you mean 'width'"),
         ({"network": LinenTable}, "missing a required argument: 'width'"),
-        ({"network": dict}, "Flax module"),
+        ({"network": lambda: "text"}, "Flax module"),
         ({"network": "missing.py:Net"}, "doesn't exist"),
         ({"network_options": {"width": 1}}, "no effect"),
     ],

@@ -3,6 +3,7 @@
 In this form every value is a dict by agent, matches its space, and has a leading axis of copies.
 """
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -107,9 +108,12 @@ class JaxBatch(Batch):
         try:
             self._state_types = self._settle_state_types()
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            *_, at = (each for each in frames if not each.filename.startswith(jax.__path__[0]))
             raise UsageError(
-                f"{type(env).__name__} can't be jitted. Use jnp.where for `if`, jax.numpy for "
-                f"NumPy, and fixed shapes. JAX says: {error}"
+                f"{type(env).__name__} can't be jitted, at {at.filename}:{at.lineno}: {at.line}\n"
+                f"{str(error).splitlines()[0]}\n"
+                "Use jnp.where for `if`, jax.numpy for NumPy, and fixed shapes."
             ) from error
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> tuple[PyTree, PyTree]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 
@@ -49,11 +50,14 @@ def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module
             return source
         return NnxModule(lambda rngs: nnx.clone(source), type(source).__name__)
 
-    if callable(source) and "rngs" in inspect.signature(source).parameters:
-        check_options(source, {**options, "rngs": None}, setting)
+    # An NNX class hides its signature behind its metaclass.
+    is_nnx_class = isinstance(source, type) and issubclass(source, nnx.Module)
+    factory = partial(source.__init__, None) if is_nnx_class else source
+    if callable(source) and "rngs" in inspect.signature(factory).parameters:
+        check_options(factory, {**options, "rngs": None}, setting)
         return NnxModule(partial(source, **options), getattr(source, "__name__", "NNX module"))
     if callable(source):
-        check_options(source, options, setting)
+        check_options(factory, options, setting)
         source = source(**options)
     if not isinstance(source, nn.Module | nnx.Module):
         raise UsageError(f"{setting} must give a Flax module, not {type(source).__name__}.")
@@ -65,7 +69,7 @@ def apply_custom(module: nn.Module, obs: PyTree, *, name: str) -> Any:
     copy = module.copy(name=name)
     try:
         result = copy(obs)
-    except nn.module.errors.InvalidRngError as error:
+    except flax.errors.InvalidRngError as error:
         raise _not_a_function("random numbers") from error
     for collection in copy.variables.keys() - {"params"}:
         raise _not_a_function(collection)

@@ -67,12 +67,17 @@ class Model:
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
+        if config.network is not None or config.encoder is not None:
+            # Dropout shows only here, since `init` lends it a key.
+            jax.eval_shape(lambda p: self.network.apply({"params": p}, *self._example()), self.param_shapes)
 
     def init(self, key: jax.Array) -> PyTree:
+        return self.network.init(key, *self._example())["params"]
+
+    def _example(self) -> tuple[PyTree, ...]:
         # Two rows, so that a network which loses the batch axis is caught.
         public, private, _ = spaces.zeros(self.spaces, (2,))
-        first = jnp.ones((2, 1), bool)
-        return self.network.init(key, self.blank_carry(2), public, private, first)["params"]
+        return self.blank_carry(2), public, private, jnp.ones((2, 1), bool)
 
     def blank_carry(self, rows: int) -> PyTree:
         roles = ["actor"] if self.config.shared else ["actor", "critic"]

@@ -1,5 +1,6 @@
 """The progress bar, on standard error."""
 
+import shutil
 import sys
 from collections.abc import Mapping
 
@@ -16,8 +17,9 @@ class Progress:
     def __init__(self, total_steps: int, show: bool | None) -> None:
         if show is None:
             show = sys.stderr.isatty() or "ipykernel" in sys.modules
+        columns, rows = shutil.get_terminal_size()
         self._bar = tqdm(
-            total=total_steps, disable=not show, bar_format=_LAYOUT, dynamic_ncols=True
+            total=total_steps, disable=not show, bar_format=_LAYOUT, ncols=columns - 1, nrows=rows
         )
         self._returns: dict[str, float] = {}
 

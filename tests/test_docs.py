@@ -1,0 +1,49 @@
+import re
+import sys
+import types
+
+import nbclient
+import nbformat
+import pytest
+from helpers import ROOT
+
+from purejaxppo.runner.experiment import plan_members
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_examples_run_and_pass_their_own_assertions(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    for code in blocks(page, "python"):
+        exec(compile(code, str(page), "exec"), vars(module))
+    assert "pj" in vars(module)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_a_pages_experiment_files_are_valid_and_its_links_lead_somewhere(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (tmp_path / "example.toml").write_text(text)
+        assert plan_members(tmp_path / "example.toml", {})
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_quickstart_notebook_runs_with_progress_and_a_plot():
+    notebook = nbformat.read(ROOT / "notebooks/quickstart.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=ROOT / "notebooks", timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "steps/s" in printed
+    assert "pole at +0.1: push right" in printed
+    assert any("image/png" in output.get("data", {}) for output in outputs)
