@@ -1,4 +1,4 @@
-"""A receiver for the referential game, as in Lazaridou et al. 2017, arXiv:1612.07182."""
+"""A receiver for the referential game."""
 
 import flax.linen as nn
 import jax

@@ -43,7 +43,7 @@ def describe_devices(used: Sequence[Any]) -> str:
     if first.platform != "cpu":
         return f"{len(used)} of {jax.local_device_count()} × {first.device_kind}"
     if os.environ.get("PJRT_NPROC") == "1":
-        return f"1 of {count_cores()} CPU cores, which is fastest for so small a run"
+        return f"1 of {count_cores()} CPU cores"
     devices = f"{len(used)} JAX device{'s' * (len(used) > 1)}"
     return f"{count_cores()} CPU core{'s' * (count_cores() > 1)}, as {devices}"
 
