@@ -39,7 +39,6 @@ def score(name: str) -> dict[str, Any]:
         "eval_returns": returns,
         "random_play": round(float(random_play), 3),
         "diverged": sum(each["diverged"] for each in run["members"]),
-        "steps_per_second": round(run["steps_per_second"]),
     }
 
 

@@ -15,6 +15,12 @@ def private_compilation_cache(tmp_path_factory):
     os.environ["JAX_PLATFORMS"] = "cpu"
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests spend their time compiling, so only those marked `trains` get optimised code."""
+    jax.config.update("jax_disable_most_optimizations", "trains" not in request.keywords)
+
+
 @pytest.fixture
 def compilations():
     """A list that grows by one with each compilation."""

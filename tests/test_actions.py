@@ -50,7 +50,7 @@ def test_any_bounds_give_a_usable_start():
 def test_a_mask_beats_any_logit():
     mask = jnp.array([1, 1, 0])
     actions, heads = heads_of(Discrete(3), [0.0, 0, 100], mask)
-    np.testing.assert_allclose(jnp.exp(heads[0].logits[0]), [0.5, 0.5, 0])
+    np.testing.assert_allclose(heads[0].distribution().probs[0], [0.5, 0.5, 0])
     assert actions.entropy(heads) == pytest.approx(np.log(2))
 
     def everything(logits):

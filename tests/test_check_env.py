@@ -47,7 +47,10 @@ class Faulty:
         ({"state": lambda t: jnp.ones(2)}, r"shape \(\) after reset, but \(2,\) after step"),
         ({"state": lambda t: "text"}, "state has type str"),
         ({"outcome": lambda t: (t, t, t)}, "pj.TimeStep"),
-        ({"reward": lambda t: 1 if t > 3 else 0}, "jitted, at .*test_check_env.py:\\d+: .* if t > 3"),
+        (
+            {"reward": lambda t: 1 if t > 3 else 0},
+            "jitted, at .*test_check_env.py:\\d+: .* if t > 3",
+        ),
         ({"reward": lambda t: np.sin(t)}, "can't be jitted"),
     ],
 )

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -56,6 +59,18 @@ def test_instances_and_options_are_accepted():
     assert pj.make("DeepSea-bsuite", size=5).observation_space.shape == (5, 5)
     with pytest.raises(pj.UsageError, match="Did you mean 'gravity'"):
         pj.make("CartPole-v1", gravty=1)
+
+
+def test_seaborn_waits_until_it_is_used():
+    script = """
+import sys, purejaxppo as pj
+pj.make("Pong-misc")
+print("seaborn.palettes" in sys.modules)
+import seaborn
+print(len(seaborn.color_palette(n_colors=3)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["False", "3"]
 
 
 @struct.dataclass

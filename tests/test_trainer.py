@@ -169,11 +169,13 @@ def test_a_nan_is_reported_and_harms_nothing():
     assert_same(run.policy(0), healthy.policy(0))
 
 
-def test_an_update_that_overflows_is_undone():
-    ppo = pj.PPO(Clock(reward=1e30), small(normalize_reward=False))
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_update_that_overflows_is_skipped(scaled):
+    ppo = pj.PPO(Clock(reward=1e30), small(normalize_reward=scaled))
     state, metrics = ppo.train(KEY)
     assert metrics["discarded"].all()
-    assert_same(state.learners, ppo.init(KEY).learners)
+    assert all(np.isfinite(x).all() for x in as_numpy(state.learners))
+    assert_same(state.learners["agent"].return_stats, ppo.init(KEY).learners["agent"].return_stats)
 
 
 def test_evaluation_counts_each_environments_first_episode():

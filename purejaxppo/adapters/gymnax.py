@@ -4,15 +4,19 @@ import dataclasses
 import inspect
 from typing import Any
 
-import gymnax
 import jax
 import jax.numpy as jnp
-from gymnax.environments.classic_control import cartpole
-from gymnax.environments.environment import Environment
 
+from purejaxppo.adapters.deferred import deferring
 from purejaxppo.adapters.foreign_spaces import convert
 from purejaxppo.env import PyTree, TimeStep
 from purejaxppo.errors import UsageError, unknown_name
+
+# gymnax imports seaborn only to draw Pong, at a cost of seconds and about 100 MB.
+with deferring("seaborn"):
+    import gymnax
+    from gymnax.environments.classic_control import cartpole
+    from gymnax.environments.environment import Environment
 
 _LIMIT = "max_steps_in_episode"
 

@@ -35,13 +35,14 @@ def learn(
     shards: Shards = (),
 ) -> tuple[Learner, jax.Array, Metrics]:
     """Postprocess, scale rewards, estimate advantages, run the epochs, and update statistics."""
-    config, before = team.config, (learner, running_returns)
+    config = team.config
     hyper = hyper.replace(
         lr=hyper.lr * schedules.annealing(config, iteration) * learner.lr_multiplier,
         kl_coef=hyper.kl_coef * learner.kl_multiplier,
     )
 
     rollout = postprocess(team, rollout)
+    before = learner.obs_stats, learner.return_stats, running_returns
     if config.normalize_reward:
         ended = rollout.terminated | rollout.truncated
         running_returns, returns = discounted_returns(
@@ -59,9 +60,10 @@ def learn(
 
     # Only now, so that the rollout and its updates all saw the same statistics.
     obs_stats = update_obs_stats(learner.obs_stats, samples.inputs, samples.valid, shards)
-    after = learner.replace(obs_stats=obs_stats), running_returns
-    sound = jax.lax.psum((~_all_finite((after, metrics))).astype(jnp.int32), shards) == 0
-    learner, running_returns = _choose(sound, after, before)
+    after = obs_stats, learner.return_stats, running_returns
+    overflowed = jax.lax.pmax(~jnp.isfinite(ravel_pytree(after)[0]).all(), shards)
+    obs_stats, return_stats, running_returns = _choose(overflowed, before, after)
+    learner = learner.replace(obs_stats=obs_stats, return_stats=return_stats)
 
     _, _, target_variance = moments(samples.target, samples.valid, shards)
     _, _, error_variance = moments(samples.advantage, samples.valid, shards)
@@ -69,7 +71,7 @@ def learn(
         "explained_variance": 1
         - error_variance / jnp.where(target_variance, target_variance, jnp.nan),
         "lr": jnp.asarray(hyper.lr),
-        "discarded": ~sound,
+        "discarded": metrics["discarded"] | overflowed,
     }
     if team.adapts_kl:
         metrics["kl_coef"] = jnp.asarray(hyper.kl_coef)
@@ -150,11 +152,13 @@ def run_epochs(
         grads, reported = jax.lax.psum((ravel_pytree(grads)[0], reported), shards)
         grads, norm = clip_by_norm(grads, hyper.max_grad_norm)
         updates, new_opt_state = optimizer.update(grads, opt_state, params)
-        new = params + updates, new_opt_state
+        sound = jnp.isfinite(norm + reported.sum())
         report = jnp.where(going & (count > 0), jnp.append(reported, jnp.array([norm, 1])), 0)
         if config.kl_stop:
             going &= reported[REPORTED.index("approx_kl")] <= _KL_STOP_MARGIN * hyper.kl_target
-            new = _choose(going, new, (params, opt_state))
+        new = _choose(
+            going & sound & (count > 0), (params + updates, new_opt_state), (params, opt_state)
+        )
         return (*new, going), report
 
     def epoch(so_far: Any, key: jax.Array) -> tuple[Any, jax.Array]:
@@ -168,6 +172,7 @@ def run_epochs(
     (flat_params, opt_state, _), reports = jax.lax.scan(epoch, start, keys)
     *totals, steps = reports.sum((0, 1))
     metrics = {name: x / steps for name, x in zip((*REPORTED, "grad_norm"), totals, strict=True)}
+    metrics["discarded"] = ~jnp.isfinite(reports).all()
     return learner.replace(params=unravel(flat_params), opt_state=opt_state), metrics
 
 
@@ -208,7 +213,3 @@ def _take(tree: PyTree, rows: jax.Array) -> PyTree:
 
 def _choose(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def _all_finite(tree: PyTree) -> jax.Array:
-    return jnp.isfinite(ravel_pytree(tree)[0]).all()

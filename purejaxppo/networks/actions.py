@@ -18,17 +18,21 @@ _FORBIDDEN_LOGIT = -1e9
 
 
 class Choices(NamedTuple):
-    """Categoricals for a discrete part: log-probabilities [..., elements, most choices]."""
+    """Categoricals for a discrete part: logits [..., elements, most choices].
+
+    They aren't normalised, since acting doesn't need it.
+    """
 
     logits: jax.Array
 
-    # distrax would take the softmax again for each of these two, which every update needs.
+    # Written out, these two fuse into fewer kernels than distrax's, and every update needs both.
     def log_prob(self, choice: jax.Array) -> jax.Array:
         chosen = choice[..., None] == np.arange(self.logits.shape[-1])
-        return jnp.where(chosen, self.logits, 0.0).sum(-1)
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0).sum(-1)
 
     def entropy(self) -> jax.Array:
-        return -(jnp.exp(self.logits) * self.logits).sum(-1)
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * log_probs).sum(-1)
 
     def distribution(self) -> distrax.Distribution:
         return distrax.Categorical(logits=self.logits)
@@ -165,7 +169,7 @@ def _choices(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Choice
         # Something must be chosen: a mask that allows nothing is ignored, and counted elsewhere.
         allowed |= ~allowed.any(-1, keepdims=True)
         logits = jnp.where(allowed, logits, _FORBIDDEN_LOGIT)
-    return Choices(jax.nn.log_softmax(logits))
+    return Choices(logits)
 
 
 def _by_element(part: Any, flat: jax.Array, padding: float) -> jax.Array:

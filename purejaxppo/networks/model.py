@@ -69,7 +69,9 @@ class Model:
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
         if config.network is not None or config.encoder is not None:
             # Dropout shows only here, since `init` lends it a key.
-            jax.eval_shape(lambda p: self.network.apply({"params": p}, *self._example()), self.param_shapes)
+            jax.eval_shape(
+                lambda p: self.network.apply({"params": p}, *self._example()), self.param_shapes
+            )
 
     def init(self, key: jax.Array) -> PyTree:
         return self.network.init(key, *self._example())["params"]

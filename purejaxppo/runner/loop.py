@@ -10,6 +10,7 @@ import numpy as np
 from purejaxppo.algorithm.state import TrainState
 from purejaxppo.population.groups import Group
 from purejaxppo.population.placement import MOST_ITERATIONS_A_CALL, Placement
+from purejaxppo.runner.machine import release_freed_memory
 
 # Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
@@ -61,5 +62,6 @@ class Loop:
     def _compiled(self, traced: Any) -> Any:
         started = time.perf_counter()
         program = traced.lower().compile()
+        release_freed_memory()
         self.compile_seconds += time.perf_counter() - started
         return program

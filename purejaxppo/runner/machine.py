@@ -1,6 +1,8 @@
-"""Settings for the whole process. The command makes them; the library never does."""
+"""The process and its hardware."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ _TINY_LAYER = 256 * 64  # samples in a minibatch × width
 
 
 def configure(members: Sequence[Member]) -> None:
-    """Call this before anything starts JAX's backend, as importing gymnax does."""
+    """The command's global settings, due before JAX's backend starts, as on importing gymnax."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = platformdirs.user_cache_path("purejaxppo") / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -31,6 +33,12 @@ def configure(members: Sequence[Member]) -> None:
     else:
         # A program for each core beats one program that spreads each operation over all.
         jax.config.update("jax_num_cpu_devices", count_cores())
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the 200 MB or so that the compiler has freed, for the whole run."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def count_cores() -> int:
@@ -51,5 +59,5 @@ def describe_devices(used: Sequence[Any]) -> str:
 def _is_tiny(member: Member) -> bool:
     config = member.config
     layer = config.batch_steps // config.minibatches * max(config.hidden, default=1)
-    is_plain = config.network is None and config.encoder is None
+    is_plain = config.network is None and config.encoder in (None, "flatten", "one_hot")
     return is_plain and config.num_envs <= _TINY_ENVS and layer <= _TINY_LAYER

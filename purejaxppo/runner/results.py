@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # By metric: what a count above zero means, and whether the member then counts as diverged.
 _SIGNS_OF_TROUBLE = {
     "nonfinite_steps": ("the environment gave NaN or infinity; the step was left out", True),
-    "discarded": ("an update wasn't finite, and was undone", True),
+    "discarded": ("an update wasn't finite, and was skipped", True),
     "empty_masks": ("an action mask allowed nothing, and was ignored", False),
 }
 
