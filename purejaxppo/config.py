@@ -40,10 +40,11 @@ def _optimizer(name: str, value: Any) -> Any:
 
 
 def _policy_of(name: str, value: Any) -> Any:
-    by_agent = isinstance(value, Mapping) and all(isinstance(v, str) for v in value.values())
-    if not (by_agent or isinstance(value, str) or callable(value)):
-        raise kind.invalid(name, value, "a policy name, a table of them by agent, or a function")
-    return kind.freeze(value)
+    if isinstance(value, Mapping):
+        if not all(isinstance(policy, str) for policy in value.values()):
+            raise kind.invalid(name, value, "a policy's name for each agent")
+        return kind.freeze(value)
+    return kind.code(("separate", "shared"))(name, "separate" if value is None else value)
 
 
 def _overrides(name: str, value: Any, allowed: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -160,11 +161,10 @@ class Config(_Settings):
         "A pure function from rollout to rollout, applied before reward scaling: file.py:function.",
     )
 
-    policy_of: str | Mapping[str, str] | Callable[[str], str] | None = setting(
-        None,
-        kind.optional(_policy_of),
-        "Which policy each agent follows: one name for all, a table by agent, or a function. "
-        "Without it, each agent has its own.",
+    policy_of: str | Mapping[str, str] | Callable[[str], str] = setting(
+        "separate",
+        _policy_of,
+        "Which policy each agent follows: separate, shared, a table by agent, or a function.",
     )
     policies: Mapping[str, Mapping[str, Any]] = setting(
         {},

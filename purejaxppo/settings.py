@@ -1,6 +1,7 @@
 """How a setting is declared: a default, a parser that checks and tidies its value, and help."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from numbers import Real
@@ -49,11 +50,26 @@ def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def plain(value: Any) -> Any:
+    """JSON has no NaN, infinity or code: those become null, "inf" and a name."""
+    if isinstance(value, Mapping):
+        return {key: plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(entry) for entry in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
+
+
 def setting(default: Any, parse: Parser, description: str) -> Any:
     return field(default_factory=lambda: default, metadata={"parse": parse, "help": description})
 
 
 def invalid(name: str, value: Any, wanted: str) -> UsageError:
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e-?\d+)?|true|false", value):
+        wanted += ", without quotes"
     return UsageError(f"{name} = {value!r} is not valid: use {wanted}.")
 
 

@@ -24,8 +24,8 @@ def test_one_agent_run_as_multi_agent_equals_the_single_agent_run():
 @pytest.mark.parametrize(
     ("policy_of", "rows"),
     [
-        (None, {"a": 4, "b": 4, "c": 4}),
-        ("all", {"all": 12}),
+        ("separate", {"a": 4, "b": 4, "c": 4}),
+        ("shared", {"shared": 12}),
         ({"a": "x", "b": "y", "c": "x"}, {"x": 8, "y": 4}),
         (lambda agent: "first" if agent == "a" else "rest", {"first": 4, "rest": 8}),
     ],
@@ -93,6 +93,23 @@ def test_only_a_central_critic_sees_the_other_agent(central):
     assert (joint.value(one)["a"] != joint.value(other)["a"]) == central
 
 
+def test_a_central_critic_bootstraps_without_those_who_have_left():
+    env = AsAgents(stays=Clock(max_steps=4), leaves=Clock(ends_at=2, breaks_at=4))
+    ppo = pj.PPO(env, small(central_critic=True))
+    state = ppo.init(KEY)
+    alone = ppo.policy(state).value({"stays": np.full(1, 4.0)})["stays"]
+    assert rollout_of(ppo, state, "stays").next_value[3, 0] == pytest.approx(float(alone), abs=1e-6)
+
+
+def test_a_new_hyper_in_the_state_keeps_each_policys_own_numbers(compilations):
+    ppo = pj.PPO(AsAgents(a=Clock()), small(policies={"a": {"lr": 0.25}}, anneal_lr=False))
+    state, _ = ppo.step(ppo.init(KEY))
+    compilations.clear()
+    for hyper in (pj.Hyper(gamma=0.9), state.hyper.replace(gamma=0.9)):
+        assert np.asarray(ppo.step(state.replace(hyper=hyper))[1]["a/lr"]) == 0.25
+    assert not compilations
+
+
 def test_everything_works_together_under_vmap():
     seen = Dict(
         image=Box(0, 255, (6, 6, 1), np.uint8), critic=Discrete(3), action_mask=MultiBinary(5)
@@ -116,7 +133,8 @@ def test_everything_works_together_under_vmap():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"policy_of": "one"}, "a and b can't share the policy 'one'"),
+        ({"policy_of": "shared"}, "a and b can't share the policy 'shared'"),
+        ({"policy_of": "independent"}, "separate, shared"),
         ({"policy_of": {"a": "x"}}, "no policy for b"),
         ({"policy_of": {"a": "x", "b": "y", "z": "x"}}, "Unknown agent"),
         ({"policies": {"z": {"lr": 1}}}, "Unknown policy"),

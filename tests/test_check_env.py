@@ -51,6 +51,7 @@ class Faulty:
             {"reward": lambda t: 1 if t > 3 else 0},
             "jitted, at .*test_check_env.py:\\d+: .* if t > 3",
         ),
+        ({"reward": lambda t: jnp.zeros(t).sum()}, "can't be jitted"),
         ({"reward": lambda t: np.sin(t)}, "can't be jitted"),
     ],
 )
@@ -76,6 +77,15 @@ def test_a_wrong_form_is_named_before_anything_compiles(entry, fault, message, c
 def test_a_wrong_value_is_named_with_its_step(fault, message):
     with pytest.raises(pj.UsageError, match=message):
         pj.check_env(Faulty(**fault), steps=20)
+
+
+def test_a_pixel_out_of_range_is_seen_before_it_wraps_round():
+    class TooBright(Noise):
+        def reset(self, key, params):
+            return None, jnp.array([0, 300])
+
+    with pytest.raises(pj.UsageError, match=r"obs is 300 at index \[1\]"):
+        pj.check_env(TooBright(Box(0, 255, (2,), np.uint8)), steps=1)
 
 
 def test_every_faulty_leaf_is_listed_with_its_agent():

@@ -58,6 +58,8 @@ def test_changes_win_over_the_file_and_keep_the_rest(tmp_path):
         (FILE.encode("utf-16"), "isn't UTF-8"),
         (FILE.encode("cp1252"), "isn't UTF-8"),
         (FILE.replace('"', "”"), r"line 2.*straight quotes"),
+        (FILE.replace("lr = ", "lr =\xa0"), r"lr =\\xa01"),
+        (FILE.replace("seeds = 2", 'seeds = "2"'), "without quotes"),
         ("", "No environment"),
         ("env = 3", "env = 3"),
         (FILE.replace("hidden", "hiden"), "Did you mean 'hidden'"),

@@ -59,6 +59,14 @@ def test_instances_and_options_are_accepted():
     assert pj.make("DeepSea-bsuite", size=5).observation_space.shape == (5, 5)
     with pytest.raises(pj.UsageError, match="Did you mean 'gravity'"):
         pj.make("CartPole-v1", gravty=1)
+    with pytest.raises(pj.UsageError, match="gravity = ''"):
+        pj.make("CartPole-v1", gravity="")
+
+
+def test_a_parameter_that_sets_the_action_space_must_be_an_option():
+    assert pj.make("Pendulum-v1", max_torque=8).action_space.high == 8
+    with pytest.raises(pj.UsageError, match="Use env_options"):
+        pj.run("Pendulum-v1", sweep={"env_params.max_torque": [2, 8]})
 
 
 def test_seaborn_waits_until_it_is_used():

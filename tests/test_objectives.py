@@ -116,6 +116,15 @@ def test_a_users_optimiser_sees_the_layers():
     assert differ(before["critic_0"], after["critic_0"])
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [(optax.inject_hyperparams(optax.sgd), "keeps the learning rate"), ("lbfgs", "needs more")],
+)
+def test_an_optimiser_that_cant_follow_lr_is_refused(optimizer, message):
+    with pytest.raises(pj.UsageError, match=message):
+        pj.PPO(Noise(), small(optimizer=optimizer))
+
+
 @pytest.mark.parametrize("name", ["muon", "adafactor", "lion", "rmsprop", "adamw", "lamb"])
 def test_optimisers_by_name_keep_the_shapes(name):
     ppo = pj.PPO(Noise(), small(optimizer=name))

@@ -1,11 +1,14 @@
 import dataclasses
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from helpers import Clock, Noise, assert_same, small
 
 import purejaxppo as pj
+from purejaxppo.population.groups import form_groups
+from purejaxppo.runner.experiment import plan_members
 from purejaxppo.runner.results import Run
 
 
@@ -65,6 +68,8 @@ def test_environment_parameters_can_be_set_and_swept():
         ({"env_params": {"reward": "high"}}, "env_params.reward = 'high'"),
         ({"env_options": {"size": 1}}, "already built"),
         ({"lr": np.ones(2)}, "a sweep for several"),
+        ({"sweep": {"kl_coef": [1, 2]}}, "kl_coef would change nothing"),
+        ({"sweep": {"lr": [1, 2]}, "policies": {"agent": {"lr": 1}}}, "lr would change nothing"),
         ({"gama": 0.9}, "Did you mean 'gamma'"),
     ],
 )
@@ -72,6 +77,16 @@ def test_a_mistake_anywhere_stops_the_run_before_it_compiles(changes, message, c
     with pytest.raises(pj.UsageError, match=message):
         pj.run(pj.PPO(Clock(), small()), **changes)
     assert not compilations
+
+
+def test_unhashable_modules_can_be_swept_and_get_labels_of_their_own():
+    networks = [nn.Sequential([nn.Dense(width)]) for width in (2, 3)]
+    members = plan_members(Noise(), {"seeds": 2, "sweep": {"network": networks}})
+    assert [len(group.members) for group in form_groups(members)] == [2, 2]
+    assert [member.swept["network"] for member in members[::2]] == [
+        "Sequential #0",
+        "Sequential #1",
+    ]
 
 
 def test_progress_shows_return_speed_and_time_left(capsys):

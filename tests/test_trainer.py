@@ -209,6 +209,7 @@ def test_ten_times_the_steps_need_no_more_memory_and_no_callbacks():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
+        (lambda ppo: ppo.policy(ppo.init(KEY)).act(np.zeros(3), KEY), "key=key"),
         (lambda ppo: ppo.init(0), "jax.random.key"),
         (lambda ppo: ppo.init(KEY, pj.Hyper(lr=jnp.ones(2))), "vmap or a sweep"),
         (lambda ppo: ppo.init(KEY, {"lr": 1}), "pj.Hyper"),
@@ -223,7 +224,10 @@ def test_misuse_is_explained(ppo, misuse, message):
 
 @pytest.mark.parametrize(
     ("postprocess", "message"),
-    [(lambda r: r.reward, "must return the rollout"), (lambda r: r.replace(reward=1.0), "reward")],
+    [
+        (lambda r: r.reward, "must return the rollout"),
+        (lambda r, hyper: r.replace(reward=hyper.gamma), "reward"),
+    ],
 )
 def test_a_wrong_postprocess_is_explained(postprocess, message):
     with pytest.raises(pj.UsageError, match=message):

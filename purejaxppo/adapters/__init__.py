@@ -62,6 +62,8 @@ def adapt(env: Any) -> Any:
         return make(env)
     if isinstance(env, type):
         raise UsageError(f"Pass an environment, not its class: {env.__name__}().")
+    if hasattr(env, "single_action_space"):
+        raise UsageError("Pass one environment, not a vector of them: num_envs makes the copies.")
     if isinstance(env, tuple) and len(env) == 2:  # as gymnax.make returns
         return import_module("purejaxppo.adapters.gymnax").adapt(*env)
     for adapter, (module, base) in _BASE_CLASSES.items():

@@ -20,8 +20,8 @@ _REQUIRED = ("observation_space", "action_space", "reset", "step")
 
 def batched(env: Any) -> "Batch":
     """Check an `Env` against its spaces, without running it, and batch it."""
-    if hasattr(env, "as_batch"):
-        return env.as_batch()
+    if hasattr(env, "_host_batch"):
+        return env._host_batch()
     missing = [name for name in _REQUIRED if not hasattr(env, name)]
     if missing:
         raise UsageError(f"{type(env).__name__} is not an environment: no {', '.join(missing)}.")
@@ -61,7 +61,7 @@ class Batch:
         self._max_steps = settings.optional(settings.whole(1))("max_steps", limit)
 
     def time_limit(self, params: PyTree) -> Any:
-        return self.env.time_limit(params) if hasattr(self.env, "time_limit") else self._max_steps
+        return getattr(self.env, "_traced_max_steps", lambda _: self._max_steps)(params)
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> tuple[PyTree, PyTree]:
         """The state and observations of `count` new episodes."""
@@ -107,13 +107,14 @@ class JaxBatch(Batch):
         self._step_one = jax.jit(self._checked_step)
         try:
             self._state_types = self._settle_state_types()
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        except (TypeError, jax.errors.JAXIndexError) as error:
             frames = traceback.extract_tb(error.__traceback__)
             *_, at = (each for each in frames if not each.filename.startswith(jax.__path__[0]))
             raise UsageError(
                 f"{type(env).__name__} can't be jitted, at {at.filename}:{at.lineno}: {at.line}\n"
                 f"{str(error).splitlines()[0]}\n"
-                "Use jnp.where for `if`, jax.numpy for NumPy, and fixed shapes."
+                "It needs reset(key, params) and step(key, state, action, params), with jnp.where "
+                "for `if`, jax.numpy for NumPy, and shapes that don't depend on params."
             ) from error
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> tuple[PyTree, PyTree]:

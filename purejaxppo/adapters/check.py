@@ -6,16 +6,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium.spaces import Box
 
 from purejaxppo import settings, spaces
 from purejaxppo.adapters import adapt
-from purejaxppo.adapters.batch import Batch, batched, strongly_typed
+from purejaxppo.adapters.batch import Batch, JaxBatch, batched, strongly_typed
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError
 from purejaxppo.networks.actions import ActionSpace
 from purejaxppo.networks.model import sort_inputs
 
 _COPIES = 8
+
+
+class _WideBatch(JaxBatch):
+    """Keeps small whole numbers as int32, so that 300 shows up and doesn't wrap round to 44."""
+
+    def _spaces(self, name: str) -> dict[str, PyTree]:
+        def widen(part: Any) -> Any:
+            dtype = np.dtype(part.dtype)
+            is_narrow = isinstance(part, Box) and dtype.kind in "iu" and dtype.itemsize < 4
+            return Box(part.low, part.high, part.shape, np.int32) if is_narrow else part
+
+        tree = super()._spaces(name)
+        return jax.tree.map(widen, tree) if name == "observation_space" else tree
 
 
 def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
@@ -25,6 +39,7 @@ def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
     their space, numbers that aren't finite, and masks that allow nothing.
     """
     batch = batched(adapt(env))
+    batch = batch if batch.on_host else _WideBatch(batch.env)
     steps = settings.whole(1)("steps", steps)
     faults: dict[str, str] = {}
     for moment, (obs, rewards, acting) in enumerate(_play(batch, steps, jax.random.key(seed))):

@@ -33,7 +33,7 @@ class GymnasiumEnv:
         self.observation_space = self.unwrapped.observation_space
         self.action_space = self.unwrapped.action_space
 
-    def as_batch(self) -> "HostBatch":
+    def _host_batch(self) -> "HostBatch":
         return HostBatch(self)
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purejaxppo.adapters.deferred import deferring
 from purejaxppo.adapters.foreign_spaces import convert
 from purejaxppo.env import PyTree, TimeStep
 from purejaxppo.errors import UsageError, unknown_name
+from purejaxppo.settings import invalid
 
 # gymnax imports seaborn only to draw Pong, at a cost of seconds and about 100 MB.
 with deferring("seaborn"):
@@ -27,16 +29,19 @@ class GymnaxEnv:
         self.default_params = env.default_params if params is None else params
         obs, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), self.default_params))
         self.observation_space = convert(env.observation_space(self.default_params), obs)
-        self.action_space = convert(env.action_space(self.default_params))
-        limit = self.time_limit(self.default_params)
+        self.action_space = self._action_space_with(self.default_params)
+        limit = self._traced_max_steps(self.default_params)
         self.max_steps = None if limit is None else int(limit)
         # Only where `step` is the stock one is it safe to go round it and its wasted reset.
         self._has_stock_step = getattr(type(env), "step", None) is Environment.step
         self._is_built_in = type(env).__module__.startswith("gymnax.environments.")
 
-    def time_limit(self, params: PyTree) -> Any:
+    def _traced_max_steps(self, params: PyTree) -> Any:
         """The limit is one of the parameters, so it may differ between members."""
         return getattr(params, _LIMIT, None)
+
+    def _action_space_with(self, params: PyTree) -> Any:
+        return convert(self.unwrapped.action_space(params))
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = self.unwrapped.reset(key, params)
@@ -103,4 +108,9 @@ def make(name: str, /, **options: Any) -> GymnaxEnv:
     if options.keys() & arguments.keys():
         env, params = gymnax.make(name, **{k: v for k, v in options.items() if k in arguments})
     changes = {k: v for k, v in options.items() if k not in arguments}
+    for option, value in changes.items():
+        if np.asarray(value).dtype.kind not in "biuf" and not isinstance(
+            getattr(params, option), str
+        ):
+            raise invalid(f"env_options.{option}", value, "a number")
     return GymnaxEnv(env, dataclasses.replace(params, **changes))

@@ -30,6 +30,8 @@ class JaxMarlEnv:
             raise UsageError("Pass the JaxMARL environment unwrapped: its step_env is needed.")
         self.unwrapped = env
         self.agents = list(env.agents)
+        # A dead SMAX unit still shares the team's rewards, so it must stay to the end.
+        self._pays_the_dead = any(".smax." in base.__module__ for base in type(env).__mro__)
         self.action_space = {agent: convert(env.action_space(agent)) for agent in self.agents}
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), None))
         self.observation_space = {agent: self._space(obs[agent]) for agent in self.agents}
@@ -46,6 +48,8 @@ class JaxMarlEnv:
         steps += 1
         # JaxMARL has one `done`. An end at its `max_steps` is the time limit.
         out_of_time = dones["__all__"] & (steps >= getattr(self.unwrapped, "max_steps", jnp.inf))
+        if self._pays_the_dead:
+            dones = dict.fromkeys(dones, dones["__all__"])
         return (inner, steps), TimeStep(
             obs=self._observe(obs, inner),
             reward={agent: rewards[agent] for agent in self.agents},

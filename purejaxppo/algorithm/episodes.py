@@ -70,8 +70,7 @@ def advance(
     ended = ~_any(staying.values())
     obs = result.obs
     if len(envs.agents) > 1:
-        # Whatever is shown to an agent that has left must not reach a network.
-        obs = {a: select(staying[a], obs[a], jax.tree.map(jnp.zeros_like, obs[a])) for a in obs}
+        obs = {a: blank(~staying[a], obs[a]) for a in obs}
     restart = partial(envs.restart, keys[1], env_state, obs, ended, params)
     # `vmap` allows no host callback within a branch.
     env_state, obs = restart() if envs.on_host else only_if_any(ended, restart, (env_state, obs))
@@ -85,6 +84,11 @@ def advance(
         else episodes.present,
     )
     return episodes, outcomes, broken
+
+
+def blank(gone: jax.Array, obs: PyTree) -> PyTree:
+    """Whatever is shown to an agent that has left must not reach a network."""
+    return select(gone, jax.tree.map(jnp.zeros_like, obs), obs)
 
 
 def _any(flags: PyTree) -> jax.Array:

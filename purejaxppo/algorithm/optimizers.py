@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
@@ -28,6 +30,7 @@ def flat_optimizer(choice: Any, shapes: PyTree) -> MakeOptimizer:
     make = _find(choice)
     if choice in _ELEMENTWISE:
         return make
+    _check(make, shapes, choice)
 
     def on_layers(lr: Number) -> optax.GradientTransformation:
         inner = make(lr)
@@ -40,6 +43,20 @@ def flat_optimizer(choice: Any, shapes: PyTree) -> MakeOptimizer:
         return optax.GradientTransformation(lambda params: inner.init(unravel(params)), update)
 
     return on_layers
+
+
+def _check(make: MakeOptimizer, shapes: PyTree, choice: Any) -> None:
+    params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    state, other = (make(lr).init(params) for lr in (1.0, 0.5))
+    if not all(jax.tree.leaves(jax.tree.map(lambda a, b: jax.numpy.all(a == b), state, other))):
+        raise UsageError(
+            "optimizer keeps the learning rate in its state, where lr and its schedule can't "
+            "reach it. Leave out inject_hyperparams: the rate is traced already."
+        )
+    try:
+        jax.eval_shape(make(1.0).update, params, state, params)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"optimizer = {choice!r} needs more than gradients: {error}") from error
 
 
 def _find(choice: Any) -> MakeOptimizer:

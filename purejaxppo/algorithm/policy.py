@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from purejaxppo import spaces
+from purejaxppo.adapters.batch import same_structure
 from purejaxppo.algorithm.teams import Team
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError, unknown_name
@@ -50,6 +51,8 @@ class Policy(struct.PyTreeNode):
         everyone = (
             everyone if model.everyone_space and everyone else spaces.zeros(model.everyone_space)
         )
+        if carry is not None and not same_structure(carry, model.blank_carry(1)):
+            raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
         view, carry = jax.tree.map(lambda x: x[None], ((obs, everyone), carry))
         carry = model.blank_carry(1) if carry is None else carry
         outputs = self._team.look(self, carry, view, jnp.zeros(1, bool))

@@ -1,10 +1,12 @@
 """The trainer."""
 
+import copy
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purejaxppo import settings
 from purejaxppo.adapters import adapt
@@ -60,7 +62,7 @@ class PPO:
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """One iteration: a rollout and its updates."""
-        return self._jitted_step(state)
+        return self._jitted_step(state.replace(hyper=self._complete(state.hyper)))
 
     def _step(self, state: TrainState, shards: Shards = ()) -> tuple[TrainState, Metrics]:
         key = shard_key(jax.random.fold_in(state.key, state.iteration), shards)
@@ -130,7 +132,7 @@ class PPO:
         return TrainState(
             key=run_key,
             iteration=jnp.zeros((), jnp.int32),
-            hyper=jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), hyper),
+            hyper=hyper,
             env_params=env_params,
             learners={n: t.new_learner(k) for (n, t), k in zip(teams, team_keys, strict=True)},
             episodes=begin(self._envs, env_key, env_params, num_envs),
@@ -139,7 +141,10 @@ class PPO:
         )
 
     def _complete(self, hyper: Hyper) -> Hyper:
-        """Add the numbers in `Config.policies`, beneath those in `Hyper.policies`."""
+        """Add the numbers in `Config.policies`, beneath those in `Hyper.policies`.
+
+        All become float32, so that however a number was written, it needs no new compilation.
+        """
         for name in hyper.policies.keys() - self._teams.keys():
             raise unknown_name("policy in Hyper.policies:", name, self._teams)
         for path, value in jax.tree.leaves_with_path(hyper):
@@ -149,7 +154,12 @@ class PPO:
                     "one number. To try several, use jax.vmap or a sweep."
                 )
         own = {n: {**t.own_hyper, **hyper.policies.get(n, {})} for n, t in self._teams.items()}
-        return hyper.replace(policies={name: values for name, values in own.items() if values})
+        hyper = copy.copy(hyper)  # `replace` would check each value, and so wait for the device
+        vars(hyper)["policies"] = {name: values for name, values in own.items() if values}
+        return jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.float32) if isinstance(x, jax.Array) else np.float32(x),
+            hyper,
+        )
 
 
 def _as_key(key: Any) -> jax.Array:

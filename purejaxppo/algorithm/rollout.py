@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from purejaxppo.adapters.batch import Batch
-from purejaxppo.algorithm.episodes import Outcome, advance
+from purejaxppo.algorithm.episodes import Outcome, advance, blank
 from purejaxppo.algorithm.parallel import Shards, only_if_any
 from purejaxppo.algorithm.state import Learner, Metrics, TrainState
 from purejaxppo.algorithm.teams import Team
@@ -121,8 +121,10 @@ def _bootstrap_value(
     truncated = team.to_rows({agent: each.truncated for agent, each in outcomes.items()})
 
     def value() -> jax.Array:
-        view = team.view({agent: each.next_obs for agent, each in outcomes.items()})
-        return team.look(learner, carry, view, jnp.zeros_like(truncated))[2]
+        obs = {agent: each.next_obs for agent, each in outcomes.items()}
+        if team.config.central_critic:
+            obs = {agent: blank(outcomes[agent].terminated, obs[agent]) for agent in obs}
+        return team.look(learner, carry, team.view(obs), jnp.zeros_like(truncated))[2]
 
     return only_if_any(truncated | is_last, value, jnp.zeros(len(truncated), jnp.float32))
 

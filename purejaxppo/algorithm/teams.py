@@ -108,10 +108,12 @@ def form_teams(envs: Batch, config: Config) -> dict[str, Team]:
         if missing := [agent for agent in envs.agents if agent not in policy_of]:
             raise UsageError(f"policy_of names no policy for {', '.join(missing)}.")
         policy_of = policy_of.get
+    elif isinstance(policy_of, str):
+        policy_of = {"separate": lambda agent: agent, "shared": lambda _: "shared"}[policy_of]
 
     members: dict[str, list[str]] = {}
     for agent in envs.agents:
-        name = policy_of(agent) if callable(policy_of) else policy_of or agent
+        name = policy_of(agent)
         if not isinstance(name, str):
             raise UsageError(f"policy_of gave {name!r} for {agent}, but a policy's name is text.")
         members.setdefault(name, []).append(agent)

@@ -1,5 +1,6 @@
 """From one policy's rollout to its next parameters."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -41,7 +42,7 @@ def learn(
         kl_coef=hyper.kl_coef * learner.kl_multiplier,
     )
 
-    rollout = postprocess(team, rollout)
+    rollout = postprocess(team, rollout, hyper)
     before = learner.obs_stats, learner.return_stats, running_returns
     if config.normalize_reward:
         ended = rollout.terminated | rollout.truncated
@@ -78,10 +79,11 @@ def learn(
     return learner, running_returns, metrics
 
 
-def postprocess(team: Team, rollout: Rollout) -> Rollout:
+def postprocess(team: Team, rollout: Rollout, hyper: Hyper) -> Rollout:
     if team.postprocess is None:
         return rollout
-    changed = team.postprocess(rollout)
+    wants_hyper = "hyper" in inspect.signature(team.postprocess).parameters
+    changed = team.postprocess(rollout, **({"hyper": hyper} if wants_hyper else {}))
     if not same_structure(changed, rollout):
         raise UsageError("postprocess must return the rollout, as in rollout.replace(reward=...).")
 

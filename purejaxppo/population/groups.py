@@ -9,7 +9,9 @@ import numpy as np
 
 from purejaxppo import settings, spaces
 from purejaxppo.adapters import adapt, make
+from purejaxppo.algorithm.objectives import BUILT_IN
 from purejaxppo.algorithm.ppo import PPO
+from purejaxppo.algorithm.teams import Team
 from purejaxppo.env import PyTree
 from purejaxppo.errors import UsageError, unknown_name
 from purejaxppo.population.members import Member
@@ -27,10 +29,10 @@ def form_groups(members: Sequence[Member]) -> list[Group]:
     envs: dict[Any, Any] = {}
     groups: dict[Any, Group] = {}
     for member in members:
-        env_key = member.env if isinstance(member.env, str) else id(member.env), member.env_options
+        env_key = _key(member.env), _key(member.env_options)
         if env_key not in envs:
             envs[env_key] = _build_env(member.env, member.env_options)
-        key = env_key, member.config, jax.tree.structure(member.hyper)
+        key = env_key, _key(vars(member.config)), jax.tree.structure(member.hyper)
         if key not in groups:
             groups[key] = Group(PPO(envs[env_key], member.config))
         group = groups[key]
@@ -39,9 +41,66 @@ def form_groups(members: Sequence[Member]) -> list[Group]:
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
                 raise settings.invalid(name, value, "one number, or a sweep for several")
         env_params = _changed(group.ppo._envs.default_params, member.env_params)
+        if member.env_params:
+            _check_action_space(group.ppo.env, env_params, member)
         group.members.append(member)
         group.inputs.append((np.uint32(member.seed), member.hyper, env_params))
+    for name in members[0].swept:
+        if not any(_has_effect(name, group) for group in groups.values()):
+            raise UsageError(
+                f"A sweep over {name} would change nothing: with these settings no policy uses it, "
+                "or each has its own value in policies."
+            )
     return list(groups.values())
+
+
+def _key(value: Any) -> Any:
+    """Something to look `value` up by. Arrays, and modules that hold lists, go by identity."""
+    if isinstance(value, Mapping):
+        return frozenset((name, _key(entry)) for name, entry in value.items())
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value
+
+
+def _check_action_space(env: Any, params: PyTree, member: Member) -> None:
+    if hasattr(env, "_action_space_with") and env._action_space_with(params) != env.action_space:
+        raise UsageError(
+            f"env_params {dict(member.env_params)} would change the action space, which is fixed "
+            "when the environment is built. Use env_options instead."
+        )
+
+
+def _has_effect(name: str, group: Group) -> bool:
+    """Whether some policy of the group reads the setting with this dotted name."""
+    teams, own = list(group.ppo._teams.values()), group.members[0]
+    if name.startswith("policies.") and name.count(".") > 1:
+        _, policy, name = name.split(".", 2)
+        return _reads(group.ppo._teams[policy], name)
+    return any(
+        _reads(team, name)
+        for team in teams
+        if name
+        not in {**own.config.policies.get(team.name, {}), **own.hyper.policies.get(team.name, {})}
+    )
+
+
+def _reads(team: Team, name: str) -> bool:
+    config, own_objective = team.config, team.objective not in BUILT_IN.values()
+    has_dense_layers = config.network is None or team.model.spaces.private is not None
+    conditions = {
+        "kl_rule": team.adapts_kl,
+        "kl_coef": team.adapts_kl or own_objective,
+        "kl_target": team.adapts_kl or own_objective or config.kl_stop or config.kl_lr,
+        "reward_clip": config.normalize_reward,
+        "memory_size": config.memory,
+        "initial_std": team.model.actions.num_stds,
+        "hidden": has_dense_layers,
+        "activation": has_dense_layers,
+    }
+    return bool(conditions.get(name, True))
 
 
 def _build_env(env: Any, options: Mapping[str, Any]) -> Any:

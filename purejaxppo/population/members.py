@@ -1,6 +1,7 @@
 """An experiment's members: each seed with each choice of the swept settings."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ _TABLES = ("env_options", "env_params", "policies", "policy_of", "encoder")
 class Member:
     index: int
     seed: int
-    swept: dict[str, Any]  # by dotted name
+    swept: dict[str, Any]  # a label for each swept value, by dotted name
     env: Any
     env_options: Mapping[str, Any]
     env_params: Mapping[str, Any]  # changes to the environment's defaults, by dotted name
@@ -48,13 +49,28 @@ def expand(
 ) -> list[Member]:
     """The grid, with every value checked. Seeds vary fastest, then the last swept setting."""
     members: list[Member] = []
-    for values in itertools.product(*sweep.values()):
-        swept, chosen = dict(zip(sweep, values, strict=True)), dict(settings)
-        for name, value in swept.items():
-            chosen = assign(chosen, name, value)
+    axes = [list(zip(values, _labels(values), strict=True)) for values in sweep.values()]
+    for point in itertools.product(*axes):
+        swept, chosen = {}, dict(settings)
+        for name, (value, label) in zip(sweep, point, strict=True):
+            swept[name], chosen = label, assign(chosen, name, value)
         parts = _parse(chosen)
         members += [Member(len(members) + i, seed, swept, *parts) for i, seed in enumerate(seeds)]
     return members
+
+
+def _labels(values: Sequence[Any]) -> list[Any]:
+    """Distinct table cells to group by: numbers, or else text."""
+    labels = [
+        value
+        if isinstance(value, int | float)
+        else "none"
+        if value is None
+        else str(kind.plain(value))
+        for value in values
+    ]
+    counts = Counter(labels)
+    return [f"{label} #{i}" if counts[label] > 1 else label for i, label in enumerate(labels)]
 
 
 def _parse(chosen: dict[str, Any]) -> tuple[Any, Mapping[str, Any], dict[str, Any], Config, Hyper]:

@@ -57,15 +57,19 @@ def _read_source(source: Any) -> dict[str, Any]:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        stored = tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} isn't UTF-8 text. Save it with the encoding UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
+        # Escaped, the line gives away curly quotes and no-break spaces.
+        at = re.search(r"at line (\d+)", str(error))
+        line = ascii(text.split("\n")[int(at[1]) - 1]) if at else "its last line"
         raise UsageError(
-            f"{path} isn't valid TOML: {error}. Text needs straight quotes, paths need / for \\, "
-            "and numbers and switches look like 0.5, 3e-4 and true."
+            f"{path} isn't valid TOML: {error}, in {line}. Use plain spaces, straight quotes "
+            "around text, / in paths, and values such as 0.5, 3e-4 and true."
         ) from None
     if not isinstance(stored.get("env", ""), str):
         raise kind.invalid("env", stored["env"], 'an id in quotes, such as "CartPole-v1"')

@@ -1,7 +1,7 @@
 """What a run gives back: tables, policies, and a record for JSON."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -51,8 +51,7 @@ class Result:
             yield f"{who}, evaluation: the environment gave NaN or infinity.", True
 
     def labels(self) -> dict[str, Any]:
-        swept = {name: _label(value) for name, value in self.member.swept.items()}
-        return {"member": self.member.index, "seed": self.member.seed, **swept}
+        return {"member": self.member.index, "seed": self.member.seed, **self.member.swept}
 
     def outcome(self) -> dict[str, Any]:
         config = self.ppo.config
@@ -79,7 +78,7 @@ class Result:
             },
         }
         head = {"member": member.index, "seed": member.seed, "settings": chosen}
-        return _plain(head | self.outcome())
+        return settings.plain(head | self.outcome())
 
 
 class Run:
@@ -125,23 +124,3 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run at {self.steps_per_second:,.0f} steps/s\n{self.summary.to_string(max_rows=40)}"
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, infinity or code: those become null, "inf" and a name."""
-    if isinstance(value, Mapping):
-        return {key: _plain(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(entry) for entry in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    if isinstance(value, str | int | float | None):
-        return value
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _label(value: Any) -> Any:
-    """One table cell that can be grouped by: a number, or else text."""
-    if isinstance(value, int | float):
-        return value
-    return "none" if value is None else str(_plain(value))
