@@ -12,7 +12,6 @@ from purejaxppo.config import SETTINGS
 from purejaxppo.errors import UsageError, unknown_name
 from purejaxppo.population.members import assign
 from purejaxppo.presets import PRESETS, describe_preset
-from purejaxppo.runner import machine
 from purejaxppo.runner.experiment import plan_members
 
 _ENV_IDS = (
@@ -45,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(experiment: str, as_json: bool, sweep: list[str], **changes: Any) -> None:
+    from purejaxppo.runner import machine
+
     members = plan_members(experiment, changes | {"sweep": flags.read_sweep(sweep)})
     machine.configure(members)
     # Whatever an environment prints must not end up in the results.

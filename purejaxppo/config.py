@@ -4,15 +4,17 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
-
-import jax
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from purejaxppo import settings as kind
 from purejaxppo.errors import UsageError, unknown_name
 from purejaxppo.settings import Table, setting
 
-Number = float | jax.Array
+if TYPE_CHECKING:
+    import jax
+
+Number: TypeAlias = "float | jax.Array"
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last")
@@ -205,7 +207,6 @@ class Config(_Settings):
         return self.total_steps // self.batch_steps
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, kw_only=True)
 class Hyper(_Settings):
     """Numbers that are traced: change them or `vmap` over them without compiling again."""
@@ -231,16 +232,28 @@ class Hyper(_Settings):
         "Values for single policies, by policy name.",
     )
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        names = [each.name for each in fields(self)]
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+    def __post_init__(self) -> None:
+        _register_hyper()
+        super().__post_init__()
 
-    @classmethod
-    def tree_unflatten(cls, _: None, values: Any) -> Self:
+
+@cache
+def _register_hyper() -> None:
+    """Make `Hyper` a pytree. It waits for the first one, so that --help needn't import JAX."""
+    import jax
+
+    names = [each.name for each in fields(Hyper)]
+
+    def flatten(hyper: Hyper) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(hyper, name)) for name in names], None
+
+    def unflatten(_: None, values: Any) -> Hyper:
         # JAX rebuilds pytrees around placeholders, which must not meet the checks.
-        hyper = object.__new__(cls)
-        vars(hyper).update(zip((each.name for each in fields(cls)), values, strict=True))
+        hyper = object.__new__(Hyper)
+        vars(hyper).update(zip(names, values, strict=True))
         return hyper
+
+    jax.tree_util.register_pytree_with_keys(Hyper, flatten, unflatten)
 
 
 CONFIG_FIELDS: dict[str, Any] = {each.name: each for each in fields(Config)}

@@ -7,7 +7,6 @@ from dataclasses import field
 from numbers import Real
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 
 from purejaxppo.errors import UsageError, unknown_name
@@ -90,6 +89,8 @@ def number(wanted: str, accepts: Callable[[Any], Any]) -> Parser:
     """A real number or an array of them. A traced value has no content to check."""
 
     def parse(name: str, value: Any) -> Any:
+        import jax  # here, so that --help needn't wait for it
+
         if isinstance(value, jax.core.Tracer):
             return value
         is_array = isinstance(value, jax.Array | np.ndarray)

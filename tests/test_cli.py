@@ -11,6 +11,7 @@ from helpers import command
 from purejaxppo import cli, flags
 from purejaxppo.config import SETTINGS
 from purejaxppo.presets import PRESETS
+from purejaxppo.runner import machine
 
 TINY = ["envs/corridor.py:Corridor", "--total-steps", "2048", "--hidden", "8"]
 
@@ -57,7 +58,7 @@ def test_help_explains_every_setting_without_the_heavy_imports():
     for name, field in SETTINGS.items():
         assert f"--{name.replace('_', '-')} " in done.stdout
         assert field.metadata["help"] in done.stdout
-    assert not any(f" {name}\n" in done.stderr for name in ("flax", "distrax", "gymnax", "pandas"))
+    assert not any(f" {name}\n" in done.stderr for name in ("jax", "gymnasium", "pandas"))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_help_explains_every_setting_without_the_heavy_imports():
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(line, message, capsys, monkeypatch):
-    monkeypatch.setattr(cli.machine, "configure", lambda members: None)
+    monkeypatch.setattr(machine, "configure", lambda members: None)
     assert cli.main(line.split()) == 2
     printed = capsys.readouterr()
     [only] = printed.err.splitlines()
