@@ -66,6 +66,18 @@ def test_without_learning_a_sharded_ratio_is_one():
     assert_ratio_is_one(placement.advance(state, 2)[1])
 
 
+@pytest.mark.parametrize(("seeds", "settings"), [(2, {}), (1, WIDE)])
+def test_a_state_with_an_empty_array_as_mujoco_has_can_be_sharded(seeds, settings):
+    class Hollow(Noise):
+        def reset(self, key, params):
+            return jnp.zeros((0, 3)), super().reset(key, params)[1]
+
+        def step(self, key, state, action, params):
+            return state, super().step(key, state, action, params)[1]
+
+    assert len(pj.run(pj.PPO(Hollow(), small(3, **settings)), seeds=seeds).metrics) == 3 * seeds
+
+
 def test_chunks_of_any_length_share_one_program_and_one_result(compilations):
     ppo = pj.PPO(Noise(), small(10))
     placement, state = started(ppo, 3, 2, pj.Hyper())
