@@ -17,8 +17,8 @@ def private_compilation_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
-    """Most tests spend their time compiling, so only those marked `trains` get optimised code."""
-    jax.config.update("jax_disable_most_optimizations", "trains" not in request.keywords)
+    """Most tests spend their time compiling, so only those marked `optimised` get optimised code."""
+    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.keywords)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_a_pages_examples_run_and_pass_their_own_assertions(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     module = types.ModuleType("example")

@@ -18,7 +18,7 @@ def test_mpe_episodes_are_truncated_at_their_true_final_observation():
     assert np.abs(rollout.obs[26] - rollout.obs[25])[position].max() > 0.5
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_speaker_and_listener_beat_random_play():
     run = pj.run(ROOT / "experiments/speaker_listener.toml", seeds=1, total_steps=300_000)
     random_play = run.metrics["listener_0/episode_return"][0]

@@ -58,30 +58,30 @@ def test_postprocess_reaches_training_and_not_the_log():
     assert metrics["episode_return"][-1] < -0.95
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_the_defaults_solve_the_worked_example():
     run = pj.run(Corridor(), seeds=2, total_steps=30_000)
     np.testing.assert_allclose(run.summary.eval_return, 0.3, atol=1e-5)
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_the_cartpole_preset_solves_every_seed():
     assert pj.run("cartpole", seeds=8).summary.eval_return.min() >= 475
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_the_pendulum_preset_swings_up():
     assert pj.run("pendulum", seeds=2).summary.eval_return.mean() >= -200
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_a_masked_task_never_sees_an_illegal_action():
     run = pj.run(ROOT / "experiments/masked_choice.toml", seeds=2, total_steps=60_000)
     assert (run.metrics.episode_length == 10).all()
     assert run.summary.eval_return.min() > 9
 
 
-@pytest.mark.trains
+@pytest.mark.optimised
 def test_memory_chain_needs_memory():
     run = pj.run(ROOT / "experiments/memory_chain.toml", seeds=1, total_steps=60_000)
     returns = run.summary.set_index("memory").eval_return
