@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -38,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"purejaxppo: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("purejaxppo: interrupted", file=sys.stderr)
-        return 130
+        print("purejaxppo: interrupted", file=sys.stderr, flush=True)
+        os._exit(130)  # XLA's threads may still be at work, and would abort a normal exit
     return 0
 
 

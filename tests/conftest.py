@@ -17,7 +17,7 @@ def private_compilation_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
-    """Most tests spend their time compiling, so only those marked `optimised` get optimised code."""
+    """Most tests spend their time compiling, so only those that ask for it get optimised code."""
     jax.config.update("jax_disable_most_optimizations", "optimised" not in request.keywords)
 
 

@@ -1,12 +1,14 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import command
+from helpers import ROOT, command
 
 from purejaxppo import cli, flags
 from purejaxppo.config import SETTINGS
@@ -50,6 +52,20 @@ def test_a_terminal_gets_a_progress_bar():
     assert done.returncode == 0
     assert b"steps/s, 00:00 left" in os.read(ours, 1 << 16)
     os.close(ours)
+
+
+def test_ctrl_c_ends_the_command_quietly():
+    line = [sys.executable, "-m", "purejaxppo", "train", *TINY, "--total-steps", "1e9"]
+    # A runner in the background may have inherited an order to ignore Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(line, cwd=ROOT, stderr=subprocess.PIPE, preexec_fn=heed) as process:
+        try:
+            assert process.stderr.readline().startswith(b"Training")
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=120)[1] == b"purejaxppo: interrupted\n"
+        finally:
+            process.kill()
+    assert process.returncode == 130
 
 
 def test_help_explains_every_setting_without_the_heavy_imports():
