@@ -120,14 +120,15 @@ class JaxBatch(Batch):
     def reset(self, key: jax.Array, params: PyTree, count: int) -> tuple[PyTree, PyTree]:
         keys = _env_keys(key, count)
         state, obs = jax.vmap(self._reset_one, (0, None))(keys, params)
-        return self._typed(state), obs
+        return self._packed(state), obs
 
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         keys = _env_keys(key, len(jax.tree.leaves(actions)[0]))
+        state = self._unpacked(state, len(keys))
         state, outcome = jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, actions, params)
-        return self._typed(state), outcome
+        return self._packed(state), outcome
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         result = self.env.reset(key, params)
@@ -182,10 +183,15 @@ class JaxBatch(Batch):
                 return state
             state = widened
 
-    def _typed(self, state: PyTree) -> PyTree:
+    def _packed(self, state: PyTree) -> list[jax.Array]:
+        """The leaves in their settled types, less empty ones (MuJoCo's), which XLA can't shard."""
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self._state_types), strict=True)
+        return [x if x.dtype == kind.dtype else x.astype(kind.dtype) for x, kind in pairs if x.size]
+
+    def _unpacked(self, leaves: list[jax.Array], count: int) -> PyTree:
+        kept = iter(leaves)
         return jax.tree.map(
-            lambda x, wanted: x if x.dtype == wanted.dtype else x.astype(wanted.dtype),
-            state,
+            lambda kind: next(kept) if kind.size else jnp.zeros((count, *kind.shape), kind.dtype),
             self._state_types,
         )
 

@@ -61,8 +61,6 @@ class Placement:
                 self._advance, in_specs=(layout, PartitionSpec()), out_specs=(layout, _BY_MEMBER)
             ),
             donate_argnums=0,
-            # Left to itself, XLA calls an empty array replicated, and the state no longer fits.
-            out_shardings=(self.state_sharding, NamedSharding(self.mesh, _BY_MEMBER)),
         )
         self.evaluate = jax.jit(
             on_mesh(_over_members(self._evaluate), in_specs=(layout,), out_specs=_BY_MEMBER)
