@@ -1,5 +1,6 @@
 """What an adapter may tell the trainer about its library's environment, beyond `Env`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -26,6 +27,13 @@ class Adapter:
 
     def action_space_for(self, params: PyTree) -> spaces.Space:
         return self.action_space
+
+    def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
+        """`Config.randomize` as `f(key, params) -> params`, if the library has another form.
+
+        What it returns goes to `reset` and `step` alone, so it may hold more than `params` does.
+        """
+        return function
 
     def vectorise(self) -> "VectorEnv | None":
         """Its own vectorised form, if `vmap` can't give one."""

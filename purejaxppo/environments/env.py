@@ -1,16 +1,27 @@
 """What the trainer asks of an environment."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 
 from purejaxppo.config.types import PyTree
 
 
-class TimeStep(NamedTuple):
+class _Result(NamedTuple):
+    obs: PyTree
+    reward: PyTree
+    terminated: PyTree
+    truncated: PyTree = False
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class TimeStep(_Result):
     """What one step gives. With several agents, each field is a dict by agent.
 
     `reward`, `terminated` and `truncated` may also be one value that holds for all agents.
+    It unpacks into those four, without `info`.
 
     Attributes:
         obs: The observation after the step, also where the episode ends with it.
@@ -18,12 +29,36 @@ class TimeStep(NamedTuple):
         terminated: The task is over, so no more reward can come.
         truncated: The episode stops here though the task could go on, so its value is bootstrapped.
             The trainer sets it at `max_steps` by itself.
+        info: Numbers of the environment's own, by name, such as `{"success": x}`. Scalars are
+            logged, and extensions see arrays too. A value may be a dict by agent.
     """
 
-    obs: PyTree
-    reward: PyTree
-    terminated: PyTree
-    truncated: PyTree = False
+    info: Mapping[str, PyTree] = MappingProxyType({})
+
+    def __new__(
+        cls,
+        obs: PyTree,
+        reward: PyTree,
+        terminated: PyTree,
+        truncated: PyTree = False,
+        info: Mapping[str, PyTree] | None = None,
+    ) -> Self:
+        step = super().__new__(cls, obs, reward, terminated, truncated)
+        step.info = {} if info is None else info
+        return step
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+        return type(self)(**{**self._asdict(), "info": dict(self.info), **changes})
+
+    __replace__ = _replace
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], None]:
+        fields = {**self._asdict(), "info": dict(self.info)}
+        return [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Any) -> Self:
+        return cls(*fields)
 
 
 class Env(Protocol):

@@ -3,7 +3,7 @@
 Training, evaluation, videos and `check_env` all play through these three functions.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from flax import struct
 
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.info import Info, of_agent, scalars
 from purejaxppo.environments.vector import Start, VectorEnv, select
 
 # From the observations before a step, its result and the agents present: where it can't be trusted.
@@ -28,6 +29,7 @@ class Episodes(struct.PyTreeNode):
     head_start: jax.Array | None  # with `stagger`, steps taken off a first episode's time limit
     returns: dict[str, jax.Array]  # by agent: raw reward so far
     present: dict[str, jax.Array]  # by agent: hasn't left this episode
+    info_sums: Info  # so far, of the scalars in `info`
 
 
 class Outcome(NamedTuple):
@@ -42,6 +44,7 @@ class Outcome(NamedTuple):
     episode_return: jax.Array  # so far, with this step
     episode_length: jax.Array
     broken: jax.Array
+    info: dict[str, jax.Array]
 
 
 def begin(
@@ -56,6 +59,9 @@ def begin(
         head_start=head_start,
         returns={agent: jnp.zeros(count, jnp.float32) for agent in envs.agents},
         present={agent: jnp.ones(count, bool) for agent in envs.agents},
+        info_sums=jax.tree.map(
+            lambda _: jnp.zeros(count, jnp.float32), scalars(envs.info_types, leading=0)
+        ),
     )
 
 
@@ -97,6 +103,7 @@ def step(
             episode_return=episodes.returns[agent] + reward,
             episode_length=steps,
             broken=broken,
+            info=of_agent(dict(result.info), agent),
         )
     return episodes.replace(
         env_state=env_state,
@@ -104,6 +111,11 @@ def step(
         steps=steps,
         returns={agent: each.episode_return for agent, each in outcomes.items()},
         present={agent: ~(each.terminated | each.truncated) for agent, each in outcomes.items()},
+        info_sums=jax.tree.map(
+            lambda total, x: total + x.astype(jnp.float32),
+            episodes.info_sums,
+            scalars(dict(result.info)),
+        ),
     ), outcomes
 
 
@@ -116,10 +128,22 @@ def restart(envs: VectorEnv, episodes: Episodes, draw_start: Callable[[], Start]
         obs = {agent: blank(~episodes.present[agent], obs[agent]) for agent in obs}
         present = {agent: episodes.present[agent] | ended for agent in present}
     env_state, obs = envs.restart((episodes.env_state, obs), ended, draw_start)
-    steps, head_start, returns = jax.tree.map(
-        lambda x: jnp.where(ended, 0, x), (episodes.steps, episodes.head_start, episodes.returns)
-    )
-    return Episodes(env_state, obs, steps, head_start, returns, present)
+    counters = episodes.steps, episodes.head_start, episodes.returns, episodes.info_sums
+    steps, head_start, returns, info_sums = jax.tree.map(lambda x: jnp.where(ended, 0, x), counters)
+    return Episodes(env_state, obs, steps, head_start, returns, present, info_sums)
+
+
+def info_metrics(
+    stepped: Episodes, outcomes: dict[str, Outcome], agents: Sequence[str]
+) -> dict[str, jax.Array]:
+    """`info/NAME` and `info/NAME/sum`, were each episode to end here. Means over `agents`."""
+    metrics = {}
+    for name in stepped.info_sums:
+        last = [outcomes[agent].info[name].astype(jnp.float32) for agent in agents]
+        sums = [of_agent(stepped.info_sums, agent)[name] for agent in agents]
+        metrics[f"info/{name}"] = jnp.stack(last).mean(0)
+        metrics[f"info/{name}/sum"] = jnp.stack(sums).mean(0)
+    return metrics
 
 
 def has_ended(episodes: Episodes) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
-from purejaxppo.environments import spaces
+from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.kernels.batching import only_if_any
@@ -68,6 +68,7 @@ class VectorEnv:
         self.agents = tuple(env.agents) if self.is_multi_agent else (SOLE_AGENT,)
         self.obs_spaces = self._spaces("observation_space")
         self.action_spaces = self._spaces("action_space")
+        self.info_types: info.Info = {}  # the shape and dtype of each entry, for one copy
         limit = getattr(env, "max_steps", None)
         self._max_steps = settings.optional(settings.whole(1))("max_steps", limit)
 
@@ -127,7 +128,7 @@ class JaxVectorEnv(VectorEnv):
         self._step_one = jax.jit(self._checked_step)
         try:
             with as_written():
-                self._state_types = self._settle_state_types()
+                self._state_types, self.info_types = self._settle_types()
         except (TypeError, jax.errors.JAXIndexError) as error:
             frames = traceback.extract_tb(error.__traceback__)
             *_, at = (each for each in frames if not each.filename.startswith(jax.__path__[0]))
@@ -178,21 +179,22 @@ class JaxVectorEnv(VectorEnv):
             reward=self._scalars(outcome.reward, "step's reward", jnp.float32),
             terminated=self._scalars(outcome.terminated, "step's terminated", bool),
             truncated=self._scalars(outcome.truncated, "step's truncated", bool),
+            info=info.conform(outcome.info, self.agents if self.is_multi_agent else ()),
         )
 
     def _scalars(self, value: Any, path: str, dtype: Any) -> dict[str, jax.Array]:
         def read(_: str, entry: Any, where: str) -> jax.Array:
             array = spaces.as_array(entry, where)
-            if array.shape:
+            if array.size != 1:
                 raise UsageError(f"{where} has shape {array.shape}, but must be a scalar.")
-            return array.astype(dtype)
+            return array.reshape(()).astype(dtype)
 
         if isinstance(value, Mapping):
             return self._by_agent(value, path, read)
         return {agent: read(agent, value, path) for agent in self.agents}
 
-    def _settle_state_types(self) -> PyTree:
-        """Dtypes that hold the state after both `reset` and `step`: a 0 may become a float."""
+    def _settle_types(self) -> tuple[PyTree, info.Info]:
+        """The types of the state and of `info`. A 0 from `reset` may be a float after `step`."""
         key = jax.eval_shape(lambda: consecutive_keys(jax.random.key(0), 1)[0])
         actions = jax.eval_shape(lambda: spaces.zeros(self.action_spaces))
         try:
@@ -201,7 +203,7 @@ class JaxVectorEnv(VectorEnv):
             raise UsageError(f"default_params must be a pytree of numbers: {error}") from error
         state, _ = jax.eval_shape(self._reset_one, key, params)
         while True:
-            stepped, _ = jax.eval_shape(self._step_one, key, state, actions, params)
+            stepped, result = jax.eval_shape(self._step_one, key, state, actions, params)
             if not same_structure(stepped, state):
                 raise UsageError(
                     f"step's state is {jax.tree.structure(stepped)}, but reset's is "
@@ -209,7 +211,7 @@ class JaxVectorEnv(VectorEnv):
                 )
             widened = jax.tree.map_with_path(_widen, state, stepped)
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
-                return state
+                return state, dict(result.info)
             state = widened
 
     def _packed(self, state: PyTree) -> list[jax.Array]:

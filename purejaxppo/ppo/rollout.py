@@ -33,6 +33,7 @@ class Feedback(NamedTuple):
     terminated: jax.Array  # the task is over, so no more reward can come
     truncated: jax.Array  # the episode was stopped, as by a time limit, but could have gone on
     valid: jax.Array  # false where there is nothing to learn from, as for an agent that has left
+    info: dict[str, jax.Array]  # the environment's own numbers
 
 
 class TrainingEnvs(Protocol):
@@ -69,6 +70,7 @@ class Rollout(struct.PyTreeNode):
         log_prob: The log-probability of `action`.
         value: The critic's value of `obs`, in units of scaled reward.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
+        info: What the environment gave as `TimeStep.info`, by name.
     """
 
     obs: PyTree
@@ -85,6 +87,7 @@ class Rollout(struct.PyTreeNode):
     distribution: ActionDistribution  # π_old
     carry: PyTree
     joint_obs: PyTree
+    info: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
 @jax.named_scope("rollout")
@@ -167,4 +170,5 @@ def add_values(
         distribution=decisions.distribution,
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,
+        info=feedback.info,
     )

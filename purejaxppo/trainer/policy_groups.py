@@ -46,6 +46,7 @@ class PolicyGroup:
             postprocess=checks.checked_postprocess(resolve(config.postprocess), self.model),
             is_finite=guards.is_finite,
         )
+        self.reads_info = config.postprocess is not None
         self.kernels = KernelChoice(self.learner, config.num_envs * len(agents))
 
     def reads(self, setting: str) -> bool:

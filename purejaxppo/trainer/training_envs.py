@@ -10,6 +10,7 @@ from purejaxppo.config import Config
 from purejaxppo.config.types import AxisName, PyTree
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
+from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import Start, VectorEnv
 from purejaxppo.kernels.packing import take_rows
 from purejaxppo.kernels.scan import Deferred
@@ -27,6 +28,7 @@ class ScoredEpisodes(NamedTuple):
 
     episodes: Episodes
     statistics: dict[str, jax.Array]  # by policy: the sums of `_count`, for each row
+    info: dict[str, jax.Array]  # by policy: the sums of `_count_info`, for each environment
 
 
 class Randomness(NamedTuple):
@@ -54,7 +56,10 @@ class GroupedEnvs:
             name: jnp.zeros((len(_counted(group)), self.rows[name]), jnp.float32)
             for name, group in self._groups.items()
         }
-        return ScoredEpisodes(under_way, statistics)
+        shape = 1 + 2 * len(under_way.info_sums), self._count
+        logging = self._groups if under_way.info_sums else ()
+        info = {name: jnp.zeros(shape, jnp.float32) for name in logging}
+        return ScoredEpisodes(under_way, statistics, info)
 
     def draw(self, keys: jax.Array) -> Randomness:
         step_keys, reset_keys = keys[:, 0], keys[:, 1]
@@ -91,12 +96,17 @@ class GroupedEnvs:
         for name, group in self._groups.items():
             own = group.to_rows(outcomes)
             next_obs = _next_observation(group, outcomes)
+            info = own.info if group.reads_info else {}
             feedback[name] = Feedback(
-                next_obs, own.reward, own.terminated, own.truncated, own.valid
+                next_obs, own.reward, own.terminated, own.truncated, own.valid, info
             )
             statistics[name] = scored.statistics[name] + _count(group, own, decisions[name].obs)
+        info = {
+            name: sums + _count_info(self._groups[name], stepped, outcomes)
+            for name, sums in scored.info.items()
+        }
         restarted = episodes.restart(self._envs, stepped, randomness.start.get)
-        return ScoredEpisodes(restarted, statistics), feedback
+        return ScoredEpisodes(restarted, statistics, info), feedback
 
     def metrics(self, scored: ScoredEpisodes, axis_name: AxisName) -> dict[str, Metrics]:
         metrics = {}
@@ -109,6 +119,10 @@ class GroupedEnvs:
                 else total.astype(jnp.int32)
                 for metric, total in totals.items()
             }
+        for name, by_env in scored.info.items():
+            finished, *info_totals = jax.lax.psum(by_env.sum(1), axis_name)
+            named = zip(metric_names(scored.episodes.info_sums), info_totals, strict=True)
+            metrics[name] |= {metric: ratio_or_nan(total, finished) for metric, total in named}
         return metrics
 
     @jax.named_scope("environment")
@@ -136,3 +150,14 @@ def _count(group: PolicyGroup, outcome: Outcome, obs: Observation) -> jax.Array:
     if mask is not None:
         counts.append(group.model.actions.nothing_allowed(mask, finished.shape) & outcome.valid)
     return jnp.stack(counts, dtype=jnp.float32)
+
+
+def _count_info(group: PolicyGroup, stepped: Episodes, outcomes: dict[str, Outcome]) -> jax.Array:
+    """Whole episodes that end here, and their `info` metrics, for each environment.
+
+    An episode counts when its last agent leaves, since only then is a team's win known.
+    """
+    finished = episodes.has_ended(stepped) & episodes.any_of(x.finished for x in outcomes.values())
+    metrics = episodes.info_metrics(stepped, outcomes, group.agents)
+    values = [metrics[name] for name in metric_names(stepped.info_sums)]
+    return jnp.stack([finished, *(jnp.where(finished, x, 0.0) for x in values)], dtype=jnp.float32)
