@@ -74,8 +74,23 @@ def test_recurrent_agents_with_nested_spaces_act_alike_over_an_episode(tmp_path)
         action, carry = policy.act(obs, carry, jax.random.key(step))
         theirs, flat = exported.call(jax.tree.map(lambda x: x[None], obs), flat, np.uint32([step]))
         assert_same(jax.tree.map(lambda x: x[0], theirs), action, 1e-5)
-    with pytest.raises(pj.UsageError, match="without memory"):
-        export_policy(ppo, policy, tmp_path / "a.onnx", greedy=True)
+    with pytest.raises(pj.UsageError, match="takes greedy policies"):
+        export_policy(ppo, policy, tmp_path / "a.onnx", greedy=False)
+
+
+@pytest.mark.parametrize("memory", ["lstm", "mingru", "transformer", "flax.linen:GRUCell"])
+def test_onnxruntime_carries_memory_as_the_policy_does(tmp_path, memory):
+    env = Noise(gym.Box(-1.0, 1.0, (3,)), gym.Box(-99.0, 99.0, (1,)))
+    ppo = pj.PPO(env, small(memory=memory, memory_size=4, window=3, distribution="tanh_normal"))
+    policy = shaken(ppo)
+    session = onnxruntime.InferenceSession(export_policy(ppo, policy, tmp_path / "a.onnx", True))
+    flat, carry, actions = np.zeros(session.get_inputs()[1].shape, np.float32), None, []
+    for obs in np.float32([[1, 0, -1], *[[0, 0, 0]] * 4]):
+        theirs, flat = session.run(["action", "next_carry"], {"obs": obs[None], "carry": flat})
+        action, carry = policy.act(obs, carry)
+        np.testing.assert_allclose(theirs[0], action, atol=1e-3)
+        actions.append(float(action[0]))
+    assert actions[1] != actions[2]  # by memory alone
 
 
 def test_onnxruntime_acts_as_the_policy_does(tmp_path):

@@ -65,7 +65,7 @@ def test_the_carry_crosses_from_one_rollout_to_the_next(counting):
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_a_cell_and_its_gradient_equal_flaxs_own(kind):
     layer, x = memory.RNN(kind, 9), jax.random.normal(KEY, (2, 5, 3))
-    given = memory.blank_carry(kind, 9, 2), x, jnp.zeros((2, 5), bool)
+    given = layer.blank_carry(2), x, jnp.zeros((2, 5), bool)
     cell, gates = (nn.GRUCell(9), "rzn") if kind == "gru" else (nn.LSTMCell(9), "ifgo")
 
     def ours(params):

@@ -14,6 +14,8 @@ from purejaxppo.config.types import Number
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last")
+DISTRIBUTIONS = ("normal", "tanh_normal", "beta")
+MEMORIES = ("gru", "lstm", "mingru", "transformer")
 OBJECTIVES = ("clip", "adaptive_kl", "clip_kl", "a2c", "dpo", "spo")
 # All policies act in the same environments, so none can have its own value of these.
 RUN_WIDE = (
@@ -132,6 +134,21 @@ class Config(_Settings):
     initial_std: float = setting(
         1.0, kind.positive, "First standard deviation of Box actions, in half-widths of the Box."
     )
+    distribution: str | Callable[..., Any] = setting(
+        "normal",
+        kind.code(DISTRIBUTIONS),
+        f"Of Box actions: {', '.join(DISTRIBUTIONS)}. Or for any actions, a function from the "
+        "network's outputs to a distrax distribution.",
+    )
+    distribution_outputs: int | None = setting(
+        None,
+        kind.optional(kind.whole(1, kind.WIDEST_LAYER)),
+        "How many outputs that function gets. Without it, one for each choice, and two for each "
+        "Box element, or one if it gives an action with no more.",
+    )
+    state_dependent_std: bool = setting(
+        False, kind.switch, "The network gives the standard deviation, beside the mean."
+    )
     encoder: Any = setting(
         None,
         kind.optional(_encoder),
@@ -145,10 +162,13 @@ class Config(_Settings):
         "A Flax module (Linen or NNX) in place of the encoder and dense layers: file.py:Class.",
     )
     network_options: Mapping[str, Any] = setting({}, kind.table, "Arguments of a network class.")
-    memory: str | None = setting(
+    memory: Any = setting(
         None,
-        kind.optional(kind.choice(("gru", "lstm", "mingru"))),
-        "A recurrent layer: gru, lstm, or mingru, which a GPU trains in far fewer kernels.",
+        kind.optional(kind.code(MEMORIES)),
+        f"A recurrent layer: {', '.join(MEMORIES)}, or a Flax cell.",
+    )
+    memory_options: Mapping[str, Any] = setting(
+        {}, kind.table, "Arguments of a cell's class, or the transformer's layers and heads."
     )
     memory_size: int = setting(
         64, kind.whole(1, kind.WIDEST_LAYER), "Width of the recurrent layer."
@@ -156,7 +176,8 @@ class Config(_Settings):
     window: int | None = setting(
         None,
         kind.optional(kind.whole(1)),
-        "Steps that gradients flow back through memory. Without it, the whole rollout.",
+        "Steps that gradients flow back through memory, and that the transformer attends over. "
+        "Without it, the whole rollout.",
     )
 
     objective: str | Callable[..., Any] = setting(

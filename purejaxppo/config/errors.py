@@ -1,7 +1,12 @@
 """The one error that stands for a user's mistake."""
 
-from collections.abc import Iterable
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
+from pathlib import Path
 
 # Other libraries' names, where the nearest spelling would be the wrong advice or none.
 _SYNONYMS = {
@@ -34,3 +39,27 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     choices = ", ".join(by_lower_case.values())
     fix = f"Choose from: {choices}." if choices else "There are none to choose from."
     return UsageError(f"Unknown {kind} {name!r}. {fix}")
+
+
+def require_extra(package: str, extra: str, user: str) -> None:
+    if find_spec(package) is None:
+        raise UsageError(
+            f"{user} needs the {extra} extra. "
+            f'In a clone of purejaxppo, run: pip install ".[{extra}]"'
+        )
+
+
+@contextmanager
+def blaming(owner: str) -> Iterator[None]:
+    """Around a user's code: whatever it raises names `owner`, and the user's own line."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{owner}: {error}") from error
+    except Exception as error:
+        not_theirs = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [each for each in frames if not each.filename.startswith(not_theirs)]
+        place = f", at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise UsageError(f"{owner} failed{place}: {type(error).__name__}: {cause}") from error

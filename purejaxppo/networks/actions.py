@@ -14,13 +14,21 @@ from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.kernels.keys import consecutive_keys
 from purejaxppo.kernels.short_axes import sum_last
-from purejaxppo.networks.distributions import FORBIDDEN_LOGIT, Categorical, Normal
+from purejaxppo.networks.distributions import (
+    FORBIDDEN_LOGIT,
+    LOG_STD_RANGE,
+    Beta,
+    Categorical,
+    Normal,
+    TanhNormal,
+    key_noise,
+)
 
 
 class ActionDistribution(struct.PyTreeNode):
     """π(· | s): every element of every part of the action is independent of the others."""
 
-    parts: tuple[Any, ...]  # a `Categorical` or a `Normal` for each
+    parts: tuple[Any, ...]  # one of those in distributions.py for each
     space: "ActionSpace" = struct.field(pytree_node=False)
 
     def sample(self, noise: list[jax.Array]) -> PyTree:
@@ -44,14 +52,32 @@ class ActionDistribution(struct.PyTreeNode):
 
 
 class ActionSpace:
-    """An action space as the network sees it: a row of logits and means, part after part."""
+    """An action space as the network sees it: a row of logits and means, part after part.
 
-    def __init__(self, tree: PyTree) -> None:
-        self.tree = tree
+    `kind` is the distribution of Box parts. With `initial_std`, the outputs hold deviations too.
+    """
+
+    def __init__(
+        self, tree: PyTree, kind: str = "normal", initial_std: float | None = None
+    ) -> None:
+        self.tree, self.kind, self._initial_std = tree, kind, initial_std
         self.parts, self.structure = jax.tree.flatten(tree)
-        self.sizes = [_output_size(part) for part in self.parts]
+        boxes = [part for part in self.parts if isinstance(part, Box)]
+        self.has_box, self.has_std = bool(boxes), bool(boxes) and kind != "beta"
+        a_box_element = 2 if kind == "beta" or initial_std else 1
+        self.sizes = [
+            output_size(part) * (a_box_element if isinstance(part, Box) else 1)
+            for part in self.parts
+        ]
         self.num_outputs = sum(self.sizes)
-        self.num_stds = sum(_output_size(part) for part in self.parts if isinstance(part, Box))
+        self.num_stds = sum(map(output_size, boxes)) if a_box_element == 1 else 0
+        self.is_plain = not boxes or (kind == "normal" and not initial_std)
+        for part in boxes if kind != "normal" else ():
+            if not np.array_equal(spaces.finite_range(part), spaces.bounds(part)):
+                raise UsageError(
+                    f"distribution = {kind!r} needs finite bounds, each low below its high, but "
+                    f"the action is {part}. Bound it, or use 'normal'."
+                )
 
     def distribution(
         self, outputs: jax.Array, log_std: jax.Array, mask: PyTree = None
@@ -59,11 +85,11 @@ class ActionSpace:
         """From `outputs` [..., num_outputs], `log_std` [num_stds] and an `action_mask`."""
         masks = self.part_masks(mask, outputs.shape[:-1])
         chunks = jnp.split(outputs, np.cumsum(self.sizes)[:-1], axis=-1)
-        parts: list[Categorical | Normal] = []
+        parts: list[Any] = []
         for part, chunk, allowed in zip(self.parts, chunks, masks, strict=True):
             if isinstance(part, Box):
-                own, log_std = jnp.split(log_std, [chunk.shape[-1]])
-                parts.append(_normal(part, chunk, own))
+                own, log_std = jnp.split(log_std, [chunk.shape[-1] if self.num_stds else 0])
+                parts.append(self._over_box(part, chunk, own))
             else:
                 parts.append(_categorical(part, chunk, allowed))
         return ActionDistribution(tuple(parts), self)
@@ -73,7 +99,9 @@ class ActionSpace:
         drawn = []
         for part, own_key in zip(self.parts, consecutive_keys(key, len(self.parts)), strict=True):
             shape = (*leading, math.prod(part.shape))
-            if isinstance(part, Box):
+            if isinstance(part, Box) and self.kind == "beta":
+                drawn.append(key_noise(own_key, shape))
+            elif isinstance(part, Box):
                 drawn.append(jax.random.normal(own_key, shape, jnp.float32))
             else:
                 widest = int(spaces.choice_counts(part).max())
@@ -113,8 +141,23 @@ class ActionSpace:
                 empty |= (~_by_element(part, allowed, False).any(-1)).any(-1)
         return empty
 
+    def _over_box(self, part: Box, outputs: jax.Array, log_std: jax.Array) -> Any:
+        shape = *outputs.shape[:-1], output_size(part)
+        centre, half_width = (jnp.broadcast_to(x, shape) for x in centre_and_half_width(part))
+        if self.kind == "beta":
+            alpha, beta = jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1)
+            return Beta(alpha, beta, centre, half_width)
+        if self._initial_std:
+            outputs, change = jnp.split(outputs, 2, axis=-1)
+            start, (low, high) = math.log(self._initial_std), LOG_STD_RANGE
+            log_std = jnp.clip(start + change, min(low, start - 1), max(high, start + 1))
+        std = jnp.broadcast_to(jnp.exp(log_std), shape)
+        if self.kind == "tanh_normal":
+            return TanhNormal(Normal(outputs, std), centre, half_width)
+        return Normal(mean=centre + half_width * outputs, std=half_width * std)
 
-def _output_size(part: Any) -> int:
+
+def output_size(part: Any) -> int:
     return math.prod(part.shape) if isinstance(part, Box) else int(spaces.choice_counts(part).sum())
 
 
@@ -130,12 +173,6 @@ def centre_and_half_width(part: Box) -> tuple[np.ndarray, np.ndarray]:
     """Outputs of −1 and 1 are the bounds, so that any Box is as easy to learn as [−1, 1]."""
     low, high = (bound.ravel().astype(np.float32) for bound in spaces.finite_range(part))
     return (low + high) / 2, (high - low) / 2
-
-
-def _normal(part: Box, outputs: jax.Array, log_std: jax.Array) -> Normal:
-    centre, half_width = (jnp.broadcast_to(x, outputs.shape) for x in centre_and_half_width(part))
-    std = half_width * jnp.broadcast_to(jnp.exp(log_std), outputs.shape)
-    return Normal(mean=centre + half_width * outputs, std=std)
 
 
 def _categorical(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Categorical:
@@ -177,7 +214,7 @@ def _share_out(tree: PyTree, mask: PyTree, leading: tuple[int, ...], path: str) 
         return [flags for share in shares for flags in share]
 
     flags = jnp.concatenate([x.reshape(*leading, -1) != 0 for x in jax.tree.leaves(mask)], axis=-1)
-    sizes = [0 if isinstance(part, Box) else _output_size(part) for part in parts]
+    sizes = [0 if isinstance(part, Box) else output_size(part) for part in parts]
     if flags.shape[-1] != sum(sizes):
         raise UsageError(
             f"{path} has {flags.shape[-1]} flags, but needs {sum(sizes)}: one for each choice of "

@@ -15,13 +15,13 @@ from purejaxppo.config.types import PyTree
 from purejaxppo.kernels import twins
 from purejaxppo.networks.custom import apply_custom, as_features
 from purejaxppo.networks.dense import dense
-from purejaxppo.networks.memory import memory_layer
 
 
 class Heads(NamedTuple):
     policy: jax.Array  # [rows, steps, outputs]: logits and means
     log_std: jax.Array  # one for each Box element, whatever the observation
     value: jax.Array  # [rows, steps]
+    features: jax.Array  # [rows, steps, n]: what the policy's head reads
 
 
 class Trunk(nn.Module):
@@ -31,7 +31,7 @@ class Trunk(nn.Module):
     activation: Callable[[jax.Array], jax.Array]
     role: str
     hidden: tuple[int, ...]
-    memory: str | None
+    make_memory: Callable[..., nn.Module] | None
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -41,10 +41,8 @@ class Trunk(nn.Module):
             if config.layer_norm:
                 x = nn.LayerNorm(dtype=x.dtype, name=f"{role}_norm_{i}")(x)
             x = self.activation(x)
-        if self.memory:
-            layer = memory_layer(
-                self.memory, config.memory_size, config.compute_dtype, f"{role}_memory"
-            )
+        if self.make_memory:
+            layer = self.make_memory(name=f"{role}_memory")
             carry, x = layer(carry, x.reshape(*first.shape, -1), first)
         return carry, x.reshape(first.size, -1)
 
@@ -59,6 +57,7 @@ class ActorCritic(nn.Module):
     activation: Callable[[jax.Array], jax.Array]
     body: nn.Module
     critic_obs_encoder: nn.Module | None
+    make_memory: Callable[..., nn.Module] | None
     num_outputs: int
     num_stds: int
 
@@ -69,6 +68,7 @@ class ActorCritic(nn.Module):
         encoded = apply_custom(self.body, obs, name="actor_body")
         if self.config.network is not None and isinstance(encoded, tuple):
             policy, value = self._own_heads(encoded, first.size)
+            actor = policy[:, :0]  # it shows no features
         else:
             trunks = self._shared_trunk if self.config.shared else self._separate_trunks
             carry, actor, critic = trunks(
@@ -82,7 +82,8 @@ class ActorCritic(nn.Module):
         if self.num_stds:
             initial = nn.initializers.constant(math.log(self.config.initial_std), jnp.float32)
             log_std = self.param("log_std", initial, (self.num_stds,))
-        return carry, Heads(policy.reshape(*first.shape, -1), log_std, value.reshape(first.shape))
+        policy, features = (x.reshape(*first.shape, x.shape[-1]) for x in (policy, actor))
+        return carry, Heads(policy, log_std, value.reshape(first.shape), features)
 
     @nn.nowrap
     def _shared_trunk(
@@ -91,7 +92,7 @@ class ActorCritic(nn.Module):
         carry, actor = self._run(self._trunk("actor"), carry["actor"], x, first)
         critic = actor
         if self.critic_obs_encoder:
-            layers = self._trunk("critic").clone(memory=None)
+            layers = self._trunk("critic").clone(make_memory=None)
             _, critic = self._run(layers, (), self._with_critic_obs(actor, critic_obs), first)
         return {"actor": carry}, actor, critic
 
@@ -125,7 +126,7 @@ class ActorCritic(nn.Module):
         hidden = config.hidden if has_layers else ()
         # Behind a function, an activation with parameters stays one module, which is this one's.
         activation = self.activation
-        return Trunk(config, lambda x: activation(x), role, hidden, config.memory, parent=None)
+        return Trunk(config, lambda x: activation(x), role, hidden, self.make_memory, parent=None)
 
     @nn.nowrap
     def _run(self, trunk: Trunk, *inputs: Any) -> tuple[PyTree, jax.Array]:

@@ -21,7 +21,7 @@ class NnxModule(nn.Module):
     label: str
 
     @nn.compact
-    def __call__(self, obs: PyTree) -> Any:
+    def __call__(self, *inputs: PyTree) -> Any:
         from flax import nnx
 
         def parameters(key: jax.Array) -> PyTree:
@@ -35,7 +35,7 @@ class NnxModule(nn.Module):
         # The compiler drops this copy's initial values, which nothing reads.
         graph, learned, *rest = nnx.split(self.build(rngs=nnx.Rngs(0)), nnx.Param, ...)
         nnx.replace_by_pure_dict(learned, self.param("nnx", parameters))
-        return nnx.merge(graph, learned, *rest)(obs)
+        return nnx.merge(graph, learned, *rest)(*inputs)
 
 
 def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module:
@@ -64,11 +64,11 @@ def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module
     return as_linen(source, {}, setting)
 
 
-def apply_custom(module: nn.Module, obs: PyTree, *, name: str) -> Any:
+def apply_custom(module: nn.Module, *inputs: PyTree, name: str) -> Any:
     """Call a copy of `module`, with parameters of its own, inside the current module."""
     copy = module.copy(name=name)
     try:
-        result = copy(obs)
+        result = copy(*inputs)
     except flax.errors.InvalidRngError as error:
         raise _not_a_function("random numbers") from error
     for collection in copy.variables.keys() - {"params"}:

@@ -1,6 +1,7 @@
 """Recurrent layers. Without one, the carry is empty.
 
-Each runs along `x` [rows, steps, n], and wipes its carry before a `first` step.
+Each runs along `x` [rows, steps, n], and wipes its carry before a `first` step. A carry of zeros
+is that of a new episode, and `blank_carry(rows)` gives one.
 """
 
 import flax.linen as nn
@@ -8,9 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from purejaxppo.config.config import MEMORIES, Config
+from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.kernels.recurrence import discounted_sums
+from purejaxppo.networks.cells import cell_memory
 from purejaxppo.networks.dense import Dense
+from purejaxppo.networks.transformer import transformer
 
 _LONGEST_FIRST_MEMORY = 64  # steps
 
@@ -39,16 +44,18 @@ def _orthogonal_gates(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) 
     return jnp.hstack(jax.lax.map(lambda key: init(key, (size, size), dtype), keys))
 
 
-def blank_carry(memory: str | None, size: int, rows: int) -> PyTree:
-    """The carry with which an episode begins. Its last leaf is the cell's output."""
-    if memory is None:
-        return ()
-    blank = jnp.zeros((rows, size), jnp.float32)
-    return (blank, blank) if memory == "lstm" else blank
-
-
-def memory_layer(kind: str, size: int, dtype: DTypeLike, name: str | None = None) -> nn.Module:
-    return MinGRU(size, dtype, name=name) if kind == "mingru" else RNN(kind, size, dtype, name=name)
+def memory_layer(config: Config) -> nn.Module | None:
+    kind, size, dtype = config.memory, config.memory_size, config.compute_dtype
+    options = config.memory_options
+    if options and kind in (None, "gru", "lstm", "mingru"):
+        raise UsageError("memory_options has no effect without the transformer or a cell's class.")
+    if kind is None:
+        return None
+    if kind == "transformer":
+        return transformer(size, config.window or config.rollout_steps, dtype, options)
+    if kind in MEMORIES:
+        return MinGRU(size, dtype) if kind == "mingru" else RNN(kind, size, dtype)
+    return cell_memory(kind, size, options)
 
 
 class RNN(nn.Module):
@@ -57,6 +64,12 @@ class RNN(nn.Module):
     kind: str
     size: int
     dtype: DTypeLike = jnp.float32
+
+    @nn.nowrap
+    def blank_carry(self, rows: int) -> PyTree:
+        """Its last leaf is the cell's output."""
+        blank = jnp.zeros((rows, self.size), jnp.float32)
+        return (blank, blank) if self.kind == "lstm" else blank
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -83,6 +96,10 @@ class MinGRU(nn.Module):
 
     size: int
     dtype: DTypeLike = jnp.float32
+
+    @nn.nowrap
+    def blank_carry(self, rows: int) -> jax.Array:
+        return jnp.zeros((rows, self.size), jnp.float32)
 
     @nn.compact
     def __call__(self, h: jax.Array, x: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:

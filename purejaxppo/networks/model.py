@@ -8,15 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import ENCODERS, Config
+from purejaxppo.config.config import DISTRIBUTIONS, MEMORIES
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.references import resolve
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
+from purejaxppo.kernels import history
+from purejaxppo.kernels.scan import Deferred
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.actor_critic import ActorCritic
 from purejaxppo.networks.custom import as_linen
 from purejaxppo.networks.encoders import Encoder, plan_encoders
-from purejaxppo.networks.memory import blank_carry
+from purejaxppo.networks.memory import memory_layer
+from purejaxppo.networks.own_distribution import OwnActionSpace
 from purejaxppo.networks.scaling import Scaling, choose_scaling
 
 
@@ -32,6 +36,7 @@ class Outputs(NamedTuple):
     carry: PyTree  # memory after the last step
     distribution: ActionDistribution
     value: jax.Array
+    features: jax.Array  # the actor's last layer before its head
 
 
 def sort_inputs(obs: PyTree, joint_obs: PyTree = None) -> Inputs:
@@ -57,7 +62,8 @@ class Model:
         self.config = config
         self.obs_space, self.joint_space = obs_space, joint_space
         self.spaces = sort_inputs(obs_space, joint_space)
-        self.actions = ActionSpace(action_space)
+        self.actions = _action_space(config, action_space)
+        self.memory: Any = memory_layer(config)
         if not jax.tree.leaves(self.spaces.actor) or not self.actions.parts:
             raise UsageError(
                 "The actor needs at least one observation part (besides action_mask and critic) "
@@ -70,13 +76,14 @@ class Model:
             activation=getattr(nn, activation) if isinstance(activation, str) else activation,
             body=body,
             critic_obs_encoder=critic_encoder,
+            make_memory=self.memory and self.memory.copy,
             num_outputs=self.actions.num_outputs,
             num_stds=self.actions.num_stds,
         )
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
-        if config.network is not None or config.encoder is not None:
+        if any(x is not None for x in (config.network, config.encoder)) or self._has_own_cell:
             # Dropout shows only here, since `init` lends it a key.
             jax.eval_shape(
                 lambda p: self.network.apply({"params": p}, *self._example()), self.param_shapes
@@ -87,7 +94,16 @@ class Model:
 
     def blank_carry(self, rows: int) -> PyTree:
         roles = ["actor"] if self.config.shared else ["actor", "critic"]
-        return {r: blank_carry(self.config.memory, self.config.memory_size, rows) for r in roles}
+        return {role: self.memory.blank_carry(rows) if self.memory else () for role in roles}
+
+    def recorded(self, carry: PyTree) -> PyTree:
+        """What a rollout keeps of a step's carry. Of a transformer's, that is the newest entry."""
+        return history.newest(carry) if self.config.memory == "transformer" else carry
+
+    def replayed(self, start: PyTree, before: PyTree, after: PyTree) -> tuple[PyTree, PyTree]:
+        """The carries before and after each step, from the first one and those `recorded`."""
+        is_queue = self.config.memory == "transformer"
+        return history.before_and_after(start, after) if is_queue else (before, after)
 
     def apply(self, params: PyTree, carry: PyTree, inputs: Inputs, first: jax.Array) -> Outputs:
         """Run `inputs` [rows, steps, ...] from `carry`. `first` marks the start of an episode."""
@@ -99,10 +115,11 @@ class Model:
             return x.astype(spaces.dtype_of(part)) if is_narrowed else x
 
         obs, critic_obs, _ = jax.tree.map(as_batch, self.spaces, inputs)
+        carry = carry.get() if isinstance(carry, Deferred) else carry
         result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
         carry, heads = result
         distribution = self.actions.distribution(heads.policy, heads.log_std, inputs.mask)
-        return Outputs(carry, distribution, heads.value)
+        return Outputs(carry, distribution, heads.value, heads.features.astype(jnp.float32))
 
     def normalised_parts(self) -> Inputs:
         """For each part, whether it is standardised on its way in."""
@@ -130,9 +147,15 @@ class Model:
     def unused_settings(self) -> set[str]:
         """Those that the network would read if it had the layers that they describe."""
         unused = set() if self.config.memory else {"memory_size"}
-        unused |= set() if self.actions.num_stds else {"initial_std"}
+        unused |= set() if self.actions.has_std else {"initial_std"}
+        if not (self.actions.has_box or isinstance(self.actions, OwnActionSpace)):
+            unused |= {"distribution", "state_dependent_std"}
         has_layers = self.config.network is None or self.spaces.critic is not None
         return unused if has_layers else unused | {"hidden", "activation", "layer_norm"}
+
+    @property
+    def _has_own_cell(self) -> bool:
+        return self.config.memory not in (None, *MEMORIES)
 
     def _example(self) -> tuple[PyTree, ...]:
         # Two rows, so that a network which loses the batch axis is caught.
@@ -145,6 +168,18 @@ class Model:
         trains = ("objective", "optimizer", "postprocess", "policy_of", "policies")
         config = self.config.replace(**{name: getattr(usual, name) for name in trains})
         return Model, (config, self.obs_space, self.actions.tree, self.joint_space)
+
+
+def _action_space(config: Config, tree: PyTree) -> ActionSpace:
+    is_own = config.distribution not in DISTRIBUTIONS
+    if config.distribution_outputs and not is_own:
+        raise UsageError("distribution_outputs has no effect without a function in distribution.")
+    if config.state_dependent_std and (is_own or config.distribution == "beta"):
+        raise UsageError("state_dependent_std is for the distributions normal and tanh_normal.")
+    if is_own:
+        return OwnActionSpace(tree, resolve(config.distribution), config.distribution_outputs)
+    initial_std = config.initial_std if config.state_dependent_std else None
+    return ActionSpace(tree, str(config.distribution), initial_std)
 
 
 def _host_zeros(part: Any) -> Any:

@@ -12,6 +12,8 @@ from purejaxppo.networks.encoders import Encoder
 from purejaxppo.networks.model import Model
 from purejaxppo.networks.scaling import Scaling
 
+_OVER_A_BOX = {"normal": "Gaussian, clipped", "tanh_normal": "Gaussian, squashed", "beta": "Beta"}
+
 
 def describe_model(model: Model) -> str:
     config, inputs = model.config, model.spaces
@@ -25,11 +27,13 @@ def describe_model(model: Model) -> str:
         lines.append(f"obs.{spaces.MASK_KEY}: masks actions")
 
     layers = [f"dense {list(config.hidden)}"] if config.network is None else ["the network"]
-    layers += [f"{config.memory} {config.memory_size}"] if config.memory else []
+    if model.memory:
+        layers.append(getattr(model.memory, "label", f"{config.memory} {config.memory_size}"))
     sharing = "shared" if config.shared or "critic_head" not in model.param_shapes else "separate"
     lines.append(f"actor and critic ({sharing}): {', '.join(layers)}")
     for path, part in spaces.named_parts(model.actions.tree).items():
-        kind = "Gaussian, clipped" if isinstance(part, Box) else "categorical"
+        kind = _OVER_A_BOX[model.actions.kind] if isinstance(part, Box) else "categorical"
+        kind = getattr(model.actions, "label", kind)
         lines.append(f"{_name('action', path)}: {_space(part)} <- {kind}")
     lines.append(f"parameters: {sum(x.size for x in jax.tree.leaves(model.param_shapes)):,}")
     return "\n".join(lines)

@@ -40,8 +40,10 @@ def loss(
 ) -> tuple[jax.Array, LossMetrics]:
     """The mean of `sample_losses` and of its metrics, over one minibatch's valid `samples`."""
     inputs = normalise_obs(obs_stats, samples.inputs)
-    _, distribution, value = learner.model.apply(params, samples.carry, inputs, samples.first)
-    losses, metrics = sample_losses(learner, distribution, value, samples, minibatch, hyper)
+    outputs = learner.model.apply(params, samples.carry, inputs, samples.first)
+    losses, metrics = sample_losses(
+        learner, outputs.distribution, outputs.value, samples, minibatch, hyper
+    )
     # Invalid samples hold finite numbers too, so a weight of 0 removes them.
     weight = samples.valid / jnp.maximum(minibatch.num_valid, 1)
     return (weight * losses).sum(), LossMetrics(*weighted_sums(metrics, weight))

@@ -110,6 +110,7 @@ def collect_rollout(
     (env_state, rnn_state), (decisions, feedback) = lean_scan(
         step, (state.episodes, state.carries), (action_noise, env_randomness)
     )
+    decisions = each_policy(replay_carries, state.carries, decisions)
     return state.replace(episodes=env_state, carries=rnn_state), decisions, feedback
 
 
@@ -122,15 +123,19 @@ def act(
     learner: Learner, state: LearnerState, carry: PyTree, obs: Observation, noise: list[jax.Array]
 ) -> tuple[PyTree, Decision]:
     """Sample an action from π(· | obs). Also returns the recurrent state for the next step."""
-    next_carry, distribution, value = forward(
-        learner.model, state.params, state.obs_stats, carry, obs
-    )
+    outputs = forward(learner.model, state.params, state.obs_stats, carry, obs)
+    action = outputs.distribution.sample(noise)
     # A recurrent critic must keep up, and one that shares the actor's layers costs nothing more.
     critic_runs_anyway = learner.config.memory or learner.config.shared
-    action = distribution.sample(noise)
-    return next_carry, Decision(
-        obs, carry, next_carry, distribution, action, value if critic_runs_anyway else None
-    )
+    value = outputs.value if critic_runs_anyway else None
+    before, after = map(learner.model.recorded, (carry, outputs.carry))
+    return outputs.carry, Decision(obs, before, after, outputs.distribution, action, value)
+
+
+def replay_carries(learner: Learner, start: PyTree, decisions: Decision) -> Decision:
+    """A transformer's steps record only what they add to its carry."""
+    before, after = learner.model.replayed(start, decisions.carry, decisions.next_carry)
+    return decisions._replace(carry=before, next_carry=after)
 
 
 def add_values(

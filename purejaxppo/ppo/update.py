@@ -16,6 +16,7 @@ from purejaxppo.kernels.keys import consecutive_keys
 from purejaxppo.kernels.packing import row_reader
 from purejaxppo.kernels.short_axes import norm
 from purejaxppo.kernels.target import grad_with_aux
+from purejaxppo.networks.distributions import LOG_STD_RANGE
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.loss import LossMetrics, loss
 from purejaxppo.ppo.minibatches import MinibatchInfo, Samples, shuffle_into_minibatches
@@ -23,8 +24,6 @@ from purejaxppo.ppo.state import LearnerState, Metrics
 from purejaxppo.ppo.statistics import ratio_or_nan
 
 _KL_STOP_MARGIN = 1.5  # as in OpenAI's Spinning Up
-# Where an action has no effect, the entropy bonus would widen it for ever. 2 is SAC's bound.
-_LOG_STD_RANGE = -12.0, 2.0
 
 Gradient = Callable[[jax.Array, MinibatchInfo], tuple[jax.Array, LossMetrics]]
 
@@ -124,7 +123,7 @@ def finish_update(state: LearnerState, carry: UpdateState) -> tuple[LearnerState
     metrics["discarded"] = ~jnp.isfinite(sum(totals.values()))
     params = ravel_pytree(state.params)[1](carry.params)
     if "log_std" in params:
-        (low, high), before = _LOG_STD_RANGE, state.params["log_std"]  # which may begin outside it
+        (low, high), before = LOG_STD_RANGE, state.params["log_std"]  # which may begin outside it
         bounds = jnp.minimum(before, low), jnp.maximum(before, high)
         params["log_std"] = jnp.clip(params["log_std"], *bounds)
         metrics["action_std"] = jnp.exp(params["log_std"]).mean()

@@ -1,7 +1,6 @@
 """A policy with its normaliser as one file, for programs that don't have purejaxppo."""
 
-from collections.abc import Callable
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, require_extra
 from purejaxppo.config.settings import whole
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
@@ -38,9 +37,10 @@ def export_policy(
         return (action, ravel_pytree(carry)[0]) if blank.size else action
 
     if path.suffix.lower() == ".onnx":
-        if blank.size or not greedy:
-            raise UsageError("ONNX takes greedy policies without memory. Export to a .jax file.")
-        return _as_onnx(act, space, whole(1)("opset", _ONNX_OPSET if opset is None else opset))
+        if not greedy:
+            raise UsageError("ONNX takes greedy policies. Export to a .jax file.")
+        opset = whole(1)("opset", _ONNX_OPSET if opset is None else opset)
+        return _as_onnx(act, space, [blank] * bool(blank.size), opset)
     if opset is not None:
         raise UsageError(f"opset concerns ONNX, but {path.name} doesn't end in .onnx.")
     examples = [obs, *[blank] * bool(blank.size), *[np.uint32(0)] * (not greedy)]
@@ -56,16 +56,17 @@ def _for_actor(tree: PyTree) -> PyTree:
     return {name: part for name, part in tree.items() if name != spaces.CRITIC_KEY}
 
 
-def _as_onnx(act: Callable[[PyTree], PyTree], space: PyTree, opset: int) -> bytes:
-    if find_spec("jax2onnx") is None:
-        raise UsageError('ONNX needs the onnx extra. In a clone, run: pip install ".[onnx]"')
+def _as_onnx(act: Callable[..., PyTree], space: PyTree, carry: list[Any], opset: int) -> bytes:
+    """`carry` holds the blank one, or without memory, nothing."""
+    require_extra("jax2onnx", "onnx", "ONNX")
     import jax2onnx
     import onnxruntime
 
-    example = spaces.zeros(space, (1,))
+    example = spaces.zeros(space, (1,)), *(x[None] for x in carry)
     # The converter patches jax.numpy while it traces, and jit's caches would keep its patches.
-    traced, actions = jax.make_jaxpr(jax.vmap(act), return_shape=True)(example)
-    inputs, outputs = _named("obs", example), _named("action", actions)
+    traced, results = jax.make_jaxpr(jax.vmap(act), return_shape=True)(*example)
+    inputs = _named(("obs", "carry"), example)
+    outputs = _named(("action", "next_carry"), results if carry else [results])
     try:
         model: Any = jax2onnx.to_onnx(
             lambda *obs: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *obs),
@@ -87,15 +88,20 @@ def _as_onnx(act: Callable[[PyTree], PyTree], space: PyTree, opset: int) -> byte
     generator = np.random.default_rng(0)
     for _ in range(_CHECKED_OBSERVATIONS):
         obs = jax.tree.map(lambda part: _random(generator, part), space)
-        feed = {name: x[None] for name, x in _named("obs", obs).items()}
-        for theirs, ours in zip(session.run(None, feed), jax.tree.leaves(act(obs)), strict=True):
+        feed = {
+            name: np.asarray(x)[None] for name, x in _named(("obs", "carry"), (obs, *carry)).items()
+        }
+        expected = jax.tree.leaves(act(obs, *carry))
+        carry = expected[-1:] if carry else []
+        for theirs, ours in zip(session.run(None, feed), expected, strict=True):
             if not np.allclose(theirs[0], ours, rtol=1e-2, atol=1e-2):
                 raise UsageError("The ONNX model acts unlike the policy. Export to a .jax file.")
     return model.SerializeToString()
 
 
-def _named(name: str, tree: PyTree) -> dict[str, Any]:
-    return spaces.named_parts({name: tree})
+def _named(names: Sequence[str], trees: Sequence[PyTree]) -> dict[str, Any]:
+    parts = (spaces.named_parts({name: tree}) for name, tree in zip(names, trees, strict=False))
+    return {path: x for each in parts for path, x in each.items()}
 
 
 def _random(generator: np.random.Generator, part: Any) -> np.ndarray:

@@ -58,7 +58,7 @@ class Player:
         actions: dict[str, PyTree] = {}
         for (name, group), own_key in zip(self.groups.items(), keys[2:], strict=True):
             obs, own = group.observe(under_way.obs, under_way.steps == 0), learners[name]
-            carries[name], distribution, _ = forward(
+            carries[name], distribution, *_ = forward(
                 group.model, own.params, own.obs_stats, carries[name], obs
             )
             space = group.model.actions

@@ -132,6 +132,7 @@ def _obstacle(model: Model) -> str | None:
     config, actions = model.config, model.actions
     obstacles = {
         "memory": config.memory,
+        "another distribution than the usual": not actions.is_plain,
         "a network of your own": config.network is not None,
         "an encoder with weights": not model.has_plain_inputs,
         "an activation of your own": config.activation not in ACTIVATIONS,
@@ -207,7 +208,7 @@ def _invented_samples(learner: Learner, key: jax.Array) -> tuple[LearnerState, S
         return (value if spaces.is_real(part) else value.round()).astype(spaces.dtype_of(part))
 
     inputs, first = jax.tree.map(invent, model.spaces), jnp.zeros(shape, bool)
-    carry, old, value = model.apply(state.params, model.blank_carry(shape[0]), inputs, first)
+    carry, old, value, _ = model.apply(state.params, model.blank_carry(shape[0]), inputs, first)
     action = old.sample(model.actions.noise(action_key, shape))
     advantage, error, chance = jax.random.normal(noise_key, (3, *shape), jnp.float32)
     log_prob, target_value = old.log_prob(action), value + error

@@ -1,18 +1,19 @@
 """Trained policies, to be used one observation at a time."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.errors import UsageError, require_extra, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.environments.vector import same_structure
-from purejaxppo.networks.model import Model, Outputs
+from purejaxppo.networks.model import Model, Outputs, sort_inputs
 from purejaxppo.ppo.learner import Observation, forward
-from purejaxppo.ppo.normalisers import ObsStats
+from purejaxppo.ppo.normalisers import ObsStats, update_obs_stats
 
 
 class Policy(struct.PyTreeNode):
@@ -54,6 +55,35 @@ class Policy(struct.PyTreeNode):
             raise UsageError("A central critic reads all agents: use ppo.policy(state).value(obs).")
         return _value(self, self._conform(obs), carry, None)
 
+    def distribution(self, obs: PyTree, carry: PyTree = None) -> Any:
+        """The distribution of the action, before any clipping. It needs the distrax extra.
+
+        Args:
+            obs: One observation, as for `act`.
+            carry: The memory before this step.
+
+        Returns:
+            A distrax distribution. For a Dict or Tuple of actions, it is a `distrax.Joint`.
+        """
+        require_extra("distrax", "distrax", "policy.distribution")
+        from purejaxppo.networks.as_distrax import as_distrax
+
+        return as_distrax(self._forward(self._for_actor(obs), carry, None).distribution)
+
+    def fit_normalizer(self, obs: PyTree) -> "Policy":
+        """A copy whose normaliser has also seen these observations.
+
+        Call it before cloning behaviour, so that training goes on with the same inputs.
+
+        Args:
+            obs: A batch of observations, each part with a leading axis.
+        """
+        if self._model.config.central_critic:
+            raise UsageError("fit_normalizer can't see what a central critic reads. Turn that off.")
+        inputs = sort_inputs(jax.vmap(self._conform)(obs))
+        everything = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
+        return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
+
     def _conform(self, obs: PyTree) -> PyTree:
         return spaces.conform(self._model.obs_space, obs, "obs")
 
@@ -81,7 +111,7 @@ def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree
 ) -> tuple[PyTree, PyTree]:
     actions = policy._model.actions
-    carry, distribution, _ = policy._forward(obs, carry, joint_obs)
+    carry, distribution, *_ = policy._forward(obs, carry, joint_obs)
     action = distribution.mode() if key is None else distribution.sample(actions.noise(key, ()))
     return actions.clip(action), carry if policy._model.config.memory else None
 
