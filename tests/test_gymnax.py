@@ -11,6 +11,7 @@ from gymnax.environments import environment, spaces
 from helpers import KEY, rollout_of, small
 
 import purejaxppo as pj
+from purejaxppo.environments.registry import adapt
 
 OFFLINE = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 
@@ -101,7 +102,8 @@ class Counts:
     def step_env(self, key, state, action, params):
         time = state.time + 1
         done = (time == params.ends_at) | (time >= params.max_steps_in_episode)
-        return jnp.full(1, time, float), State(time), 1.0, done, {}
+        info = {"discount": 1.0 - done, "progress": {"time": time}, "key": key, "state": state}
+        return jnp.full(1, time, float), State(time), 1.0, done, info
 
     def action_space(self, params):
         return spaces.Discrete(2)
@@ -126,9 +128,9 @@ class FiveValues(Counts):
 class SixValues(FiveValues):
     def step(self, key, state, action, params):
         final, after, *_ = self.step_env(key, state, action, params)
-        obs, state, reward, _, _ = super().step(key, state, action, params)
+        obs, state, reward, _, info = super().step(key, state, action, params)
         ends = after.time == params.ends_at, after.time >= params.max_steps_in_episode
-        return obs, state, reward, *ends, {"final_observation": final}
+        return obs, state, reward, *ends, info | {"final_observation": final}
 
 
 @pytest.mark.parametrize("kind", [Subclass, FiveValues, SixValues])
@@ -143,6 +145,16 @@ def test_third_party_environments_keep_the_two_ends_apart(kind):
     ended = rollout_of(ppo, ppo.init(KEY, env_params=Params(ends_at=2)))
     assert ended.terminated[:, 0].tolist() == [0, 1, 0, 1]
     assert not ended.truncated.any()
+
+
+@pytest.mark.parametrize("kind", [Subclass, FiveValues, SixValues])
+def test_info_keeps_the_environments_own_numbers_alone(kind):
+    env = adapt(kind())
+    assert env.step(KEY, State(1), 0, Params())[1].info == {"progress": {"time": 2}}
+
+
+def test_cartpole_has_no_info():
+    assert pj.PPO("CartPole-v1").envs.info_types == {}
 
 
 def test_a_limit_of_one_that_is_only_inherited_is_refused():

@@ -1,14 +1,22 @@
 """brax environments, without its auto-reset, which replays one start and loses the last step."""
 
 import contextlib
+import copy
 import inspect
 import sys
 import warnings
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
+
+import jax
 
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.physics import PhysicsEnv
+from purejaxppo.environments.env import TimeStep
 
 # MJX prints notices on import, and standard output may be carrying JSON.
 with contextlib.redirect_stdout(sys.stderr):
@@ -19,16 +27,83 @@ _BACKENDS = ("positional", "spring", "generalized", "mjx")
 _EPISODE_STEPS = 1000
 
 
+class BraxEnv(PhysicsEnv):
+    model_attribute = "sys"
+
+    def __init__(self, env: Any, max_steps: int | None) -> None:
+        model, factors = getattr(env.unwrapped, "sys", None), None
+        self._rescales_masses = model is not None and env.backend in ("positional", "spring")
+        if model is not None:
+            factors = mujoco_model.stock_factors(model.mj_model, env.backend == "mjx")
+        if self._rescales_masses:
+            model = _with_effective_masses(model)
+        super().__init__(env, max_steps, model, factors)
+
+    def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
+        """brax's own back ends read their own copies of MJX's numbers."""
+        mass, gain = factors["mass"], factors["gain"]
+        link, dof, actuator = model.link, model.dof, model.actuator
+        return mujoco_model.scaled(model, model.mj_model, factors).tree_replace(
+            {
+                "link.inertia.mass": link.inertia.mass * mass,
+                "link.inertia.i": link.inertia.i * mass,
+                "link.invweight": link.invweight / mass,
+                "dof.armature": dof.armature * mass,
+                "dof.invweight": dof.invweight / mass,
+                "actuator.gain": actuator.gain * gain,
+                "actuator.bias_q": actuator.bias_q * gain,
+                "actuator.bias_qd": actuator.bias_qd * gain,
+            }
+        )
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        if self._rescales_masses and params is not None:
+            # The state has the masses of the episode's start, which a schedule may have changed.
+            mass = self.env_for(params).sys.link.inertia.mass
+            state = state.tree_replace({"pipeline_state.mass": mass})
+        return super().step(key, state, action, params)
+
+
+def _with_effective_masses(system: Any) -> Any:
+    """The same dynamics. Two back ends raise masses to a power, often 0, which undoes a factor."""
+    inertia = system.link.inertia
+    with jax.ensure_compile_time_eval():
+        changes = {
+            "link.inertia.mass": inertia.mass ** (1 - system.spring_mass_scale),
+            "link.inertia.i": inertia.i ** (1 - system.spring_inertia_scale),
+        }
+    return system.tree_replace(changes | {"spring_mass_scale": 0.0, "spring_inertia_scale": 0.0})
+
+
+def unbatched(env: Any, resetting: Any, randomizing: Any) -> Any:
+    """`env` without the wrappers whose work the trainer does. Those that remain are copies."""
+    if isinstance(env, randomizing):
+        raise UsageError(
+            f"{type(env).__name__} fixes the number of environments. Leave it out, and give its "
+            "function as the setting randomize."
+        )
+    if env.unwrapped is env:
+        return env
+    inner = unbatched(env.env, resetting, randomizing)
+    if isinstance(env, training.VmapWrapper | training.EvalWrapper | resetting):
+        return inner
+    outer = copy.copy(env)
+    outer.env = inner
+    return outer
+
+
 def adapt(env: Any) -> PhysicsEnv:
-    while isinstance(env, training.AutoResetWrapper | training.VmapWrapper):
-        env = env.env
-    has_own_limit = hasattr(env, "episode_length")
-    return PhysicsEnv(env, None if has_own_limit else _EPISODE_STEPS)
+    if hasattr(env.unwrapped, "mjx_model"):  # Playground also uses brax's wrappers
+        return import_module("purejaxppo.environments.adapters.playground").adapt(env)
+    env = unbatched(env, training.AutoResetWrapper, training.DomainRandomizationVmapWrapper)
+    return BraxEnv(env, None if hasattr(env, "episode_length") else _EPISODE_STEPS)
 
 
 def make(
     name: str, /, *, backend: str = "positional", max_steps: int = _EPISODE_STEPS, **options: Any
-) -> PhysicsEnv:
+) -> BraxEnv:
     registry = envs._envs  # brax has no public list
     if name not in registry:
         raise unknown_name("brax environment", name, registry)
@@ -41,4 +116,4 @@ def make(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System, piplines and environments are not")
         env = envs.get_environment(name, backend=backend, **options)
-    return PhysicsEnv(env, max_steps)
+    return BraxEnv(env, max_steps)

@@ -13,6 +13,7 @@ from purejaxppo.config.settings import invalid
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.deferred import deferring
+from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import convert
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.spaces import Flags, as_tree, zeros
@@ -78,9 +79,9 @@ class GymnaxEnv(Adapter):
             params = _derive_cartpole_params(params)
         step = env.step_env if self._has_stock_step else env.step
         obs, next_state, reward, done, *rest = step(key, state, action, params)
-        reward = jnp.squeeze(reward)
+        reward, info = jnp.squeeze(reward), numbers(rest[-1])
         if len(rest) == 2 and "final_observation" in rest[1]:
-            return next_state, TimeStep(rest[1]["final_observation"], reward, done, rest[0])
+            return next_state, TimeStep(rest[1]["final_observation"], reward, done, rest[0], info)
 
         truncated = rest[0] if len(rest) == 2 else False
         if not self._is_built_in and self.max_steps is not None:
@@ -95,7 +96,7 @@ class GymnaxEnv(Adapter):
                 obs = jax.tree.map(lambda a, b: jnp.where(truncated, a, b), final_obs, obs)
         if self._has_stock_step and type(env).is_truncated is not Environment.is_truncated:
             truncated = jnp.logical_or(truncated, env.is_truncated(next_state, params))
-        return next_state, TimeStep(obs, reward, done, truncated)
+        return next_state, TimeStep(obs, reward, done, truncated, info)
 
 
 def _derive_cartpole_params(params: Any) -> Any:

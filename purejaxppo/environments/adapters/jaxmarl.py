@@ -13,6 +13,7 @@ from gymnasium import spaces as gym_spaces
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import convert, unbounded_like
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.spaces import CRITIC_KEY, MASK_KEY
@@ -45,7 +46,7 @@ class JaxMarlEnv(Adapter):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         inner, steps = state
-        obs, inner, rewards, dones, _ = self.unwrapped.step_env(key, inner, action)
+        obs, inner, rewards, dones, info = self.unwrapped.step_env(key, inner, action)
         steps += 1
         # JaxMARL has one `done`. An end at its `max_steps` is the time limit.
         out_of_time = dones["__all__"] & (steps >= getattr(self.unwrapped, "max_steps", jnp.inf))
@@ -56,6 +57,7 @@ class JaxMarlEnv(Adapter):
             reward={agent: rewards[agent] for agent in self.agents},
             terminated={a: (dones[a] | dones["__all__"]) & ~out_of_time for a in self.agents},
             truncated=out_of_time,
+            info=numbers(getattr(inner, "metrics", info)),
         )
 
     def _observe(self, obs: dict[str, Any], state: PyTree) -> dict[str, PyTree]:

@@ -1,31 +1,107 @@
 """MuJoCo Playground environments, without its auto-reset wrapper, which has brax's faults."""
 
 import contextlib
+import logging
 import sys
+from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapters import mujoco_model
+from purejaxppo.environments.adapters.brax import unbatched
 from purejaxppo.environments.adapters.physics import PhysicsEnv
+from purejaxppo.environments.env import TimeStep
 
 # MJX prints notices on import, and standard output may be carrying JSON.
 with contextlib.redirect_stdout(sys.stderr):
     from brax.envs.wrappers.training import EpisodeWrapper
-    from mujoco_playground import registry
+    from mujoco import mjx
+    from mujoco.mjx.warp.types import DATA_NON_VMAP, DataWarp
+    from mujoco_playground import registry, wrapper
+
+_WARP_SIZES = ("naconmax", "naccdmax", "njmax")
 
 
-def adapt(env: Any) -> PhysicsEnv:
-    if env.unwrapped is not env:
-        raise UsageError("Pass the Playground environment unwrapped: the trainer batches it.")
-    config = env._config  # Playground has no public view of it
+class PlaygroundEnv(PhysicsEnv):
+    model_attribute = "_mjx_model"
+
+    def __init__(self, env: Any, max_steps: int | None) -> None:
+        model = getattr(env.unwrapped, self.model_attribute, None)
+        factors = None if model is None else mujoco_model.stock_factors(env.mj_model)
+        super().__init__(env, max_steps, model, factors)
+
+    def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
+        return mujoco_model.scaled(model, self.unwrapped.mj_model, factors)
+
+
+class WarpEnv(PlaygroundEnv):
+    """Warp has one list of contacts for all copies, so it has no place in the state of one.
+
+    Each step finds its contacts anew, and can begin with an empty list.
+    """
+
+    def __init__(self, env: Any, max_steps: int | None) -> None:
+        sys.modules["warp"].config.log_level = logging.WARNING  # it lists kernels on stdout
+        super().__init__(env, max_steps)
+        sizes = {k: getattr(self.state_types.data._impl, k) for k in _WARP_SIZES}
+        with jax.ensure_compile_time_eval():
+            self._blank = jax.device_get(mjx.make_data(env.mj_model, impl="warp", **sizes)._impl)
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, _for_each_copy(params, key))
+        return _without_contacts(state), obs
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        blank = jax.tree.map(lambda x: x if x.any() else jnp.zeros_like(x), self._blank)
+        state = _map_data(lambda own: blank.replace(**own), state)
+        state, result = super().step(key, state, action, _for_each_copy(params, key))
+        return _without_contacts(state), result
+
+
+def _without_contacts(state: PyTree) -> PyTree:
+    names = [field.name for field in DataWarp.fields() if field.name not in DATA_NON_VMAP]
+    return _map_data(lambda inner: {name: getattr(inner, name) for name in names}, state)
+
+
+def _map_data(change: Any, state: PyTree) -> PyTree:
+    def is_data(x: Any) -> bool:
+        return isinstance(x, mjx.Data)
+
+    return jax.tree.map(
+        lambda x: x.replace(_impl=change(x._impl)) if is_data(x) else x, state, is_leaf=is_data
+    )
+
+
+def _for_each_copy(params: PyTree, key: jax.Array) -> PyTree:
+    """Warp deals out fewer models than copies in turn, which would mix up a sweep's members."""
+    zero = 0 * jax.random.key_data(key)[0]
+    return jax.tree.map(lambda x: x + zero.astype(jnp.result_type(x)), params)
+
+
+def adapt(env: Any) -> PlaygroundEnv:
+    env = unbatched(env, wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper)
+    config = env.unwrapped._config  # Playground has no public view of it
+    if config.get("vision"):
+        raise UsageError(
+            "Playground's cameras draw a fixed number of environments at once, and the trainer "
+            "steps other numbers too. Set vision = false."
+        )
+    kind = WarpEnv if env.mjx_model.impl == mjx.Impl.WARP else PlaygroundEnv
+    if hasattr(env, "episode_length"):  # it has an EpisodeWrapper
+        return kind(env, None)
     repeat = config.get("action_repeat", 1)
     length = config.get("episode_length", 1000)
-    if repeat > 1:
-        return PhysicsEnv(EpisodeWrapper(env, length, repeat), None)
-    return PhysicsEnv(env, length)
+    return kind(EpisodeWrapper(env, length, repeat), None) if repeat > 1 else kind(env, length)
 
 
-def make(name: str, /, *, impl: str = "jax", **options: Any) -> PhysicsEnv:
-    """`options` override the task's configuration. Playground's own default `impl` needs CUDA."""
+def make(name: str, /, *, impl: str = "jax", **options: Any) -> PlaygroundEnv:
+    """`options` override the task's configuration. Warp, its own default, is made for CUDA."""
     if name not in registry.ALL_ENVS:
         raise unknown_name("Playground environment", name, registry.ALL_ENVS)
     known = registry.get_default_config(name)
