@@ -211,4 +211,25 @@ class AsAgents:
         states, outcomes = {}, {}
         for a, own_key in self._keys(key).items():
             states[a], outcomes[a] = self.envs[a].step(own_key, state[a], action[a], params[a])
-        return states, pj.TimeStep(*({a: outcomes[a][i] for a in self.agents} for i in range(4)))
+        fields = ({a: outcomes[a][i] for a in self.agents} for i in range(4))
+        return states, pj.TimeStep(*fields, info=outcomes[self.agents[0]].info)
+
+
+class Dial:
+    """Shows and pays its parameter `level`. `info` has that, the time and the action taken."""
+
+    observation_space = gym.Box(-99.0, 99.0, (1,))
+    action_space = gym.Discrete(2)
+
+    def __init__(self, max_steps=4, level=1.0):
+        self.max_steps, self.default_params = max_steps, {"level": level, "count": 3}
+
+    def reset(self, key, params):
+        return 0, jnp.full(1, params["level"], jnp.float32)
+
+    def step(self, key, time, action, params):
+        info = {"time": time + 1, "right": action == 1, "params": params, "pair": jnp.ones(2)}
+        return time + 1, pj.TimeStep(self.reset(key, params)[1], params["level"], False, info=info)
+
+
+DIAL = f"{__file__}:Dial"

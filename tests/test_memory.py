@@ -30,7 +30,7 @@ def counting(monkeypatch):
 
 def replayed(ppo, state, rollout):
     model, own = ppo.groups["agent"].model, state.learners["agent"]
-    samples = make_samples(ppo.config, rollout, rollout.reward, rollout.value)
+    samples = make_samples(ppo.groups["agent"].learner, rollout, rollout.reward, rollout.value)
     inputs = normalise_obs(own.obs_stats, samples.inputs)
     return samples, model.apply(own.params, samples.carry, inputs, samples.first).value
 

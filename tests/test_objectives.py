@@ -89,7 +89,9 @@ def test_values_are_clipped_only_on_request(hyper, slope):
     learner, state = ppo.groups["agent"].learner, ppo.init(KEY).learners["agent"]
     rollout = rollout_of(ppo)
     zeros = 0 * rollout.value
-    samples = make_samples(ppo.config, rollout.replace(value=zeros), zeros, targets=zeros + 100)
+    samples = make_samples(
+        ppo.groups["agent"].learner, rollout.replace(value=zeros), zeros, targets=zeros + 100
+    )
     head = state.params["critic_head"]
     params = state.params | {"critic_head": {"kernel": 0 * head["kernel"], "bias": jnp.ones(1)}}
     given = learner, state.obs_stats, samples, MinibatchInfo(None, 32, 0.0, 1.0), hyper

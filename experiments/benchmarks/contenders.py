@@ -40,7 +40,7 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     members = plan(work.env, work.settings() | {"kernels": "plain"} | settings).members
     [group] = Trainers().group(members)
     # The peer doesn't evaluate either.
-    programs = Programs(group, Options(), evaluation=None, available=devices.choose(members))
+    programs = Programs(group, Options(eval_episodes=0), available=devices.choose(members))
     programs.compile()
     new_batch = partial(MemberBatch, programs, group.inputs, range(len(members)))
 

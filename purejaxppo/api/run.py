@@ -87,9 +87,9 @@ def resume(
         progress: Whether to show a progress bar. Without it, one shows in a terminal or a
             notebook.
         **settings: A higher `total_steps` extends the run. `kernels`, `checkpoint_seconds`,
-            `tensorboard` and `max_memory_gb` may change too.
-            A Python object that no file can name, such as
-            an environment instance or a lambda, must be given again, as in `env=MyEnv()`.
+            `tensorboard`, `wandb`, `mlflow` and `max_memory_gb` may change too. A Python object
+            that no file can name, such as an environment instance or a lambda, must be given
+            again, as in `env=MyEnv()`.
 
     Returns:
         The run, with its earlier metrics and the new ones.

@@ -11,7 +11,7 @@ from purejaxppo.config import CONFIG_FIELDS, HYPER_FIELDS
 from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.options import OPTION_FIELDS
-from purejaxppo.experiment.sweeps import is_range
+from purejaxppo.config.ranges import is_range
 
 ENV_HELP = {
     "env": "The environment's id. As a flag, it replaces the experiment's.",

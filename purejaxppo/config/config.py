@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, Self
 
+from purejaxppo.config import parsers
 from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.settings import Table, setting
+from purejaxppo.config.extra import Extra
+from purejaxppo.config.parsers import ENCODERS, EXTENSIONS
+from purejaxppo.config.settings import setting
 from purejaxppo.config.types import Number
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
-ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last")
 DISTRIBUTIONS = ("normal", "tanh_normal", "beta")
 MEMORIES = ("gru", "lstm", "mingru", "transformer")
 OBJECTIVES = ("clip", "adaptive_kl", "clip_kl", "a2c", "dpo", "spo")
@@ -24,35 +26,11 @@ RUN_WIDE = (
     "rollout_steps",
     "stagger",
     "reset_pool",
+    "schedule",
+    "randomize",
     "policy_of",
     "policies",
 )
-
-
-def _encoder(name: str, value: Any) -> Any:
-    parse = kind.code(ENCODERS)
-    if isinstance(value, Mapping):
-        by_path = kind.dotted(value).items()
-        return Table({part: parse(f"{name}.{part}", entry) for part, entry in by_path})
-    return parse(name, value)
-
-
-def _optimizer(name: str, value: Any) -> Any:
-    if not (isinstance(value, str) or callable(value)):
-        raise UsageError(
-            f"{name} must be a name such as 'adam', or a function of the learning rate, which "
-            "comes from lr: pass optax.adamw or `lambda lr: optax.adamw(lr, b1=0.8)`, "
-            f"not a {type(value).__name__}."
-        )
-    return value
-
-
-def _policy_of(name: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        if not all(isinstance(policy, str) for policy in value.values()):
-            raise kind.invalid(name, value, "a policy's name for each agent")
-        return kind.freeze(value)
-    return kind.code(("separate", "shared"))(name, "separate" if value is None else value)
 
 
 def _overrides(name: str, value: Any, allowed: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -151,7 +129,7 @@ class Config(_Settings):
     )
     encoder: Any = setting(
         None,
-        kind.optional(_encoder),
+        kind.optional(parsers.encoder),
         f"What turns observations into features: {', '.join(ENCODERS)}, a Flax module, or a "
         "table of those by part. Without it, each part's space decides.",
     )
@@ -193,7 +171,7 @@ class Config(_Settings):
         False, kind.switch, "Raise and lower the learning rate to keep the KL near kl_target."
     )
     optimizer: str | Callable[..., Any] = setting(
-        "adam", _optimizer, "An optax optimiser's name, or a function of the learning rate."
+        "adam", parsers.optimizer, "An optax optimiser's name, or a function of the learning rate."
     )
     anneal_lr: bool = setting(True, kind.switch, "Lower the learning rate linearly towards 0.")
 
@@ -224,10 +202,27 @@ class Config(_Settings):
         kind.optional(kind.code()),
         "A pure function from rollout to rollout, applied before reward scaling: file.py:function.",
     )
+    extensions: Sequence[Any] = setting(
+        (),
+        parsers.extensions,
+        f"Additions to the algorithm: {', '.join(EXTENSIONS)}, or file.py:Class. One with "
+        "arguments is a table with its `name`.",
+    )
+    schedule: Mapping[str, Any] = setting(
+        {},
+        parsers.schedule,
+        "By the name of a number or of env_params.NAME: values to pass through over the run, or a "
+        "function of progress.",
+    )
+    randomize: Any = setting(
+        None,
+        kind.optional(parsers.randomize),
+        "Draws env_params for each episode: a table of ranges and lists, or f(key, params).",
+    )
 
     policy_of: str | Mapping[str, str] | Callable[[str], str] = setting(
         "separate",
-        _policy_of,
+        parsers.policy_of,
         "Which policy each agent follows: separate, shared, a table by agent, or a function.",
     )
     policies: Mapping[str, Mapping[str, Any]] = setting(
@@ -297,6 +292,9 @@ class Hyper(_Settings):
         math.inf, kind.limit, "How far a value may move from the rollout's. inf turns it off."
     )
     reward_clip: Number = setting(10.0, kind.limit, "Bound on rewards after normalize_reward.")
+    extra: Mapping[str, Number] = setting(
+        {}, parsers.extra, "Numbers of your own, by name, for extensions and your other functions."
+    )
     policies: Mapping[str, Mapping[str, Number]] = setting(
         {},
         lambda name, value: _overrides(name, value, HYPER_FIELDS),
@@ -325,6 +323,7 @@ def _register_hyper() -> None:
         return hyper
 
     jax.tree_util.register_pytree_with_keys(Hyper, flatten, unflatten)
+    jax.tree_util.register_pytree_node_class(Extra)
 
 
 CONFIG_FIELDS: dict[str, Any] = {each.name: each for each in fields(Config)}

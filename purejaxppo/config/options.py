@@ -1,22 +1,39 @@
 """Settings of a run as a whole. They can't be swept, and the pure `PPO` knows nothing of them."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.paths import local_path
-from purejaxppo.config.settings import setting
+from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
+from purejaxppo.config.settings import Table, setting
 
 SEED = kind.whole(0, 2**32 - 1)
 _COUNT = kind.optional(kind.whole(1))
 
 
-def _folder(name: str, value: Any) -> str:
+def is_given_policy(source: Any) -> bool:
+    """Whether `init_from` is a policy, a function that gives one, or the stored name of either."""
+    if isinstance(source, str):
+        return bool(re.fullmatch(r".+\.py:\w+|[\w.]{2,}:[A-Za-z_]\w*|<object: .*>", source))
+    return callable(source) or hasattr(source, "act")
+
+
+def _source(name: str, value: Any) -> Any:
+    if is_given_policy(value) and not (isinstance(value, str) and local_path(value).is_dir()):
+        return value
     if not isinstance(value, str | os.PathLike):
-        raise kind.invalid(name, value, "a run's folder, in quotes")
+        raise kind.invalid(name, value, "a run's folder, in quotes, or a policy")
     return str(local_path(value).absolute())
+
+
+def _by_dotted_name(name: str, value: Any) -> Table:
+    numbers = kind.dotted(kind.table(name, value)).items()
+    return kind.freeze({key: x.tolist() if hasattr(x, "tolist") else x for key, x in numbers})
 
 
 def _member(name: str, value: Any) -> Any:
@@ -52,8 +69,34 @@ class Options:
     eval_every: int | None = setting(
         None, _COUNT, "Evaluate after every so many iterations, and keep each member's best policy."
     )
-    init_from: str | None = setting(
-        None, kind.optional(_folder), "Start from the networks and normalisers of this run."
+    eval_episodes: int = setting(
+        128, kind.whole(0), "Episodes that each evaluation plays. 0 turns evaluation off."
+    )
+    eval_max_steps: int | None = setting(
+        None, _COUNT, "Stop each of those episodes after so many steps."
+    )
+    eval_env: Any = setting(
+        None,
+        kind.optional(lambda _, env: env),
+        "Evaluate in this environment, with the same spaces.",
+    )
+    eval_env_options: Mapping[str, Any] = setting(
+        {}, kind.table, "Arguments that build the environment for evaluation."
+    )
+    eval_env_params: Mapping[str, Any] = setting(
+        {}, _by_dotted_name, "Its parameters. With any of these three, evaluation isn't randomised."
+    )
+    rank_by: str | None = setting(
+        None,
+        kind.optional(rank_by),
+        "What the best member, tune and PBT go by, in place of the return: info/NAME or "
+        "info/NAME/sum, after a - if the lowest is the best.",
+    )
+    init_from: Any = setting(
+        None,
+        kind.optional(_source),
+        "Start from the networks and normalisers of this run, of a policy, or of the one that "
+        "file.py:function makes from the PPO.",
     )
     init_member: int | str | None = setting(
         None,
@@ -65,6 +108,8 @@ class Options:
     )
     checkpoint_seconds: float = setting(60.0, kind.non_negative, "Time between checkpoints.")
     tensorboard: bool = setting(False, kind.switch, "Also write TensorBoard logs for each member.")
+    wandb: bool = setting(False, kind.switch, "Also log each member as a run in Weights & Biases.")
+    mlflow: bool = setting(False, kind.switch, "Also log each member as a run in MLflow.")
     max_memory_gb: float | None = setting(
         None,
         kind.optional(kind.positive),
@@ -78,6 +123,22 @@ class Options:
             is_set = getattr(self, name) != OPTION_FIELDS[name].default_factory()
             if is_set and getattr(self, needed) is None:
                 raise UsageError(f"{name} has no effect without {needed}. Set that too.")
+        for name in () if self.eval_episodes else OPTION_FIELDS:
+            if name.startswith("eval_") and getattr(self, name):
+                raise UsageError(f"{name} has no effect with eval_episodes = 0. Drop one of them.")
+        if is_given_policy(self.init_from) and self.init_member is not None:
+            raise UsageError("init_member has no effect, since init_from is no run. Drop it.")
+
+    @property
+    def ranking(self) -> Ranking:
+        return read_ranking(self.rank_by)
+
+    def for_playing(self) -> "Options":
+        """Without those that concern training, its search and its logs."""
+        kept = [name for name in OPTION_FIELDS if name.startswith("eval_") and name != "eval_every"]
+        return Options(
+            **{name: getattr(self, name) for name in (*kept, "rank_by", "max_memory_gb")}
+        )
 
 
 OPTION_FIELDS: dict[str, Any] = {each.name: each for each in fields(Options)}
@@ -89,4 +150,4 @@ _NEEDS = {
     "init_policies": "init_from",
 }
 # These change no result, so a resumed run may take other values.
-ADJUSTABLE = ("checkpoint_seconds", "tensorboard", "max_memory_gb")
+ADJUSTABLE = ("checkpoint_seconds", "tensorboard", "wandb", "mlflow", "max_memory_gb")

@@ -71,6 +71,11 @@ def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def own_name(name: str) -> str:
+    """The setting that a dotted name sets: `lr`, for `policies.sender.lr` too."""
+    return name.split(".", 2)[-1] if name.startswith("policies.") else name
+
+
 def plain(value: Any) -> Any:
     """JSON has no NaN, infinity or code: those become null, "inf" and a name."""
     if isinstance(value, Mapping):

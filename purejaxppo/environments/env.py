@@ -47,7 +47,7 @@ class TimeStep(_Result):
         step.info = {} if info is None else info
         return step
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+    def _replace(self, **changes: Any) -> Self:
         return type(self)(**{**self._asdict(), "info": dict(self.info), **changes})
 
     __replace__ = _replace

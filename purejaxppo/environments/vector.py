@@ -72,6 +72,11 @@ class VectorEnv:
         limit = getattr(env, "max_steps", None)
         self._max_steps = settings.optional(settings.whole(1))("max_steps", limit)
 
+    @property
+    def metric_names(self) -> list[str]:
+        """Of the metrics that come of `info`."""
+        return info.metric_names(info.scalars(self.info_types, leading=0))
+
     def time_limit(self, params: PyTree) -> Any:
         return self.env.max_steps_for(params) if isinstance(self.env, Adapter) else self._max_steps
 

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Hyper, settings
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.errors import UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.env import Env, PyTree
+from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
 from purejaxppo.ppo.state import TrainState
@@ -64,7 +65,7 @@ class Trainers:
         groups = []
         for key, own in alike.items():
             if key[0] not in self._envs:
-                self._envs[key[0]] = _build_env(own[0].env, own[0].env_options)
+                self._envs[key[0]] = build_env(own[0].env, own[0].env_options)
             if key not in self._trainers:
                 self._trainers[key] = PPO(self._envs[key[0]], own[0].config)
             inputs = [_inputs(self._trainers[key], member) for member in own]
@@ -78,15 +79,25 @@ def check_sweep(groups: Sequence[MemberGroup]) -> None:
         if not any(_has_effect(name, group) for group in groups):
             raise UsageError(
                 f"A sweep over {name} would change nothing: with these settings no policy uses it, "
-                "or each has its own value in policies."
+                "or each has its own value in policies, or schedule or randomize replaces it."
             )
+
+
+def check_extras(groups: Sequence[MemberGroup]) -> None:
+    """Once they have been traced: each number in `extra` must be read in one of the groups."""
+    given = [group.ppo.stepper.extra_names(group.members[0].hyper) for group in groups]
+    unread = [group.ppo.stepper.unread_extras(group.members[0].hyper) for group in groups]
+    read = {name for names, own in zip(given, unread, strict=True) for name in names - own.keys()}
+    for sentence in (text for own in unread for name, text in own.items() if name not in read):
+        raise UsageError(sentence)
 
 
 def _inputs(ppo: PPO, member: Member) -> PyTree:
     for name, value in spaces.named_parts(member.hyper).items():
         if np.ndim(value):
             raise settings.invalid(name, value, "one number, or a sweep for several")
-    env_params = _changed(ppo.envs.default_params, member.env_params)
+    defaults = ppo.envs.default_params
+    env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
     if member.env_params:
         _check_action_space(ppo.env, env_params, member)
     return np.uint32(member.seed), member.hyper, env_params
@@ -96,6 +107,8 @@ def _key(value: object) -> Hashable:
     """Something to look `value` up by. Arrays, and modules that hold lists, go by identity."""
     if isinstance(value, Mapping):
         return frozenset((name, _key(entry)) for name, entry in value.items())
+    if type(value) is tuple:
+        return tuple(map(_key, value))
     try:
         hash(value)
     except TypeError:
@@ -113,35 +126,25 @@ def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
 
 def _has_effect(name: str, group: MemberGroup) -> bool:
     """Whether some policy of the group reads the setting with this dotted name."""
+    config = group.members[0].config
+    drawn = config.randomize if isinstance(config.randomize, Mapping) else {}
+    if isinstance(config.schedule.get(name), tuple) or name in [f"env_params.{x}" for x in drawn]:
+        return False
     if name.startswith("policies.") and name.count(".") > 1:
         _, policy, name = name.split(".", 2)
         return group.ppo.groups[policy].reads(name)
-    config, hyper = group.members[0].config, group.members[0].hyper
+    hyper = group.members[0].hyper
     return any(
         policy_group.reads(name)
         for policy, policy_group in group.ppo.groups.items()
-        if name not in {**config.policies.get(policy, {}), **hyper.policies.get(policy, {})}
+        if name
+        not in {*config.policies.get(policy, {}), *settings.dotted(hyper.policies.get(policy, {}))}
     )
 
 
-def _build_env(env: Any, options: Mapping[str, Any]) -> Env:
+def build_env(env: Any, options: Mapping[str, Any]) -> Env:
     if isinstance(env, str):
         return make(env, **options)
     if options:
         raise UsageError("env_options can't change an environment that is already built.")
     return adapt(env)
-
-
-def _changed(defaults: PyTree, changes: Mapping[str, Any]) -> PyTree:
-    params = spaces.named_parts(defaults)
-    for name, value in changes.items():
-        if name not in params:
-            raise unknown_name("parameter in env_params:", name, params)
-        old, new = np.asarray(params[name]), np.asarray(value)
-        if new.dtype.kind not in "biuf" or new.shape != old.shape or np.isnan(new).any():
-            wanted = f"numbers of shape {old.shape}" if old.shape else "a number"
-            raise settings.invalid(f"env_params.{name}", value, wanted)
-        # A default written as a whole number, such as `gravity = 10`, may still become 9.8.
-        keeps_type = old.dtype.kind == "f" or np.all(new % 1 == 0)
-        params[name] = new.astype(old.dtype) if keeps_type else new
-    return jax.tree.unflatten(jax.tree.structure(defaults), params.values())

@@ -11,7 +11,16 @@ from purejaxppo.config.options import OPTION_FIELDS
 from purejaxppo.experiment.sweeps import Point
 
 ENV_SETTINGS = ("env", "env_options", "env_params")
-_TABLES = ("env_options", "env_params", "policies", "policy_of", "encoder")
+_TABLES = (
+    "env_options",
+    "env_params",
+    "policies",
+    "policy_of",
+    "encoder",
+    "extra",
+    "schedule",
+    "randomize",
+)
 
 
 @dataclass(frozen=True)
@@ -41,17 +50,22 @@ class Member:
 def assign(settings: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
     """`settings` with a value at a dotted name, such as `policies.sender.lr`."""
     head, dot, _ = name.partition(".")
-    if name in OPTION_FIELDS:
+    if head in OPTION_FIELDS:
         raise UsageError(f"{name} belongs to the run as a whole, and can't be swept.")
     if head not in SETTINGS and head not in ENV_SETTINGS:
         known = [*SETTINGS, *ENV_SETTINGS, *OPTION_FIELDS, "seed", "seeds", "sweep"]
         raise unknown_name("setting", head, known)
     if dot and head not in _TABLES and not head.endswith("_options"):
         raise UsageError(f"Unknown setting {name!r}: {head} is one value, not a table.")
+    return merged(settings, name, value)
+
+
+def merged(table: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """`table` with a value at a dotted name. A table there is added to, and not replaced."""
     for key in reversed(name.split(".")):
         value = {key: value}
-    kind.check_depth(head, value)
-    return _merged(settings, value)
+    kind.check_depth(name.partition(".")[0], value)
+    return _merged(table, value)
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from purejaxppo.config.options import OPTION_FIELDS, SEED, Options
 from purejaxppo.config.paths import local_path
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.files import read_file, refuse_missing_objects
-from purejaxppo.experiment.members import Member, assign, expand
+from purejaxppo.experiment.members import Member, assign, expand, merged
 from purejaxppo.experiment.presets import PRESETS
 
 MOST_MEMBERS = 100_000
@@ -47,9 +47,9 @@ class Experiment:
         """A range that leaves a setting's bounds is refused, whether or not a draw would."""
         for name, axis in self.sweep.items():
             assign(self.settings, name, None)
-            if isinstance(axis, sweeps.Range) and sweeps.own_name(name) in SETTINGS:
+            if isinstance(axis, sweeps.Range) and kind.own_name(name) in SETTINGS:
                 for end in axis.low, axis.high:
-                    SETTINGS[sweeps.own_name(name)].metadata["parse"](name, end)
+                    SETTINGS[kind.own_name(name)].metadata["parse"](name, end)
 
     def table(self) -> dict[str, Any]:
         """What a file would hold, with every default spelled out, since defaults may change."""
@@ -64,7 +64,7 @@ class Experiment:
         is_count = self.seeds == list(range(first, first + count))
         seeds = {"seeds": count, "seed": first} if is_count else {"seeds": self.seeds}
         sweep = {name: sweeps.as_written(axis) for name, axis in self.sweep.items()}
-        return table | seeds | asdict(self.options) | {"sweep": sweep}
+        return table | seeds | vars(self.options) | {"sweep": sweep}
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
@@ -80,7 +80,10 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
     seeds = _seeds(
         changes.pop("seeds", stored.pop("seeds", 1)), changes.pop("seed", stored.pop("seed", None))
     )
-    options = {n: part.pop(n) for part in (stored, changes) for n in OPTION_FIELDS if n in part}
+    options: dict[str, Any] = {}
+    for part in stored, changes:
+        for name in [name for name in part if name.partition(".")[0] in OPTION_FIELDS]:
+            options = merged(options, name, part.pop(name))
     old, new = (kind.dotted(kind.table("sweep", x.pop("sweep", {}))) for x in (stored, changes))
     fixed = kind.dotted(changes).keys()
     written = {name: values for name, values in old.items() if name not in fixed} | new
@@ -88,7 +91,8 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
     settings: dict[str, Any] = {}
     for name, value in [*stored.items(), *changes.items()]:
         settings = assign(settings, name, value)
-    refuse_missing_objects(settings | {"sweep": written})
+    # A policy to start from is saved as the first checkpoint, and isn't needed again.
+    refuse_missing_objects(settings | options | {"sweep": written, "init_from": None})
     sweep = sweeps.read_sweep(written)
     for name, axis in sweep.items():
         values = sweeps.as_written(axis) if isinstance(axis, list) else [None]

@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,13 +10,12 @@ from typing import Any, NamedTuple
 
 from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError
+from purejaxppo.config.ranges import read_range
 
 _WHOLE_SETTINGS = (
     "total_steps", "num_envs", "rollout_steps", "epochs", "minibatches", "hidden", "memory_size",
     "window",
 )  # fmt: skip
-_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
-_RANGE = re.compile(rf"\s*((?:(?:log|int)\s*:\s*)*)({_NUMBER})\s*\.\.\s*({_NUMBER})\s*")
 _MOST_REDRAWS = 100
 
 
@@ -31,7 +29,7 @@ Point = dict[str, Choice]  # by dotted name
 
 @dataclass(frozen=True)
 class Range:
-    """Written `0.1..0.3`, `log:1e-4..1e-2` or `int:1..8`. Both ends are included."""
+    """An axis that is drawn from: its `Bounds`, and how they were written."""
 
     text: str
     low: float
@@ -63,13 +61,9 @@ def read_sweep(sweep: Any) -> dict[str, Axis]:
             listed = distinct(f"sweep.{name}", values)
             axes[name] = [*map(Choice, listed, _labels(listed))]
         else:
-            axes[name] = _read_range(name, values)
+            whole = kind.own_name(name) in _WHOLE_SETTINGS
+            axes[name] = Range(values, *read_range(f"sweep.{name}", values, whole))
     return axes
-
-
-def own_name(name: str) -> str:
-    """The setting that a dotted name sets: `lr`, for `policies.sender.lr` too."""
-    return name.rpartition(".")[2] if name.startswith("policies.") else name
 
 
 def as_written(axis: Axis) -> Any:
@@ -108,10 +102,6 @@ def draw(sweep: Mapping[str, Axis], samples: int, seed: int) -> list[Point]:
     )
 
 
-def is_range(text: Any) -> bool:
-    return isinstance(text, str) and bool(_RANGE.fullmatch(text))
-
-
 def is_list(value: Any) -> bool:
     is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not is_scalar
@@ -130,20 +120,6 @@ def distinct(name: str, values: Any) -> list[Any]:
 
 def _pick(axis: Axis, share: float) -> Choice:
     return axis.at(share) if isinstance(axis, Range) else axis[int(share * len(axis))]
-
-
-def _read_range(name: str, text: Any) -> Range:
-    found = _RANGE.fullmatch(text) if isinstance(text, str) else None
-    if not found:
-        wanted = 'a list of values, or a range such as "0.1..0.3" or "log:1e-4..1e-2"'
-        raise kind.invalid(f"sweep.{name}", text, wanted)
-    low, high, log = float(found[2]), float(found[3]), "log" in found[1]
-    whole = "int" in found[1] or own_name(name) in _WHOLE_SETTINGS
-    if not (0 if log else -math.inf) < low < high < math.inf:
-        raise kind.invalid(f"sweep.{name}", text, "the lower end first, and with log, one above 0")
-    if whole and not (low.is_integer() and high.is_integer()):
-        raise kind.invalid(f"sweep.{name}", text, "whole numbers at both ends")
-    return Range(text, low, high, log, whole)
 
 
 def _labels(values: list[Any]) -> list[Any]:

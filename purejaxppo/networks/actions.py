@@ -125,6 +125,20 @@ class ActionSpace:
             values.append(value.reshape(value.shape[:-1] + part.shape))
         return jax.tree.unflatten(self.structure, values)
 
+    def as_vectors(self, action: PyTree) -> jax.Array:
+        """The action that the environment gets, as a network's input."""
+        vectors = []
+        for part, value in zip(self.parts, self.flatten(self.clip(action)), strict=True):
+            if isinstance(part, Box):
+                centre, half = (
+                    jnp.broadcast_to(x, value.shape) for x in centre_and_half_width(part)
+                )
+                vectors.append((value - centre) / half)
+            else:
+                counts = enumerate(spaces.choice_counts(part))
+                vectors += [jax.nn.one_hot(value[..., i], n, dtype=jnp.float32) for i, n in counts]
+        return jnp.concatenate(vectors, axis=-1)
+
     def clip(self, action: PyTree) -> PyTree:
         """The action as the environment gets it."""
         return jax.tree.map(_clip, self.tree, action)

@@ -13,7 +13,7 @@ from purejaxppo.config.errors import UsageError, blaming
 from purejaxppo.config.references import check_options, resolve
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.vector import select
-from purejaxppo.networks.custom import NnxModule, apply_custom
+from purejaxppo.networks.custom import NnxModule, apply_custom, as_linen
 
 
 class CellMemory(nn.Module):
@@ -57,7 +57,7 @@ def cell_memory(source: Any, size: int, options: Mapping[str, Any]) -> CellMemor
     if isinstance(source, type) and issubclass(source, nnx.Module):
         sizes = {"in_features": size, "hidden_features": size}
         check_options(partial(source.__init__, None), {**sizes, **options, "rngs": None}, "memory")
-        make = partial(source, **{**sizes, **options})
+        make: Any = partial(source, **{**sizes, **options})
 
         def build(width: int) -> nn.Module:
             return NnxModule(partial(make, in_features=width), label)
@@ -76,11 +76,16 @@ def cell_memory(source: Any, size: int, options: Mapping[str, Any]) -> CellMemor
         raise UsageError("memory_options need a class, but memory is already built.")
     if not hasattr(source, "initialize_carry"):
         raise UsageError(f"memory must be a Flax RNNCellBase, but {label} has no initialize_carry.")
-    if isinstance(source, nnx.Module):
-        cell: nn.Module = NnxModule(lambda rngs: nnx.clone(source), label)
-        start = lambda: source.initialize_carry((1, size), nnx.Rngs(0))  # noqa: E731
-    else:
-        cell, start = source, lambda: source.initialize_carry(jax.random.key(0), (1, size))
+    cell, is_nnx = as_linen(source, {}, "memory"), isinstance(source, nnx.Module)
+    initialize = source.initialize_carry
+
+    def start() -> PyTree:
+        return (
+            initialize((1, size), nnx.Rngs(0))
+            if is_nnx
+            else initialize(jax.random.key(0), (1, size))
+        )
+
     return _checked(CellMemory(lambda width: cell, start, label))
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from purejaxppo.config import ENCODERS, Config
 from purejaxppo.config.config import DISTRIBUTIONS, MEMORIES
@@ -33,10 +34,18 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """What the network gives for each sample.
+
+    Attributes:
+        distribution: The policy, with `log_prob(action)`, `entropy()` and `mode()`.
+        value: The critic's, in units of scaled reward.
+        features: The actor's last layer before its head, which comes after any memory.
+    """
+
     carry: PyTree  # memory after the last step
     distribution: ActionDistribution
     value: jax.Array
-    features: jax.Array  # the actor's last layer before its head
+    features: jax.Array
 
 
 def sort_inputs(obs: PyTree, joint_obs: PyTree = None) -> Inputs:
@@ -121,6 +130,17 @@ class Model:
         distribution = self.actions.distribution(heads.policy, heads.log_std, inputs.mask)
         return Outputs(carry, distribution, heads.value, heads.features.astype(jnp.float32))
 
+    def flatten_obs(self, obs: PyTree) -> jax.Array:
+        """The actor's normalised parts [..., *shape] as vectors, through no weights."""
+        parts = spaces.named_parts(self.spaces.actor)
+        is_category = [isinstance(part, Discrete | MultiDiscrete) for part in parts.values()]
+        plan = tuple("one_hot" if each else "flatten" for each in is_category)
+        encoder = Encoder(tuple(parts.values()), plan, tuple(map(self.scaling, parts)))
+        pairs = [*zip(parts.values(), jax.tree.leaves(obs), strict=True)]
+        flat: Any = encoder.apply({}, [x.reshape(-1, *part.shape) for part, x in pairs])
+        part, x = pairs[0]
+        return flat.reshape(*x.shape[: x.ndim - len(part.shape)], -1)
+
     def normalised_parts(self) -> Inputs:
         """For each part, whether it is standardised on its way in."""
 
@@ -165,7 +185,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process builds it anew, without the functions that only training calls."""
         usual = Config()
-        trains = ("objective", "optimizer", "postprocess", "policy_of", "policies")
+        trains: tuple[str, ...] = ("objective", "optimizer", "postprocess", "policy_of", "policies")
+        trains += "extensions", "schedule", "randomize"
         config = self.config.replace(**{name: getattr(usual, name) for name in trains})
         return Model, (config, self.obs_space, self.actions.tree, self.joint_space)
 

@@ -44,7 +44,7 @@ class Transformer(nn.Module):
         reach = jnp.minimum(_steps_into_episode(first, cache.reach[:, -1]), self.window)
         # [steps, window + steps]: how far each key, cached or new, lies behind each query.
         distance = steps[:, None] - np.arange(-self.window, len(steps))[None]
-        is_visible = (distance >= 0)[None] & (distance[None] < reach[..., None])
+        is_visible = (reach[..., None] > distance[None]) & (distance >= 0)[None]
 
         x, inputs = nn.Dense(self.size, dtype=self.dtype, name="embedding")(x), []
         for i in range(self.layers):
@@ -135,4 +135,4 @@ def _steps_into_episode(first: jax.Array, before: jax.Array) -> jax.Array:
     steps = np.arange(first.shape[1], dtype=np.float32)
     has_begun = first[:, None] & (steps[None] <= steps[:, None])[None]
     start = jnp.where(has_begun, steps[None, None], -before[:, None, None]).max(-1)
-    return steps[None] - start + 1
+    return 1 - start + steps[None]

@@ -8,6 +8,7 @@ Read `algorithm.py` first. Each step in it has a file of its own:
     update.py        epochs of gradient steps on minibatches (minibatches.py)
     loss.py          the loss of one minibatch, around a policy objective (objectives.py)
     schedules.py     how the learning rate and the KL penalty move
+    extension.py     what a user's additions are given
 
 `learner.py` holds what is fixed about a policy, and `state.py` what changes.
 

@@ -1,11 +1,13 @@
 """One iteration of PPO, from top to bottom."""
 
+import dataclasses
 from functools import partial
 
 import jax
 
 from purejaxppo.config import Hyper
 from purejaxppo.ppo import schedules
+from purejaxppo.ppo.extension import Context
 from purejaxppo.ppo.gae import estimate_advantages
 from purejaxppo.ppo.learner import EachPolicy, Learner
 from purejaxppo.ppo.minibatches import make_samples
@@ -22,11 +24,12 @@ def iteration(
     """Algorithm 1 of Schulman et al. 2017: act with the current policy, then learn from that."""
     rollout_key, *update_keys = jax.random.split(key, 1 + len(state.learners))
     state, decisions, feedback = collect_rollout(each_policy, envs, state, rollout_key)
+    experience = decisions, feedback, envs.metrics(state.episodes)
 
     # For each policy, call `learn` with its `Learner` and its own entry of each argument.
     learn_now = partial(learn, hyper=state.hyper, iteration=state.iteration)
     learner_states, running_returns, metrics = each_policy(
-        learn_now, state.learners, state.discounted_returns, decisions, feedback, update_keys
+        learn_now, state.learners, state.discounted_returns, *experience, update_keys
     )
     return state.replace(
         iteration=state.iteration + 1, learners=learner_states, discounted_returns=running_returns
@@ -39,6 +42,7 @@ def learn(
     running_return: jax.Array,  # what reward scaling carries from one rollout to the next
     decisions: Decision,
     feedback: Feedback,
+    scores: Metrics,  # of the episodes that ended, for extensions
     key: jax.Array,
     hyper: Hyper,
     iteration: jax.Array,
@@ -50,6 +54,13 @@ def learn(
 
     rollout = add_values(learner, state, decisions, feedback)
     rollout = learner.postprocess(rollout, hyper)
+    extension_metrics: Metrics = {}
+    if learner.extensions:
+        context = extension_context(learner, state, key, hyper, iteration, scores)
+        state, rollout, extension_metrics = learner.extensions.on_rollout(state, rollout, context)
+        learner = dataclasses.replace(
+            learner, extension_loss=learner.extensions.loss(state, context)
+        )
     if learner.config.normalize_reward:
         return_stats, running_return, reward = scale_rewards(
             state.return_stats, running_return, rollout, hyper, learner.axis_name
@@ -57,7 +68,7 @@ def learn(
         state, rollout = state.replace(return_stats=return_stats), rollout.replace(reward=reward)
 
     advantages, targets = estimate_advantages(rollout, hyper, learner.config.bootstrap_truncation)
-    samples = make_samples(learner.config, rollout, advantages, targets)
+    samples = make_samples(learner, rollout, advantages, targets)
     update = learner.fused_epochs or run_epochs  # a GPU may have it as one kernel
     state, metrics = update(learner, state, samples, hyper, key)
     state, schedule_metrics = schedules.adapt_to_kl(learner, state, samples, hyper)
@@ -68,4 +79,17 @@ def learn(
     metrics["explained_variance"] = explained_variance(
         value_errors, samples.target, samples.valid, learner.axis_name
     )
-    return state.replace(obs_stats=obs_stats), running_return, metrics | schedule_metrics
+    metrics |= schedule_metrics | extension_metrics
+    return state.replace(obs_stats=obs_stats), running_return, metrics
+
+
+def extension_context(
+    learner: Learner,
+    state: LearnerState,
+    key: jax.Array,
+    hyper: Hyper,
+    iteration: jax.Array,
+    scores: Metrics,
+) -> Context:
+    progress = schedules.progress(learner.config, iteration)
+    return Context(key, hyper, progress, scores, learner.model, state.obs_stats, learner.axis_name)

@@ -13,6 +13,7 @@ from purejaxppo.config import Config, Hyper
 from purejaxppo.config.types import AxisName, Number, PyTree
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks.model import Model, Outputs, sort_inputs
+from purejaxppo.ppo.extension import ExtensionLoss, Extensions
 from purejaxppo.ppo.normalisers import Moments, ObsStats, normalise_obs, start_obs_stats
 from purejaxppo.ppo.objectives import Objective
 from purejaxppo.ppo.state import LearnerState, Metrics
@@ -33,12 +34,18 @@ class Learner:
     make_optimizer: Callable[[Number], optax.GradientTransformation]  # from a learning rate
     postprocess: Callable[["Rollout", Hyper], "Rollout"]  # the user's, or else no change
     is_finite: Callable[[PyTree], jax.Array]  # a gradient step is skipped unless this holds
+    extensions: Extensions | None = None
+    extension_loss: ExtensionLoss | None = None  # theirs, during an iteration
     axis_name: AxisName = ()
     # `run_epochs` as a GPU kernel, around the same `sample_losses` and `apply_gradient`.
     fused_epochs: Callable[..., tuple[LearnerState, Metrics]] | None = None
 
     def init(self, key: jax.Array) -> LearnerState:
         params = member_by_member(self.model.init)(key)
+        extension_states: dict[str, PyTree] = {}
+        if self.extensions:
+            trained, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
+            params = {**params, "extensions": trained} if trained else params
         by_type = self.config.scaling == "by_type"
         return LearnerState(
             params=params,
@@ -47,6 +54,7 @@ class Learner:
             return_stats=Moments.start(by_type=by_type),
             lr_multiplier=jnp.ones((), jnp.float32),
             kl_multiplier=jnp.ones((), jnp.float32),
+            extensions=extension_states,
         )
 
     def unused_settings(self) -> set[str]:

@@ -1,9 +1,8 @@
 """The loss that each gradient step minimises.
 
 To change the policy's part, give `Config(objective=...)` a function like those in objectives.py.
-The value loss and the entropy bonus are in `sample_losses`. Every update traces that function,
-a GPU's fused one too, so an edit there holds everywhere. A new term goes into its `total`, a new
-metric into `LossMetrics`, and more of the rollout reaches it through `Samples`.
+To add a term, write an extension with a `loss`. The value loss and the entropy bonus are in
+`sample_losses`. Every update traces that function, a GPU's fused one too.
 """
 
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import MinibatchInfo, Samples
 from purejaxppo.ppo.normalisers import ObsStats, normalise_obs
 from purejaxppo.ppo.objectives import Terms
+from purejaxppo.ppo.state import Metrics
 
 
 class LossMetrics(NamedTuple):
@@ -37,8 +37,8 @@ def loss(
     samples: Samples,
     minibatch: MinibatchInfo,
     hyper: Hyper,
-) -> tuple[jax.Array, LossMetrics]:
-    """The mean of `sample_losses` and of its metrics, over one minibatch's valid `samples`."""
+) -> tuple[jax.Array, tuple[LossMetrics, Metrics]]:
+    """The mean loss over one minibatch's valid `samples`, our metrics, and the extensions'."""
     inputs = normalise_obs(obs_stats, samples.inputs)
     outputs = learner.model.apply(params, samples.carry, inputs, samples.first)
     losses, metrics = sample_losses(
@@ -46,7 +46,18 @@ def loss(
     )
     # Invalid samples hold finite numbers too, so a weight of 0 removes them.
     weight = samples.valid / jnp.maximum(minibatch.num_valid, 1)
-    return (weight * losses).sum(), LossMetrics(*weighted_sums(metrics, weight))
+    extension_metrics: Metrics = {}
+    if learner.extension_loss and samples.for_extensions:
+        given = samples.for_extensions._replace(valid=samples.valid)
+        more, measured = learner.extension_loss(params, outputs, given, minibatch.windows)
+        losses, extension_metrics = (
+            losses + more,
+            {n: (weight * x).sum() for n, x in measured.items()},
+        )
+    return (weight * losses).sum(), (
+        LossMetrics(*weighted_sums(metrics, weight)),
+        extension_metrics,
+    )
 
 
 def sample_losses(

@@ -15,6 +15,7 @@ from purejaxppo.kernels.packing import take_rows
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.networks.actions import ActionDistribution
 from purejaxppo.networks.model import Inputs, sort_inputs
+from purejaxppo.ppo.extension import Minibatch
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.rollout import Rollout
 from purejaxppo.ppo.statistics import moments
@@ -33,6 +34,7 @@ class Samples(NamedTuple):
     old_value: jax.Array
     advantage: jax.Array
     target: jax.Array
+    for_extensions: Minibatch | None = None
 
 
 class MinibatchInfo(NamedTuple):
@@ -45,9 +47,11 @@ class MinibatchInfo(NamedTuple):
 
 
 def make_samples(
-    config: Config, rollout: Rollout, advantages: jax.Array, targets: jax.Array
+    learner: Learner, rollout: Rollout, advantages: jax.Array, targets: jax.Array
 ) -> Samples:
-    length = window_length(config)
+    length = window_length(learner.config)
+    fields = vars(rollout) | {"advantage": advantages, "target": targets}
+    whole = Minibatch(*(fields[name] for name in Minibatch._fields))
 
     def cut(tree: PyTree, padding: str = "edge") -> PyTree:
         return jax.tree.map(lambda x: _to_windows(x, length, padding), tree)
@@ -63,6 +67,7 @@ def make_samples(
         old_value=cut(rollout.value),
         advantage=cut(advantages),
         target=cut(targets),
+        for_extensions=cut(whole) if learner.extension_loss else None,
     )
 
 

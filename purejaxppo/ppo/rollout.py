@@ -11,7 +11,7 @@ from purejaxppo.kernels.batching import map_rows, map_rows_where
 from purejaxppo.kernels.scan import lean_scan
 from purejaxppo.networks.actions import ActionDistribution
 from purejaxppo.ppo.learner import EachPolicy, Learner, Observation, forward
-from purejaxppo.ppo.state import LearnerState, TrainState
+from purejaxppo.ppo.state import LearnerState, Metrics, TrainState
 
 
 class Decision(NamedTuple):
@@ -51,9 +51,12 @@ class TrainingEnvs(Protocol):
         self, env_state: Any, decisions: dict[str, Decision], randomness: Any
     ) -> tuple[Any, dict[str, Feedback]]: ...
 
+    def metrics(self, env_state: Any) -> dict[str, Metrics]:
+        """The scores of the episodes that have ended in this rollout."""
+
 
 class Rollout(struct.PyTreeNode):
-    """One policy's experience in an iteration, as `postprocess` gets it.
+    """One policy's experience in an iteration, as extensions and `postprocess` get it.
 
     Every leaf is [steps, rows, ...], with a row for each of the policy's agents in each
     environment. `rollout.replace(reward=...)` gives a changed copy.
@@ -71,6 +74,7 @@ class Rollout(struct.PyTreeNode):
         value: The critic's value of `obs`, in units of scaled reward.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
+        extra: Arrays that extensions add, by name, to find them again in `minibatch.extra`.
     """
 
     obs: PyTree
@@ -88,6 +92,7 @@ class Rollout(struct.PyTreeNode):
     carry: PyTree
     joint_obs: PyTree
     info: dict[str, jax.Array] = struct.field(default_factory=dict)
+    extra: dict[str, PyTree] = struct.field(default_factory=dict)
 
 
 @jax.named_scope("rollout")

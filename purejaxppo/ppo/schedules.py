@@ -3,12 +3,12 @@
 Adaptation keeps a multiplier on the value in `Hyper`, so that changing `Hyper` always has effect.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Hyper
+from purejaxppo.config import Config, Hyper
 from purejaxppo.config.types import Number
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import Samples
@@ -33,11 +33,18 @@ KL_COEF_RULES = {
 LR_RULE = Rule(band=2.0, if_high=1 / 1.5, if_low=1.5, reach=100.0)
 
 
+def progress(config: Config, iteration: jax.Array) -> jax.Array:
+    """0 in the first iteration, and 1 from the last."""
+    return jnp.minimum(iteration / max(config.iterations - 1, 1), 1.0).astype(jnp.float32)
+
+
 def current_hyper(
     learner: Learner, state: LearnerState, hyper: Hyper, iteration: jax.Array
 ) -> Hyper:
     """The numbers that this policy uses in this iteration."""
-    hyper = hyper.replace(**hyper.policies.get(learner.name, {}), policies={})
+    own: dict[str, Any] = dict(hyper.policies.get(learner.name, {}))
+    own["extra"] = hyper.extra | own.get("extra", {})
+    hyper = hyper.replace(**own, policies={})
     lr = hyper.lr
     if learner.config.anneal_lr:  # linearly, to 0 just after the last iteration
         lr *= jnp.maximum(1 - iteration / learner.config.iterations, 0.0).astype(jnp.float32)

@@ -23,6 +23,7 @@ class LearnerState(struct.PyTreeNode):
     return_stats: Moments  # of the discounted return, for scaling rewards
     lr_multiplier: jax.Array  # on `hyper.lr`, moved by `kl_lr`
     kl_multiplier: jax.Array  # on `hyper.kl_coef`, moved by `kl_rule`
+    extensions: dict[str, PyTree]  # each one's state, but for its parameters, which are in `params`
 
 
 class TrainState(struct.PyTreeNode):
@@ -33,7 +34,7 @@ class TrainState(struct.PyTreeNode):
 
     Attributes:
         iteration: How many iterations have been trained.
-        hyper: The traced numbers, before any annealing or adaptation.
+        hyper: The traced numbers, before any schedule, annealing or adaptation.
     """
 
     key: jax.Array  # never changes: each iteration's keys derive from it and `iteration`
@@ -45,6 +46,7 @@ class TrainState(struct.PyTreeNode):
     # By policy, with a row for each of its agents in each environment:
     carries: dict[str, PyTree]  # recurrent memory
     discounted_returns: dict[str, jax.Array]  # so far in each episode, for scaling rewards
+    extension_rows: dict[str, PyTree]  # what extensions keep for each row
 
     # The fields whose leaves have a leading axis of environments, or of their agents.
-    BY_ENV: ClassVar = ("episodes", "carries", "discounted_returns")
+    BY_ENV: ClassVar = ("episodes", "carries", "discounted_returns", "extension_rows")

@@ -4,7 +4,7 @@ The parameters are one vector meanwhile, so that clipping and Adam are a few ope
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from purejaxppo.ppo.statistics import ratio_or_nan
 
 _KL_STOP_MARGIN = 1.5  # as in OpenAI's Spinning Up
 
-Gradient = Callable[[jax.Array, MinibatchInfo], tuple[jax.Array, LossMetrics]]
+Gradient = Callable[[jax.Array, MinibatchInfo], tuple[jax.Array, tuple[LossMetrics, Metrics]]]
 
 
 class UpdateState(NamedTuple):
@@ -44,7 +44,7 @@ def loss_gradient(
     _, unravel = ravel_pytree(state.params)
     take = row_reader(samples)
 
-    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, LossMetrics]:
+    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, Any]:
         grads, metrics = grad_with_aux(loss)(
             unravel(params), learner, state.obs_stats, take(minibatch.windows), minibatch, hyper
         )
@@ -64,17 +64,20 @@ def run_epochs(
 ) -> tuple[LearnerState, Metrics]:
     gradient = make_gradient(learner, state, samples, hyper)
 
-    def minibatch_step(carry: UpdateState, minibatch: MinibatchInfo) -> tuple[UpdateState, None]:
-        grads, metrics = jax.lax.psum(gradient(carry.params, minibatch), learner.axis_name)
-        grad_norm = norm(grads)
-        return apply_gradient(learner, hyper, carry, grads, grad_norm, metrics, minibatch), None
+    def minibatch_step(carry: UpdateState, minibatch: MinibatchInfo) -> tuple[UpdateState, Metrics]:
+        grads, (metrics, extension_metrics) = jax.lax.psum(
+            gradient(carry.params, minibatch), learner.axis_name
+        )
+        carry = apply_gradient(learner, hyper, carry, grads, norm(grads), metrics, minibatch)
+        return carry, extension_metrics
 
-    def epoch(carry: UpdateState, key: jax.Array) -> tuple[UpdateState, None]:
+    def epoch(carry: UpdateState, key: jax.Array) -> tuple[UpdateState, Metrics]:
         return jax.lax.scan(minibatch_step, carry, shuffle_into_minibatches(learner, samples, key))
 
     epoch_keys = consecutive_keys(key, learner.config.epochs)
-    carry, _ = jax.lax.scan(epoch, start_update(state), epoch_keys)
-    return finish_update(state, carry)
+    carry, extension_metrics = jax.lax.scan(epoch, start_update(state), epoch_keys)
+    state, metrics = finish_update(state, carry)
+    return state, metrics | jax.tree.map(jnp.mean, extension_metrics)
 
 
 def apply_gradient(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.paths import local_path
+from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
 
@@ -71,13 +72,21 @@ class RunDirectory:
         stored = self.summary["members"][member].items()
         return {"steps": 0, "eval_return": None} | {k: v for k, v in stored if k not in self.labels}
 
+    @property
+    def ranking(self) -> Ranking:
+        return read_ranking(settings.optional(rank_by)("rank_by", self.option("rank_by")))
+
+    def option(self, name: str, default: Any = None) -> Any:
+        return self.manifest.get("experiment", {}).get(name, default)
+
     def best_member(self) -> int | None:
-        """The highest `eval_return` among members that didn't diverge."""
+        """The best by `rank_by`, or else by `eval_return`, among members that didn't diverge."""
+        column, sign = self.ranking.eval_metric, self.ranking.sign
         outcomes = {member: self.outcome(member) for member in range(self.size)}
         scores = {
-            member: each["eval_return"]
+            member: sign * each[column]
             for member, each in outcomes.items()
-            if not each["diverged"] and isinstance(each["eval_return"], int | float)
+            if not each["diverged"] and isinstance(each.get(column), int | float)
         }
         return max(scores, key=lambda member: scores[member], default=None)
 
@@ -85,7 +94,7 @@ class RunDirectory:
         import pandas as pd
 
         table = pd.DataFrame(outcomes or [self.outcome(member) for member in range(self.size)])
-        returns = [name for name in table if name.endswith("eval_return")]
+        returns = [name for name in table if name.endswith("eval_return") or "eval_info/" in name]
         return pd.DataFrame(self.labels).join(table.astype(dict.fromkeys(returns, float)))
 
     def metrics_table(self) -> "pd.DataFrame":

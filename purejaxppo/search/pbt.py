@@ -14,13 +14,14 @@ from numpy.typing import DTypeLike
 
 from purejaxppo.config import HYPER_FIELDS, Hyper
 from purejaxppo.config.errors import UsageError
+from purejaxppo.config.settings import own_name
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.plan import Experiment
-from purejaxppo.experiment.sweeps import own_name
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.training import hosts, transfer
 from purejaxppo.training.batch import MemberBatch
+from purejaxppo.training.evaluation import check_ranking
 from purejaxppo.training.programs import Programs
 
 # What matters about these is their distance from 1, which sets a horizon.
@@ -35,8 +36,9 @@ def scheduler_for(experiment: Experiment) -> "PBT | None":
 class PBT:
     """A `Scheduler`. It scores the mean return, summed over agents, since the last round.
 
-    Where no episode ended, the last score stands. By member and policy, the host statistics hold
-    `pbt_totals`, the sum of returns and the count of episodes, and `pbt_means`.
+    With `rank_by`, that metric stands in for the return. Where no episode ended, the last score
+    stands. By member and policy, the host statistics hold `pbt_totals`, the sum of returns and the
+    count of episodes, and `pbt_means`.
     """
 
     setting = "pbt_every"
@@ -48,6 +50,7 @@ class PBT:
         self.column_types: Mapping[str, DTypeLike] = {"pbt_parent": np.int32, **explored}
 
     def trace(self, programs: Programs) -> dict[str, jax.stages.Traced]:
+        check_ranking(self._options, programs.ppo.envs)
         play_round = partial(
             evolve,
             explored=self._explored,
@@ -72,8 +75,9 @@ class PBT:
         prefixes = [f"{name}/" if ppo.envs.is_multi_agent else "" for name in ppo.groups]
         episodes, means = (
             np.stack([metrics[prefix + name] for prefix in prefixes], axis=-1)
-            for name in ("episodes", "episode_return")
+            for name in ("episodes", self._options.ranking.metric)
         )
+        means = self._options.ranking.sign * means
         totals = np.stack([np.where(episodes > 0, means * episodes, 0.0), episodes], axis=-1)
         count = totals.shape[1]
         for iteration in range(count):  # in order, so that chunking can't change the rounding
@@ -95,7 +99,7 @@ def _check(experiment: Experiment) -> None:
     if len(experiment.members) < 2:
         raise UsageError("pbt_every needs at least 2 members. Add seeds, samples or a sweep.")
     for name in experiment.sweep:
-        if own_name(name) not in HYPER_FIELDS:
+        if own_name(name).partition(".")[0] not in HYPER_FIELDS:
             raise UsageError(
                 f"{name} can't be swept with pbt_every: members that copy each other may "
                 f"differ only in {', '.join(HYPER_FIELDS)}."

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from purejaxppo.config.errors import UsageError
-from purejaxppo.config.options import Options
 from purejaxppo.experiment import sweeps
-from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
+from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
 from purejaxppo.experiment.members import Member, expand
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs.checkpoints import Arrays
@@ -45,7 +44,7 @@ class Rounds:
         self, experiment: Experiment, trials_at_once: int, prng_impl: str | None = None
     ) -> None:
         self._experiment, self._trials_at_once = experiment, trials_at_once
-        self._options = Options(max_memory_gb=experiment.options.max_memory_gb)
+        self._options = experiment.options.for_playing()
         self._trainers = Trainers(prng_impl)
         self._programs: dict[Hashable, Programs] = {}
 
@@ -64,9 +63,14 @@ class Rounds:
         check_sweep(groups)
         for group in groups:
             try:
-                return Programs(group, self._options, size=1).refuse_the_impossible()
+                Programs(group, self._options, size=1).refuse_the_impossible()
             except UsageError as error:
                 errors.insert(0, error)
+                continue
+            # Only this group is traced, so it must speak for the code of all.
+            if not self._experiment.sweep.keys() & {"extensions", "objective", "postprocess"}:
+                check_extras([group])
+            return
         raise errors[0]
 
     def new_trial(self, number: int, point: sweeps.Point) -> RunningTrial:
@@ -77,7 +81,10 @@ class Rounds:
         return RunningTrial([dataclasses.replace(m, index=first + m.index) for m in members])
 
     def play(self, trials: Sequence[RunningTrial]) -> list[float]:
-        """Train each one round further. A score is the mean over seeds: NaN if any diverged."""
+        """Train each one round further. A score is the mean over seeds: NaN if any diverged.
+
+        Higher is better, so it is negated where `rank_by` wants the lowest.
+        """
         states = {
             member.index: {name: x[row, None] for name, x in each.arrays.items()}
             for each in trials
@@ -143,5 +150,6 @@ def _train_round(
     left = iterations // min(_ROUNDS, iterations)
     while left:
         left -= next(iter(batch.train_chunk(left).values())).shape[1]
-    returns = batch.evaluate()["eval_return"]
-    return np.where(batch.host_stats["diverged"], np.nan, returns), batch.arrays()
+    ranking = batch.programs.options.ranking
+    scores = ranking.sign * batch.evaluate()[ranking.eval_metric]
+    return np.where(batch.host_stats["diverged"], np.nan, scores), batch.arrays()

@@ -46,6 +46,7 @@ class Study:
     ) -> None:
         plan = manifest["search"]
         self._folder, self._experiment, self._plan, self._say = folder, experiment, plan, say
+        self._sign = experiment.options.ranking.sign  # the journal's scores are to be maximised
         self._sweep = {name: _named_stably(axis) for name, axis in experiment.sweep.items()}
         saved = (Checkpoints(each).load(self._seed_rows()) for each in folder.glob("checkpoints/*"))
         self.prng_impl = restore.prng_impl(manifest, saved)
@@ -124,7 +125,7 @@ class Study:
             {
                 "trial": trial.number,
                 "outcome": trial.user_attrs["outcome"],
-                "scores": [*trial.intermediate_values.values()],
+                "scores": [self._sign * score for score in trial.intermediate_values.values()],
                 "settings": {name: choice.label for name, choice in self.point(trial).items()},
             }
             for trial in sorted(self._study.trials, key=rank, reverse=True)
@@ -194,11 +195,12 @@ class Study:
             # Pruned and not failed, it teaches the sampler to keep away.
             self._end(trial, "diverged", f"in round {done}", state=TrialState.PRUNED)
             return False
+        shown = f"{self._sign * score:.5g}"
         if done == rounds:
-            self._end(trial, "finished", f"at {score:.5g}", values=score)
+            self._end(trial, "finished", f"at {shown}", values=score)
             return False
         if self._plan["prune"] and done in _HALVING_ROUNDS and score < self._median(done):
-            self._end(trial, "stopped", f"at {score:.5g} in round {done}", state=TrialState.PRUNED)
+            self._end(trial, "stopped", f"at {shown} in round {done}", state=TrialState.PRUNED)
             return False
         return True
 

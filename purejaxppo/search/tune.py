@@ -51,6 +51,8 @@ def start(
     for name in ("pbt_every", "init_from"):
         if getattr(experiment.options, name):
             raise UsageError(f"tune can't be combined with {name}. Drop it.")
+    if not experiment.options.eval_episodes:
+        raise UsageError("tune ranks trials by evaluation, so eval_episodes can't be 0.")
     if not experiment.sweep:
         raise UsageError("There is nothing to tune. Add a sweep, as in --sweep lr=log:1e-4..1e-2.")
 
@@ -64,7 +66,13 @@ def start(
 
 def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> dict[str, Any]:
     changes = dict(changes)
-    for name in changes.keys() & {"total_steps", "tensorboard", "checkpoint_seconds"}:
+    for name in changes.keys() & {
+        "total_steps",
+        "tensorboard",
+        "wandb",
+        "mlflow",
+        "checkpoint_seconds",
+    }:
         raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
     with files.locked(folder):
         manifest = files.read_manifest(folder / MANIFEST)
@@ -122,9 +130,14 @@ def _check(folder: Path, winner: Experiment, prng_impl: str) -> dict[str, Any]:
         run.train(scheduler=None)
     directory = RunDirectory(folder)
     outcomes = [directory.outcome(member) for member in range(directory.size)]
-    finite = [each["eval_return"] for each in outcomes if not each["diverged"]]
+    sound = [each for each in outcomes if not each["diverged"]]
+
+    def mean(column: str) -> float | None:
+        finite = [each[column] for each in sound if each[column] is not None]
+        return statistics.fmean(finite) if finite else None
+
     return {
-        "eval_return": statistics.fmean(finite) if finite else None,
+        **{name: mean(name) for name in ("eval_return", directory.ranking.eval_metric)},
         "eval_returns": [each["eval_return"] for each in outcomes],
-        "diverged": len(outcomes) - len(finite),
+        "diverged": len(outcomes) - len(sound),
     }

@@ -36,6 +36,8 @@ def check_group(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Con
         )
     if config.reset_pool and envs.on_host:
         raise UsageError("reset_pool copies states, so it needs a JAX environment. Leave it out.")
+    if config.randomize and envs.on_host:
+        raise UsageError("randomize draws env_params, so it needs a JAX environment. Leave it out.")
     if config.memory is None and config.window not in (None, 1):
         raise UsageError(f"window = {config.window} has no effect without memory: set memory.")
     _check_minibatches(config, config.num_envs * len(agents))
@@ -78,29 +80,50 @@ def checked_postprocess(
         return lambda rollout, hyper: rollout
     wants_hyper = "hyper" in inspect.signature(postprocess).parameters
 
-    def as_given(obs: PyTree) -> PyTree:
-        return jax.tree.map(lambda part, x: x.astype(spaces.dtype_of(part)), model.obs_space, obs)
-
     def checked(stored: Rollout, hyper: Hyper) -> Rollout:
-        rollout = stored.replace(obs=as_given(stored.obs), next_obs=as_given(stored.next_obs))
+        rollout = as_given(model, stored)
         changed = postprocess(rollout, **({"hyper": hyper} if wants_hyper else {}))
-        if not same_structure(changed, rollout):
-            raise UsageError(
-                "postprocess must return the rollout, as in rollout.replace(reward=...)."
-            )
-        changed = jax.tree.map_with_path(_changed_leaf, stored, rollout, changed)
-        return changed.replace(reward=jnp.where(changed.valid, changed.reward, 0.0))
+        return changed_rollout("postprocess", stored, rollout, changed)
 
     return checked
 
 
-def _changed_leaf(path: Any, stored: jax.Array, shown: jax.Array, new: Any) -> jax.Array:
-    if jnp.shape(new) != shown.shape:
+def as_given(model: Model, samples: Any) -> Any:
+    """A rollout or minibatch with its observations in their own dtypes, and not narrowed."""
+
+    def widened(obs: PyTree) -> PyTree:
+        return jax.tree.map(lambda part, x: x.astype(spaces.dtype_of(part)), model.obs_space, obs)
+
+    replace = samples.replace if isinstance(samples, Rollout) else samples._replace
+    return replace(obs=widened(samples.obs), next_obs=widened(samples.next_obs))
+
+
+def changed_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -> Rollout:
+    """What a user's function made of the rollout that it was `shown`."""
+
+    def leaf(path: Any, stored: jax.Array, shown: jax.Array, new: Any) -> jax.Array:
+        if jnp.shape(new) != shown.shape:
+            raise UsageError(
+                f"{owner} changed the shape of rollout{jax.tree_util.keystr(path)} "
+                f"from {shown.shape} to {jnp.shape(new)}."
+            )
+        return stored if new is shown else jnp.asarray(new, shown.dtype)
+
+    is_rollout = isinstance(changed, Rollout) and isinstance(changed.extra, dict)
+    if not (is_rollout and same_structure(changed.replace(extra={}), shown.replace(extra={}))):
         raise UsageError(
-            f"postprocess changed the shape of rollout{jax.tree_util.keystr(path)} "
-            f"from {shown.shape} to {jnp.shape(new)}."
+            f"{owner} must return the rollout, as in rollout.replace(reward=...). "
+            "Arrays of your own go into the dict rollout.extra."
         )
-    return stored if new is shown else jnp.asarray(new, shown.dtype)
+    for name, x in spaces.named_parts(changed.extra).items():
+        if jnp.shape(x)[:2] != shown.valid.shape:
+            raise UsageError(
+                f"{owner} gave rollout.extra[{name!r}] the shape {jnp.shape(x)}, but it must "
+                f"begin with the steps and rows, {shown.valid.shape}."
+            )
+    own = jax.tree.map_with_path(leaf, *(x.replace(extra={}) for x in (stored, shown, changed)))
+    extra = stored.extra | jax.tree.map(jnp.asarray, changed.extra)
+    return own.replace(reward=jnp.where(own.valid, own.reward, 0.0), extra=extra)
 
 
 def check_hyper(hyper: Hyper, policies: list[str]) -> None:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import episodes
-from purejaxppo.environments.episodes import Episodes
+from purejaxppo.environments.episodes import Episodes, Outcome
+from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.kernels.batching import in_any_member
 from purejaxppo.ppo.learner import forward
@@ -21,12 +22,19 @@ from purejaxppo.trainer.policy_groups import PolicyGroup
 LONGEST_EPISODE = 100_000
 
 
+class Scores(NamedTuple):
+    """Arrays [episodes]."""
+
+    returns: dict[str, jax.Array]  # raw, by agent
+    info: dict[str, jax.Array]  # `info/NAME` and `info/NAME/sum`, as means over the agents
+
+
 class _Progress(NamedTuple):
     step: jax.Array | int
     under_way: Episodes
     carries: dict[str, PyTree]
     playing: jax.Array  # still in its first episode
-    returns: dict[str, jax.Array]
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,8 @@ class Player:
         carries: dict[str, PyTree],
         key: jax.Array,
         params: PyTree,
-    ) -> tuple[Episodes, dict[str, PyTree], jax.Array]:
-        """Act and step, without restarting. Also returns where the step was broken."""
+    ) -> tuple[Episodes, dict[str, PyTree], dict[str, Outcome]]:
+        """Act and step, without restarting. Also returns each agent's outcome."""
         keys, carries = jax.random.split(key, 2 + len(self.groups)), dict(carries)
         actions: dict[str, PyTree] = {}
         for (name, group), own_key in zip(self.groups.items(), keys[2:], strict=True):
@@ -68,40 +76,50 @@ class Player:
         stepped, outcomes = episodes.step(
             self.envs, under_way, actions, keys[0], params, guards.step_guard()
         )
-        return stepped, carries, outcomes[self.envs.agents[0]].broken
+        return stepped, carries, outcomes
 
-    def returns(
-        self, learners: dict[str, LearnerState], params: PyTree, key: jax.Array, count: int
-    ) -> dict[str, jax.Array]:
-        """Each agent's raw return [count] from one episode in each of `count` new environments.
+    def scores(
+        self,
+        learners: dict[str, LearnerState],
+        params: PyTree,
+        key: jax.Array,
+        count: int,
+        max_steps: int | None = None,
+    ) -> Scores:
+        """From one episode in each of `count` new environments, or its first `max_steps`.
 
         Taking each environment's first episode, not the first to end, favours no length.
         An episode with a broken step returns NaN.
         """
         reset_key, play_key = jax.random.split(key)
         limit = self.envs.time_limit(params)
+        if max_steps or limit is None:  # an episode still ends at the environment's own limit
+            limit = max_steps or LONGEST_EPISODE
         first, carries = self.begin(reset_key, params, count)
 
         def is_unfinished(loop: _Progress) -> jax.Array:
-            in_time = loop.step < (LONGEST_EPISODE if limit is None else limit)
-            return in_any_member((loop.playing & in_time).any())
+            return in_any_member((loop.playing & (loop.step < limit)).any())
 
         def play_step(loop: _Progress) -> _Progress:
             key = jax.random.fold_in(play_key, loop.step)
-            stepped, carries, broken = self.step(
+            stepped, carries, outcomes = self.step(
                 learners, loop.under_way, loop.carries, key, params
             )
-            returns = jax.tree.map(
-                lambda new, old: jnp.where(loop.playing, guards.mark(new, broken), old),
-                stepped.returns,
-                loop.returns,
+            agents = self.envs.agents
+            scores = jax.tree.map(
+                lambda new, old: jnp.where(
+                    loop.playing, guards.mark(new, outcomes[agents[0]].broken), old
+                ),
+                Scores(stepped.returns, episodes.info_metrics(stepped, outcomes, agents)),
+                loop.scores,
             )
             # No later episode counts, so each replays its first start, which costs no reset.
             restarted = episodes.restart(self.envs, stepped, lambda: (first.env_state, first.obs))
             playing = loop.playing & ~episodes.has_ended(stepped)
-            return _Progress(loop.step + 1, restarted, carries, playing, returns)
+            return _Progress(loop.step + 1, restarted, carries, playing, scores)
 
-        start = _Progress(0, first, carries, jnp.ones(count, bool), first.returns)
+        info = dict.fromkeys(metric_names(first.info_sums), jnp.zeros(count, jnp.float32))
+        start = _Progress(0, first, carries, jnp.ones(count, bool), Scores(first.returns, info))
         end = jax.lax.while_loop(is_unfinished, play_step, start)
         self.envs.release(end.under_way.env_state)
-        return end.returns
+        return end.scores

@@ -38,12 +38,12 @@ def kernel_a_minibatch(
     """The gradient is one kernel. XLA sums it over devices, clips it and runs the optimiser."""
     network, data = _network(learner), _data(learner.model, state, samples)
 
-    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, LossMetrics]:
+    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, Any]:
         scalars = hyper, _statistics(minibatch)
         grads, metrics = minibatch_gradient(
             network, params, data, minibatch.windows, scalars, members
         )
-        return grads, LossMetrics(*metrics)
+        return grads, (LossMetrics(*metrics), {})
 
     return update.run_epochs(learner, state, samples, hyper, key, lambda *_: gradient)
 

@@ -42,16 +42,26 @@ def guard_postprocess(learner: Learner, dropped: dict[str, jax.Array]) -> Learne
 
     def guarded(before: Rollout, hyper: Hyper) -> Rollout:
         after = learner.postprocess(before, hyper)
-        valid = after.valid & (jnp.abs(after.reward) < _LARGEST_REWARD)
-        for old, new in zip(*map(jax.tree.leaves, (before, after)), strict=True):
-            if new is not old and _is_float(new):
-                valid &= jnp.isfinite(new).reshape(*valid.shape, -1).all(-1)
-        spoilt = (after.valid & ~valid).sum(dtype=jnp.int32)
-        dropped[learner.name] = jax.lax.psum(spoilt, learner.axis_name)
-        return made_finite(after.replace(valid=valid, reward=jnp.where(valid, after.reward, 0.0)))
+        after, dropped[learner.name] = drop_spoilt(before, after, learner.axis_name)
+        return after
 
-    is_needed = learner.config.postprocess is not None and not is_debugging()
-    return dataclasses.replace(learner, postprocess=guarded) if is_needed else learner
+    return (
+        dataclasses.replace(learner, postprocess=guarded) if learner.config.postprocess else learner
+    )
+
+
+def drop_spoilt(before: Rollout, after: Rollout, axis_name: AxisName) -> tuple[Rollout, jax.Array]:
+    """Samples that a user's function has spoilt become invalid. Also returns their number."""
+    if is_debugging():
+        return after, jnp.zeros((), jnp.int32)
+    unchanged = set(map(id, jax.tree.leaves(before)))
+    valid = after.valid & (jnp.abs(after.reward) < _LARGEST_REWARD)
+    for new in jax.tree.leaves(after):
+        if id(new) not in unchanged and _is_float(new):
+            valid &= jnp.isfinite(new).reshape(*valid.shape, -1).all(-1)
+    spoilt = jax.lax.psum((after.valid & ~valid).sum(dtype=jnp.int32), axis_name)
+    after = after.replace(valid=valid, reward=jnp.where(valid, after.reward, 0.0))
+    return jax.tree.map(lambda x: x if id(x) in unchanged else made_finite(x), after), spoilt
 
 
 def is_finite(scalars: PyTree) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.resources import files
@@ -17,7 +17,6 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.kernels import target
 from purejaxppo.kernels.batching import by_member_count
-from purejaxppo.networks.model import Model
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import Samples
 from purejaxppo.ppo.state import LearnerState
@@ -40,7 +39,7 @@ _CHECK_TOLERANCE = 0.05  # of the update's own length: both sides round their pr
 class KernelChoice:
     def __init__(self, learner: Learner, rows: int) -> None:
         self._learner, self._rows, self._is_checked = learner, rows, False
-        self._obstacle = None if learner.config.kernels == "plain" else _obstacle(learner.model)
+        self._obstacle = None if learner.config.kernels == "plain" else _obstacle(learner)
         self._insists = learner.config.kernels == "fused" and not learner.config.frozen
         if self._insists and self._obstacle:
             raise _refusal(f"doesn't cover {self._obstacle}")
@@ -50,7 +49,7 @@ class KernelChoice:
         is_open = self._learner.config.kernels == "auto" and not self._obstacle
         return self._insists or (is_open and bool(self._measured_members()))
 
-    def check(self) -> None:
+    def check(self, extra: Collection[str] = ()) -> None:
         """Before a fused update is traced, hold it to the plain one on the card itself."""
         platform, card, _ = target.current()
         if self._insists and (
@@ -61,7 +60,7 @@ class KernelChoice:
             return
         # A thread of its own is outside every trace that may enclose this call.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(_compare_with_plain, self._learner, card).result()
+            thread.submit(_compare_with_plain, self._learner, card, extra).result()
         self._is_checked = True
 
     def learner(self, axis_name: tuple[str, ...]) -> Learner:
@@ -128,10 +127,11 @@ def _fused_update(learner: Learner, members: int) -> tuple[str, Callable[..., An
     return "the fused update, one kernel a minibatch", each
 
 
-def _obstacle(model: Model) -> str | None:
-    config, actions = model.config, model.actions
+def _obstacle(learner: Learner) -> str | None:
+    model, config, actions = learner.model, learner.config, learner.model.actions
     obstacles = {
         "memory": config.memory,
+        "extensions": learner.extensions,
         "another distribution than the usual": not actions.is_plain,
         "a network of your own": config.network is not None,
         "an encoder with weights": not model.has_plain_inputs,
@@ -165,11 +165,11 @@ def _refusal(cause: str) -> UsageError:
     return UsageError(f'kernels = "fused" {cause}. Use kernels = "plain".')
 
 
-def _compare_with_plain(learner: Learner, card: target.Card) -> None:
+def _compare_with_plain(learner: Learner, card: target.Card, extra: Collection[str]) -> None:
     small = dataclasses.replace(
         learner, config=learner.config.replace(epochs=2, minibatches=2, kl_stop=False)
     )
-    hyper = jax.tree.map(jnp.float32, Hyper())
+    hyper = jax.tree.map(jnp.float32, Hyper(extra=dict.fromkeys(extra, 0.5)))
 
     def change(update: Callable[..., Any], given: tuple[LearnerState, Samples]) -> jax.Array:
         after, _ = update(small, *given, hyper, jax.random.key(0))

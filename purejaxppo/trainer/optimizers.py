@@ -18,6 +18,8 @@ MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 
 # As in Stable-Baselines3 and CleanRL; optax's own default is 1e-8.
 _ADAM_EPSILON = 1e-5
+# Too small to change a step. It keeps a meta-gradient finite where a gradient is exactly 0.
+_ADAM_ROOT_EPSILON = 1e-30
 # These treat every number alike, so they can run once on the vector and not once for each layer.
 ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
@@ -62,7 +64,7 @@ def _check(make: MakeOptimizer, shapes: PyTree, choice: Any) -> None:
 def _find(choice: Any) -> MakeOptimizer:
     choice = resolve(choice)
     if choice == "adam":
-        return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON)
+        return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON, eps_root=_ADAM_ROOT_EPSILON)
     if isinstance(choice, str):
         known = {name: make for name, make in (vars(optax.contrib) | vars(optax)).items()
                  if inspect.isfunction(make) and _needs_only_a_rate(make)}  # fmt: skip

@@ -13,11 +13,15 @@ from purejaxppo.config import Config, split_settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.references import resolve
 from purejaxppo.config.types import PyTree
+from purejaxppo.environments import spaces
+from purejaxppo.environments.info import of_agent
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.networks.model import Model
 from purejaxppo.ppo import objectives
+from purejaxppo.ppo.extension import Spaces
 from purejaxppo.ppo.learner import Learner, Observation
 from purejaxppo.trainer import checks, guards
+from purejaxppo.trainer.extensions import PolicyExtensions
 from purejaxppo.trainer.kernel_choice import KernelChoice
 from purejaxppo.trainer.optimizers import flat_optimizer
 
@@ -29,31 +33,39 @@ class PolicyGroup:
         self.name, self.agents = name, agents
         static, self.own_hyper = split_settings(config.policies.get(name, {}))
         self.config = config = config.replace(**static)
+        if config.schedule.keys() & {"lr", f"policies.{name}.lr"}:
+            self.config = config = config.replace(anneal_lr=False)
         checks.check_group(name, agents, envs, config)
         joint_space = envs.obs_spaces if config.central_critic else None
-        spaces = envs.obs_spaces[agents[0]], envs.action_spaces[agents[0]], joint_space
-        self.model = Model(config, *spaces)
+        own_spaces = envs.obs_spaces[agents[0]], envs.action_spaces[agents[0]]
+        self.model = Model(config, *own_spaces, joint_space)
+        self.extensions, param_shapes = None, self.model.param_shapes
+        if config.extensions and not config.frozen:
+            self.extensions = PolicyExtensions(config.extensions, self.model, self._spaces(envs))
+            if self.extensions.param_shapes:
+                param_shapes = {**param_shapes, "extensions": self.extensions.param_shapes}
         objective = resolve(config.objective)
         objective = objectives.BUILT_IN[objective] if isinstance(objective, str) else objective
-        self._has_own_objective = objective not in objectives.BUILT_IN.values()
+        self._has_own_loss = objective not in objectives.BUILT_IN.values() or bool(self.extensions)
         self.learner = Learner(
             name=name,
             config=config,
             model=self.model,
             objective=checks.checked_objective(objective),
             adapts_kl=getattr(objective, "adapts_kl", False),
-            make_optimizer=flat_optimizer(config.optimizer, self.model.param_shapes),
+            make_optimizer=flat_optimizer(config.optimizer, param_shapes),
             postprocess=checks.checked_postprocess(resolve(config.postprocess), self.model),
             is_finite=guards.is_finite,
+            extensions=self.extensions,
         )
-        self.reads_info = config.postprocess is not None
+        self.reads_info = bool(config.postprocess or self.extensions)
         self.kernels = KernelChoice(self.learner, config.num_envs * len(agents))
 
     def reads(self, setting: str) -> bool:
-        """Whether a sweep over it could change anything. A user's objective may read any number."""
+        """Whether a sweep over it could change anything. A user's loss may read any number."""
         unused = self.model.unused_settings() | self.learner.unused_settings()
         is_for_objectives = setting in ("kl_coef", "kl_target")
-        return setting not in unused or (is_for_objectives and self._has_own_objective)
+        return setting not in unused or (is_for_objectives and self._has_own_loss)
 
     def observe(self, obs: Mapping[str, PyTree], first: jax.Array) -> Observation:
         obs = guards.made_finite(obs)
@@ -77,6 +89,21 @@ class PolicyGroup:
     def repeat(self, by_env: PyTree) -> PyTree:
         """[envs, ...] to [envs × agents, ...]."""
         return self.to_rows(dict.fromkeys(self.agents, by_env))
+
+    def _spaces(self, envs: VectorEnv) -> Spaces:
+        model, agent = self.model, self.agents[0]
+        declared = envs.env.observation_space, envs.env.action_space
+
+        def examples(params: PyTree) -> tuple[jax.Array, ...]:
+            inputs, first = spaces.zeros(model.spaces, (1, 1)), jnp.ones((1, 1), bool)
+            outputs = model.apply(params, model.blank_carry(1), inputs, first)
+            action = model.actions.as_vectors(spaces.zeros(model.actions.tree))
+            return model.flatten_obs(inputs.actor), action, outputs.features
+
+        observation, action = (x[agent] if envs.is_multi_agent else x for x in declared)
+        info = {name: x.shape for name, x in of_agent(envs.info_types, agent).items()}
+        widths = (x.shape[-1] for x in jax.eval_shape(examples, model.param_shapes))
+        return Spaces(self.name, observation, action, info, *widths)
 
 
 def each_policy(

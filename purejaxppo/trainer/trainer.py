@@ -1,6 +1,7 @@
 """The trainer."""
 
 import copy
+import warnings
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -9,20 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import Config, Hyper, settings
+from purejaxppo.config.errors import unknown_name
 from purejaxppo.config.types import AxisName, PyTree
-from purejaxppo.environments import episodes
+from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt
-from purejaxppo.environments.vector import strongly_typed, vectorise
+from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
 from purejaxppo.kernels.target import for_each_platform
 from purejaxppo.networks.summary import describe_model
-from purejaxppo.ppo.algorithm import iteration
 from purejaxppo.ppo.normalisers import reward_scale
 from purejaxppo.ppo.state import Metrics, TrainState
 from purejaxppo.trainer import checks, guards
-from purejaxppo.trainer.evaluation import Player
+from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.policy import JointPolicy, Policy
-from purejaxppo.trainer.policy_groups import each_policy, form_groups
-from purejaxppo.trainer.training_envs import GroupedEnvs
+from purejaxppo.trainer.policy_groups import form_groups
+from purejaxppo.trainer.start import started_from
+from purejaxppo.trainer.stepper import Stepper
 
 
 class PPO:
@@ -45,28 +47,43 @@ class PPO:
         # Spaces and limits are read as plain numbers, also where this is called inside `jit`.
         with jax.core.eval_context():
             self.env = adapt(env)
-            self.envs = vectorise(self.env)
+            self.envs = self.fixed_envs = vectorise(self.env)
             self.groups = form_groups(self.envs, self.config)
+            if self.config.randomize:
+                self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
+            self.stepper = Stepper(self.envs, self.groups, self.config)
         self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
         # Called without a user's jit, these still compile once and not at every call.
         # `debugging` is an argument only since `jit` doesn't trace again when that flag changes.
-        self._jitted_init = jax.jit(self._init)
+        self._jitted_init = jax.jit(self.stepper.first_state)
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
-        self._jitted_play = jax.jit(self._play, static_argnames=("count", "greedy", "debugging"))
+        self._jitted_play = jax.jit(
+            self._play, static_argnames=("envs", "count", "greedy", "max_steps", "debugging")
+        )
 
     def train(
-        self, key: jax.Array, hyper: Hyper | None = None, env_params: PyTree = None
+        self,
+        key: jax.Array,
+        hyper: Hyper | None = None,
+        env_params: PyTree = None,
+        *,
+        policy: Policy | JointPolicy | None = None,
     ) -> tuple[TrainState, Metrics]:
         """The whole run: `init`, and then `step` until `total_steps`. It takes what `init` takes.
 
         Returns:
             The final state, and each metric by name as an array [iterations].
         """
-        state = self.init(key, hyper, env_params)
+        state = self.init(key, hyper, env_params, policy=policy)
         return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
 
     def init(
-        self, key: jax.Array, hyper: Hyper | None = None, env_params: PyTree = None
+        self,
+        key: jax.Array,
+        hyper: Hyper | None = None,
+        env_params: PyTree = None,
+        *,
+        policy: Policy | JointPolicy | None = None,
     ) -> TrainState:
         """The state before the first iteration.
 
@@ -74,10 +91,12 @@ class PPO:
             key: One random key, as from `jax.random.key(0)`. It decides the whole run.
             hyper: The traced numbers, such as the learning rate. Without it, the defaults.
             env_params: The environment's parameters. Without them, its `default_params`.
+            policy: Weights and a normaliser to start from, as after behaviour cloning.
         """
         checks.check_type("hyper", hyper, Hyper)
         env_params = self.envs.default_params if env_params is None else env_params
-        return self._jitted_init(checks.as_key(key), self._complete(hyper or Hyper()), env_params)
+        state = self._jitted_init(checks.as_key(key), self._complete(hyper or Hyper()), env_params)
+        return state if policy is None else started_from(state, policy, self.groups)
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """One iteration: a rollout and its updates.
@@ -88,7 +107,10 @@ class PPO:
         Returns:
             The next state, and each metric by name as a scalar.
         """
-        return self.step_across_devices(state.replace(hyper=self._complete(state.hyper)), ())
+        result = self.step_across_devices(state.replace(hyper=self._complete(state.hyper)), ())
+        for sentence in self.stepper.unread_extras(result[0].hyper).values():
+            warnings.warn(sentence, RuntimeWarning, stacklevel=2)
+        return result
 
     def step_across_devices(
         self, state: TrainState, axis_name: AxisName
@@ -99,13 +121,14 @@ class PPO:
     @overload
     def evaluate(
         self, state: TrainState, key: jax.Array, *, episodes: int = ..., greedy: bool = ...,
-        by_agent: Literal[False] = ...,
+        by_agent: Literal[False] = ..., env_params: PyTree = ..., max_steps: int | None = ...,
+        metric: str | None = ...,
     ) -> jax.Array: ...  # fmt: skip
 
     @overload
     def evaluate(
         self, state: TrainState, key: jax.Array, *, episodes: int = ..., greedy: bool = ...,
-        by_agent: Literal[True],
+        by_agent: Literal[True], env_params: PyTree = ..., max_steps: int | None = ...,
     ) -> dict[str, jax.Array]: ...  # fmt: skip
 
     def evaluate(
@@ -116,6 +139,9 @@ class PPO:
         episodes: int = 128,
         greedy: bool = True,
         by_agent: bool = False,
+        env_params: PyTree = None,
+        max_steps: int | None = None,
+        metric: str | None = None,
     ) -> jax.Array | dict[str, jax.Array]:
         """Play new episodes, without learning.
 
@@ -125,15 +151,38 @@ class PPO:
             episodes: How many to play, all at once.
             greedy: Take the likeliest action. Otherwise actions are sampled, as in training.
             by_agent: Give each agent's returns, as a dict, and not their sum.
+            env_params: Parameters to play with, and no `randomize`. Without them, those of
+                training, with each schedule at its end and no curriculum.
+            max_steps: Stop each episode after so many steps.
+            metric: `"info/NAME"` or `"info/NAME/sum"`, to get that in place of the return.
 
         Returns:
             The raw return of each episode, [episodes].
         """
         checks.check_one_member(state)
         count = settings.whole(1)("episodes", episodes)
-        given = state.learners, state.env_params, checks.as_key(key)
-        returns = self._jitted_play(*given, count, bool(greedy), guards.is_debugging())
-        return returns if by_agent else jnp.asarray(sum(returns.values()))
+        max_steps = settings.optional(settings.whole(1))("max_steps", max_steps)
+        envs, params = self.envs, self.final_env_params(state)
+        if env_params is not None:
+            envs, params = self.fixed_envs, strongly_typed(env_params)
+        if metric is not None and metric not in envs.metric_names:
+            raise unknown_name("metric", metric, envs.metric_names)
+        scores = self.play(envs, state, params, checks.as_key(key), count, bool(greedy), max_steps)
+        if metric is not None:
+            return scores.info[metric]
+        return scores.returns if by_agent else jnp.asarray(sum(scores.returns.values()))
+
+    def play(
+        self, envs: VectorEnv, state: TrainState, params: PyTree, key: jax.Array, count: int,
+        greedy: bool, max_steps: int | None,
+    ) -> Scores:  # fmt: skip
+        """`evaluate` in any `envs` with the same spaces."""
+        how = count, greedy, max_steps, guards.is_debugging()
+        return self._jitted_play(envs, state.learners, params, key, *how)
+
+    def final_env_params(self, state: TrainState) -> PyTree:
+        """What evaluation plays with: one yardstick for the whole run."""
+        return self.stepper.final_env_params(state)
 
     def policy(self, state: TrainState) -> Policy | JointPolicy:
         """The trained policy, with its normaliser.
@@ -151,7 +200,8 @@ class PPO:
             scale = (
                 reward_scale(own.return_stats) if group.config.normalize_reward else jnp.ones(())
             )
-            policies[name] = Policy(own.params, own.obs_stats, scale, group.model, group.agents)
+            params = {part: x for part, x in own.params.items() if part != "extensions"}
+            policies[name] = Policy(params, own.obs_stats, scale, group.model, group.agents)
         return JointPolicy(policies) if self.envs.is_multi_agent else policies.popitem()[1]
 
     def describe(self) -> str:
@@ -163,65 +213,22 @@ class PPO:
             for name, group in self.groups.items()
         )
 
-    def _init(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
-        run_key, env_key, *policy_keys = jax.random.split(key, 2 + len(self.groups))
-        groups, config = self.groups.items(), self.config
-        rows = {name: config.num_envs * len(group.agents) for name, group in groups}
-        env_params = strongly_typed(env_params)
-        return TrainState(
-            key=run_key,
-            iteration=jnp.zeros((), jnp.int32),
-            hyper=hyper,
-            env_params=env_params,
-            learners={n: g.learner.init(k) for (n, g), k in zip(groups, policy_keys, strict=True)},
-            episodes=episodes.begin(
-                self.envs, env_key, env_params, config.num_envs, config.stagger
-            ),
-            carries={name: group.model.blank_carry(rows[name]) for name, group in groups},
-            discounted_returns={name: jnp.zeros(rows[name], jnp.float32) for name in rows},
-        )
-
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
     ) -> tuple[TrainState, Metrics]:
         choices = [group.kernels for group in self.groups.values()]
         for choice in choices:
-            choice.check()
+            choice.check(self.stepper.extra_names(state.hyper))
         may_fuse = any(choice.may_fuse() for choice in choices)
-        step = partial(self._iteration, axis_name=axis_name)
+        step = partial(self.stepper.step, axis_name=axis_name)
         return for_each_platform(step, cuda=may_fuse, calls_host=self.envs.on_host)(state)
 
-    def _iteration(self, before: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
-        """The algorithm, with the loop over policies, the episodes' scores and the guards."""
-        key = jax.random.fold_in(before.key, before.iteration)
-        if axis_name:
-            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-        learners = {name: group.kernels.learner(axis_name) for name, group in self.groups.items()}
-        dropped: dict[str, jax.Array] = {}
-        learners = {name: guards.guard_postprocess(x, dropped) for name, x in learners.items()}
-        count = len(before.episodes.steps)
-        envs = GroupedEnvs(self.envs, self.groups, self.config, before.env_params, count)
-
-        state: Any = before.replace(episodes=envs.begin_scoring(before.episodes))
-        state, learned = iteration(partial(each_policy, learners), envs, state, key)
-        state, learned = guards.restore_overflowed_statistics(before, state, learned, axis_name)
-
-        played = envs.metrics(state.episodes, axis_name)
-        for name, samples in dropped.items():
-            played[name]["nonfinite_steps"] += samples
-        metrics = {
-            f"{name}/{metric}" if self.envs.is_multi_agent else metric: value
-            for name in played
-            for metric, value in (played[name] | learned[name]).items()
-        }
-        return state.replace(episodes=state.episodes.episodes), metrics
-
     def _play(
-        self, learners: PyTree, params: PyTree, key: jax.Array, count: int, greedy: bool,
-        debugging: bool,
-    ) -> dict[str, jax.Array]:  # fmt: skip
-        returns = partial(Player(self.envs, self.groups, greedy).returns, count=count)
-        return for_each_platform(returns, calls_host=self.envs.on_host)(learners, params, key)
+        self, envs: VectorEnv, learners: PyTree, params: PyTree, key: jax.Array, count: int,
+        greedy: bool, max_steps: int | None, debugging: bool,
+    ) -> Scores:  # fmt: skip
+        scores = partial(Player(envs, self.groups, greedy).scores, count=count, max_steps=max_steps)
+        return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
 
     def _complete(self, hyper: Hyper) -> Hyper:
         """Add the numbers in `Config.policies`, beneath those in `Hyper.policies`.
@@ -229,7 +236,12 @@ class PPO:
         All become float32, so that however a number was written, it needs no new compilation.
         """
         checks.check_hyper(hyper, list(self.groups))
-        own = {n: {**g.own_hyper, **hyper.policies.get(n, {})} for n, g in self.groups.items()}
+        own: dict[str, Any] = {}
+        for name, group in self.groups.items():
+            layers: Any = group.own_hyper, hyper.policies.get(name, {})
+            extra = {key: x for layer in layers for key, x in layer.get("extra", {}).items()}
+            own[name] = {key: x for layer in layers for key, x in layer.items() if key != "extra"}
+            own[name] |= {"extra": extra} if extra else {}
         hyper = copy.copy(hyper)  # `replace` would check each value, and so wait for the device
         vars(hyper)["policies"] = {name: values for name, values in own.items() if values}
         return jax.tree.map(

@@ -46,7 +46,9 @@ class GroupedEnvs:
         config: Config,
         params: PyTree,
         count: int,
+        axis_name: AxisName = (),
     ) -> None:
+        self._axis_name = axis_name
         self._envs, self._groups, self._params, self._count = envs, groups, params, count
         self.rollout_steps, self._pool_size = config.rollout_steps, config.reset_pool
         self.rows = {name: count * len(group.agents) for name, group in groups.items()}
@@ -108,10 +110,10 @@ class GroupedEnvs:
         restarted = episodes.restart(self._envs, stepped, randomness.start.get)
         return ScoredEpisodes(restarted, statistics, info), feedback
 
-    def metrics(self, scored: ScoredEpisodes, axis_name: AxisName) -> dict[str, Metrics]:
+    def metrics(self, scored: ScoredEpisodes) -> dict[str, Metrics]:
         metrics = {}
         for name, group in self._groups.items():
-            sums = jax.lax.psum(scored.statistics[name].sum(1), axis_name)
+            sums = jax.lax.psum(scored.statistics[name].sum(1), self._axis_name)
             totals = dict(zip(_counted(group), sums, strict=True))
             metrics[name] = {
                 metric: ratio_or_nan(total, totals["episodes"])
@@ -120,7 +122,7 @@ class GroupedEnvs:
                 for metric, total in totals.items()
             }
         for name, by_env in scored.info.items():
-            finished, *info_totals = jax.lax.psum(by_env.sum(1), axis_name)
+            finished, *info_totals = jax.lax.psum(by_env.sum(1), self._axis_name)
             named = zip(metric_names(scored.episodes.info_sums), info_totals, strict=True)
             metrics[name] |= {metric: ratio_or_nan(total, finished) for metric, total in named}
         return metrics

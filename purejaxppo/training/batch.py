@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from purejaxppo.config.types import PyTree
@@ -55,6 +54,8 @@ class MemberBatch:
         """Free the devices, and any simulators, for the next batch."""
         self.state = None
         self.programs.ppo.envs.release_all()
+        if self.programs.evaluation:
+            self.programs.evaluation.envs.release_all()
 
     def arrays(self) -> Arrays:
         return (
@@ -78,27 +79,29 @@ class MemberBatch:
     def evaluate(self) -> Arrays:
         return evaluate(self.programs, self.state, self.size)
 
-    def keep_best(self, returns: np.ndarray, steps: int) -> None:
-        """Remember the policies whose `returns` [members] are their highest yet."""
-        highest = self.host_stats.get("best_eval_return", np.full(self.size, np.nan))
-        better = (returns > highest) | np.isnan(highest)
+    def keep_best(self, scores: Arrays, steps: int) -> None:
+        """Remember the policies whose `scores` [members] from `evaluate` are their best yet."""
+        ranking = self.programs.options.ranking
+        best = self.host_stats.get(f"best_{ranking.eval_metric}", np.full(self.size, np.nan))
+        better = (ranking.sign * (scores[ranking.eval_metric] - best) > 0) | np.isnan(best)
         if not better.any():
             return
         now = transfer.fetch(transfer.learner_parts(self.state.learners), self.size)
         self.best = self.best or now
         for name, array in now.items():
             self.best[name][better] = array[better]
-        self.host_stats["best_eval_return"] = np.where(better, returns, highest)
-        self.host_stats["best_steps"] = np.where(
-            better, steps, self.host_stats.get("best_steps", 0)
-        )
+        found = {name: scores[name].astype(float) for name in ("eval_return", ranking.eval_metric)}
+        for name, values in (found | {"steps": np.full(self.size, steps)}).items():
+            before = self.host_stats.get(f"best_{name}", values)
+            self.host_stats[f"best_{name}"] = np.where(better, values, before)
 
 
 def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> Arrays:
-    """`eval_return` [members], summed over agents, and with several agents, each one's."""
-    returns = programs.compiled["evaluate"](state, np.uint32(seed))
-    envs, by_agent = programs.ppo.envs, transfer.fetch(returns, members)
-    found = {"eval_return": np.sum([by_agent[agent] for agent in envs.agents], axis=0)}
-    if envs.is_multi_agent:
-        found |= {f"{agent}/eval_return": by_agent[agent] for agent in envs.agents}
-    return jax.tree.map(lambda x: np.where(np.isfinite(x), x, np.float32("nan")), found)
+    """The evaluation's columns [members], with NaN for any score that isn't finite."""
+    if not programs.evaluation:
+        return {}
+    found = transfer.fetch(programs.compiled["evaluate"](state, np.uint32(seed)), members)
+    return {
+        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan"))
+        for name in programs.evaluation.names
+    }

@@ -10,6 +10,7 @@ import jax
 
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError
+from purejaxppo.config.options import is_given_policy
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs import definition, files
 from purejaxppo.runs.directory import RunDirectory
@@ -95,9 +96,10 @@ def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
 
 def _with_the_sources_scaling(experiment: Experiment) -> Experiment:
     """The weights of `init_from` need the rules that they were trained with."""
-    if not experiment.options.init_from or "scaling" in experiment.sweep:
+    init_from = experiment.options.init_from
+    if not init_from or is_given_policy(init_from) or "scaling" in experiment.sweep:
         return experiment
-    source = RunDirectory(experiment.options.init_from).manifest["experiment"]
+    source = RunDirectory(init_from).manifest["experiment"]
     if definition.with_defaults_of_its_day(source).get("scaling") != "by_type":
         return experiment
     return dataclasses.replace(experiment, settings=experiment.settings | {"scaling": "by_type"})

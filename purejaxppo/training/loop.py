@@ -24,10 +24,9 @@ Callback = Callable[["pd.DataFrame"], object]
 
 def column_types(programs: Programs) -> dict[str, DTypeLike]:
     """What the loop logs for these programs."""
-    types, envs = dict(programs.metric_types), programs.ppo.envs
-    if programs.options.eval_every:
-        agents = envs.agents if envs.is_multi_agent else ()
-        types |= dict.fromkeys(["eval_return", *(f"{a}/eval_return" for a in agents)], np.float32)
+    types = dict(programs.metric_types)
+    if programs.options.eval_every and programs.evaluation:
+        types |= dict.fromkeys(programs.evaluation.names, np.float32)
     if programs.scheduler:
         types |= programs.scheduler.column_types
     return types | {"seconds": np.float32}
@@ -68,7 +67,9 @@ class Loop:
         with hosts.together():
             if failure:
                 raise failure
+        # Having an `eval_return`, even an empty one, is what marks a member as finished.
         outcomes = self._outcomes(self._batch.evaluate())
+        outcomes.setdefault("eval_return", np.full(self._batch.size, np.nan))
         with hosts.together():
             self._recorder.summarise(self._members, outcomes, 0, 0.0)
 
@@ -89,7 +90,7 @@ class Loop:
         is_last = self._iteration == self._config.iterations
         if options.eval_every and (is_last or self._iteration % options.eval_every == 0):
             returns = batch.evaluate()
-            batch.keep_best(returns["eval_return"], steps[-1])
+            batch.keep_best(returns, steps[-1])
             for name, values in returns.items():
                 metrics[name] = np.full((batch.size, count), np.nan, np.float32)
                 metrics[name][:, -1] = values
@@ -119,7 +120,7 @@ class Loop:
             "steps": np.full(self._batch.size, self._iteration * self._config.batch_steps),
             **returns,
             "diverged": stats["diverged"] | np.isnan(returns.get("eval_return", 0.0)),
-            **{name: stats[name] for name in ("best_eval_return", "best_steps") if name in stats},
+            **{name: stats[name] for name in sorted(stats) if name.startswith("best_")},
             **(self._scheduler.summary(self._batch) if self._scheduler else {}),
         }
 

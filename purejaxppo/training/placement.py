@@ -17,6 +17,7 @@ from purejaxppo.kernels.cost import count_operations
 from purejaxppo.ppo.minibatches import count_windows, window_length
 from purejaxppo.ppo.state import Metrics, TrainState
 from purejaxppo.trainer.trainer import PPO
+from purejaxppo.training.evaluation import Evaluation
 
 MOST_ITERATIONS_A_CALL = 128
 # Below this, a device waits longer for the others than it works on its share of a minibatch.
@@ -72,14 +73,18 @@ class Placement:
             donate_argnums=0,
         )
 
-        def evaluate(state: TrainState, seed: jax.Array, episodes: int, greedy: bool) -> Metrics:
+        def evaluate(state: TrainState, seed: jax.Array, evaluation: Evaluation) -> Metrics:
             def play(state: TrainState, seed: jax.Array) -> Metrics:
-                each = partial(self._evaluate, seed=seed, episodes=episodes, greedy=greedy)
-                return self._over_members(each, episodes)(state)
+                def each(state: TrainState) -> Metrics:
+                    # Iterations count up from 0, so training never uses this key.
+                    key = jax.random.fold_in(state.key, np.uint32(2**32 - 1))
+                    return evaluation(state, jax.random.fold_in(key, seed))
+
+                return self._over_members(each, evaluation.episodes)(state)
 
             return on_mesh(play, in_specs=(layout, _SHARED), out_specs=_BY_MEMBER)(state, seed)
 
-        self.evaluate = jax.jit(evaluate, static_argnums=(2, 3))
+        self.evaluate = jax.jit(evaluate, static_argnums=2)
 
     def placed(self, shapes: TrainState) -> TrainState:
         """The shapes of a state with their shardings, to compile for before one exists."""
@@ -119,14 +124,6 @@ class Placement:
 
     def _over_members(self, function: Callable[..., Any], envs: int) -> Callable[..., Any]:
         return _over_members(function, max(_ENVS_A_CORE // envs, 1) if self._in_turn else math.inf)
-
-    def _evaluate(
-        self, state: TrainState, seed: jax.Array, episodes: int, greedy: bool
-    ) -> dict[str, jax.Array]:
-        # Iterations count up from 0, so training never uses this key.
-        key = jax.random.fold_in(jax.random.fold_in(state.key, np.uint32(2**32 - 1)), seed)
-        returns = self.ppo.evaluate(state, key, episodes=episodes, greedy=greedy, by_agent=True)
-        return jax.tree.map(jnp.mean, returns)
 
 
 def _mesh_shape(ppo: PPO, members: int, devices: Sequence[jax.Device]) -> tuple[int, int]:

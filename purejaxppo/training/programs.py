@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,22 +15,15 @@ from purejaxppo.config.options import Options
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.training import devices, machine
+from purejaxppo.training.evaluation import Evaluation, check_ranking
 from purejaxppo.training.placement import Placement
 from purejaxppo.training.scheduler import Scheduler
-
-
-class Evaluation(NamedTuple):
-    episodes: int
-    greedy: bool
-
-
-_USUAL_EVALUATION = Evaluation(episodes=128, greedy=True)
 
 
 class Programs:
     """Construction traces them, which finds users' mistakes, and compiles nothing.
 
-    They are `init` and `advance` if it `trains`, `evaluate` for an `evaluation`, and a scheduler's.
+    They are `init` and `advance` if it `trains`, `evaluate` unless it is off, and a scheduler's.
     """
 
     def __init__(
@@ -40,7 +33,7 @@ class Programs:
         size: int | None = None,
         *,
         trains: bool = True,
-        evaluation: Evaluation | None = _USUAL_EVALUATION,
+        greedy: bool = True,
         scheduler: Scheduler | None = None,
         available: Sequence[jax.Device] | None = None,
     ) -> None:
@@ -54,10 +47,13 @@ class Programs:
             group,
             options,
             trains=trains,
-            evaluation=evaluation,
+            greedy=greedy,
             scheduler=scheduler,
             available=available,
         )
+        self.evaluation = Evaluation(group, options, greedy) if options.eval_episodes else None
+        if self.evaluation and trains:
+            check_ranking(options, self.evaluation.envs)
         in_turn = devices.are_cores(self.available)
         self.placement = placement = Placement(group.ppo, self.size, self.available, in_turn)
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
@@ -67,9 +63,9 @@ class Programs:
         with compiling_for(platform), jax.default_prng_impl(group.prng_impl):
             init = placement.init.trace(*self.inputs)
             self.abstract_state = state = placement.placed(init.out_info)
-            if evaluation:
+            if self.evaluation:
                 self._traced["evaluate"] = placement.evaluate.trace(
-                    state, np.uint32(0), *evaluation
+                    state, np.uint32(0), self.evaluation
                 )
             if trains:
                 advance = placement.advance.trace(state, np.int32(0))

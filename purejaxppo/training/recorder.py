@@ -1,7 +1,8 @@
 """Everything that training writes. On any host but the first, it writes nothing."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from numpy.typing import DTypeLike
 
 from purejaxppo.config import settings
 from purejaxppo.config.options import Options
+from purejaxppo.experiment.members import Member
+from purejaxppo.runs import trackers
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.training import hosts, machine
+from purejaxppo.training.tracking import Tracking
 
 if TYPE_CHECKING:
     from purejaxppo.runs.tensorboard import TensorBoardLogs
@@ -38,6 +42,7 @@ class Recorder:
             for name, x in types.items()
         }
         self._tensorboard: TensorBoardLogs | None = None
+        self._trackers: list[Tracking] = []
         self._flushed = time.perf_counter()
 
     def begin(
@@ -68,6 +73,17 @@ class Recorder:
             folder = directory.path / "tensorboard"
             self._tensorboard = TensorBoardLogs(folder, directory.labels, earlier_rows)
 
+    @contextmanager
+    def tracking(self, members: Sequence[Member]) -> Iterator[None]:
+        """While these members train, their rows also go to the services that the options name."""
+        with ExitStack() as opened:
+            services = trackers.chosen(self._options) if self._writes else []
+            self._trackers = [
+                opened.enter_context(closing(Tracking(name, self.directory, members)))
+                for name in services
+            ]
+            yield
+
     def add(self, members: Sequence[int], steps: np.ndarray, metrics: Arrays) -> pa.Table | None:
         """Log `metrics` [members, iterations] at `steps` [iterations], and give their rows."""
         if not self._writes:
@@ -80,6 +96,8 @@ class Recorder:
         self.directory.metric_files.add(rows)
         if self._tensorboard:
             self._tensorboard.add(rows)
+        for tracker in self._trackers:
+            tracker.add(rows)
         if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
             self._flush()
         return rows

@@ -1,5 +1,6 @@
 """A run's trained members, rebuilt from its checkpoints. This runs the code that the run names."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError
-from purejaxppo.config.options import SEED, Options
+from purejaxppo.config.options import SEED
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.groups import MemberGroup, Trainers
+from purejaxppo.experiment.members import Member
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
@@ -21,12 +23,13 @@ from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.trainer import PPO
 from purejaxppo.training import layouts, restore, transfer
 from purejaxppo.training.batch import HOST_STATS, evaluate
-from purejaxppo.training.programs import Evaluation, Programs
+from purejaxppo.training.programs import Programs
 
 
 class SavedMembers:
     def __init__(self, directory: RunDirectory, experiment: Experiment) -> None:
-        self._directory, self._experiment = directory, experiment
+        self._directory, self._options = directory, experiment.options.for_playing()
+        self._members = [*map(_without_extensions, experiment.members)]
         prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
         self._trainers = Trainers(prng_impl)
         self._last_read: tuple[tuple[list[int], list[Path]], Checkpoint] | None = None
@@ -37,12 +40,12 @@ class SavedMembers:
             return settings.whole(0, self._directory.size - 1)("member", member)
         best = self._directory.best_member()
         if best is None:
-            raise UsageError("No member has finished soundly to be the best. Give a number.")
+            raise UsageError("No member has a sound evaluation to be the best by. Give a number.")
         return best
 
     def state(self, member: int, best: bool) -> tuple[PPO, TrainState, int]:
         """One member's trainer, its state less the optimiser and episodes, and its steps."""
-        [group] = self._trainers.group([self._experiment.members[member]])
+        [group] = self._trainers.group([self._members[member]])
         layouts.check_unchanged(self._directory.manifest, group)
         shapes = jax.eval_shape(group.init, *group.inputs_of(0))
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
@@ -58,17 +61,19 @@ class SavedMembers:
         return group.ppo, state.replace(learners=_untied(state.learners)), steps[0]
 
     def evaluate(
-        self, *, episodes: int, greedy: bool, seed: int, best: bool
+        self, *, episodes: int, greedy: bool, seed: int, best: bool, **changes: Any
     ) -> list[dict[str, Any]]:
-        """`steps`, `eval_return` and `diverged` for each member."""
-        how = Evaluation(settings.whole(1)("episodes", episodes), settings.switch("greedy", greedy))
-        seed, outcomes = SEED("seed", seed), {}
-        options = Options(max_memory_gb=self._experiment.options.max_memory_gb)
-        for group in self._trainers.group(self._experiment.members):
+        """`steps`, the scores and `diverged` for each member. `changes` are `eval_` options."""
+        seed, greedy, outcomes = SEED("seed", seed), settings.switch("greedy", greedy), {}
+        if "eval_env" in changes:
+            changes = {"eval_env_options": {}, "eval_env_params": {}} | changes
+        changes["eval_episodes"] = settings.whole(1)("episodes", episodes)
+        options = dataclasses.replace(self._options, **changes)
+        for group in self._trainers.group(self._members):
             layouts.check_unchanged(self._directory.manifest, group)
             parts = self._checkpoints().together([member.index for member in group.members])
             self._arrays(parts[0][:1], best)  # whatever is wrong with them shows before compiling
-            programs = Programs(group, options, trains=False, evaluation=how).fitted(
+            programs = Programs(group, options, trains=False, greedy=greedy).fitted(
                 len(group.members)
             )
             for part in parts:
@@ -102,12 +107,21 @@ class SavedMembers:
         rows = [batch.index(member) for member in members]
         arrays = {name: x[rows] for name, x in arrays.items()}
         if not best:
-            config = self._experiment.members[members[0]].config
+            config = self._members[members[0]].config
             return arrays, [iteration * config.batch_steps] * len(members)
         if f"{HOST_STATS}.best_steps" not in arrays:
             raise UsageError("There is no best policy: a run keeps one once eval_every evaluates.")
         arrays |= transfer.with_prefix("state", transfer.under("best", arrays))
         return arrays, arrays[f"{HOST_STATS}.best_steps"].tolist()
+
+
+def _without_extensions(member: Member) -> Member:
+    """They only train, so a policy still opens once its teacher is gone."""
+    own = {
+        name: {key: x for key, x in values.items() if key != "extensions"}
+        for name, values in member.config.policies.items()
+    }
+    return dataclasses.replace(member, config=member.config.replace(extensions=(), policies=own))
 
 
 def _for_playing(state: TrainState) -> TrainState:

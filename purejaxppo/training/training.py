@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from purejaxppo.config.errors import UsageError
-from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
+from purejaxppo.config.options import is_given_policy
+from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
 from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.runs.trackers import check_trackers
 from purejaxppo.training import devices, hosts, layouts, restore
 from purejaxppo.training.batch import MemberBatch
+from purejaxppo.training.given_start import GivenStart
 from purejaxppo.training.loop import Callback, Loop, column_types
 from purejaxppo.training.programs import Programs
 from purejaxppo.training.progress import Progress
@@ -46,6 +49,7 @@ class Training:
         self, experiment: Experiment, directory: RunDirectory, scheduler: Scheduler | None
     ) -> None:
         self._directory, self._options = directory, experiment.options
+        check_trackers(self._options)
         self._prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
         self._groups = Trainers(self._prng_impl).group(experiment.members)
         check_sweep(self._groups)
@@ -56,14 +60,16 @@ class Training:
             Programs(group, self._options, scheduler=scheduler, available=self._devices)
             for group in self._groups
         ]
+        check_extras(self._groups)
         self._steps = np.zeros(directory.size, np.int64)
         self._restored: set[int] = set()
         self._unfinished = [self._find_unfinished(group) for group in self._groups]
-        self._warm_start = None
+        self._warm_start: WarmStart | GivenStart | None = None
+        start = GivenStart if is_given_policy(self._options.init_from) else WarmStart
         for group, programs, parts in self._to_do():
             programs.refuse_the_impossible()
             if self._options.init_from and any(part[0] not in self._restored for part in parts):
-                self._warm_start = self._warm_start or WarmStart(self._options)
+                self._warm_start = self._warm_start or start(self._options)
                 self._warm_start.add(group, programs.abstract_state)
 
     def run(
@@ -86,8 +92,8 @@ class Training:
                 self._directory.manifest["agents"] = self._count_agents()
                 self._directory.manifest["layouts"] = layouts.describe(self._groups)
                 self._directory.manifest["prng_impl"] = self._prng_impl
-                members = [member for job in jobs for member in job.members]
-                recorder.begin(self._steps, members, compile_seconds, self._devices)
+                unfinished = [member for job in jobs for member in job.members]
+                recorder.begin(self._steps, unfinished, compile_seconds, self._devices)
             self._save_warm_starts(jobs, recorder)
 
             checkpoints = self._directory.checkpoints
@@ -96,7 +102,11 @@ class Training:
             for job in jobs:
                 saved = checkpoints.load(job.members)
                 iteration = saved.iteration if saved else 0
-                with closing(job.resume(saved) if saved else job.batch(None)) as batch:
+                members = [job.group.members[row] for row in job.group.rows_of(job.members)]
+                with (
+                    closing(job.resume(saved) if saved else job.batch(None)) as batch,
+                    recorder.tracking(members),
+                ):
                     del saved
                     Loop(batch, job.members, iteration, recorder).train(progress, callback)
 

@@ -37,7 +37,10 @@ class WarmStart:
         for name in set(policies) - abstract_state.learners.keys():
             raise unknown_name("policy in init_policies:", name, abstract_state.learners)
         parts = transfer.learner_parts({name: abstract_state.learners[name] for name in policies})
-        wanted = {name: x.shape[1:] for name, x in spaces.named_parts(parts).items() if x.size}
+        # Extensions begin anew, so either run may have others.
+        skipped = tuple(f"learners.{name}.params.extensions." for name in policies)
+        named = spaces.named_parts(parts).items()
+        wanted = {name: x.shape[1:] for name, x in named if x.size and not name.startswith(skipped)}
         prefixes = tuple(f"learners.{n}.{p}." for n in policies for p in transfer.POLICY_PARTS)
 
         origins = {member.index: self._origin(member) for member in group.members}
@@ -46,6 +49,7 @@ class WarmStart:
         for members in checkpoints.together(sorted(set(origins.values()))):
             state = transfer.under("state", checkpoints.require(members).arrays)
             found = {name: x for name, x in state.items() if name.startswith(prefixes)}
+            found = {name: x for name, x in found.items() if not name.startswith(skipped)}
             for name in sorted(wanted.keys() | found.keys()):
                 theirs = found[name].shape[1:] if name in found else "absent"
                 if theirs != wanted.get(name):
@@ -82,9 +86,9 @@ class WarmStart:
 
     def _converted(self, arrays: Arrays, origin: int, policy: PolicyGroup) -> Arrays:
         """Check what shapes don't show, and change the units that can be changed."""
-        source = settings.dotted(self._described)
+        source = {"distribution": "normal"} | settings.dotted(self._described)
         source |= {name: values[origin] for name, values in self._source.labels.items()}
-        for name in ("activation", "scaling"):
+        for name in ("activation", "scaling", "distribution"):
             theirs = source.get(f"policies.{policy.name}.{name}", source[name])
             ours = settings.plain(getattr(policy.config, name))
             if code_name(theirs) != code_name(ours):
@@ -95,7 +99,8 @@ class WarmStart:
         for part, was, now in layouts.differences(old, new):
             are_bounds = all(isinstance(x, dict) and "centre" in x for x in (was, now))
             is_convertible = are_bounds and len(was["centre"]) == len(now["centre"])
-            if not (is_convertible and "params.actor_head.bias" in arrays):
+            is_linear = "params.actor_head.bias" in arrays and policy.model.actions.is_plain
+            if not (is_convertible and is_linear):
                 raise self._misfit(part, str(was)[:200], str(now)[:200])
         if any(layouts.differences(old, new)):
             arrays = conversion.with_action_bounds(arrays, old, new)

@@ -45,6 +45,7 @@ def record(
     """At the environment's own pace, and for at most `steps` and `seconds`."""
     video.check_format(suffix)
     key, steps = jax.random.key(SEED("seed", seed)), settings.whole(1)("steps", steps)
+    state = state.replace(env_params=ppo.final_env_params(state))
     stage = _on_host if ppo.envs.on_host else _in_jax
     played = Replay(b"", 0, 0.0)
 
@@ -73,8 +74,8 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
     clear_leavers = jax.jit(lambda moment: episodes.restart(player.envs, moment, lambda: start))
     yield moment
     for step in itertools.count(1):
-        moment, carries, broken = play_step(moment, carries, jax.random.fold_in(key, step))
-        if broken[0]:
+        moment, carries, outcomes = play_step(moment, carries, jax.random.fold_in(key, step))
+        if outcomes[player.envs.agents[0]].broken[0]:
             raise UsageError(f"The environment gave NaN or infinity by step {step}.")
         yield moment
         if episodes.has_ended(moment)[0]:
@@ -84,7 +85,7 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
 
 @contextmanager
 def _in_jax(ppo: PPO, state: TrainState) -> Iterator[Any]:
-    envs: Any = ppo.envs
+    envs: Any = ppo.fixed_envs
     params = jax.device_get(state.env_params)
 
     def draw(moment: Episodes) -> Any:

@@ -1,0 +1,49 @@
+"""`hyper.extra` as users' functions get it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from purejaxppo.config.errors import UsageError
+
+
+class Reads:
+    """The names that code has asked for. A number that nothing asks for is probably misspelt."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+
+class Extra(Mapping[str, Any]):
+    """A read-only dict that notes each name that it is asked for."""
+
+    def __init__(self, numbers: Mapping[str, Any], reads: Reads) -> None:
+        self._numbers, self._reads = dict(numbers), reads
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            others = f", only {', '.join(self)}" if self else ""
+            raise UsageError(f"hyper.extra has no {name!r}{others}. Set extra.{name}.")
+        return self._numbers[name]
+
+    def __contains__(self, name: Any) -> bool:
+        self._reads.names.add(name)
+        return name in self._numbers
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __or__(self, numbers: Mapping[str, Any]) -> Self:
+        return type(self)(self._numbers | dict(numbers), self._reads)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def tree_flatten(self) -> tuple[list[Any], Reads]:
+        return [self._numbers], self._reads
+
+    @classmethod
+    def tree_unflatten(cls, reads: Reads, children: Any) -> Self:
+        return cls(children[0], reads)

@@ -1,0 +1,117 @@
+"""The checks of those settings that are more than a number, a switch or a choice."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.config import settings as kind
+from purejaxppo.config.errors import UsageError
+from purejaxppo.config.extra import Extra
+from purejaxppo.config.paths import local_path
+from purejaxppo.config.ranges import read_range
+from purejaxppo.config.references import is_reference
+from purejaxppo.config.settings import Table
+
+ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last")
+EXTENSIONS = {
+    "rnd": "purejaxppo.extensions:RND",
+    "lagrangian": "purejaxppo.extensions:Lagrangian",
+    "distillation": "purejaxppo.extensions:Distillation",
+    "prediction": "purejaxppo.extensions:Prediction",
+    "curriculum": "purejaxppo.extensions:Curriculum",
+}
+_any_number = kind.number("a number", lambda x: x == x)
+
+
+def encoder(name: str, value: Any) -> Any:
+    parse = kind.code(ENCODERS)
+    if isinstance(value, Mapping):
+        by_path = kind.dotted(value).items()
+        return Table({part: parse(f"{name}.{part}", entry) for part, entry in by_path})
+    return parse(name, value)
+
+
+def optimizer(name: str, value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value)):
+        raise UsageError(
+            f"{name} must be a name such as 'adam', or a function of the learning rate, which "
+            "comes from lr: pass optax.adamw or `lambda lr: optax.adamw(lr, b1=0.8)`, "
+            f"not a {type(value).__name__}."
+        )
+    return value
+
+
+def policy_of(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        if not all(isinstance(policy, str) for policy in value.values()):
+            raise kind.invalid(name, value, "a policy's name for each agent")
+        return kind.freeze(value)
+    return kind.code(("separate", "shared"))(name, "separate" if value is None else value)
+
+
+def extensions(name: str, value: Any) -> tuple[Any, ...]:
+    if value is None or value == "none":
+        return ()
+    is_typed_list = isinstance(value, str) and "," in value
+    entries = [x.strip() for x in value.split(",")] if is_typed_list else value
+    return tuple(map(_extension, entries if kind.is_sequence(entries) else [entries]))
+
+
+def schedule(name: str, value: Any) -> Table:
+    def line(path: str, entry: Any) -> Any:
+        if callable(entry) or is_reference(entry):
+            return entry
+        return _numbers(path, entry, "a list of numbers, such as [0.05, 0], or a function")
+
+    by_name = kind.dotted(kind.table(name, value)).items()
+    return Table({n: line(f"{name}.{n}", x) for n, x in by_name if not _is_unset(x)})
+
+
+def randomize(name: str, value: Any) -> Any:
+    def draws(path: str, entry: Any) -> Any:
+        if isinstance(entry, str):
+            read_range(path, entry)
+            return entry
+        return _numbers(path, entry, 'a list of values, or a range such as "0.5..2"')
+
+    if not isinstance(value, Mapping):
+        return kind.code()(name, value)
+    by_name = kind.dotted(value).items()
+    return Table({n: draws(f"{name}.{n}", x) for n, x in by_name if not _is_unset(x)}) or None
+
+
+def extra(name: str, value: Any) -> Mapping[str, Any]:
+    if isinstance(value, Extra):
+        return value
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise kind.invalid(name, value, "a table of names and numbers")
+    return {key: _any_number(f"{name}.{key}", number) for key, number in value.items()}
+
+
+def _extension(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return kind.code([*EXTENSIONS])("extension", entry)
+    if not isinstance(entry, Mapping):
+        return entry
+    if "name" not in entry:
+        raise kind.invalid("extensions", entry, 'a table with a name, as in {name = "rnd"}')
+    options = {**entry, "name": _extension(entry["name"])}
+    if entry["name"] == "distillation" and isinstance(entry.get("teacher"), str | os.PathLike):
+        options["teacher"] = str(local_path(entry["teacher"]).absolute())  # a run resumes anywhere
+    return kind.freeze(options)
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "none")
+
+
+def _numbers(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise kind.invalid(name, value, wanted) from None
+    if not (array.dtype.kind in "biuf" and array.ndim and array.size and np.isfinite(array).all()):
+        raise kind.invalid(name, value, wanted)
+    return kind.freeze(array.tolist())

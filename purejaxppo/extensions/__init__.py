@@ -1,0 +1,24 @@
+"""The extensions that come with purejaxppo, and the types that any extension is given.
+
+Each uses the public API alone, so a copy of its file is a start for your own.
+"""
+
+from purejaxppo.extensions.curriculum import Curriculum
+from purejaxppo.extensions.distillation import Distillation
+from purejaxppo.extensions.lagrangian import Lagrangian
+from purejaxppo.extensions.prediction import Prediction
+from purejaxppo.extensions.rnd import RND
+from purejaxppo.networks.model import Outputs
+from purejaxppo.ppo.extension import Context, Minibatch, Spaces
+
+__all__ = [
+    "RND",
+    "Context",
+    "Curriculum",
+    "Distillation",
+    "Lagrangian",
+    "Minibatch",
+    "Outputs",
+    "Prediction",
+    "Spaces",
+]

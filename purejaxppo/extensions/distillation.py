@@ -1,0 +1,56 @@
+"""Kickstarting from a teacher (Schmitt et al. 2018, arXiv:1803.03835)."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+import purejaxppo as pj
+
+if TYPE_CHECKING:
+    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+
+
+class Distillation:
+    """Adds the cross-entropy from a teacher's actions to the student's, on the student's states.
+
+    `extra.distillation_coef` (1) is its weight, which is usually scheduled down to 0. It is
+    estimated from an action that the teacher samples, so the two may differ in any way.
+
+    Args:
+        teacher: A run's folder, or a `Policy`, for the same spaces.
+        member: The run's member to learn from.
+    """
+
+    def __init__(self, teacher: Any, member: int | str = "best") -> None:
+        is_run = isinstance(teacher, str | os.PathLike)
+        self.teacher = pj.load(teacher).policy(member) if is_run else teacher
+
+    def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        teacher = (
+            self.teacher if isinstance(self.teacher, pj.Policy) else self.teacher[spaces.policy]
+        )
+        action, carry = jax.eval_shape(teacher.act, spaces.observation.sample())
+        own = spaces.action.sample()
+        if jax.tree.map(jnp.shape, action) != jax.tree.map(jnp.shape, own):
+            raise pj.UsageError(f"the teacher doesn't act in {spaces.action}.")
+        return {"teacher": teacher, "rows": jax.tree.map(jnp.zeros_like, carry)}
+
+    def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        def advise(carry: Any, obs: Any, first: jax.Array, key: jax.Array) -> tuple[Any, Any]:
+            carry = jax.tree.map(lambda x: jnp.where(first, jnp.zeros_like(x), x), carry)
+            return state["teacher"].act(obs, carry, key)[::-1]
+
+        steps = rollout.obs, rollout.first, jax.random.split(context.key, rollout.first.shape)
+        carry, actions = jax.lax.scan(lambda c, x: jax.vmap(advise)(c, *x), state["rows"], steps)
+        return state | {"rows": carry}, rollout.replace(extra={"teacher": actions}), {}
+
+    def loss(
+        self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
+    ) -> tuple[Any, ...]:
+        cross_entropy = -outputs.distribution.log_prob(minibatch.extra["teacher"])
+        weight = context.hyper.extra.get("distillation_coef", 1.0)
+        return weight * cross_entropy, {"distillation/cross_entropy": cross_entropy}

@@ -1,0 +1,88 @@
+"""PPO-Lagrangian (Ray, Achiam and Amodei 2019), with the PI rule of Stooke et al. 2020."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import purejaxppo as pj
+
+if TYPE_CHECKING:
+    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+
+
+class Lagrangian:
+    """Keeps an episode's mean total of `info[cost]` within a limit, by a multiplier λ on cost.
+
+    For the name `cost`, the limit is `extra.cost_limit`. Each iteration adds
+    `extra.cost_integral` (0.02) times the excess to λ, which also holds `extra.cost_proportional`
+    (0.5) times the present excess. The excess is a share of the limit, if that is above 1.
+    The cost critic reads the present observation alone. See arXiv:2007.03964.
+
+    Args:
+        cost: The name of a scalar in the environment's `info`.
+        hidden: The width of the cost critic.
+    """
+
+    def __init__(self, cost: str = "cost", hidden: int = 64) -> None:
+        self.cost = cost
+        self.critic = nn.Sequential(
+            [nn.Dense(hidden), nn.tanh, nn.Dense(hidden), nn.tanh, nn.Dense(1)]
+        )
+
+    def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        if spaces.info.get(self.cost) != ():
+            raise pj.UsageError(
+                f"it needs a scalar info[{self.cost!r}], but info has {spaces.info}."
+            )
+        params = self.critic.init(key, jnp.zeros((1, spaces.obs_size)))
+        return {"params": params, "integral": 0.0, "multiplier": 0.0}
+
+    def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        hyper, (limit, unit) = context.hyper, self._limit(context)
+        excess = jnp.clip((context.metrics[f"info/{self.cost}/sum"] - limit) / unit, -1, 1)
+        is_known = (context.metrics["episodes"] > 0) & jnp.isfinite(excess)
+        excess = jnp.where(is_known, excess, 0.0)
+        integral = nn.relu(
+            state["integral"] + hyper.extra.get(f"{self.cost}_integral", 0.02) * excess
+        )
+        multiplier = nn.relu(integral + hyper.extra.get(f"{self.cost}_proportional", 0.5) * excess)
+        multiplier = jnp.where(is_known, multiplier, state["multiplier"])
+
+        value, next_value = (
+            self._value(state, x, context) for x in (rollout.obs, rollout.next_obs)
+        )
+        # In units of the limit, so that the critic's loss is about as large as PPO's own.
+        cost = jnp.where(rollout.valid, rollout.info[self.cost] / unit, value)
+        advantage, target = pj.gae(
+            cost, value, next_value, rollout.terminated | ~rollout.valid, rollout.truncated,
+            gamma=hyper.gamma, gae_lambda=hyper.gae_lambda,
+        )  # fmt: skip
+        advantage -= context.mean(advantage, rollout.valid)
+        advantage /= jnp.sqrt(context.mean(advantage**2, rollout.valid) + 1e-12)
+        rollout = rollout.replace(extra={self.cost: (advantage, target)})
+        state = state | {"integral": integral, "multiplier": multiplier}
+        return state, rollout, {f"lagrangian/{self.cost}/multiplier": multiplier}
+
+    def loss(
+        self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
+    ) -> tuple[Any, ...]:
+        (advantage, target), hyper = minibatch.extra[self.cost], context.hyper
+        log_ratio = outputs.distribution.log_prob(minibatch.action) - minibatch.log_prob
+        ratio = jnp.exp(jnp.where(minibatch.valid, log_ratio, 0.0))
+        clipped = jnp.clip(ratio, 1 - hyper.clip, 1 + hyper.clip)
+        expected_cost = jnp.maximum(ratio * advantage, clipped * advantage)  # the pessimistic one
+        value_loss = 0.5 * (self._value(state, minibatch.obs, context) - target) ** 2
+        total = state["multiplier"] * expected_cost + hyper.value_coef * value_loss
+        return total, {f"lagrangian/{self.cost}/value_loss": value_loss}
+
+    def _limit(self, context: Context) -> tuple[Any, jax.Array]:
+        limit = context.hyper.extra[f"{self.cost}_limit"]
+        return limit, jnp.maximum(jnp.abs(limit), 1.0)
+
+    def _value(self, state: Any, obs: Any, context: Context) -> jax.Array:
+        values: Any = self.critic.apply(state["params"], context.flatten_obs(obs))
+        return values[..., 0]

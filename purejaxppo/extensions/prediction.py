@@ -1,0 +1,57 @@
+"""An auxiliary prediction task (Shelhamer et al. 2017, arXiv:1612.07307)."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import purejaxppo as pj
+
+if TYPE_CHECKING:
+    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+
+
+class Prediction:
+    """Trains the actor's features, with the action, to predict what the step will give.
+
+    `extra.prediction_coef` (0.1) is the weight of the mean squared error.
+
+    Args:
+        target: `"next_obs"`, `"reward"`, or `"info/NAME"` for a number or array in `info`.
+        hidden: The width of the head that predicts.
+    """
+
+    def __init__(self, target: str = "next_obs", hidden: int = 64) -> None:
+        self.target, self.hidden = target, hidden
+
+    def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        sizes = {"next_obs": spaces.obs_size, "reward": 1}
+        sizes |= {f"info/{name}": math.prod(shape) for name, shape in spaces.info.items()}
+        if self.target not in sizes:
+            raise pj.UsageError(
+                f"target is {self.target!r}, but must be one of {', '.join(sizes)}."
+            )
+        if not spaces.feature_size:
+            raise pj.UsageError("it needs features, so the network mustn't have its own heads.")
+        inputs = jnp.zeros((1, spaces.feature_size + spaces.action_size))
+        return {"params": self._head(sizes[self.target]).init(key, inputs)}
+
+    def loss(
+        self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
+    ) -> tuple[Any, ...]:
+        targets = {"next_obs": context.flatten_obs(minibatch.next_obs), "reward": minibatch.reward}
+        targets |= {f"info/{name}": value for name, value in minibatch.info.items()}
+        target = targets[self.target].reshape(len(minibatch.valid), -1)
+        target = jnp.where(minibatch.valid[:, None], target, 0.0)
+        inputs = jnp.hstack([outputs.features, context.flatten_action(minibatch.action)])
+        predicted: Any = self._head(target.shape[1]).apply(state["params"], inputs)
+        error = jnp.mean((predicted - target) ** 2, axis=1)
+        weight = context.hyper.extra.get("prediction_coef", 0.1)
+        return weight * error, {f"prediction/{self.target}": error}
+
+    def _head(self, outputs: int) -> nn.Module:
+        return nn.Sequential([nn.Dense(self.hidden), nn.relu, nn.Dense(outputs)])

@@ -1,0 +1,84 @@
+"""`Config.schedule`: numbers and environment parameters that follow the run's progress."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.config import HYPER_FIELDS, Hyper
+from purejaxppo.config.errors import UsageError, blaming, unknown_name
+from purejaxppo.config.references import resolve
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.params import with_parts
+from purejaxppo.environments.spaces import named_parts
+
+_PARAMS = "env_params."
+
+
+class Schedule:
+    def __init__(self, table: Mapping[str, Any], params: PyTree, policies: Sequence[str]) -> None:
+        self._lines = {name: resolve(line) for name, line in table.items()}
+        self._params = {_PARAMS + name: x for name, x in named_parts(params).items()}
+        numbers = [name for name in HYPER_FIELDS if name != "extra"]
+        owners = ["", *(f"policies.{policy}." for policy in policies)]
+        known = {owner + name: name for owner in owners for name in numbers}
+        for name, line in self._lines.items():
+            is_extra = name.startswith(tuple(f"{owner}extra." for owner in owners))
+            if not (name in known or name in self._params or is_extra):
+                raise unknown_name("number in schedule:", name, [*numbers, *self._params, *known])
+            if isinstance(line, tuple):
+                self._check_shape(name, np.shape(line)[1:])
+                for value in line if name in known else ():
+                    HYPER_FIELDS[known[name]].metadata["parse"](f"schedule.{name}", value)
+
+    def values(self, progress: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
+        return {name: self._value(name, progress, hyper) for name in self._lines}
+
+    def _value(self, name: str, progress: jax.Array, hyper: Hyper) -> jax.Array:
+        line = self._lines[name]
+        if isinstance(line, tuple):
+            value = _interpolate(np.asarray(line, np.float32), progress)
+            default = jnp.asarray(self._params.get(name, 0.0))
+            is_whole = not jnp.issubdtype(default.dtype, jnp.floating) and not np.any(
+                np.mod(line, 1)
+            )
+            return jnp.round(value).astype(default.dtype) if is_whole else value
+        with blaming(f"The schedule of {name}"):
+            wants_hyper = "hyper" in inspect.signature(line).parameters
+            value = jnp.asarray(line(progress, **({"hyper": hyper} if wants_hyper else {})))
+        self._check_shape(name, value.shape)
+        return value if name in self._params else value.astype(jnp.float32)
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        wanted = np.shape(self._params.get(name, 0.0))
+        if shape != wanted:
+            raise UsageError(f"The schedule of {name} gives values of shape {shape}, not {wanted}.")
+
+
+def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:
+    for name, value in values.items():
+        if not name.startswith(_PARAMS):
+            first, *path = name.split(".")
+            hyper = hyper.replace(**{first: _put(getattr(hyper, first), path, value)})
+    return hyper
+
+
+def scheduled_params(params: PyTree, values: Mapping[str, jax.Array]) -> PyTree:
+    own = {n.removeprefix(_PARAMS): x for n, x in values.items() if n.startswith(_PARAMS)}
+    return with_parts(params, own)
+
+
+def _put(table: Any, path: Sequence[str], value: jax.Array) -> Any:
+    if not path:
+        return value
+    return table | {path[0]: _put(table.get(path[0], {}) if path[1:] else {}, path[1:], value)}
+
+
+def _interpolate(points: Any, progress: jax.Array) -> jax.Array:
+    """Straight lines through `points` [n, ...], which are evenly spaced from 0 to 1."""
+    distances = jnp.abs(progress * (len(points) - 1) - np.arange(len(points), dtype=np.float32))
+    weights = jnp.maximum(1 - distances, 0.0)
+    return (weights.reshape(-1, *[1] * (points.ndim - 1)) * points).sum(0)

@@ -1,0 +1,85 @@
+"""W&B and MLflow, offline: every member's every row, across groups and a resume."""
+
+import json
+
+import mlflow
+import pytest
+import wandb
+from helpers import NOISE, stop_at, tiny
+
+import purejaxppo as pj
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb"))
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    yield
+    wandb.teardown()
+
+
+def wandb_runs(folder):
+    """By id: the config and the rows, from the files that `wandb sync` would send."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    runs = {}
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        for record in map(Record.FromString, leveldb_records(path.read_bytes())):
+            if record.HasField("run"):
+                config = {x.key: json.loads(x.value_json) for x in record.run.config.update}
+                rows = runs.setdefault(record.run.run_id, (config, []))[1]
+            elif record.HasField("history"):
+                rows.append(
+                    {
+                        x.key or x.nested_key[0]: json.loads(x.value_json)
+                        for x in record.history.item
+                    }
+                )
+    return runs
+
+
+def leveldb_records(data, block=32768):
+    at, record = 7, b""  # after W&B's own header
+    while at < len(data):
+        if block - at % block < 7:
+            at += block - at % block
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        record, at = record + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # whole, or the last piece
+            yield record
+            record = b""
+
+
+def test_each_member_has_a_run_with_all_its_rows(offline, single_steps):
+    sweep = {"hidden": [[8], [4]]}
+    settings = {name: x for name, x in tiny(10, seeds=2).items() if name != "hidden"}
+    run = pj.run(NOISE, sweep=sweep, wandb=True, callback=stop_at(96), **settings)
+    run = pj.resume(run.path, mlflow=True)  # a service that joins late gets the earlier rows too
+
+    client = mlflow.MlflowClient()
+    in_mlflow = client.search_runs([client.get_experiment_by_name("purejaxppo").experiment_id])
+    in_wandb = wandb_runs(run.path).values()
+    assert len(in_mlflow) == len(in_wandb) == 4
+    for member, expected in run.metrics.groupby("member"):
+        expected = [*zip(expected.step, expected.entropy, strict=True)]
+        [(config, rows)] = [each for each in in_wandb if each[0]["member"] == member]
+        assert (config["seed"], config["hidden"]) == (member % 2, run.summary.hidden[member])
+        assert sorted((row["step"], row["entropy"]) for row in rows) == expected
+
+        [own] = [each for each in in_mlflow if each.data.params["member"] == str(member)]
+        points = client.get_metric_history(own.info.run_id, "entropy")
+        assert sorted((x.step, x.value) for x in points) == expected
+        assert own.data.metrics["final/eval_return"] == run.summary.eval_return[member]
+        assert own.info.status == "FINISHED"
+
+
+def test_a_service_that_fails_costs_only_a_warning(offline, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing:at-all")
+    with pytest.warns(RuntimeWarning, match="Logging to mlflow failed"):
+        run = pj.run(NOISE, mlflow=True, **tiny(10))
+    assert run.summary.eval_return.notna().all()
