@@ -100,12 +100,12 @@ def test_a_file_with_extensions_resumes_through_pbt_as_if_unbroken(tmp_path, sin
         randomize.level = "1..2"
         rank_by = "info/right/sum"
         schedule.entropy_coef = [0.05, 0]
-        sweep.extra.bonus = [0.5, 1.0, 2.0]
+        sweep.extra.bonus = [0.5, 2.0]
         pbt_every = 2
         eval_episodes = 2
     """)
-    whole = pj.run(tmp_path / "mine.toml", **tiny(5, seeds=1))
-    stopped = pj.run(tmp_path / "mine.toml", **tiny(5, seeds=1), callback=stop_at(96))
+    whole = pj.run(tmp_path / "mine.toml", **tiny(5, seeds=2))
+    stopped = pj.run(tmp_path / "mine.toml", **tiny(5, seeds=2), callback=stop_at(96))
     assert stopped.summary.steps.max() == 96
     assert_same_run(pj.resume(stopped.path), whole)
     assert (whole.metrics.pbt_parent != whole.metrics.member).any()
@@ -113,7 +113,7 @@ def test_a_file_with_extensions_resumes_through_pbt_as_if_unbroken(tmp_path, sin
     warm = pj.run(
         DIAL, init_from=whole.path, init_member=0, lr=0, **tiny(4, seeds=1, eval_episodes=0)
     )
-    assert_same(warm.policy().params, whole.policy().params)
+    assert_same(warm.policy().params, whole.policy(0).params)
 
 
 def test_samples_that_an_extension_spoils_are_dropped_and_counted():

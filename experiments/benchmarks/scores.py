@@ -50,6 +50,8 @@ GOALS = {
     "humanoid": Goal(4, "6309, DiscoGen", needs_a_gpu=True),
 }
 FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.toml"))}
+# Columns of the summary that are reported beside the return.
+OTHER_METRICS = {"road_with_a_cost_limit": ["eval_info/cost/sum"]}
 _CURVE_POINTS = 32
 _SEEDS_WITH_DEFAULTS = 4
 
@@ -71,19 +73,26 @@ def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
         subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
         run = read_tables(RunDirectory(folder), name)
 
-    returns: dict[str, list[float]] = {}
-    for row in run.summary.to_dict("records"):
-        label = ", ".join(f"{key}={row[key]}" for key in run.swept) or "all"
-        returns.setdefault(label, []).append(round(row["eval_return"], 3))
     result = {
         "settings": {"env": source} if with_defaults else written_settings(name),
         "steps": int(run.summary.steps[0]),
-        "eval_returns": returns,
+        "eval_returns": _by_setting(run, "eval_return"),
         "diverged": int(run.summary.diverged.sum()),
     }
     if with_defaults:
         return result
+    if name in OTHER_METRICS:
+        result["other_metrics"] = {x: _by_setting(run, x) for x in OTHER_METRICS[name]}
     return result | (_curves(run) if goal else {"random_play": _random_play(source)})
+
+
+def _by_setting(run: RunTables, column: str) -> dict[str, list[float]]:
+    """Each seed's value, for each point of the sweep."""
+    values: dict[str, list[float]] = {}
+    for row in run.summary.to_dict("records"):
+        label = ", ".join(f"{key}={row[key]}" for key in run.swept) or "all"
+        values.setdefault(label, []).append(round(row[column], 3))
+    return values
 
 
 def _curves(run: RunTables) -> dict[str, Any]:
@@ -105,7 +114,8 @@ def _curves(run: RunTables) -> dict[str, Any]:
 
 def _random_play(source: str) -> float:
     first, key = plan(source, {}).members[0], jax.random.key(0)
-    untrained = pj.PPO(pj.make(first.env, **first.env_options), first.config)
+    config = first.config.replace(extensions=(), schedule={})
+    untrained = pj.PPO(pj.make(first.env, **first.env_options), config)
     returns = untrained.evaluate(untrained.init(key), key, episodes=512, greedy=False)
     return round(float(returns.mean()), 3)
 

@@ -49,12 +49,13 @@ def examples() -> str:
         [
             f"`{name}`" + f", {label}" * (label != "all"), _millions(run["steps"]), len(returns),
             *(number(round(x, 2)) for x in (fmean(returns), min(returns), run["random_play"])),
+            _other_metrics(run, label),
         ]
         for name, run in sorted(current_scores().items())
         if name in FILES
         for label, returns in run["eval_returns"].items()
     ]  # fmt: skip
-    return table("Experiment | Steps | Seeds | Mean | Worst seed | Random play", rows)
+    return table("Experiment | Steps | Seeds | Mean | Worst seed | Random play | Also", rows)
 
 
 def changes() -> str:
@@ -71,6 +72,16 @@ def pbt() -> str:
         for name, x in on_cpu("pbt").items()
     ]
     return table("Environment, starting range | Steps | Random search | PBT", rows)
+
+
+def _other_metrics(run: dict[str, Any], label: str) -> str:
+    """The mean over seeds, and the range."""
+    return ", ".join(
+        "`{}` {} ({} to {})".format(
+            name, *(number(round(f(x[label]), 2)) for f in (fmean, min, max))
+        )
+        for name, x in run.get("other_metrics", {}).items()
+    )
 
 
 def _millions(steps: int) -> str:
