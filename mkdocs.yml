@@ -9,6 +9,8 @@ nav:
   - Guide:
       - training.md
       - walkthrough.md
+      - extending.md
+      - recipes.md
       - environments.md
       - networks.md
       - agents.md
@@ -24,6 +26,7 @@ nav:
       - notebooks/custom.md
       - notebooks/brax.md
       - notebooks/memory_and_agents.md
+      - notebooks/meta_learning.md
   - Reference:
       - algorithm.md
       - settings.md
