@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from helpers import KEY, rollout_of, small
+from helpers import KEY, assert_same, rollout_of, small
 
 import purejaxppo as pj
 from purejaxppo.environments import registry
+from purejaxppo.environments.vector import strongly_typed
 
 
 def test_each_brax_episode_has_a_fresh_start_and_its_own_final_observation():
@@ -87,8 +88,9 @@ def cartpole():
 
 def test_scaled_physics_are_mujocos_for_an_edited_model(cartpole):
     params = cartpole.default_params | {"mass": 3.0, "gain": 2.0}
-    state, _ = cartpole.reset(KEY, params)
-    after, result = jax.jit(cartpole.step)(KEY, state, jnp.ones(1), params)
+    state, _ = cartpole.reset(KEY, strongly_typed(params))
+    step = jax.jit(cartpole.step)
+    after, result = step(KEY, state, jnp.ones(1), params)
 
     model = copy.copy(cartpole.unwrapped.mj_model)
     model.body_mass *= 3
@@ -101,6 +103,10 @@ def test_scaled_physics_are_mujocos_for_an_edited_model(cartpole):
     np.testing.assert_allclose(after.data.qvel, data.qvel, rtol=1e-4)
     scaled = cartpole.env_for(params).mjx_model
     np.testing.assert_allclose(scaled.dof_invweight0, model.dof_invweight0, rtol=1e-5)
+
+    theirs = jax.jit(cartpole.unwrapped.step)(state, jnp.ones(1))
+    stock = step(KEY, state, jnp.ones(1), cartpole.default_params)[1]
+    assert_same(stock[:3], (theirs.obs, theirs.reward, theirs.done > 0), 1e-6)
 
     terms = ("upright", "centered", "small_control", "small_velocity")
     product = np.prod([result.info[f"reward/{term}"] for term in terms])
@@ -203,7 +209,7 @@ def test_mistakes_are_explained(name, options, message):
         pj.make(name, **options)
 
 
-@pytest.mark.parametrize("extra", ["brax", "playground", "jaxmarl"])
+@pytest.mark.parametrize("extra", ["brax", "playground", "jaxmarl", "craftax", "jumanji"])
 def test_a_missing_extra_is_named(extra, monkeypatch):
     monkeypatch.setattr(registry, "find_spec", lambda name: None)
     with pytest.raises(pj.UsageError, match=rf'pip install "\.\[{extra}\]"'):

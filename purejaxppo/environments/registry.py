@@ -15,14 +15,25 @@ _LIBRARIES = {
     "brax": ("brax", "brax"),
     "jaxmarl": ("jaxmarl", "jaxmarl"),
     "playground": ("mujoco_playground", "playground"),
+    "craftax": ("craftax", "craftax"),
+    "jumanji": ("jumanji", "jumanji"),
+    "xminigrid": ("xminigrid", "xminigrid"),
+    "navix": ("navix", "navix"),
 }
-# By adapter: where the base class of its library's environments lives.
+# The base classes of each library's environments, by where they live, and their adapters.
 _BASE_CLASSES = {
-    "gymnasium": ("gymnasium", "Env"),
-    "brax": ("brax.envs.base", "Env"),
-    "jaxmarl": ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"),
-    "playground": ("mujoco_playground", "MjxEnv"),
+    ("gymnasium", "Env"): "gymnasium",
+    ("brax.envs.base", "Env"): "brax",
+    ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"): "jaxmarl",
+    ("mujoco_playground", "MjxEnv"): "playground",
+    ("craftax.environment_base.environment_bases", "EnvironmentAutoReset"): "craftax",
+    ("craftax.environment_base.environment_bases", "EnvironmentNoAutoReset"): "craftax",
+    ("jumanji.env", "Environment"): "jumanji",
+    ("xminigrid.environment", "Environment"): "xminigrid",
+    ("navix.environments.environment", "Environment"): "navix",
+    ("navix.environments.wrappers", "ToGymnax"): "navix",
 }
+_WITH_PARAMS = ("craftax", "xminigrid", "navix")  # like gymnax, these may come as (env, params)
 
 
 def make(env_id: str, /, **options: Any) -> Any:
@@ -30,8 +41,8 @@ def make(env_id: str, /, **options: Any) -> Any:
 
     Args:
         env_id: Such as `CartPole-v1` (gymnax), `brax/hopper`, `jaxmarl/MPE_simple_spread_v3`,
-            `playground/CartpoleBalance`, `gymnasium/LunarLander-v3`, `path/to/file.py:Class` or
-            `package.module:Class`.
+            `playground/CartpoleBalance`, `craftax/Craftax-Symbolic-v1`, `jumanji/Snake-v1`,
+            `gymnasium/LunarLander-v3`, `path/to/file.py:Class` or `package.module:Class`.
         **options: Arguments for the environment's constructor.
 
     Returns:
@@ -58,7 +69,7 @@ def make(env_id: str, /, **options: Any) -> Any:
             f"{env_id} needs the {extra} extra. "
             f'In a clone of purejaxppo, run: pip install ".[{extra}]"'
         )
-    return import_module(f"purejaxppo.environments.adapters.{library}").make(name, **options)
+    return _adapter(library).make(name, **options)
 
 
 def adapt(env: Any) -> Any:
@@ -70,13 +81,23 @@ def adapt(env: Any) -> Any:
     if hasattr(env, "single_action_space"):
         raise UsageError("Pass one environment, not a vector of them: num_envs makes the copies.")
     if isinstance(env, tuple) and len(env) == 2:  # as gymnax.make returns
-        return import_module("purejaxppo.environments.adapters.gymnax").adapt(*env)
-    for adapter, (module, base) in _BASE_CLASSES.items():
-        # A library that nobody has imported can't have made this object.
-        if module in sys.modules and isinstance(env, getattr(sys.modules[module], base)):
-            return import_module(f"purejaxppo.environments.adapters.{adapter}").adapt(env)
+        library = _library_of(env[0])
+        return _adapter(library if library in _WITH_PARAMS else "gymnax").adapt(*env)
+    if library := _library_of(env):
+        return _adapter(library).adapt(env)
     # Wrappers and forks of gymnax and JaxMARL share no base class, only this trait.
     if callable(getattr(env, "action_space", None)):
-        adapter = "jaxmarl" if hasattr(env, "agents") else "gymnax"
-        return import_module(f"purejaxppo.environments.adapters.{adapter}").adapt(env)
+        return _adapter("jaxmarl" if hasattr(env, "agents") else "gymnax").adapt(env)
     return env
+
+
+def _library_of(env: Any) -> str:
+    for (module, base), library in _BASE_CLASSES.items():
+        # A library that nobody has imported can't have made this object.
+        if module in sys.modules and isinstance(env, getattr(sys.modules[module], base)):
+            return library
+    return ""
+
+
+def _adapter(library: str) -> Any:
+    return import_module(f"purejaxppo.environments.adapters.{library}")

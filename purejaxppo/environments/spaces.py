@@ -22,6 +22,10 @@ class Flags(spaces.Box):
     """A Box of floats that its adapter knows to be 0 or 1. A rollout keeps each in one byte."""
 
 
+class Grid(spaces.Box):
+    """A Box that its adapter knows to be [rows, columns, channels], however few the rows."""
+
+
 def as_tree(space: Any, path: str) -> Any:
     """A space as nested dicts and tuples of parts, to be mapped beside its values."""
     if isinstance(space, spaces.Dict):

@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from jax.typing import DTypeLike
 
+from purejaxppo.config import Config
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen
-from purejaxppo.networks.scaling import Scaling, has_channels_first, is_image
+from purejaxppo.networks.scaling import Scaling, as_read, has_channels_first, is_image
 
 
 class Encoder(nn.Module):
@@ -44,9 +45,10 @@ class Encoder(nn.Module):
         return jnp.concatenate(features, axis=-1)
 
 
-def plan_encoders(tree: PyTree, wishes: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def plan_encoders(tree: PyTree, wishes: Any, config: Config) -> dict[str, Any]:
     """An encoder for each part, by path. `wishes` is None, one name for all, or some by path."""
-    parts = spaces.named_parts(tree)
+    parts = {path: as_read(part, config) for path, part in spaces.named_parts(tree).items()}
+    options = config.encoder_options
     if not isinstance(wishes, Mapping):
         wishes = dict.fromkeys(parts, wishes)
     for path in wishes.keys() - parts.keys():
@@ -71,7 +73,8 @@ def _choose(path: str, part: Any, wish: Any, options: Mapping[str, Any]) -> Any:
             "one_hot needs bounded whole numbers, and a CNN at least two axes."
         )
     if wish == "cnn":
-        return "cnn_channels_first" if has_channels_first(part.shape) else "cnn_channels_last"
+        is_first = not isinstance(part, spaces.Grid) and has_channels_first(part.shape)
+        return "cnn_channels_first" if is_first else "cnn_channels_last"
     return wish
 
 

@@ -230,7 +230,7 @@ def _bodies(config: Config, inputs: Inputs) -> tuple[nn.Module, dict[str, Any], 
         body = as_linen(config.network, config.network_options, "network")
         plan = dict.fromkeys(spaces.named_parts(inputs.actor), body)
     elif isinstance(config.encoder, Mapping) or config.encoder in (None, *ENCODERS):
-        plan = plan_encoders(inputs.actor, actor_wishes, config.encoder_options)
+        plan = plan_encoders(inputs.actor, actor_wishes, config)
         body = built_in(inputs.actor, plan)
     else:
         body, critic_wishes = as_linen(config.encoder, config.encoder_options, "encoder"), None
@@ -238,5 +238,5 @@ def _bodies(config: Config, inputs: Inputs) -> tuple[nn.Module, dict[str, Any], 
 
     if inputs.critic is None:
         return body, plan, None
-    critic_plan = plan_encoders(inputs.critic, critic_wishes, config.encoder_options)
+    critic_plan = plan_encoders(inputs.critic, critic_wishes, config)
     return body, plan | critic_plan, built_in(inputs.critic, critic_plan)

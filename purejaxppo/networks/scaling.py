@@ -27,6 +27,7 @@ class Scaling(NamedTuple):
 
 def choose_scaling(part: Any, encoder: Any, config: Config) -> Scaling:
     """`encoder` is a built-in one's name, or a user's module."""
+    part = as_read(part, config)
     is_real_vector = spaces.is_real(part) and not is_image(part)
     if is_real_vector or encoder == "one_hot" or not isinstance(encoder, str):
         # A user's module may look whole numbers up, or scale pixels itself.
@@ -39,7 +40,15 @@ def choose_scaling(part: Any, encoder: Any, config: Config) -> Scaling:
     return Scaling(divisor=float(bounds.max()) if bounds.min() == bounds.max() else bounds)
 
 
+def as_read(part: Any, config: Config) -> Any:
+    """Runs of format 1 guessed a grid's layout from its shape, and their weights fit the guess."""
+    is_guessed = config.scaling == "by_type" and isinstance(part, spaces.Grid)
+    return Box(part.low, part.high) if is_guessed else part
+
+
 def is_image(part: Any) -> bool:
+    if isinstance(part, spaces.Grid):
+        return True
     if not isinstance(part, Box) or len(part.shape) < (2 if part.dtype == np.uint8 else 3):
         return False
     return _shorter_side(part.shape) >= _SMALLEST_IMAGE_SIDE

@@ -29,18 +29,23 @@ def renderer_for(env: Any) -> Iterator[Renderer]:
     inner = env.unwrapped if is_adapter else env
     model = getattr(getattr(inner, "sys", inner), "mj_model", None) if is_adapter else None
     if model is None:
-        yield _flat_renderer(inner)
+        yield _flat_renderer(env if hasattr(env, "render") else inner)
         return
     from purejaxppo.viz.mujoco_scene import MujocoScene
 
     with closing(MujocoScene(model)) as scene:
-        yield Renderer(scene, 1 / float(inner.dt))
+        if hasattr(env, "agents"):  # MABrax, around a brax environment
+            yield Renderer(lambda state, *_: scene(state[0]), 1 / float(inner.env.dt))
+        else:
+            yield Renderer(scene, 1 / float(inner.dt))
 
 
 def _flat_renderer(env: Any) -> Renderer:
     homes = [base.__module__ for base in type(env).__mro__]
     if any(home.startswith("jaxmarl.environments.mpe") for home in homes):
         return Renderer(lambda state, *_: scenes.particles(env, state[0]), 6)
+    if any(home.startswith("jaxmarl.environments.smax") for home in homes):
+        return Renderer(lambda state, *_: scenes.battle(env, state[0]), 5)
     if hasattr(env, "render") and not homes[0].startswith("jaxmarl."):
         rate = getattr(env, "render_fps", USUAL_RATE)
         return Renderer(lambda state, params, _: env.render(state, params), rate)

@@ -86,6 +86,26 @@ def particles(env: Any, state: Any) -> Image.Image:
     return canvas.image()
 
 
+def battle(env: Any, state: Any) -> Image.Image:
+    """SMAX: each living unit with its health, and a line to the unit that it attacks."""
+    units = getattr(state, "state", state)  # a scripted enemy's memory is around it
+    places, alive = np.asarray(units.unit_positions), np.flatnonzero(units.unit_alive)
+    canvas = Canvas((env.map_width / 2, env.map_height / 2), 1.04 * env.map_height)
+    corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]) * [env.map_width, env.map_height]
+    canvas.line([*corners], 0.15, _GROUND)
+    for i in alive:
+        is_ally, kind = i < env.num_allies, units.unit_types[i]
+        colour, radius = _BODY if is_ally else _LIMB, 1.3 * float(env.unit_type_radiuses[kind])
+        if (aim := int(units.prev_attack_actions[i]) - env.num_movement_actions) >= 0:
+            target = env.num_allies + aim if is_ally else env.num_allies - 1 - aim
+            canvas.line([places[i], places[target]], 0.06, colour)
+        canvas.disc(places[i], radius, colour)
+        health = float(units.unit_health[i] / env.unit_type_health[kind])
+        left = places[i] + [-0.6, radius + 0.3]
+        canvas.line([left, left + np.array([1.2 * health, 0])], 0.18, _GOAL)
+    return canvas.image()
+
+
 def _arm(canvas: Canvas, start: Any, length: float, angle: Any, width: float, colour: str) -> Any:
     """`angle` is clockwise from upright. Returns the arm's far end."""
     end = start + length * np.array([np.sin(angle), np.cos(angle)])

@@ -1,7 +1,6 @@
 """brax environments, without its auto-reset, which replays one start and loses the last step."""
 
 import contextlib
-import copy
 import inspect
 import sys
 import warnings
@@ -15,6 +14,7 @@ from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapters import mujoco_model
+from purejaxppo.environments.adapters.copies import without
 from purejaxppo.environments.adapters.physics import PhysicsEnv
 from purejaxppo.environments.env import TimeStep
 
@@ -77,21 +77,17 @@ def _with_effective_masses(system: Any) -> Any:
     return system.tree_replace(changes | {"spring_mass_scale": 0.0, "spring_inertia_scale": 0.0})
 
 
-def unbatched(env: Any, resetting: Any, randomizing: Any) -> Any:
-    """`env` without the wrappers whose work the trainer does. Those that remain are copies."""
-    if isinstance(env, randomizing):
-        raise UsageError(
-            f"{type(env).__name__} fixes the number of environments. Leave it out, and give its "
-            "function as the setting randomize."
-        )
-    if env.unwrapped is env:
-        return env
-    inner = unbatched(env.env, resetting, randomizing)
-    if isinstance(env, training.VmapWrapper | training.EvalWrapper | resetting):
-        return inner
-    outer = copy.copy(env)
-    outer.env = inner
-    return outer
+def unbatched(env: Any, resetting: type, randomizing: type) -> Any:
+    """`env` without the wrappers whose work the trainer does."""
+    layer = env
+    while layer is not env.unwrapped:
+        if isinstance(layer, randomizing):
+            raise UsageError(
+                f"{type(layer).__name__} fixes the number of environments. Leave it out, and "
+                "give its function as the setting randomize."
+            )
+        layer = layer.env
+    return without(env, (training.VmapWrapper, training.EvalWrapper, resetting))
 
 
 def adapt(env: Any) -> PhysicsEnv:

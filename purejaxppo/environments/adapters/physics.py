@@ -1,9 +1,7 @@
 """What brax and MuJoCo Playground share: a model, and a state with `obs`, `reward` and `done`."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
-from types import MethodType
 from typing import Any
 
 import jax
@@ -14,6 +12,7 @@ from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapters.copies import copy_with
 from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
 from purejaxppo.environments.env import TimeStep
@@ -61,13 +60,13 @@ class PhysicsEnv(Adapter):
         return state, TimeStep(_observe(state), state.reward, terminated, truncated, info)
 
     def env_for(self, params: PyTree) -> Any:
-        """The library's environment, with the model that `params` describes."""
+        """A copy of the library's environment, with the model that `params` describes."""
         if params is None:
             return self.unwrapped
         leaves, structure = jax.tree.flatten(self.model)
         drawn = params.get(_DRAWN, {})
         model = jax.tree.unflatten(structure, [drawn.get(i, x) for i, x in enumerate(leaves)])
-        return _with_model(self.unwrapped, self.model_attribute, self.scaled(model, params))
+        return copy_with(self.unwrapped, **{self.model_attribute: self.scaled(model, params)})
 
     def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
         """Also takes these libraries' own form: `f(model, rngs) -> (models, in_axes)`."""
@@ -100,19 +99,6 @@ class PhysicsEnv(Adapter):
                 ) from error
             return function
         return draw
-
-
-def _with_model(env: Any, attribute: str, model: Any) -> Any:
-    """A copy, since a traced model must not outlive its trace in the user's object."""
-    twin = copy.copy(env)
-    for name, value in vars(env).items():
-        if isinstance(value, MethodType) and value.__self__ is env:
-            setattr(twin, name, MethodType(value.__func__, twin))
-    if env.unwrapped is env:
-        setattr(twin, attribute, model)
-    else:
-        twin.env = _with_model(env.env, attribute, model)
-    return twin
 
 
 def _observe(state: Any) -> PyTree:

@@ -1,0 +1,97 @@
+"""Craftax and Craftax-Classic, through `step_env`, which never resets."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from craftax.craftax_env import make_craftax_env_from_name
+
+from purejaxppo.config import settings
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapters.copies import NO_LIMIT
+from purejaxppo.environments.adapters.foreign_spaces import convert
+from purejaxppo.environments.env import TimeStep
+
+_NAMES = [f"Craftax{a}-{b}-v1" for a in ("", "-Classic") for b in ("Symbolic", "Pixels")]
+_FULL_HEALTH, _HEALTH_REWARD = 9, 0.1
+
+
+class CraftaxEnv(Adapter):
+    def __init__(self, env: Any, params: PyTree = None) -> None:
+        self.unwrapped = env
+        self.default_params = env.default_params if params is None else params
+        self.observation_space = convert(env.observation_space(self.default_params))
+        self.action_space = convert(env.action_space(self.default_params))
+        self.max_steps = int(self.default_params.max_timesteps)
+        self._is_classic = "classic" in type(self.default_params).__module__
+        self._package = "craftax.craftax_classic" if self._is_classic else "craftax.craftax"
+
+    def max_steps_for(self, params: PyTree) -> Any:
+        return params.max_timesteps
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        obs, state = self.unwrapped.reset_env(key, params)
+        return state, obs
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        obs, state, reward, done, _ = self.unwrapped.step_env(key, state, action, params)
+        terminated = self.unwrapped.is_terminal(state, params.replace(max_timesteps=NO_LIMIT))
+        return state, TimeStep(obs, reward, terminated, done & ~terminated, self._info(state))
+
+    def render(self, state: PyTree, params: PyTree) -> np.ndarray:
+        return np.asarray(self._draw(state)).astype(np.uint8)
+
+    def _info(self, state: PyTree) -> dict[str, jax.Array]:
+        """Craftax's own is 0 until `done`, which an evaluation that is cut short never sees."""
+        common = import_module(f"{self._package}.envs.common")
+        if self._is_classic:
+            return common.compute_score(state, True)
+        worth = common.ACHIEVEMENT_REWARD_MAP
+        lost = _HEALTH_REWARD * (_FULL_HEALTH - state.player_health)
+        score = 100 * (jnp.sum(state.achievements * worth) - lost) / worth.sum()
+        return common.log_achievements_to_info(state, True) | {"score": score}
+
+    @cached_property
+    def _draw(self) -> Callable[[PyTree], jax.Array]:
+        renderer = import_module(f"{self._package}.renderer")
+        with contextlib.redirect_stdout(sys.stderr):
+            return jax.jit(renderer.make_craftax_pixel_renderer(renderer.BLOCK_PIXEL_SIZE_IMG))
+
+
+def adapt(env: Any, params: PyTree = None) -> CraftaxEnv:
+    return CraftaxEnv(env, params)
+
+
+def make(name: str, /, **options: Any) -> CraftaxEnv:
+    """An option is a field of Craftax's parameters, static or not."""
+    if name not in _NAMES:
+        raise unknown_name("Craftax environment", name, _NAMES)
+    with contextlib.redirect_stdout(sys.stderr):  # it reports on its textures
+        env = make_craftax_env_from_name(name, auto_reset=False)
+        static, params = env.static_env_params, env.default_params
+        known = dataclasses.asdict(static) | dataclasses.asdict(params)
+        for option, value in options.items():
+            if option not in known:
+                raise unknown_name(f"option of craftax/{name}:", option, known)
+            is_like = np.shape(value) == np.shape(known[option])
+            if not (is_like and np.asarray(value).dtype.kind in "biuf"):
+                raise settings.invalid(f"env_options.{option}", value, f"like {known[option]}")
+        given = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        static, params = (
+            each.replace(**{k: v for k, v in given.items() if hasattr(each, k)})
+            for each in (static, params)
+        )
+        if params.max_timesteps < 1:
+            raise UsageError("env_options.max_timesteps must be at least 1.")
+        return CraftaxEnv(type(env)(static), params)

@@ -1,0 +1,99 @@
+"""The families of JaxMARL that need more than its common interface."""
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapters.copies import without
+from purejaxppo.environments.adapters.foreign_info import numbers
+from purejaxppo.environments.adapters.jaxmarl import JaxMarlEnv
+from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.spaces import Grid
+
+
+class Overcooked(JaxMarlEnv):
+    """`shaping` is the weight of each cook's own reward for the steps towards a soup."""
+
+    render_fps = 6
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.default_params = {"shaping": 0.0}
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        state, result = super().step(key, state, action, params)
+        weight, shaped = (params or self.default_params)["shaping"], result.info["shaped_reward"]
+        reward = {agent: result.reward[agent] + weight * shaped[agent] for agent in self.agents}
+        info = {**result.info, "sparse_reward": result.reward}
+        return state, result._replace(reward=reward, info=info)
+
+    def space_of(self, example: PyTree) -> gym_spaces.Space:
+        if len(example.shape) == 3 and min(example.shape[:2]) > 3:
+            return Grid(-np.inf, np.inf, example.shape, np.float32)
+        return super().space_of(example)
+
+    def render(self, state: PyTree, params: PyTree) -> Any:
+        kitchen, view = state[0], self.unwrapped.agent_view_size
+        if not hasattr(kitchen, "maze_map"):
+            from jaxmarl.viz.overcooked_v2_visualizer import OvercookedV2Visualizer
+
+            self._painter = getattr(self, "_painter", None) or OvercookedV2Visualizer()
+            return self._painter._render_state(kitchen, view)
+        from jaxmarl.viz.overcooked_visualizer import OvercookedVisualizer
+
+        inside = slice(view - 2, 2 - view)
+        return OvercookedVisualizer._render_grid(
+            kitchen.maze_map[inside, inside],
+            agent_dir_idx=kitchen.agent_dir_idx,
+            agent_inv=kitchen.agent_inv,
+        )
+
+
+class Smax(JaxMarlEnv):
+    """A dead unit still shares the team's rewards, so it stays to the end."""
+
+    unlimited = None  # the battle's state tells how it ended
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        state, result = super().step(key, state, action, params)
+        battle = getattr(state[0], "state", state[0])  # a scripted enemy's memory is around it
+        alive, count = battle.unit_alive, self.unwrapped.num_allies
+        allies, enemies = alive[:count].any(), alive[count:].any()
+        won = {
+            agent: allies & ~enemies if i < count else enemies & ~allies
+            for i, agent in enumerate(self.agents)
+        }
+        terminated = dict.fromkeys(self.agents, ~(allies & enemies))
+        return state, result._replace(terminated=terminated, info={"won": won})
+
+
+class MaBrax(JaxMarlEnv):
+    """brax's wrappers are inside: one knows the time limit, and one would reset."""
+
+    def __init__(self, env: Any) -> None:
+        from brax.envs.wrappers.training import AutoResetWrapper
+
+        super().__init__(env)
+        self._raw = copy.copy(env)
+        self._raw.env = without(env.env, AutoResetWrapper)
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        before, steps = state
+        obs, after, *_ = self._raw.step_env(key, before, action)
+        truncated = after.info["truncation"] > 0
+        terminated, info = (after.done > 0) & ~truncated, numbers(after.metrics)
+        return (after, steps + 1), TimeStep(obs, after.reward, terminated, truncated, info)
+
+
+# By JaxMARL's package.
+FAMILIES = {"overcooked": Overcooked, "overcooked_v2": Overcooked, "smax": Smax, "mabrax": MaBrax}

@@ -1,0 +1,119 @@
+"""Jumanji environments. One policy gives the whole action, also where it moves several agents."""
+
+import builtins
+import copy
+import io
+import math
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from PIL import Image
+
+from purejaxppo.config import settings
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with, without
+from purejaxppo.environments.adapters.foreign_info import numbers
+from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.spaces import MASK_KEY
+
+# In a notebook, the import would switch matplotlib to a back end that is seldom installed.
+with mock.patch.object(builtins, "__IPYTHON__", False, create=True):
+    import jumanji
+    from jumanji import specs, viewer, wrappers
+
+_TRAINERS_WORK = wrappers.VmapWrapper, wrappers.AutoResetWrapper, wrappers.VmapAutoResetWrapper
+
+
+class JumanjiEnv(Adapter):
+    render_fps = 5
+
+    def __init__(self, env: Any) -> None:
+        self.unwrapped = env
+        self.max_steps = getattr(env, "time_limit", None)
+        self.observation_space = _space(env.observation_spec)
+        self.action_space, self._joint_shape = _space(env.action_spec), None
+        if isinstance(env.action_spec, specs.MultiDiscreteArray):
+            self.action_space = spaces.MultiDiscrete(np.asarray(env.action_spec.num_values))
+        if MASK_KEY in getattr(self.observation_space, "spaces", ()):
+            shape = self.observation_space[MASK_KEY].shape
+            self.observation_space[MASK_KEY] = spaces.MultiBinary(math.prod(shape))
+            if len(shape) > 1 and shape == tuple(getattr(self.action_space, "nvec", ())):
+                # The mask allows combinations, which separate choices couldn't respect.
+                self.action_space, self._joint_shape = spaces.Discrete(math.prod(shape)), shape
+            elif len(shape) == 2:  # a row for each agent
+                self.action_space = spaces.MultiDiscrete([shape[1]] * shape[0])
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        state, result = self.unwrapped.reset(jax.random.key_data(key))
+        return state, _observe(self.observation_space, result.observation)
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        env = self.unwrapped
+        if self._joint_shape:
+            action = jnp.stack(jnp.unravel_index(action, self._joint_shape))
+        action = jnp.asarray(action, env.action_spec.dtype)
+        after, result = env.step(state, action)
+        # Most report their time limit as a termination. Without the limit, only real ends remain.
+        endless = result
+        if self.max_steps is not None:
+            _, endless = copy_with(env, "_env", time_limit=NO_LIMIT).step(state, action)
+        terminated = endless.last() & jnp.all(endless.discount == 0)
+        obs, info = _observe(self.observation_space, result.observation), numbers(result.extras)
+        truncated = result.last() & ~terminated
+        return after, TimeStep(obs, jnp.sum(result.reward), terminated, truncated, info)
+
+    def render(self, state: PyTree, params: PyTree) -> Image.Image:
+        """Its viewers would open a window."""
+        picture, env = io.BytesIO(), self.unwrapped.unwrapped
+        found = {k: v for k, v in vars(env).items() if isinstance(v, viewer.MatplotlibViewer)}
+        if not found:
+            raise UsageError(f"{type(env).__name__} can't be drawn: it has no matplotlib viewer.")
+        name = next(iter(found))
+        painter: Any = copy.copy(found[name])
+        painter._get_fig_ax = partial(painter._get_fig_ax, show=False)
+        painter._display = lambda figure: figure.savefig(picture, dpi=48, format="png")
+        copy_with(env, **{name: painter}).render(jax.tree.map(jnp.asarray, state))
+        painter.close()
+        return Image.open(picture)
+
+
+def _space(spec: Any, name: str = "") -> Any:
+    if not isinstance(spec, specs.Array):
+        return spaces.Dict({key: _space(part, key) for key, part in spec._specs.items()})
+    if isinstance(spec, specs.DiscreteArray) and name != "step_count":  # a count isn't a category
+        return spaces.Discrete(int(spec.num_values))
+    if not isinstance(spec, specs.BoundedArray):
+        return spaces.Box(-np.inf, np.inf, spec.shape, np.float32)
+    low, high = (np.broadcast_to(np.asarray(x), spec.shape) for x in (spec.minimum, spec.maximum))
+    dtype: Any = {"b": np.int8, "f": np.float32}.get(np.dtype(spec.dtype).kind, np.int32)
+    return spaces.Box(low.astype(dtype), high.astype(dtype), spec.shape, dtype)
+
+
+def _observe(space: Any, obs: Any) -> PyTree:
+    if isinstance(space, spaces.Dict):
+        return {key: _observe(part, getattr(obs, key)) for key, part in space.items()}
+    return jnp.reshape(obs, space.shape)
+
+
+def adapt(env: Any) -> JumanjiEnv:
+    return JumanjiEnv(without(env, _TRAINERS_WORK, "_env"))
+
+
+def make(name: str, /, **options: Any) -> JumanjiEnv:
+    if name not in jumanji.registered_environments():
+        raise unknown_name("Jumanji environment", name, sorted(jumanji.registered_environments()))
+    settings.optional(settings.whole(1))("time_limit", options.get("time_limit"))
+    try:
+        env = jumanji.make(name, **options)
+    except (TypeError, ValueError, OSError) as error:  # Sokoban downloads its levels
+        raise UsageError(f"Can't build jumanji/{name}: {error}") from error
+    return JumanjiEnv(env)

@@ -1,0 +1,53 @@
+"""Navix environments, through its `ToGymnax`, whose `done` hides the time limit."""
+
+from typing import Any
+
+import jax
+import navix
+import numpy as np
+from navix.environments.wrappers import ToGymnax
+
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapters.gymnax import GymnaxEnv
+from purejaxppo.environments.env import TimeStep
+
+_OBSERVATIONS = [
+    kind + view for kind in ("symbolic", "categorical", "rgb") for view in ("", "_first_person")
+]
+
+
+class NavixEnv(GymnaxEnv):
+    render_fps = 5
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        # Navix resets on the step after an ending, which is never taken.
+        obs, state, reward, done, _ = self.unwrapped.step(key, state, action, params)
+        terminated = state.timestep.step_type == navix.StepType.TERMINATION
+        return state, TimeStep(obs, reward, terminated, done & ~terminated)
+
+    def render(self, state: PyTree, params: PyTree) -> np.ndarray:
+        return np.asarray(_draw(state.timestep.state))
+
+
+_draw = jax.jit(navix.observations.rgb)
+
+
+def adapt(env: Any, params: PyTree = None) -> NavixEnv:
+    return NavixEnv(env if isinstance(env, ToGymnax) else ToGymnax(env), params)
+
+
+def make(name: str, /, **options: Any) -> NavixEnv:
+    if name not in navix.registry():
+        raise unknown_name("Navix environment", name, navix.registry())
+    if isinstance(view := options.get("observation_fn"), str):
+        if view not in _OBSERVATIONS:
+            raise unknown_name("observation_fn", view, _OBSERVATIONS)
+        options["observation_fn"] = getattr(navix.observations, view)
+    try:
+        env = navix.make(name, **options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Can't build navix/{name}: {error}") from error
+    return adapt(env)

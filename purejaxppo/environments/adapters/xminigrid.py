@@ -1,0 +1,145 @@
+"""XLand-MiniGrid, and its ports of MiniGrid. A tile is a pair of ids: its kind and its colour."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xminigrid
+from gymnasium import spaces
+from xminigrid import benchmarks, wrappers
+from xminigrid.core.constants import NUM_COLORS, NUM_TILES
+from xminigrid.core.goals import MAX_GOAL_ENCODING_LEN
+from xminigrid.core.rules import MAX_RULE_ENCODING_LEN
+from xminigrid.types import RuleSet
+
+from purejaxppo.config import settings
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapters.copies import without
+from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
+from purejaxppo.environments.env import TimeStep
+
+_RESETTING = wrappers.GymAutoResetWrapper, wrappers.DmEnvAutoResetWrapper
+_CODES = 16  # goals, rules, tiles and colours are all numbered below this
+_WIDTHS = {"goal": MAX_GOAL_ENCODING_LEN, "rules": MAX_RULE_ENCODING_LEN, "init_tiles": 2}
+
+
+class XMiniGridEnv(Adapter):
+    """With a `benchmark`, each episode draws one of its rulesets."""
+
+    render_fps = 5
+
+    def __init__(self, env: Any, params: Any, benchmark: Any = None) -> None:
+        if benchmark is None and hasattr(params, "ruleset") and not params.ruleset.goal.any():
+            raise UsageError(
+                "An XLand environment has no goal until it gets a ruleset. Give the option "
+                'ruleset, or a benchmark such as "trivial-21k".'
+            )
+        self.unwrapped, self._params, self._benchmark = env, params, benchmark
+        self.max_steps = settings.whole(1)("max_steps", params.max_steps)
+        self.action_space = spaces.Discrete(env.num_actions(params))
+        _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), None))
+        self.observation_space = self._space(obs)
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        task = self._params
+        if self._benchmark is not None:
+            key, task_key = jax.random.split(key)
+            task = task.replace(ruleset=self._benchmark.sample_ruleset(task_key))
+        state = self.unwrapped.reset(task, jax.random.key_data(key))
+        return state, state.observation
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        state = self.unwrapped.step(self._params, state, action)
+        terminated = state.discount == 0
+        truncated, info = state.last() & ~terminated, {"success": state.reward > 0}
+        return state, TimeStep(state.observation, state.reward, terminated, truncated, info)
+
+    def render(self, state: PyTree, params: PyTree) -> np.ndarray:
+        return self.unwrapped.render(self._params.replace(render_mode="rgb_array"), state)
+
+    def _space(self, example: Any) -> spaces.Space:
+        if isinstance(example, dict):
+            return spaces.Dict({name: self._space(part) for name, part in example.items()})
+        if jnp.issubdtype(example.dtype, jnp.floating):
+            return unbounded_like(example)
+        if example.shape[2:] == (3,):
+            return spaces.Box(0, 255, example.shape, np.uint8)
+        counts = [NUM_TILES, NUM_COLORS]
+        if len(example.shape) < 3:  # a goal or rules, which may name a position
+            counts = [max(_CODES, self._params.height, self._params.width)]
+        return spaces.MultiDiscrete(np.broadcast_to(counts, example.shape))
+
+
+def adapt(env: Any, params: Any = None) -> XMiniGridEnv:
+    if params is None:
+        raise UsageError("Pass an xminigrid environment with its parameters: (env, params).")
+    return XMiniGridEnv(without(env, _RESETTING, "_env"), params)
+
+
+def make(
+    name: str,
+    /,
+    *,
+    benchmark: Any = None,
+    ruleset: Any = None,
+    show_ruleset: bool = False,
+    **options: Any,
+) -> XMiniGridEnv:
+    """`ruleset` is a number in `benchmark`, a `RuleSet`, or a table of its fields."""
+    if name not in xminigrid.registered_environments():
+        raise unknown_name("xminigrid environment", name, xminigrid.registered_environments())
+    env, params = xminigrid.make(name)
+    known = [field.name for field in dataclasses.fields(params)]
+    for option, value in options.items():
+        if option not in known:
+            raise unknown_name(f"option of xminigrid/{name}:", option, [*known, "benchmark"])
+        if isinstance(getattr(params, option), int):
+            settings.whole(1)(option, value)
+    if "ruleset" not in known and (benchmark is not None or ruleset is not None):
+        raise UsageError(f"{name} has a fixed task. Only XLand-MiniGrid takes rulesets.")
+    if isinstance(benchmark, str):
+        benchmark = _load(benchmark)
+    if ruleset is not None:
+        options["ruleset"], benchmark = _ruleset(ruleset, benchmark), None
+    env = wrappers.RulesAndGoalsObservationWrapper(env) if show_ruleset else env
+    return XMiniGridEnv(env, params.replace(**options), benchmark)
+
+
+def _load(name: str) -> Any:
+    if Path(name).is_file():
+        return benchmarks.load_benchmark_from_path(name)
+    if name not in xminigrid.registered_benchmarks():
+        raise unknown_name("XLand benchmark", name, xminigrid.registered_benchmarks())
+    try:
+        return xminigrid.load_benchmark(name)
+    except OSError as error:
+        raise UsageError(f"The benchmark {name} couldn't be downloaded: {error}") from error
+
+
+def _ruleset(given: Any, benchmark: Any) -> RuleSet:
+    if isinstance(given, RuleSet):
+        return given
+    if isinstance(given, int) and benchmark is not None and 0 <= given < benchmark.num_rulesets():
+        return benchmark.get_ruleset(given)
+    if not (isinstance(given, Mapping) and given.keys() == _WIDTHS.keys()):
+        wanted = "a number within benchmark, or a table of goal, rules and init_tiles"
+        raise settings.invalid("env_options.ruleset", given, wanted)
+
+    def padded(field: str, rows: Any) -> jax.Array:
+        width = _WIDTHS[field]
+        try:
+            return jnp.asarray([np.pad(row, (0, width - len(row))) for row in rows], jnp.uint8)
+        except (TypeError, ValueError):
+            wanted = f"made of lists of up to {width} ids"
+            raise settings.invalid(f"env_options.ruleset.{field}", given[field], wanted) from None
+
+    rules, tiles = (padded(field, given[field] or [[0]]) for field in ("rules", "init_tiles"))
+    return RuleSet(padded("goal", [given["goal"]])[0], rules, tiles)
