@@ -14,6 +14,7 @@ nav:
       - environments.md
       - networks.md
       - agents.md
+      - games.md
       - runs.md
       - viewing.md
       - search.md

@@ -30,6 +30,10 @@ RUN_WIDE = (
     "randomize",
     "policy_of",
     "policies",
+    "opponent",
+    "self_play",
+    "opponent_pool",
+    "past_share",
 )
 
 
@@ -234,6 +238,21 @@ class Config(_Settings):
         False, kind.switch, "The critic also sees every agent's observation (MAPPO)."
     )
     frozen: bool = setting(False, kind.switch, "The policy acts but doesn't learn.")
+
+    opponent: Any = setting(
+        "random",
+        parsers.opponent,
+        "In a game in turns, who evaluation plays against: random, a run's folder, or a policy.",
+    )
+    self_play: bool = setting(
+        True, kind.switch, "Train against the policy and its past selves, and not that opponent."
+    )
+    opponent_pool: int = setting(16, kind.whole(1, 4096), "How many past selves are kept.")
+    past_share: float = setting(
+        0.5,
+        kind.number("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+        "The share of training games against one of those.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -51,6 +51,14 @@ def policy_of(name: str, value: Any) -> Any:
     return kind.code(("separate", "shared"))(name, "separate" if value is None else value)
 
 
+def opponent(name: str, value: Any) -> Any:
+    if hasattr(value, "act") or (isinstance(value, str) and value == "random"):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise kind.invalid(name, value, "random, a run's folder, or a policy")
+    return str(local_path(value).absolute())  # a run resumes anywhere
+
+
 def extensions(name: str, value: Any) -> tuple[Any, ...]:
     if value is None or value == "none":
         return ()

@@ -28,7 +28,7 @@ class RandomizedVectorEnv(JaxVectorEnv):
     """
 
     def __init__(self, env: Any, randomize: Any) -> None:
-        params = getattr(env, "default_params", None)
+        self._source, params = randomize, getattr(env, "default_params", None)
         if isinstance(randomize, Mapping):
             draws = {name: _draw(name, entry, params) for name, entry in randomize.items()}
             self._randomize: Randomizer = partial(_draw_all, draws)
@@ -41,6 +41,9 @@ class RandomizedVectorEnv(JaxVectorEnv):
         if not is_translated:
             jax.eval_shape(lambda x: self._check(env, strongly_typed(x)), params)
         super().__init__(env)
+
+    def around(self, env: Any) -> "RandomizedVectorEnv":
+        return RandomizedVectorEnv(env, self._source)
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         seed_key, reset_key = jax.random.split(key)

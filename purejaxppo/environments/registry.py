@@ -19,6 +19,7 @@ _LIBRARIES = {
     "jumanji": ("jumanji", "jumanji"),
     "xminigrid": ("xminigrid", "xminigrid"),
     "navix": ("navix", "navix"),
+    "pgx": ("pgx", "pgx"),
 }
 # The base classes of each library's environments, by where they live, and their adapters.
 _BASE_CLASSES = {
@@ -28,6 +29,7 @@ _BASE_CLASSES = {
     ("mujoco_playground", "MjxEnv"): "playground",
     ("craftax.environment_base.environment_bases", "EnvironmentAutoReset"): "craftax",
     ("craftax.environment_base.environment_bases", "EnvironmentNoAutoReset"): "craftax",
+    ("pgx.core", "Env"): "pgx",
     ("jumanji.env", "Environment"): "jumanji",
     ("xminigrid.environment", "Environment"): "xminigrid",
     ("navix.environments.environment", "Environment"): "navix",
@@ -42,7 +44,8 @@ def make(env_id: str, /, **options: Any) -> Any:
     Args:
         env_id: Such as `CartPole-v1` (gymnax), `brax/hopper`, `jaxmarl/MPE_simple_spread_v3`,
             `playground/CartpoleBalance`, `craftax/Craftax-Symbolic-v1`, `jumanji/Snake-v1`,
-            `gymnasium/LunarLander-v3`, `path/to/file.py:Class` or `package.module:Class`.
+            `pgx/othello`, `gymnasium/LunarLander-v3`,
+            `path/to/file.py:Class` or `package.module:Class`.
         **options: Arguments for the environment's constructor.
 
     Returns:
@@ -88,6 +91,10 @@ def adapt(env: Any) -> Any:
     # Wrappers and forks of gymnax and JaxMARL share no base class, only this trait.
     if callable(getattr(env, "action_space", None)):
         return _adapter("jaxmarl" if hasattr(env, "agents") else "gymnax").adapt(env)
+    if hasattr(env, "to_move") and getattr(env, "players", None) != 1:
+        from purejaxppo.environments.games import Seat
+
+        return Seat(env)
     return env
 
 

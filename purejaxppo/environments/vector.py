@@ -94,6 +94,10 @@ class VectorEnv:
         """`current`, with new episodes in the copies that have `ended`."""
         return only_if_any(ended, lambda: select(ended, draw_start(), current), current)
 
+    def around(self, env: Any) -> "VectorEnv":
+        """The same vectorised form, of an environment with the same spaces."""
+        return type(self)(env)
+
     def trace(self) -> tuple[Any, Any]:
         """The jaxprs of `reset` and of `step`, for one copy."""
         key, params = jax.random.key(0), strongly_typed(self.default_params)

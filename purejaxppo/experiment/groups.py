@@ -127,6 +127,8 @@ def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
 def _has_effect(name: str, group: MemberGroup) -> bool:
     """Whether some policy of the group reads the setting with this dotted name."""
     config = group.members[0].config
+    if name in ("opponent_pool", "past_share") and not config.self_play:
+        return False
     drawn = config.randomize if isinstance(config.randomize, Mapping) else {}
     if isinstance(config.schedule.get(name), tuple) or name in [f"env_params.{x}" for x in drawn]:
         return False

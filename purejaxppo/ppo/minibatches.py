@@ -50,7 +50,7 @@ def make_samples(
     learner: Learner, rollout: Rollout, advantages: jax.Array, targets: jax.Array
 ) -> Samples:
     length = window_length(learner.config)
-    fields = vars(rollout) | {"advantage": advantages, "target": targets}
+    fields: dict[str, PyTree] = vars(rollout) | {"advantage": advantages, "target": targets}
     whole = Minibatch(*(fields[name] for name in Minibatch._fields))
 
     def cut(tree: PyTree, padding: str = "edge") -> PyTree:

@@ -47,6 +47,7 @@ class TrainState(struct.PyTreeNode):
     carries: dict[str, PyTree]  # recurrent memory
     discounted_returns: dict[str, jax.Array]  # so far in each episode, for scaling rewards
     extension_rows: dict[str, PyTree]  # what extensions keep for each row
+    past_selves: PyTree  # in self-play, earlier weights, with a leading axis of the pool
 
     # The fields whose leaves have a leading axis of environments, or of their agents.
     BY_ENV: ClassVar = ("episodes", "carries", "discounted_returns", "extension_rows")

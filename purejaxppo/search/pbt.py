@@ -38,7 +38,8 @@ class PBT:
 
     With `rank_by`, that metric stands in for the return. Where no episode ended, the last score
     stands. By member and policy, the host statistics hold `pbt_totals`, the sum of returns and the
-    count of episodes, and `pbt_means`.
+    count of episodes, and `pbt_means`. In self-play each member wins half its games, so there the
+    score is that of an evaluation.
     """
 
     setting = "pbt_every"
@@ -51,6 +52,8 @@ class PBT:
 
     def trace(self, programs: Programs) -> dict[str, jax.stages.Traced]:
         check_ranking(self._options, programs.ppo.envs)
+        if programs.ppo.stepper.opponents.plays_itself and not self._options.eval_episodes:
+            raise UsageError("In self-play, pbt_every ranks by evaluation. Raise eval_episodes.")
         play_round = partial(
             evolve,
             explored=self._explored,
@@ -115,6 +118,9 @@ def _play_round(batch: MemberBatch) -> np.ndarray:
     programs, stats = batch.programs, batch.host_stats
     returns, episodes = np.moveaxis(stats["pbt_totals"], -1, 0)
     means = np.divide(returns, episodes, out=stats["pbt_means"], where=episodes > 0)
+    if programs.ppo.stepper.opponents.plays_itself:
+        ranking = programs.options.ranking
+        means = ranking.sign * batch.evaluate()[ranking.eval_metric][:, None].astype(float)
     agents = np.array([len(group.agents) for group in programs.ppo.groups.values()])
     scores = np.full(programs.placement.slots, np.nan)
     scores[: batch.size] = np.where(stats["diverged"], -np.inf, (means * agents).sum(1))

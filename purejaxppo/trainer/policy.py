@@ -106,6 +106,17 @@ class Policy(struct.PyTreeNode):
         return jax.tree.map(lambda x: x[0], outputs)
 
 
+def first_carry(policy: Policy) -> PyTree:
+    """What `act` takes None for, in the shape that it returns."""
+    model = policy._model
+    return jax.tree.map(lambda x: x[0], model.blank_carry(1)) if model.config.memory else None
+
+
+def has_spaces_of(policy: Policy, model: Model) -> bool:
+    own = policy._model
+    return bool((own.obs_space, own.actions.tree) == (model.obs_space, model.actions.tree))
+
+
 @jax.jit
 def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree

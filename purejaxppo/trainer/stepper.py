@@ -1,4 +1,4 @@
-"""What stands around the algorithm's iteration: schedules, curricula, scores and guards."""
+"""What stands around the algorithm's iteration: schedules, opponents, scores and guards."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -23,6 +23,7 @@ from purejaxppo.trainer import extensions, guards
 from purejaxppo.trainer.extension_checks import named_freely
 from purejaxppo.trainer.policy_groups import PolicyGroup, each_policy
 from purejaxppo.trainer.schedule import Schedule, scheduled_hyper, scheduled_params
+from purejaxppo.trainer.self_play import Opponents
 from purejaxppo.trainer.training_envs import GroupedEnvs
 
 
@@ -32,6 +33,7 @@ class Stepper:
     def __init__(self, envs: VectorEnv, groups: Mapping[str, PolicyGroup], config: Config) -> None:
         self._envs, self._groups, self._config, self._reads = envs, groups, config, Reads()
         self._schedule = Schedule(config.schedule, envs.default_params, list(groups))
+        self.opponents = Opponents(envs, list(groups.values()), config)
 
     def first_state(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         run_key, env_key, *policy_keys = jax.random.split(key, 2 + len(self._groups))
@@ -50,12 +52,15 @@ class Stepper:
                 carries={name: group.model.blank_carry(rows[name]) for name, group in groups},
                 discounted_returns={name: jnp.zeros(rows[name], jnp.float32) for name in rows},
                 extension_rows={},
+                past_selves={},
             )
         )
         by_row = {name: _repeated(one, rows[name]) for name, one in state.extension_rows.items()}
-        state = state.replace(extension_rows=by_row)
+        state = state.replace(extension_rows=by_row, past_selves=self.opponents.empty_pool(state))
+        state = self.opponents.remember(state)
         now, _ = self._as_of_now(state, {name: group.learner for name, group in groups})
-        first = episodes.begin(self._envs, env_key, now.env_params, config.num_envs, config.stagger)
+        envs = self.opponents.in_training(self._envs, state)
+        first = episodes.begin(envs, env_key, now.env_params, config.num_envs, config.stagger)
         return state.replace(episodes=first)
 
     def step(self, before: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
@@ -65,9 +70,9 @@ class Stepper:
         learners = {name: group.kernels.learner(axis_name) for name, group in self._groups.items()}
         dropped: dict[str, jax.Array] = {}
         learners = {name: guards.guard_postprocess(x, dropped) for name, x in learners.items()}
-        now, scheduled = self._as_of_now(before, learners)
-        count = len(before.episodes.steps)
-        envs = GroupedEnvs(self._envs, self._groups, self._config, now.env_params, count, axis_name)
+        now, scheduled = self._as_of_now(self.opponents.remember(before), learners)
+        count, playing = len(before.episodes.steps), self.opponents.in_training(self._envs, now)
+        envs = GroupedEnvs(playing, self._groups, self._config, now.env_params, count, axis_name)
 
         state: Any = now.replace(episodes=envs.begin_scoring(before.episodes))
         state, learned = iteration(partial(each_policy, learners), envs, state, key)

@@ -227,6 +227,7 @@ class PPO:
         self, envs: VectorEnv, learners: PyTree, params: PyTree, key: jax.Array, count: int,
         greedy: bool, max_steps: int | None, debugging: bool,
     ) -> Scores:  # fmt: skip
+        envs = self.stepper.opponents.fixed(envs)
         scores = partial(Player(envs, self.groups, greedy).scores, count=count, max_steps=max_steps)
         return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
 

@@ -85,7 +85,7 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
 
 @contextmanager
 def _in_jax(ppo: PPO, state: TrainState) -> Iterator[Any]:
-    envs: Any = ppo.fixed_envs
+    envs: Any = ppo.stepper.opponents.fixed(ppo.fixed_envs)
     params = jax.device_get(state.env_params)
 
     def draw(moment: Episodes) -> Any:

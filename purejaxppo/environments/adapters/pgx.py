@@ -1,0 +1,86 @@
+"""Pgx's games. One with several players becomes a `Seat` at it."""
+
+import io
+from typing import Any
+
+import jax
+import numpy as np
+import pgx
+import resvg_py
+from gymnasium import spaces
+from PIL import Image
+
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.references import check_options
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.games import Seat
+from purejaxppo.environments.spaces import MASK_KEY
+
+# Their two players take turns without exception: a pass is a move.
+_ALTERNATING = (
+    *("animal_shogi", "chess", "connect_four", "gardner_chess", "go_9x9", "go_19x19", "hex"),
+    *("kuhn_poker", "othello", "shogi", "tic_tac_toe"),
+)
+
+
+class PgxEnv(Adapter):
+    """For one player, an `Env`. For several, a game in turns."""
+
+    render_fps = 1
+
+    def __init__(self, env: pgx.Env) -> None:
+        self.unwrapped, self.players, self.alternates = env, env.num_players, env.id in _ALTERNATING
+        self._init, self._step = jax.jit(env.init), jax.jit(env.step)  # a seat calls each often
+        state = jax.eval_shape(self._init, jax.random.key(0))
+        board, (moves,) = state.observation, state.legal_action_mask.shape
+        low, high, dtype = (
+            (0, 1, np.uint8) if board.dtype == bool else (-np.inf, np.inf, np.float32)
+        )
+        self.action_space = spaces.Discrete(moves)
+        self.observation_space = spaces.Dict(
+            {
+                "observation": spaces.Box(low, high, board.shape, dtype),
+                MASK_KEY: spaces.MultiBinary(moves),
+            }
+        )
+
+    def to_move(self, state: PyTree) -> jax.Array:
+        return state.current_player
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        state = self._init(key)
+        return state, _observe(state)
+
+    def step(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        state = self._step(state, action, key)
+        reward = state.rewards if self.players > 1 else state.rewards[0]
+        return state, TimeStep(_observe(state), reward, state.terminated, state.truncated)
+
+    def render(self, state: PyTree, params: PyTree) -> Image.Image:
+        drawing = jax.device_put(state).to_svg()
+        return Image.open(io.BytesIO(resvg_py.svg_to_bytes(drawing, background="white", dpi=96)))
+
+
+def _observe(state: PyTree) -> dict[str, jax.Array]:
+    return {"observation": state.observation, MASK_KEY: state.legal_action_mask}
+
+
+def adapt(env: pgx.Env) -> Adapter:
+    game = PgxEnv(env)
+    return Seat(game) if game.players > 1 else game
+
+
+def make(name: str, /, **options: Any) -> Adapter:
+    if name == "bridge_bidding":
+        raise UsageError(
+            "pgx/bridge_bidding needs tables of solved deals. Build pgx.bridge_bidding."
+            "BridgeBidding with their path, and pass that object as the environment."
+        )
+    if name not in pgx.available_envs():
+        raise unknown_name("Pgx game", name, pgx.available_envs())
+    check_options(lambda: None, options, f"pgx/{name}")
+    return adapt(pgx.make(name))
