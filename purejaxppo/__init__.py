@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from purejaxppo.api.compare import Comparison, compare
     from purejaxppo.api.results import Run
     from purejaxppo.api.run import load, resume, run
     from purejaxppo.config import Config, Hyper
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "PPO",
+    "Comparison",
     "Config",
     "Env",
     "Hyper",
@@ -30,6 +32,7 @@ __all__ = [
     "TrainState",
     "UsageError",
     "check_env",
+    "compare",
     "gae",
     "load",
     "make",
@@ -40,6 +43,7 @@ __all__ = [
 # Imported on first use, so that `purejaxppo --help` doesn't wait for flax and pandas.
 _HOMES = {
     "PPO": "trainer.trainer",
+    "Comparison": "api.compare",
     "Config": "config",
     "Env": "environments.env",
     "Hyper": "config",
@@ -50,6 +54,7 @@ _HOMES = {
     "TimeStep": "environments.env",
     "UsageError": "config.errors",
     "check_env": "trainer.check_env",
+    "compare": "api.compare",
     "gae": "ppo.gae",
     "load": "api.run",
     "make": "environments.registry",

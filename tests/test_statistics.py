@@ -6,10 +6,13 @@ import pandas as pd
 import pytest
 import scipy.stats
 
+from purejaxppo.runs.warnings import marks_divergence
 from purejaxppo.search import ancestry
 from purejaxppo.viz.comparison import EVERYTHING, Comparison
 from purejaxppo.viz.curves import SPEED, member_curves
 from purejaxppo.viz.findings import findings
+from purejaxppo.viz.ranking import best_of_each_run, rank, verdict
+from purejaxppo.viz.schedules import schedules
 from purejaxppo.viz.statistics import estimate, probability_of_beating
 from purejaxppo.viz.tables import RunTables
 
@@ -54,6 +57,16 @@ def test_an_interval_matches_the_enumeration_of_every_resample(statistic):
             )
 
 
+@pytest.mark.parametrize(("statistic", "cut"), [("mean", 0), ("iqm", 0.25)])
+def test_an_interval_is_scipys(statistic, cut):
+    values = np.sort(np.random.default_rng(1).normal(size=(9, 40)), axis=0)
+    expected = scipy.stats.bootstrap(
+        (values,), lambda x, axis: scipy.stats.trim_mean(x, cut, axis), n_resamples=2000,
+        method="percentile", rng=0,
+    )  # fmt: skip
+    np.testing.assert_allclose(estimate(values, statistic)[1:], expected.confidence_interval)
+
+
 def test_intervals_cover_the_true_mean_about_as_often_as_they_claim():
     _, low, high = estimate(np.random.default_rng(0).normal(size=(40, 2000)), "mean")
     assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.96
@@ -85,7 +98,7 @@ def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
         "eval_return": [1, 2, 3, 6, 50, 50, 50, 1e9], "diverged": [False] * 7 + [True],
     }  # fmt: skip
     comparison = Comparison([tables(summary, entropy=np.c_[summary["eval_return"]])])
-    sound, broken = comparison.groups("lr")
+    sound, broken = (place.group for place in rank(comparison, comparison.groups("lr")))
     assert (sound.label, sound.scores.tolist(), sound.score("mean")) == (
         "lr = 1",
         [2, 4],
@@ -94,8 +107,8 @@ def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
     assert (broken.diverged, broken.score("mean")[0]) == (1, 50)
     band = comparison.band(broken, comparison.curves(["entropy"], 9), ("entropy", ""), "mean")
     assert band.estimate.value.tolist() == [50]
-    assert comparison.groups(EVERYTHING)[-1].label == "clip = 0.2, lr = 2"
-    assert comparison.best_member(0) == 4
+    assert rank(comparison, comparison.groups(EVERYTHING))[-1].group.label == "clip = 0.2, lr = 2"
+    assert best_of_each_run(comparison)[0][0] == 4
 
 
 def test_an_unfinished_score_counts_each_agent_of_a_shared_policy():
@@ -147,11 +160,97 @@ HEALTHY = {
 )
 def test_trouble_gets_one_sentence_that_names_the_member(metric, curve, words):
     metrics = {name: [own, curve if name == metric else own] for name, own in HEALTHY.items()}
-    [sentence] = findings(tables({"gamma": [0.9, 0.5]}, **metrics))
+    [[sentence]] = findings(Comparison([tables({"gamma": [0.9, 0.5]}, **metrics)]))
     assert words in sentence
     assert "member 1 (gamma = 0.5)" in sentence
 
 
 def test_a_gaussians_falling_entropy_is_no_trouble():
     gaussian = {"entropy": [np.linspace(1.4, -2, 20)], "action_std": [np.linspace(1, 0.1, 20)]}
-    assert not findings(tables({"seed": [0]}, episode_return=[[1] * 20], **gaussian))
+    run = tables({"seed": [0]}, episode_return=[[1] * 20], **gaussian)
+    assert findings(Comparison([run])) == [[]]
+
+
+@pytest.mark.parametrize(
+    ("scores", "troubled", "settings", "advice"),
+    [
+        ([9, 1, 1], 1, {}, "Lower lr or epochs."),
+        ([1, 1, 9], 1, {}, "Lower epochs. The best score has lr = 0.1."),
+        ([1, 9, 1], 1, {"epochs": 1}, "The best score has lr = 0.01."),
+        ([9, 1, 1], 0, {"epochs": 1}, "Lower lr."),  # nothing lower was tried
+        ([9, 1, 1], 1, {"pbt_every": 2}, "Lower epochs."),
+    ],
+)
+def test_advice_never_contradicts_the_results(scores, troubled, settings, advice):
+    metrics = {name: np.array([own] * 3) for name, own in HEALTHY.items()}
+    metrics["approx_kl"][troubled] = 0.2
+    run = tables({"lr": [0.001, 0.01, 0.1], "eval_return": scores}, settings=settings, **metrics)
+    [[sentence]] = findings(Comparison([run]))
+    assert sentence.partition("0.05. ")[2] == advice
+
+
+def test_the_winner_is_a_group_and_ties_and_overlaps_are_named():
+    def judged(scores):
+        summary = {"seed": [0, 1] * 3, "lr": [1, 1, 2, 2, 3, 3], "eval_return": scores}
+        comparison = Comparison([tables(summary)])
+        return verdict(rank(comparison, comparison.groups("lr"))), *best_of_each_run(comparison)[0]
+
+    assert judged([9, 0, 5, 6, 1, 2]) == (
+        "First is lr = 2, but its interval overlaps that of 1 other group.",
+        3,
+        "These settings have the run's best mean score. It is the best of 2 seeds.",
+    )
+    assert judged([5] * 6) == (
+        "All 3 groups tie for first place.",
+        0,
+        "These settings tie with 2 others for the run's best mean score. "
+        "It is the best of 2 seeds, tied with 1 other.",
+    )
+
+
+def test_rank_by_names_the_score_and_which_way_is_up():
+    costs = {"info/cost": [[9] * 9 + [2], [1] * 9 + [3]]}
+    run = tables({"lr": [1, 2], "eval_return": [0, 5]}, settings={"rank_by": "-info/cost"}, **costs)
+    comparison = Comparison([run])
+    assert [(x.group.label, x.score) for x in rank(comparison, comparison.groups("lr"))] == [
+        ("lr = 1", 2),
+        ("lr = 2", 3),
+    ]
+    assert "info/cost in the latest tenth" in comparison.scoring.sentence
+    assert "lowest is best" in comparison.scoring.sentence
+    # The training's number only stood in until there was an evaluation.
+    run.summary["eval_info/cost"] = [7.0, 8.0]
+    assert Comparison([run]).members.score.tolist() == [7, 8]
+    assert Comparison([run], "eval_info/cost").members.score.tolist() == [7, 8]
+    assert Comparison([run], "info/other").members.score.tolist() == [0, 5]
+
+
+def test_a_slash_in_a_metrics_name_makes_no_policy_and_no_warning():
+    names = ["a/episodes", "a/info/episodes", "a/info/x/sum", "a/rnd/lr", "a/schedule/lr", "a/lr"]
+    run = tables({"seed": [0]}, **dict.fromkeys(names, ((1,),)))
+    assert [run.series_of(name) for name in names] == [(name[2:], "a") for name in names]
+    assert run.columns_of("lr") == {"a": "a/lr"}
+    logged = [f"a/{x}" for x in ("episodes", "episode_return", "episode_length", "nonfinite_steps")]
+    assert marks_divergence("a/discarded", logged)
+    for name in "a/info/discarded", "a/mine/discarded", "info/nonfinite_steps":
+        assert not marks_divergence(name, [*logged, name])
+
+
+def test_an_environments_number_is_weighed_by_episodes():
+    run = tables({"seed": [0]}, episodes=[[3, 1]], **{"info/won": [[1, 0]]})
+    assert member_curves(run, ["info/won"], 1)[0].values["info/won", ""].tolist() == [0.75]
+
+
+def test_a_schedule_has_the_values_that_were_used():
+    used = {"a/episodes": 1, "a/lr": 2, "b/episodes": 1, "b/lr": 3, "a/schedule/clip": 4}
+    given = {
+        "pbt_lr": 9,
+        "pbt_policies.b.lr": 9,
+        "pbt_clip": 9,
+        "pbt_extra.bonus": 5,
+        "pbt_parent": 0,
+    }
+    swept = {name: [1] for name in ("lr", "policies.b.lr", "clip", "extra.bonus")}
+    run = tables(swept, **{name: [[x]] for name, x in (used | given).items()})
+    found = {name: x.item() for name, x in schedules(run, 0, 9).values.items()}
+    assert found == {"lr of a": 2, "policies.b.lr": 3, "clip of a": 4, "extra.bonus": 5}

@@ -1,5 +1,6 @@
 """A run's folder with invented curves and no checkpoints, to try the report at any size."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,14 @@ _LEVELS = {
 }  # fmt: skip
 
 
-def invent_run(folder: Path, iterations: int, **changes: Any) -> None:
-    """The return rises towards 1000 × `clip`, faster with a higher `lr`, under noise."""
+def invent_run(
+    folder: Path, iterations: int, edit: Callable[..., object] | None = None, **changes: Any
+) -> Path:
+    """The return rises towards 1000 × `clip`, faster with a higher `lr`, under noise.
+
+    `edit(metrics, outcomes, manifest)` may change what is written. A metric is
+    [members, iterations], and an outcome [members].
+    """
     experiment = plan("CartPole-v1", {"total_steps": 1024 * iterations} | changes)
     members, noise = experiment.members, np.random.default_rng(0)
     shape, time = (len(members), iterations), np.arange(1, iterations + 1)
@@ -38,7 +45,11 @@ def invent_run(folder: Path, iterations: int, **changes: Any) -> None:
         "diverged": np.zeros(len(members), bool),
     }
     with launch.starting(experiment, folder, "") as (_, directory):
+        if edit:
+            edit(metrics, outcomes, directory.manifest)
+            directory.save_manifest()
         recorder = Recorder(directory, experiment.options, dict.fromkeys(metrics, np.float32))
         recorder.add(range(len(members)), 1024 * time, metrics)
         directory.metric_files.flush()
         recorder.summarise(range(len(members)), outcomes, 1024 * returns.size, iterations / 10)
+    return folder

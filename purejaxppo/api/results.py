@@ -1,10 +1,10 @@
 """A run as users hold it: tables at once, and policies when asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,6 +12,7 @@ from purejaxppo.config.paths import local_path
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import write_output
+from purejaxppo.viz.summary import return_last, shortened
 from purejaxppo.viz.tables import read_tables
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ class Run:
     Attributes:
         path: The run's folder.
         summary: A row for each member: `member`, `seed`, the swept settings, `steps`,
-            `eval_return` and `diverged`. With `eval_every`, also `best_eval_return` and
-            `best_steps`.
+            `eval_return` and `diverged`. The environment's own numbers are `eval_info/NAME`.
+            With `eval_every`, it also has `best_eval_return` and `best_steps`.
         metrics: A row for each member and iteration: `member`, `seed`, `step`, the swept
             settings, and metrics such as `episode_return`, `entropy` and `approx_kl`.
         steps_per_second: Environment steps of all members for each second of training, over
@@ -45,7 +46,7 @@ class Run:
         self._directory, self._experiment = directory, experiment
         self.path: Path = directory.path
         self._tables = read_tables(directory, self.path.name)
-        self.summary: pd.DataFrame = self._tables.summary.copy()
+        self.summary: pd.DataFrame = return_last(self._tables.summary).copy()
         # Without the clock, equal runs have equal tables.
         self.metrics: pd.DataFrame = self._tables.metrics.drop(columns="seconds")
         self.steps_per_second: float = directory.steps_per_second
@@ -55,9 +56,9 @@ class Run:
         """A member's trained policy, with its observation normaliser.
 
         Args:
-            member: The member's number, or `"best"` for the one with the highest
-                `eval_return` that didn't diverge.
-            best: Take the policy that scored highest during training, and not the last. The run
+            member: The member's number, or `"best"` for the one that didn't diverge and has the
+                highest `eval_return`, or leads by the run's `rank_by`.
+            best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
 
         Returns:
@@ -67,23 +68,55 @@ class Run:
         return ppo.policy(state)
 
     def evaluate(
-        self, *, episodes: int = 128, greedy: bool = True, seed: int = 0, best: bool = False
+        self,
+        *,
+        episodes: int = 128,
+        greedy: bool = True,
+        seed: int = 0,
+        best: bool = False,
+        env: Any = None,
+        env_options: Mapping[str, Any] | None = None,
+        env_params: Mapping[str, Any] | None = None,
+        max_steps: int | None = None,
     ) -> pd.DataFrame:
         """Play new episodes with every member's policy.
+
+        They are played as the run's own evaluation was. Each of the last four arguments replaces
+        the run's option of that name after `eval_`.
+
+        Example:
+            ```python
+            run.evaluate(env_params={"gravity": 20.0}, max_steps=200)
+            ```
 
         Args:
             episodes: How many each member plays.
             greedy: Take the most likely action. With `False`, actions are sampled.
             seed: Chooses the episodes. 0 gives those behind `summary`, which also chose the
                 best, so report a chosen policy on another seed.
-            best: Take the policy that scored highest during training, and not the last. The run
+            best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
+            env: Another environment with the same spaces, as an id or an instance. It takes
+                none of the run's options or parameters.
+            env_options: Arguments that build the environment, in place of those in training.
+            env_params: Values for some of its parameters. The rest stay as each member's were,
+                and none is randomised.
+            max_steps: Stop each episode after so many steps.
 
         Returns:
             A table like `summary`, whose `eval_return` is the mean over these episodes.
         """
-        outcomes = self._saved.evaluate(episodes=episodes, greedy=greedy, seed=seed, best=best)
-        return self._directory.summary_table(outcomes)
+        given = {
+            "eval_env": env,
+            "eval_env_options": env_options,
+            "eval_env_params": env_params,
+            "eval_max_steps": max_steps,
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        outcomes = self._saved.evaluate(
+            episodes=episodes, greedy=greedy, seed=seed, best=best, **changes
+        )
+        return return_last(self._directory.summary_table(outcomes))
 
     def export(
         self,
@@ -98,10 +131,11 @@ class Run:
 
         Args:
             path: The file to write. A name that ends in `.onnx` gives ONNX, which takes a greedy
-                policy without memory. Any other gives what `jax.export.deserialize` reads.
-            member: The member's number, or `"best"` for the one with the highest
-                `eval_return` that didn't diverge.
-            best: Take the policy that scored highest during training, and not the last. The run
+                policy, with or without memory. Any other gives what `jax.export.deserialize`
+                reads.
+            member: The member's number, or `"best"` for the one that didn't diverge and has the
+                highest `eval_return`, or leads by the run's `rank_by`.
+            best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
             greedy: Take the most likely action. With `False`, the policy samples, and takes a
                 uint32 seed for each row as its last argument.
@@ -133,7 +167,8 @@ class Run:
         There is a curve for each choice of the swept settings. At most the best 8 are drawn.
 
         Args:
-            metric: The column of `metrics` to draw.
+            metric: The column of `metrics` to draw, such as `entropy` or `info/success`. With
+                several agents, a name without its policy draws each policy's.
             by: A swept setting. There is then a curve for each of its values.
             statistic: How seeds are combined: `"mean"`, or `"iqm"` for the interquartile mean.
             x: What the horizontal axis counts: `"step"` or `"seconds"`.
@@ -144,9 +179,10 @@ class Run:
         Returns:
             The Matplotlib figure.
         """
-        from purejaxppo.viz.figure import draw
+        from purejaxppo.viz.figure import Choices, draw_run
 
-        return draw(self._tables, metric, by, statistic, x, seeds, points, ax)
+        grouping = [] if by is None else [by]
+        return draw_run(self._tables, Choices(metric, grouping, statistic, x, seeds, points), ax)
 
     def video(
         self,
@@ -163,9 +199,9 @@ class Run:
         Args:
             path: A file that ends in `.gif`, `.mp4` or `.webp`. Without it,
                 `videos/member-N.gif` in the run's folder.
-            member: The member's number, or `"best"` for the one with the highest
-                `eval_return` that didn't diverge.
-            best: Take the policy that scored highest during training, and not the last. The run
+            member: The member's number, or `"best"` for the one that didn't diverge and has the
+                highest `eval_return`, or leads by the run's `rank_by`.
+            best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
             greedy: Take the most likely action. With `False`, actions are sampled.
             seed: Chooses the episode.
@@ -192,10 +228,11 @@ class Run:
         return SavedMembers(self._directory, self._experiment())
 
     def _repr_html_(self) -> str:
-        from purejaxppo.viz.overview import as_html
+        from purejaxppo.viz.overview import run_as_html
 
-        return as_html(self._tables, self.path)
+        return run_as_html(self._tables, self.path)
 
     def __repr__(self) -> str:
-        table = self.summary.to_string(max_rows=40)
-        return f"Run in {self.path}, at {self.steps_per_second:,.0f} steps/s\n{table}"
+        table, notes = shortened(self._tables.summary, self._directory.ranking, "Its summary")
+        title = f"Run in {self.path}, at {self.steps_per_second:,.0f} steps/s"
+        return "\n".join([title, table.to_string(max_rows=40), *notes])

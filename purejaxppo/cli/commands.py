@@ -7,11 +7,19 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.cli import flags
-from purejaxppo.cli.output import member_records, print_study, print_table, quiet_stdout
+from purejaxppo.cli.output import (
+    member_records,
+    print_sheet,
+    print_study,
+    print_summary,
+    quiet_stdout,
+)
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.paths import local_path
-from purejaxppo.experiment.members import assign
+from purejaxppo.config.references import is_reference
+from purejaxppo.experiment.files import code_name, is_object
+from purejaxppo.experiment.members import assign, merged
 from purejaxppo.experiment.plan import Experiment, plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
 from purejaxppo.runs import definition
@@ -64,16 +72,18 @@ def evaluate(
     seed: int = 0,
     **changes: Any,
 ) -> None:
+    played = _take_evaluation(changes, RunDirectory(run))
     directory, experiment = _open(run, changes)
     with quiet_stdout():
         from purejaxppo.training.saved import SavedMembers
 
-        saved = SavedMembers(directory, experiment)
-        outcomes = saved.evaluate(episodes=episodes, greedy=not sample, seed=seed, best=best)
+        outcomes = SavedMembers(directory, experiment).evaluate(
+            episodes=episodes, greedy=not sample, seed=seed, best=best, **played
+        )
     if as_json:
         print(json.dumps({"members": member_records(experiment, outcomes)}))
     else:
-        print_table(directory.summary_table(outcomes))
+        print_summary(directory.summary_table(outcomes), directory.ranking)
 
 
 def export(run: str, out: str, best: bool, sample: bool, **arguments: Any) -> None:
@@ -103,22 +113,32 @@ def video(run: str, out: str | None, best: bool, sample: bool, **arguments: Any)
     print(made.path)
 
 
-def report(runs: list[str], out: str | None, replay: bool, run_code: bool) -> None:
+def compare(runs: list[str], show: str, metric: str, out: str | None, **choices: Any) -> None:
+    from purejaxppo.api.compare import compare
+
+    results = compare(runs, **choices)
+    if out is None:
+        print_sheet(results.table(show, metric=metric))
+    else:
+        print(results.save(show, out, metric=metric))
+
+
+def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **scoring: Any) -> None:
     from purejaxppo.viz.report import write_report
 
     _keep_off_accelerators()
     with quiet_stdout():
-        path = write_report(runs, out, replay, run_code)
+        path = write_report(runs, out, replay, run_code, **scoring)
     print(path)
 
 
-def dashboard(folder: str, run_code: bool, port: int = 8350) -> None:
+def dashboard(folder: str, run_code: bool, port: int = 8350, **scoring: Any) -> None:
     from purejaxppo.viz.dashboard import Dashboard
 
     _keep_off_accelerators()
     if hasattr(os, "nice"):
         os.nice(5)  # training comes first, but any lower and a replay would take minutes
-    with Dashboard(folder, port, run_code) as server:
+    with Dashboard(folder, port, run_code, **scoring) as server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
         server.serve_forever()
 
@@ -161,6 +181,19 @@ def _take_cluster(arguments: dict[str, Any]) -> list[Any] | None:
     cluster = [arguments.pop(name, None) for name in ("coordinator", "processes", "process_id")]
     is_asked = arguments.pop("distributed", False) or any(each is not None for each in cluster)
     return cluster if is_asked else None
+
+
+def _take_evaluation(changes: dict[str, Any], directory: RunDirectory) -> dict[str, Any]:
+    """The flags that say what to play, as `eval_` options. One that names moved code stays."""
+    stored, taken = settings.dotted(directory.manifest["experiment"]), dict[str, Any]()
+    for name, value in list(changes.items()):
+        own, before = name.removeprefix("eval_"), stored.get(name)
+        has_moved = is_object(before) or (
+            is_reference(value) and code_name(value) == code_name(before)
+        )
+        if own.partition(".")[0] in (*flags.ENV_HELP, "max_steps") and not has_moved:
+            taken = merged(taken, f"eval_{own}", changes.pop(name))
+    return taken
 
 
 def _configure(experiment: Experiment, cluster: list[Any] | None = None) -> None:
@@ -212,7 +245,7 @@ def _train(held: "Launch", as_json: bool, report: bool) -> None:
         timing = {"steps_per_second": speed, "compile_seconds": compiling}
         print(json.dumps({"members": members, **timing, "path": str(directory.path)}))
     else:
-        print_table(directory.summary_table())
+        print_summary(directory.summary_table(), directory.ranking)
         print(f"{speed:,.0f} steps/s; compiled in {compiling:.1f} s.")
     if report:
         from purejaxppo.viz.report import write_report

@@ -65,10 +65,12 @@ def add_dotted(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
 
 def join_negatives(argv: Sequence[str]) -> list[str]:
-    """argparse would take the -1e-3 of `--lr -1e-3` for a flag."""
+    """argparse would take the -1e-3 of `--lr -1e-3` for a flag, and so `--rank-by -info/cost`."""
     joined: list[str] = []
     for word in argv:
-        if re.match(r"-(\.?\d|inf)", word) and joined and re.fullmatch(r"--[^=]+", joined[-1]):
+        flag = joined[-1] if joined else ""
+        negative = r"-\w\w" if flag in ("--rank-by", "--rank_by") else r"-(\.?\d|inf)"
+        if re.match(negative, word) and re.fullmatch(r"--[^=]+", flag):
             joined[-1] += f"={word}"
         else:
             joined.append(word)

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.config import settings
+from purejaxppo.config.ranking import Ranking, read_ranking
 from purejaxppo.experiment.plan import Experiment
 
 if TYPE_CHECKING:
@@ -46,20 +48,45 @@ def print_table(table: "pd.DataFrame") -> None:
     print(table.to_string(index=False, float_format="{:.5g}".format, **rows))
 
 
+def print_summary(summary: "pd.DataFrame", ranking: Ranking) -> None:
+    from purejaxppo.viz.summary import shortened
+
+    table, notes = shortened(summary, ranking, "--json")
+    print_table(table.drop(columns="eval_return") if _is_unevaluated(table) else table)
+    for sentence in notes:
+        print(sentence)
+
+
+def _is_unevaluated(summary: "pd.DataFrame") -> bool:
+    return bool(summary.eval_return.isna().all() and not summary.diverged.any())
+
+
+def print_sheet(table: "pd.DataFrame") -> None:
+    from purejaxppo.viz.formats import as_cells
+
+    print_table(as_cells(table))
+    print(textwrap.fill(table.attrs["caption"], 100), file=sys.stderr)
+
+
 def print_study(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
     import pandas as pd
 
+    ranking = read_ranking(result["rank_by"])
+    metric, is_return = ranking.eval_metric, ranking == Ranking()
+    head = "score" if is_return else metric
     rows = [
-        {"trial": each["trial"], **each["settings"], "score": each["scores"][-1]}
+        {"trial": each["trial"], **each["settings"], head: each["scores"][-1]}
         for each in result["trials"][:_TRIALS_SHOWN]
         if each["outcome"] == "finished"
     ]
     print_table(pd.DataFrame(rows))
     check, seeds = result["check"], len(result["check"]["seeds"])
-    score = "nothing" if check["eval_return"] is None else f"{check['eval_return']:.5g}"
+    score = "nothing" if check[metric] is None else f"{check[metric]:.5g}"
+    if not is_return:
+        score += f" in {metric}" + ", where the lowest is best," * (ranking.sign < 0)
     diverged = f", of which {check['diverged']} diverged" if check["diverged"] else ""
     print(f"Trial {result['best']['trial']} scores {score} on {seeds} fresh seeds{diverged}.")
     print(f"Train it with: purejaxppo train {Path(result['path'], 'best.toml')}")

@@ -18,6 +18,12 @@ _ENV_IDS = (
 _CODE_SETTINGS = (
     "env", "network", "encoder", "activation", "objective", "optimizer", "postprocess", "policy_of",
 )  # fmt: skip
+_PLAYED_HELP = {
+    "env": "Play in another environment, with the same spaces.",
+    "env_options": flags.ENV_HELP["env_options"],
+    "env_params": "Play with other parameters, as in --env-params.gravity 20.",
+    "max_steps": "Stop each episode after so many steps.",
+}
 _MEMORY = {"max_memory_gb": OPTION_FIELDS["max_memory_gb"]}
 
 
@@ -69,12 +75,18 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     evaluate = command("eval", commands.evaluate, "Play new episodes with each member of a run.")
     flags.add_flag(evaluate, "episodes", metavar="N", help="For each member. [128]")
     flags.add_flag(evaluate, "seed", metavar="N", help="0 gives the run's own episodes. [0]")
+    for name, text in _PLAYED_HELP.items():
+        flags.add_flag(evaluate, name, help=text)
+        flags.add_flag(evaluate, f"eval_{name}", help=argparse.SUPPRESS)  # as `train` spells it
     flags.add_fields(evaluate, _MEMORY)
     _add_json(evaluate)
     _add_policy(evaluate, argv, one_member=False)
 
     export = command("export", commands.export, "Write a policy for use without purejaxppo.")
-    export.add_argument("--out", required=True, metavar="FILE", help="policy.jax or policy.onnx.")
+    export.add_argument(
+        "--out", required=True, metavar="FILE",
+        help="policy.jax or policy.onnx. Both take a policy with memory.",
+    )  # fmt: skip
     flags.add_flag(export, "opset", metavar="N", help="The version of ONNX's operators. [23]")
     _add_policy(export, argv)
 
@@ -115,6 +127,29 @@ def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence
             "--run-code", action="store_true", help="For a replay, execute code that a run names."
         )
 
+    compare = command("compare", commands.compare, "Print or save a table or figure of runs.")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="A run, or a folder of runs.")
+    compare.add_argument(
+        "--show", default="ranking", metavar="NAME",
+        help="In each environment: ranking, runs, curves, beats or schedule. Over all tasks: "
+        "aggregates, profiles, improvement, tasks or scores. [ranking]",
+    )  # fmt: skip
+    compare.add_argument("--out", metavar="FILE", help=".csv, .tex, .pdf, .svg or .png.")
+    for name, text in [
+        ("by", "What tells groups and methods apart: settings, run, folder or nothing."),
+        ("env", "The environments to keep."),
+    ]:
+        compare.add_argument(f"--{name}", type=_names, metavar="A,B", help=text)
+    compare.add_argument("--statistic", default="mean", metavar="mean|iqm", help="[mean]")
+    compare.add_argument(
+        "--metric", default="episode_return", metavar="NAME", help="Of curves. [episode_return]"
+    )
+    for viewer in report, dashboard, compare:
+        text = "The metric that scores members. A - before it makes the lowest the best."
+        flags.add_flag(viewer, "rank_by", type=str, metavar="NAME", help=text)
+        text = "A CSV file of task, low and high: the scores that count as 0 and 1."
+        flags.add_flag(viewer, "baselines", type=str, metavar="FILE", help=text)
+
     video = command("video", commands.video, "Write one episode of a member as a video.")
     video.add_argument(
         "--out", metavar="FILE", help=".gif, .mp4 or .webp. [RUN/videos/member-N.gif]"
@@ -147,7 +182,8 @@ def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument("run", help="The folder.")
     parser.epilog = "Where code has moved, name it again: --env new/place.py:Class."
     for name in _CODE_SETTINGS:
-        flags.add_flag(parser, name, help=argparse.SUPPRESS)
+        if parser.get_default(name) is None:  # or it has that flag already
+            flags.add_flag(parser, name, help=argparse.SUPPRESS)
     flags.add_dotted(parser, argv)
 
 
@@ -155,7 +191,7 @@ def _add_policy(
     parser: argparse.ArgumentParser, argv: Sequence[str], one_member: bool = True
 ) -> None:
     if one_member:
-        flags.add_flag(parser, "member", metavar="N", help="Its number, or best. [0]")
+        flags.add_flag(parser, "member", metavar="N", help="Its number, or best, by rank_by. [0]")
     parser.add_argument("--best", action="store_true", help="The best policy, not the last.")
     parser.add_argument("--sample", action="store_true", help="Sampled actions, not greedy ones.")
     _add_run(parser, argv)
@@ -178,6 +214,10 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_flag(group, "processes", metavar="N", help="Elsewhere: how many there are.")
     flags.add_flag(group, "process_id", metavar="N", help="Elsewhere: this one's number, from 0.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _stray(word: str, parser: _Parser) -> UsageError:

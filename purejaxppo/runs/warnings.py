@@ -1,6 +1,6 @@
 """Metrics whose counts mean that something went wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -12,11 +12,18 @@ _SIGNS = {
     "discarded": ("an update wasn't finite, and was skipped", True),
     "empty_masks": ("an action mask allowed nothing, and was ignored", False),
 }
+_OF_EVERY_POLICY = ("episodes", "episode_return", "episode_length", "nonfinite_steps")
 _MOST_SENTENCES = 20
 
 
-def marks_divergence(metric: str) -> bool:
-    return _SIGNS.get(metric.rpartition("/")[2], ("", False))[1]
+def marks_divergence(metric: str, logged: Collection[str]) -> bool:
+    return _is_sign(metric, logged) and _SIGNS[metric.rpartition("/")[2]][1]
+
+
+def _is_sign(metric: str, logged: Collection[str]) -> bool:
+    """Only a policy's counts: a user's `info/discarded` or `mine/discarded` may mean anything."""
+    owner, slash, name = metric.rpartition("/")
+    return name in _SIGNS and all(f"{owner}{slash}{own}" in logged for own in _OF_EVERY_POLICY)
 
 
 def describe_warnings(directory: RunDirectory) -> list[str]:
@@ -32,9 +39,10 @@ def describe_warnings(directory: RunDirectory) -> list[str]:
 
 def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
     for member, outcome in enumerate(directory.summary["members"]):
-        if outcome.get("eval_return", 0) is None:
+        if outcome.get("eval_return", 0) is None and directory.option("eval_episodes") != 0:
             yield member, ", evaluation: the environment gave NaN or infinity"
-    names = [n for n in directory.metric_files.columns() if n.rpartition("/")[2] in _SIGNS]
+    logged = directory.metric_files.columns()
+    names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])
     if table is None:
         return

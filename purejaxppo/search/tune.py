@@ -112,7 +112,12 @@ def _tune(
 
     comment = f"Trial {best['trial']} of {len(ranking)}, the best of a search by purejaxppo tune."
     files.write_file(folder / "best.toml", experiment_file.as_toml(kept, comment))
-    result = {"best": best, "check": {"seeds": seeds} | check, "trials": ranking}
+    result = {
+        "best": best,
+        "check": {"seeds": seeds} | check,
+        "trials": ranking,
+        "rank_by": experiment.options.rank_by,
+    }
     files.write_json(folder / "summary.json", kind.plain(result))
     return kind.plain({"path": str(folder)} | result)
 

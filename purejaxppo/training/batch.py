@@ -70,7 +70,7 @@ class MemberBatch:
         self.state, metrics = self._compiled["advance"](self.state, np.int32(count))
         found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
         for name, counts in found.items():
-            if marks_divergence(name):
+            if marks_divergence(name, found):
                 self.host_stats["diverged"] = self.host_stats["diverged"] | counts.any(1)
         fitting = round(count * _CHUNK_SECONDS / (time.perf_counter() - started))
         [self._chunk] = hosts.highest([min(max(fitting, 1), MOST_ITERATIONS_A_CALL)])

@@ -9,17 +9,21 @@ import numpy as np
 import pandas as pd
 
 from purejaxppo.config import SETTINGS, settings
-from purejaxppo.config.options import ADJUSTABLE
+from purejaxppo.config.options import ADJUSTABLE, OPTION_FIELDS
 from purejaxppo.experiment.files import storable
 from purejaxppo.viz import curves as lines
+from purejaxppo.viz.scores import choose_scoring
 from purejaxppo.viz.statistics import Estimate, estimate
-from purejaxppo.viz.tables import RunTables
+from purejaxppo.viz.tables import RunTables, Series
 
-EVERYTHING, NOTHING, RUN = "all settings", "nothing", "run"
-_NOT_COMPARED = ("seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", *ADJUSTABLE)
-_STORED_DEFAULTS = settings.plain(storable({n: x.default_factory() for n, x in SETTINGS.items()}))
+EVERYTHING, NOTHING, RUN, FOLDER = "all settings", "nothing", "run", "folder"
+_NOT_COMPARED = (
+    "seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", "rank_by", *ADJUSTABLE,
+)  # fmt: skip
+_STORED_DEFAULTS = settings.plain(
+    storable({name: x.default_factory() for name, x in (SETTINGS | OPTION_FIELDS).items()})
+)
 _MOST_LEVELS, _RANGES = 12, 5
-_RECENT = 0.1  # the share of training so far that scores an unfinished member
 
 
 class Band(NamedTuple):
@@ -28,10 +32,11 @@ class Band(NamedTuple):
     estimate: Estimate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """Statistics are over `counted`: the members that have a score and didn't diverge."""
 
+    key: str  # unlike the label, the same whichever other runs are compared
     label: str
     members: tuple[int, ...]
     counted: tuple[int, ...]
@@ -45,85 +50,102 @@ class Group:
 
 
 class Comparison:
-    """`members` and `settings` have a row for each member of each run. Groups name those rows."""
+    """`members` and the tables of settings have a row for each member of each run.
 
-    def __init__(self, runs: Sequence[RunTables]) -> None:
-        self.runs = runs
-        is_scored = [run.summary.eval_return.notna() | run.summary.diverged for run in runs]
-        # Where some are still training, all are scored alike, by their training.
-        self.is_final = all(each.all() for each in is_scored)
+    Groups name those rows. `settings` has the columns of `all_settings` in which members differ.
+    """
+
+    def __init__(self, runs: Sequence[RunTables], rank_by: str | None = None) -> None:
+        self.runs, self.env, self.scoring = runs, runs[0].env, choose_scoring(runs, rank_by)
         self.members = pd.concat(map(self._member_rows, range(len(runs))), ignore_index=True)
-        everything = pd.concat(map(_settings_rows, runs), ignore_index=True)
-        self.settings = everything.loc[:, everything.map(as_text).nunique() > 1]
+        self.all_settings = pd.concat(map(_settings_rows, runs), ignore_index=True)
+        self.settings = self.all_settings.loc[:, self.all_settings.map(as_text).nunique() > 1]
         self.levels = {name: _levels(values) for name, values in self.settings.items()}
-        self._seeds, self._diverged = self.members.seed.to_numpy(), self.members.diverged.to_numpy()
+        self._columns = {name: values.to_numpy() for name, values in self.members.items()}
 
     def groupings(self) -> list[str]:
-        names = [RUN] * (len(self.runs) > 1) + list(self.levels)
+        is_filed = 1 < self.members.folder.nunique() < len(self.runs)
+        names = [RUN] * (len(self.runs) > 1) + [FOLDER] * is_filed + list(self.levels)
         return [EVERYTHING, *names, NOTHING] if names else [EVERYTHING]
 
-    def groups(self, by: str) -> list[Group]:
-        """Best first. One with a diverged member ranks below all without."""
-        if by in self.levels:
-            labels = self.levels[by].map(lambda level: f"{by} = {level}").astype(str)
+    def values(self, name: str) -> pd.Series:
+        """Each member's run, folder, or value of a setting."""
+        if name in (RUN, FOLDER):
+            return self.members["run_name" if name == RUN else name]
+        return self.all_settings.get(name, pd.Series(np.nan, self.members.index))
+
+    def groups(self, *by: str) -> list[Group]:
+        """The members that agree in each of `by`, in the order of their first."""
+        if by == (EVERYTHING,):
+            keys, labels = self._columns["key"], self._columns["label"]
+        elif by == (NOTHING,):
+            keys = labels = np.full(len(self.members), "all members")
         else:
-            columns = {EVERYTHING: "label", RUN: "run_name"}
-            labels = (
-                self.members[columns[by]] if by in columns else ["all members"] * len(self.members)
-            )
-        parts = self.members.groupby(np.asarray(labels), sort=False).indices
-        groups = [self._group(str(label), tuple(rows.tolist())) for label, rows in parts.items()]
-        return sorted(groups, key=lambda g: (not g.counted, g.diverged > 0, -_mean(g.scores)))
+            keys = labels = np.array(describe({name: self.level(name) for name in by}), object)
+        parts = sorted(self.members.groupby(keys).indices.values(), key=lambda rows: rows[0])
+        return [self._group(str(keys[rows[0]]), str(labels[rows[0]]), rows) for rows in parts]
+
+    def level(self, name: str) -> pd.Series:
+        return self.levels[name] if name in self.levels else self.values(name).map(as_text)
 
     def band(
-        self, group: Group, curves: Sequence[lines.Curves], series: lines.Series,
+        self, group: Group, curves: Sequence[lines.Curves], series: Series,
         statistic: str, intervals: bool = True,
     ) -> Band | None:  # fmt: skip
         """A diverged member counts only in a group that has no other, which gets no interval."""
         rows = [row for row in group.members if series in curves[row].values]
-        finite = [row for row in rows if not self._diverged[row]]
+        finite = [row for row in rows if not self._columns["diverged"][row]]
         rows, intervals = finite or rows, intervals and bool(finite) and not group.is_pbt
         if not rows:
             return None
-        seeds = self._units(rows)
+        seeds = self._columns["seed"][rows].tolist()
         steps, seconds, values = lines.by_seed([curves[row] for row in rows], seeds, series)
         return Band(steps, seconds, estimate(values, statistic, intervals))
 
     def curves(self, metrics: Sequence[str], points: int) -> list[lines.Curves]:
-        return [each for run in self.runs for each in lines.member_curves(run, metrics, points)]
+        return [
+            lines.with_total(each, run.agents_of(row))
+            for run in self.runs
+            for row, each in enumerate(lines.member_curves(run, metrics, points))
+        ]
 
-    def best_member(self, run: int) -> int:
-        own = self.members[self.members.run == run]
-        return int(own.member[own.score.where(~own.diverged).fillna(-np.inf).idxmax()])
+    def metrics(self) -> list[str]:
+        """All that can be drawn."""
+        logged = (metric for run in self.runs for metric, _ in run.columns)
+        axes = ("member", "seed", "step", "seconds")
+        return [*dict.fromkeys(name for name in logged if name not in axes), lines.SPEED]
 
-    def _units(self, rows: Sequence[int]) -> list[int]:
-        return self._seeds[list(rows)].tolist()
-
-    def _group(self, label: str, rows: tuple[int, ...]) -> Group:
-        score, diverged, is_pbt = (
-            self.members[name].to_numpy()[list(rows)] for name in ("score", "diverged", "is_pbt")
+    def _group(self, key: str, label: str, rows: np.ndarray) -> Group:
+        score, diverged, is_pbt, seed = (
+            self._columns[name][rows] for name in ("score", "diverged", "is_pbt", "seed")
         )
-        is_counted = ~np.isnan(score) & ~diverged
-        counted = tuple(np.array(rows)[is_counted].tolist())
-        scores = lines.mean_by(score[is_counted, None], self._units(counted))[:, 0]
-        return Group(label, rows, counted, int(diverged.sum()), bool(is_pbt.any()), scores)
+        kept = ~np.isnan(score) & ~diverged
+        scores = lines.mean_by(score[kept, None], seed[kept].tolist())[:, 0]
+        members, counted = (tuple(each.tolist()) for each in (rows, rows[kept]))
+        return Group(key, label, members, counted, int(diverged.sum()), bool(is_pbt.any()), scores)
 
     def _member_rows(self, index: int) -> pd.DataFrame:
         run = self.runs[index]
-        swept = [] if run.is_pbt else run.swept
-        head = [run.name] * (len(self.runs) > 1 or not swept)
-        labels = [
-            ", ".join(head + [f"{name} = {as_text(value)}" for name, value in row.items()])
-            for row in run.summary[swept].to_dict("index").values()
-        ]
-        scores = run.summary.eval_return if self.is_final else _recent_returns(run)
+        swept = {name: run.summary[name].map(as_text) for name in run.swept if not run.is_pbt}
+        choices = describe(swept) or [""] * len(run.summary)
+        keys = [f"{run.name}, {choice}" if choice else run.name for choice in choices]
         return run.summary[["member", "seed", "diverged"]].assign(
             run=index,
             run_name=run.name,
-            label=labels,
+            folder=run.folder,
+            key=keys,
+            label=choices if swept and len(self.runs) == 1 else keys,
             is_pbt=run.is_pbt,
-            score=scores.astype(float),
+            score=self.scoring.of(run),
         )
+
+
+def describe(texts: dict[str, pd.Series]) -> list[str]:
+    """For each member, such as "lr = 0.001, clip = 0.2"."""
+    return [
+        ", ".join(x if name in (RUN, FOLDER) else f"{name} = {x}" for name, x in row.items())
+        for row in pd.DataFrame(texts).to_dict("records")
+    ]
 
 
 def as_text(value: Any) -> str:
@@ -144,10 +166,6 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _mean(values: np.ndarray) -> float:
-    return float(values.mean()) if len(values) else 0.0
-
-
 def _settings_rows(run: RunTables) -> pd.DataFrame:
     # A run from before a setting existed behaved as its default does.
     known = _STORED_DEFAULTS | dict(run.settings)
@@ -166,16 +184,3 @@ def _levels(values: pd.Series) -> pd.Series:
         texts[numbers.index] = low + " to " + high
     order = pd.concat([texts[numbers.sort_values().index], texts])
     return texts.astype(pd.CategoricalDtype(order.unique(), ordered=True))
-
-
-def _recent_returns(run: RunTables) -> pd.Series:
-    """Each member's latest training return, summed over its agents."""
-    curves = lines.member_curves(run, ["episode_return"], round(1 / _RECENT))
-    latest = [
-        [
-            x[~np.isnan(x)][-1] * (run.agents[policy][member] if policy in run.agents else 1)
-            for (_, policy), x in each.values.items()
-        ]
-        for member, each in enumerate(curves)
-    ]
-    return pd.Series([sum(each) if each else np.nan for each in latest])

@@ -1,16 +1,15 @@
 """Metrics as curves of a bounded length, for members and for groups of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from purejaxppo.viz.tables import RunTables
+from purejaxppo.viz.tables import RunTables, Series
 
-SPEED = "steps_per_second"
-_BY_EPISODE = ("episode_return", "episode_length")
-
-Series = tuple[str, str]  # a metric and a policy
+RETURN, SPEED = "episode_return", "steps_per_second"
+MOST_POINTS = 400
+_BY_EPISODE = (RETURN, "episode_length")
 
 
 class Curves(NamedTuple):
@@ -22,9 +21,9 @@ class Curves(NamedTuple):
 
 
 def member_curves(run: RunTables, metrics: Iterable[str], points: int) -> list[Curves]:
-    """A point is the mean of a stretch of iterations, or for a return, of the episodes in it."""
+    """A point is the mean of a stretch of iterations, or of the episodes that ended in it."""
     table, members = run.metrics, len(run.summary)
-    member = table["member"].to_numpy(int)
+    member = np.searchsorted(run.summary.member, table["member"])
     rows = np.bincount(member, minlength=members)
     lengths = np.minimum(rows, points)
     starts = np.concatenate([[0], np.cumsum(lengths)])
@@ -44,9 +43,9 @@ def member_curves(run: RunTables, metrics: Iterable[str], points: int) -> list[C
     steps, seconds, found = column("step"), column("seconds"), {}
     for metric in metrics:
         for policy, name in run.columns_of(metric).items():
-            if metric in _BY_EPISODE:
-                episodes = column(run.columns_of("episodes")[policy])
-                found[metric, policy] = mean(column(name), episodes)
+            episodes = run.columns.get(("episodes", policy))
+            if episodes and (metric in _BY_EPISODE or metric.startswith("info/")):
+                found[metric, policy] = mean(column(name), column(episodes))
             elif metric.startswith("pbt_"):  # it jumps, so a mean is a value that it never had
                 found[metric, policy] = column(name)[last_rows]
             else:
@@ -62,6 +61,15 @@ def member_curves(run: RunTables, metrics: Iterable[str], points: int) -> list[C
         )
         for own in map(slice, starts[:-1], starts[1:])
     ]
+
+
+def with_total(curves: Curves, agents: Mapping[str, int]) -> Curves:
+    """Adds the return summed over agents, which is what a score is. `agents` is by policy."""
+    counts = {(RETURN, policy): count for policy, count in agents.items() if count}
+    if not counts or counts.keys() - curves.values.keys():
+        return curves
+    total = np.sum([curves.values[series] * count for series, count in counts.items()], axis=0)
+    return curves._replace(values=curves.values | {(RETURN, ""): total})
 
 
 def by_seed(

@@ -3,14 +3,16 @@
 No request names a file: runs are asked for by the names that a search of the folder found.
 """
 
+import shlex
 import threading
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from purejaxppo.config import settings
@@ -18,81 +20,150 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.paths import local_path
 from purejaxppo.runs.directory import MANIFEST, RunDirectory, find_runs, last_change, status
 from purejaxppo.runs.files import Folder
+from purejaxppo.viz.baselines import read_baselines
+from purejaxppo.viz.comparison import Comparison
 from purejaxppo.viz.page import as_json, build_page
-from purejaxppo.viz.page.content import page_content
-from purejaxppo.viz.previews import Previews
-from purejaxppo.viz.tables import read_tables
+from purejaxppo.viz.page.content import page_content, tasks_content
+from purejaxppo.viz.page.environment import environment_content
+from purejaxppo.viz.previews import Previews, identity
+from purejaxppo.viz.tables import (
+    RunTables,
+    by_environment,
+    env_sources,
+    name_environments,
+    read_tables,
+)
 
-_SHOWN_AT_FIRST = 8
+_SHOWN_AT_FIRST = 8  # in each environment
 # Any other name in a request means that some web site's name was pointed at this machine.
 _OWN_NAMES = ("127.0.0.1", "localhost", "::1")
 _READ = ("run.json", "summary.json", "experiment.toml", "metrics/*", "checkpoints/**/*")
 
 
+class Request(NamedTuple):
+    """What a page wants to see."""
+
+    env: str = ""  # without one, that of the run that began last
+    is_across_tasks: bool = False
+    metric: str = ""
+    kept: Collection[str] = ()  # runs that stay, however many newer ones come
+    hidden: Collection[str] = ()
+
+
+class _Found(NamedTuple):
+    directory: RunDirectory
+    identity: str
+    state: object  # changes with its results
+    begun: float
+
+
 class Dashboard(ThreadingHTTPServer):
-    def __init__(self, folder: Folder, port: int, run_code: bool) -> None:
+    def __init__(
+        self, folder: Folder, port: int, run_code: bool,
+        rank_by: str | None = None, baselines: Any = None,
+    ) -> None:  # fmt: skip
         self.folder = local_path(folder).resolve()
         if not self.folder.is_dir():
             raise UsageError(f"There is no folder {folder}. Name a run, or a folder for runs.")
         self.page = build_page(None)
-        self._content: dict[str, Any] = {"version": None}
+        self._rank_by, self._baselines = rank_by, read_baselines(baselines)
+        self._tables: dict[str, tuple[object, RunTables]] = {}
         self._content_lock = threading.Lock()
         self._previews, self._player = Previews(run_code), ThreadPoolExecutor(1)
-        self._replays: dict[str, tuple[str, Future[dict[str, str]]]] = {}
+        self._replays: dict[tuple[str, str], tuple[str, Future[dict[str, Any]]]] = {}
         try:
             super().__init__(("127.0.0.1", settings.whole(0, 65535)("port", port)), _Handler)
         except OSError as error:
             raise UsageError(f"Can't serve on port {port}: {error.strerror}. Use --port.") from None
 
-    def content(self, picked: Sequence[str] | None) -> dict[str, Any]:
+    def content(self, request: Request, known: str = "") -> dict[str, Any] | None:
+        """None if its version would be the `known` one."""
         runs, problems = self._runs()
-        if picked is None and runs:  # the newest, and others that it can be compared with
-            env = [each.manifest["experiment"].get("env") for each in runs.values()]
-            picked = [name for name, own in zip(runs, env, strict=True) if own == env[0]]
-            picked = picked[:_SHOWN_AT_FIRST]
-        shown = {name: runs[name] for name in sorted(runs.keys() & set(picked or ()))}
-        states = [(n, last_change(x.path), status(x)) for n, x in shown.items()]
-        version = _digest((sorted(runs), states, problems))
-        with self._content_lock:
-            if self._content["version"] != version:
-                tables = []
-                for name, directory in shown.items():
-                    try:
-                        tables.append(read_tables(directory, name))
-                    except UsageError as error:
-                        problems.append(str(error))
-                about = {"version": version, "available": sorted(runs), "problems": problems}
-                self._content = page_content(tables) | about
-            return self._content
-
-    def replay(self, name: str, member: int) -> dict[str, Any] | None:
-        """None while one is being made: a request never waits for it."""
-        directory = self._runs()[0].get(name)
-        if directory is None or not 0 <= member < directory.size:
+        sources = {name: env_sources(run.directory) for name, run in runs.items()}
+        env_names = name_environments(source for own in sources.values() for source in own)
+        offered: dict[str, list[str]] = {}
+        for name, own in sources.items():
+            for each in dict.fromkeys(env_names[source] for source in own):
+                offered.setdefault(each, []).append(name)
+        env = request.env or next(iter(offered), "")
+        wanted = [*offered] if request.is_across_tasks else [env]
+        shown = {
+            name: runs[name]
+            for each in wanted
+            for place, name in enumerate(offered.get(each, ()))
+            if (place < _SHOWN_AT_FIRST or name in request.kept) and name not in request.hidden
+        }
+        states = sorted((name, run.identity, run.state) for name, run in shown.items())
+        version = _digest((offered, env, request.is_across_tasks, request.metric, states, problems))
+        if version == known:
             return None
-        version = _digest((member, sorted(directory.path.glob("checkpoints/*/*[0-9]"))))
-        made_from, future = self._replays.get(name, (None, None))
+        with self._content_lock:
+            parts = by_environment(self._read(shown, problems), env_names)
+            compared = [Comparison(parts[x], self._rank_by) for x in sorted(wanted) if x in parts]
+            content = page_content(
+                {name: sorted(offered[name]) for name in sorted(offered)}, compared
+            )
+            if request.is_across_tasks:
+                content["tasks"] = tasks_content(compared, self._baselines)
+            else:
+                content["pages"] = [environment_content(x, only=request.metric) for x in compared]
+        return content | {
+            "version": version,
+            "env": env,
+            "folder": str(self.folder),
+            "command": f"purejaxppo train cartpole --out {shlex.quote(str(self.folder / 'first'))}",
+            "shown": [[name, run.identity] for name, run in shown.items()],
+            "problems": problems,
+        }
+
+    def replay(self, name: str, member: int, known: str = "") -> dict[str, Any] | None:
+        """None while one is being made, since a request never waits, or if it is `known`."""
+        run = self._runs()[0].get(name)
+        if run is None or not 0 <= member < run.directory.size:
+            return None
+        saved = sorted(_found(run.directory.path, "checkpoints/*/*[0-9]"))
+        version = _digest((member, run.identity, saved))
+        made_from, future = self._replays.get((name, run.identity), (None, None))
         if future is None or (future.done() and made_from != version):
-            making = self._player.submit(self._previews.make, directory, member)
-            self._replays[name] = version, making
-        return future.result() | {"version": made_from} if future and future.done() else None
+            making = self._player.submit(self._previews.make, run.directory, member)
+            self._replays[name, run.identity] = version, making
+        if future is None or not future.done() or made_from == known:
+            return None
+        return future.result() | {"version": made_from, "identity": run.identity}
 
     def server_close(self) -> None:
         self._player.shutdown(wait=False, cancel_futures=True)
         super().server_close()
 
-    def _runs(self) -> tuple[dict[str, RunDirectory], list[str]]:
+    def _runs(self) -> tuple[dict[str, _Found], list[str]]:
         """By name, the last begun first, and a sentence for each that can't be read."""
-        runs, begun, problems = {}, {}, []
+        runs, problems = {}, []
         for path in find_runs(self.folder):
             name = path.name if path == self.folder else path.relative_to(self.folder).as_posix()
             try:
                 if self._links_outside(path):
-                    raise UsageError(f"{name} is left out: it links to a file outside this folder")
-                begun[name], runs[name] = (path / MANIFEST).stat().st_mtime, RunDirectory(path)
-            except (UsageError, OSError) as error:
+                    raise UsageError(f"{name} is left out: it links to a file outside this folder.")
+                changed, directory = last_change(path), RunDirectory(path)
+                begun = (path / MANIFEST).stat().st_mtime
+                state = changed, status(directory)
+                runs[name] = _Found(directory, identity(directory), state, begun)
+            except (ValueError, OSError) as error:
+                if (path / MANIFEST).exists():  # or else it was deleted just then
+                    problems.append(str(error))
+        return dict(sorted(runs.items(), key=lambda item: -item[1].begun)), problems
+
+    def _read(self, shown: Mapping[str, _Found], problems: list[str]) -> list[RunTables]:
+        """Only the runs that have changed are read again."""
+        before, self._tables = self._tables, {}
+        for name, run in sorted(shown.items()):
+            state, tables = before.get(name, (None, None))
+            try:
+                if tables is None or state != (run.identity, run.state):
+                    tables = read_tables(run.directory, name)
+                self._tables[name] = (run.identity, run.state), tables
+            except (ValueError, OSError) as error:
                 problems.append(str(error))
-        return {name: runs[name] for name in sorted(runs, key=lambda n: -begun[n])}, problems
+        return [tables for _, tables in self._tables.values()]
 
     def _links_outside(self, run: Path) -> bool:
         folders = [run / "metrics", run / "checkpoints"]
@@ -106,24 +177,25 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         address = urlsplit(self.path)
         query = parse_qs(address.query, keep_blank_values=True)
+        first = defaultdict(str, {name: values[0] for name, values in query.items()})
         if urlsplit(f"//{self.headers.get('Host', '')}").hostname not in _OWN_NAMES:
             self._send(403, "text/plain", "Open this page as localhost or 127.0.0.1.")
         elif address.path == "/":
             self._send(200, "text/html", self.server.page)
         elif address.path == "/content":
-            self._send_if_new(self.server.content(query.get("run")), query)
-        elif address.path == "/replay" and query.get("member", [""])[0].isdecimal():
-            replay = self.server.replay(query.get("run", [""])[0], int(query["member"][0]))
-            self._send_if_new(replay, query)
+            runs = query.get("run", ()), query.get("hide", ())
+            request = Request(first["env"], first["across"] == "true", first["metric"], *runs)
+            self._send_json(self.server.content(request, first["known"]))
+        elif address.path == "/replay" and first["member"].isdecimal():
+            self._send_json(self.server.replay(first["run"], int(first["member"]), first["known"]))
         else:
             self._send(404, "text/plain", "Not found.")
 
     def log_message(self, format: str, *args: Any) -> None:
         """A line for each poll would bury the address."""
 
-    def _send_if_new(self, answer: Mapping[str, Any] | None, query: Mapping[str, Any]) -> None:
-        is_new = answer is not None and [answer["version"]] != query.get("known")
-        self._send(200, "application/json", as_json(answer if is_new else None))
+    def _send_json(self, answer: Mapping[str, Any] | None) -> None:
+        self._send(200, "application/json", as_json(answer))
 
     def _send(self, status: int, kind: str, text: str) -> None:
         body = text.encode()

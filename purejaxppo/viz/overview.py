@@ -1,37 +1,38 @@
-"""A run in a few lines of HTML, for a notebook."""
+"""Runs in a few lines of HTML, for a notebook."""
 
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-import pandas as pd
-
+from purejaxppo.viz import sheets
 from purejaxppo.viz.comparison import EVERYTHING, Comparison
 from purejaxppo.viz.findings import findings
-from purejaxppo.viz.tables import RunTables
+from purejaxppo.viz.formats import as_cells
+from purejaxppo.viz.tables import RunTables, by_environment
 
-_MOST_ROWS = 10
+_MOST_ROWS = 10  # for each environment
 
 
-def as_html(run: RunTables, path: Path) -> str:
-    comparison = Comparison([run])
-    groups, rows = comparison.groups(EVERYTHING), []
-    for group in groups[:_MOST_ROWS]:
-        score, low, high = group.score("mean")
-        rows.append(
-            {
-                **comparison.settings.loc[group.members[0]],
-                "eval_return" if comparison.is_final else "training return": f"{score:.4g}",
-                "95% interval": f"{low:.4g} to {high:.4g}" if low <= high else "–",
-                "members": len(group.members),
-                "diverged": group.diverged,
-            }
-        )
-    facts = "; ".join(f"{name.lower()}: {text}" for name, text in run.facts.items())
-    notes = [f"The best {_MOST_ROWS} of {len(groups)} choices."] * (len(groups) > _MOST_ROWS)
+def run_as_html(run: RunTables, path: Path) -> str:
+    environments = [*map(Comparison, by_environment([run]).values())]
+    return as_html(str(path), environments, [EVERYTHING], "mean")
+
+
+def as_html(
+    title: str, environments: Sequence[Comparison], by: Sequence[str], statistic: str
+) -> str:
+    table, caption = sheets.ranking(environments, by, statistic)
+    shown = table.groupby("environment").head(_MOST_ROWS)
+    notes = [caption, *[f"The best {len(shown)} of {len(table)} rows."] * (len(shown) < len(table))]
+    for each in environments:
+        for run, sentences in zip(each.runs, findings(each), strict=True):
+            status = run.facts["status"]
+            sentences += [f"It is {status}."] * (status != "finished")
+            notes += [f"{run.name}: {sentence}" for sentence in sentences]
     return "".join(
         [
-            f"<p><b>{escape(str(path))}</b><br>{escape(facts)}</p>",
-            pd.DataFrame(rows).to_html(index=False, border=0),
-            *(f"<p>{escape(sentence)}</p>" for sentence in notes + findings(run)),
+            f"<p><b>{escape(title)}</b></p>",
+            as_cells(shown).to_html(index=False, border=0),
+            *(f"<p>{escape(sentence)}</p>" for sentence in notes),
         ]
     )

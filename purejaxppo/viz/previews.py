@@ -1,7 +1,7 @@
 """The replay that a page shows. Unless asked to, it runs no code that a run names."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.references import is_reference
@@ -9,6 +9,8 @@ from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.sweeps import as_written
 from purejaxppo.runs import definition
 from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.viz.comparison import as_text
+from purejaxppo.viz.tables import env_sources
 from purejaxppo.viz.video import MEDIA_TYPES, data_address
 
 if TYPE_CHECKING:
@@ -18,15 +20,19 @@ _SECONDS = 10
 _LARGEST_SAVED_VIDEO = 3e6
 
 
+def identity(directory: RunDirectory) -> str:
+    """Tells a run from an earlier one of the same name, and stays as it trains."""
+    return str((directory.path / "experiment.toml").stat().st_mtime_ns)
+
+
 class Previews:
     def __init__(self, run_code: bool) -> None:
         self._run_code = run_code
-        self._saved: dict[
-            tuple[Path, str], SavedMembers
-        ] = {}  # kept, so that each run compiles once
+        # Kept, so that each run compiles once. The text says which run the folder then held.
+        self._saved: dict[Path, tuple[str, SavedMembers]] = {}
 
-    def make(self, directory: RunDirectory, member: int) -> dict[str, str]:
-        """`text`, and `image` if there is one."""
+    def make(self, directory: RunDirectory, member: int) -> dict[str, Any]:
+        """`text`, an `image` if there is one, and the `member` in it if that is known."""
         try:
             return self._play(directory, member)
         except UsageError as error:
@@ -35,7 +41,7 @@ class Previews:
         except Exception as error:
             return {"text": f"The replay failed with {type(error).__name__}: {error}"}
 
-    def _play(self, directory: RunDirectory, member: int) -> dict[str, str]:
+    def _play(self, directory: RunDirectory, member: int) -> dict[str, Any]:
         # The very settings that would be used are checked, so no later edit slips past.
         experiment = definition.reopen(directory.path, directory.manifest["experiment"], {})
         listed = [as_written(axis) for axis in experiment.sweep.values() if isinstance(axis, list)]
@@ -45,23 +51,29 @@ class Previews:
                 "This run names code of its own, which a replay would execute. If you trust it, "
                 "add --run-code, or first write a GIF with purejaxppo video."
             )
+        envs = env_sources(directory)
         has_checkpoint = (
             each
             for each in (member, *range(directory.size))
-            if directory.checkpoints.stored([each])
+            if envs[each] == envs[member] and directory.checkpoints.stored([each])
         )
         if (member := next(has_checkpoint, -1)) < 0:
             raise UsageError("There is no checkpoint to play yet.")
         from purejaxppo.training.saved import SavedMembers
         from purejaxppo.viz import replay
 
-        key = directory.path, repr(experiment.table())
-        if key not in self._saved:
-            self._saved[key] = SavedMembers(directory, experiment)
-        ppo, state, steps = self._saved[key].state(member, best=False)
+        key = repr((identity(directory), experiment.table()))
+        if self._saved.get(directory.path, [None])[0] != key:
+            self._saved[directory.path] = key, SavedMembers(directory, experiment)
+        ppo, state, steps = self._saved[directory.path][1].state(member, best=False)
         played = replay.record(ppo, state, ".webp", seconds=_SECONDS)
-        who = f"Member {member} (seed {directory.labels['seed'][member]})"
+        # A population's members have left the settings that they began with.
+        swept = [] if experiment.options.pbt_every else experiment.sweep
+        labels = [f"{name} = {as_text(directory.labels[name][member])}" for name in swept]
+        labels.append(f"seed {directory.labels['seed'][member]}")
+        who = f"Member {member} ({', '.join(labels)})"
         return {
+            "member": member,
             "image": data_address(played.content, ".webp"),
             "text": f"{who} after {steps:,} steps, playing greedily for up to {_SECONDS} seconds.",
         }

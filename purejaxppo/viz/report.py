@@ -1,47 +1,54 @@
 """Runs on disk as the report's page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.paths import local_path
-from purejaxppo.runs.directory import RunDirectory, find_runs
+from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder, write_output
+from purejaxppo.viz.baselines import read_baselines
+from purejaxppo.viz.comparison import Comparison
+from purejaxppo.viz.page import build_page
+from purejaxppo.viz.page.content import page_content, tasks_content
+from purejaxppo.viz.page.environment import environment_content
 from purejaxppo.viz.previews import Previews
-from purejaxppo.viz.tables import read_tables
+from purejaxppo.viz.scores import check_rank_by
+from purejaxppo.viz.tables import by_environment, find_directories, read_tables
 
-_MOST_REPLAYS = 3
+_USUAL_REPLAYS, _MOST_REPLAYS = 3, 8
 
 
-def write_report(paths: Sequence[Folder], out: Folder | None, replay: bool, run_code: bool) -> Path:
-    from purejaxppo.viz.page import build_page
-    from purejaxppo.viz.page.content import page_content
-
-    folders = [found for path in paths for found in _require_runs(local_path(path))]
-    directories = [*map(RunDirectory, dict.fromkeys(folder.resolve() for folder in folders))]
-    default = (directories[0].path if len(directories) == 1 else Path()) / "report.html"
-    path = default if out is None else local_path(out)
+def write_report(
+    paths: Sequence[Folder], out: Folder | None, replay: bool, run_code: bool,
+    rank_by: str | None = None, baselines: Any = None,
+) -> Path:  # fmt: skip
+    directories, baselines = find_directories(paths), read_baselines(baselines)
+    first, *others = directories.values()
+    path = (Path() if others else first.path) / "report.html" if out is None else local_path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, which {path} doesn't.")
-    content = page_content([*map(read_tables, directories, _short_names(directories))])
+    runs = [read_tables(directory, name) for name, directory in directories.items()]
+    check_rank_by(runs, rank_by)
+    compared = [Comparison(own, rank_by) for own in by_environment(runs).values()]
+    content = page_content({x.env: [run.name for run in x.runs] for x in compared}, compared)
+    content["env"] = compared[0].env
+    content["pages"] = [environment_content(each, share=1 / len(compared)) for each in compared]
+    if content["hasTasks"]:
+        content["tasks"] = tasks_content(compared, baselines)
     if replay:
-        previews, pairs = Previews(run_code), zip(directories, content["runs"], strict=True)
-        content["replays"] = {
-            run["name"]: previews.make(directory, run["best"])
-            for directory, run in list(pairs)[:_MOST_REPLAYS]
-        }
+        _add_replays(content["pages"], directories, Previews(run_code))
     write_output(path, build_page(content))
     return path
 
 
-def _require_runs(path: Path) -> list[Path]:
-    return list(find_runs(path)) or [RunDirectory(path).path]
-
-
-def _short_names(directories: Sequence[RunDirectory]) -> list[str]:
-    """As much of the end of each path as tells them apart."""
-    for length in range(1, max(len(each.path.parts) for each in directories) + 1):
-        names = ["/".join(each.path.parts[-length:]) for each in directories]
-        if len(set(names)) == len(names):
-            break
-    return names
+def _add_replays(
+    pages: list[dict[str, Any]], directories: Mapping[str, RunDirectory], previews: Previews
+) -> None:
+    """Each takes a compilation, so the winner of every environment comes before any second."""
+    by_rank = zip_longest(*(page["runs"] for page in pages))
+    runs = [run for equals in by_rank for run in equals if run]
+    for run in runs[: min(max(len(pages), _USUAL_REPLAYS), _MOST_REPLAYS)]:
+        run["replay"] = previews.make(directories[run["name"]], run["best"])

@@ -1,12 +1,14 @@
 """Estimates over seeds, as Agarwal et al. 2021 (arXiv:2108.13264) advise."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
 STATISTICS = {"mean": 0.0, "iqm": 0.25}  # the share of seeds cut from each end
-_RESAMPLES = 2000
+RESAMPLES = 2000
+_POINTS_IN_CACHE = 32
 
 
 class Estimate(NamedTuple):
@@ -29,12 +31,14 @@ def estimate(by_seed: np.ndarray, statistic: str, intervals: bool = True) -> Est
     return Estimate(*found)
 
 
-def probability_of_beating(first: np.ndarray, second: np.ndarray) -> float:
-    """That a random seed of the first scores above one of the second. A tie counts half."""
-    if not (len(first) and len(second)):
-        return np.nan
-    ranks = stats.rankdata(np.concatenate([first, second]))[: len(first)]
-    return float((ranks.mean() - (len(first) + 1) / 2) / len(second))  # Mann and Whitney's U / nm
+def probability_of_beating(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """That a random seed of the first scores above one of the second. A tie counts half.
+
+    This is Mann and Whitney's U / nm, along the last axis.
+    """
+    n, m = first.shape[-1], second.shape[-1]
+    ranks = stats.rankdata(np.concatenate([first, second], axis=-1), axis=-1)[..., :n]
+    return (ranks.mean(axis=-1) - (n + 1) / 2) / m
 
 
 def _trimmed(ordered: np.ndarray, cut: int) -> np.ndarray:
@@ -42,15 +46,23 @@ def _trimmed(ordered: np.ndarray, cut: int) -> np.ndarray:
 
 
 def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
-    """Resampling ranks, and not values, makes all points of a curve one matrix product."""
+    """What `scipy.stats.bootstrap` gives, quickly enough for every point of every curve.
 
-    def of_ranks(ranks: np.ndarray, axis: int) -> np.ndarray:
-        kept = _trimmed(np.sort(np.atleast_2d(ranks).T, axis=0), cut).astype(int)
-        weights = np.zeros((len(ordered), kept.shape[1]))
-        np.add.at(weights, (kept, np.arange(kept.shape[1])), 1 / len(kept))
-        return ordered.T @ weights
+    Resampling ranks, and not values, lets all points share the draws as one matrix product.
+    """
+    weights, places = _resamples(len(ordered), cut), np.array([0.025, 0.975]) * (RESAMPLES - 1)
+    below, ends = places.astype(int), []
+    for start in range(0, ordered.shape[1], _POINTS_IN_CACHE):
+        means = ordered.T[start : start + _POINTS_IN_CACHE] @ weights
+        means.sort()  # several times quicker than np.quantile
+        ends.append(means[:, below] + (means[:, below + 1] - means[:, below]) * (places % 1))
+    return np.concatenate(ends).T
 
-    result = stats.bootstrap(
-        (np.arange(len(ordered)),), of_ranks, n_resamples=_RESAMPLES, method="percentile", rng=0
-    )
-    return np.array(result.confidence_interval)
+
+@lru_cache(16)
+def _resamples(seeds: int, cut: int) -> np.ndarray:
+    """Each rank's weight in each draw: [seeds, draws]."""
+    ranks = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, seeds))
+    kept, weights = _trimmed(np.sort(ranks).T, cut), np.zeros((seeds, RESAMPLES))
+    np.add.at(weights, (kept, np.arange(RESAMPLES)), 1 / len(kept))
+    return weights

@@ -5,7 +5,10 @@ import re
 from importlib.resources import files
 from typing import Any
 
-_SCRIPTS = ("view.js", "charts.js", "sections.js", "main.js")
+_SCRIPTS = (
+    "state.js", "dom.js", "view.js", "saving.js", "charts.js", "curves.js", "ranking.js",
+    "settings.js", "runs.js", "tasks.js", "live.js", "main.js",
+)  # fmt: skip
 
 
 def as_json(content: Any) -> str:

@@ -1,57 +1,104 @@
-// Plotly traces and layouts.
+// Plotly traces and layouts. Zooms come from the state, and go back to it.
 
-const DASHES = ["solid", "dash", "dot", "dashdot"];
 const GREY = "#8c959f", RED = "#cf222e";
 const PLOT_CONFIG = {
-  responsive: true,
   displaylogo: false,
   showTips: false,
-  modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
-  toImageButtonOptions: { format: "svg" },
+  doubleClick: "autosize",
+  modeBarButtons: [["zoom2d", "pan2d", "autoScale2d"]],
 };
 
-// A zoom lasts for as long as its axis's `uirevision` stays the same.
-function plot(node, traces, { x = {}, y = {}, title, empty, ...layout }) {
-  const axis = (own) => ({
+// `id` names the chart in the state, and `files` is what `offerFiles` takes. An axis may have a
+// `scope`, for whatever else gives its numbers their meaning, or a `clock` if it counts time.
+function plot(node, traces, { id, files, x = {}, y = {}, title, ...layout }) {
+  const zoomKey = (letter, own) => scoped(id, letter, ...(own.clock ? [] : [own.scope ?? own.title, own.type].filter(Boolean)));
+  node.zoomKeys = { xaxis: zoomKey("x", x), yaxis: zoomKey("y", y) };
+  node.clock = x.clock;
+  const axis = ({ scope, clock, ...own }, zoom) => ({
     gridcolor: "#eceef1", zeroline: false, automargin: true, exponentformat: "SI", ...own,
-    title: { text: own.title ?? "", standoff: 6 },
-    uirevision: `${own.title} ${own.type} ${own.uirevision}`,
-    ...(traces.length ? {} : { visible: false }),
+    title: { text: asText(own.title ?? ""), standoff: 6 },
+    ...(zoom && { autorange: false, range: clock ? clock(zoom) : zoom.slice(0, 2) }),
   });
-  const middle = { xref: "paper", yref: "paper", x: 0.5, y: 0.5, showarrow: false };
-  return Plotly.react(node, traces, {
+  const isNew = !node.layout;
+  const done = Plotly.react(node, traces, {
     font: { family: "system-ui, sans-serif", size: 12, color: "#1f2328" },
     margin: { l: 52, r: 12, t: title ? 32 : 24, b: 40 },
-    title: { text: title ?? "", x: 0, xref: "paper", font: { size: 13 } },
-    annotations: traces.length ? [] : [{ text: empty ?? "Nothing to draw", ...middle }],
-    xaxis: axis(x), yaxis: axis(y), showlegend: false, uirevision: "kept",
-    hoverlabel: { namelength: -1 }, ...layout,
+    title: { text: asText(title ?? ""), x: 0, xref: "paper", font: { size: 13 } },
+    xaxis: axis(x, state.zoom[node.zoomKeys.xaxis]), yaxis: axis(y, state.zoom[node.zoomKeys.yaxis]),
+    width: node.clientWidth, height: node.clientHeight, dragmode: node.layout?.dragmode ?? "zoom",
+    legend: { orientation: "h", y: 0, yref: "container", yanchor: "bottom", traceorder: "normal", itemdoubleclick: false },
+    showlegend: false, hoverlabel: { namelength: -1 }, ...layout,
   }, PLOT_CONFIG);
+  if (isNew) listenTo(node);
+  offerFiles(node, files);
+  return done;
 }
 
-// The charts of a grid, by key. Those that stay keep their node, and so their zoom.
-function chartsIn(grid, keys) {
-  const old = new Map([...grid.children].map((node) => [node.dataset.key, node]));
-  for (const [key, node] of old) {
-    if (keys.includes(key)) continue;
-    Plotly.purge(node);
-    node.remove();
-  }
-  return keys.map((key) => {
-    const node = old.get(key) ?? grid.appendChild(element("div", { className: "chart" }));
-    node.dataset.key = key;
-    return node;
+// A chart's room changes with the window, and when a neighbour comes or goes.
+const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => {
+  const { clientWidth: width, layout } = target;
+  if (width && layout && width !== layout.width) Plotly.relayout(target, { width });
+}));
+
+function listenTo(node) {
+  resizer.observe(node);
+  node.on("plotly_relayout", (changes) => {
+    const zoom = { ...state.zoom }, names = Object.keys(changes);
+    for (const [axis, key] of Object.entries(node.zoomKeys)) {
+      if (changes[`${axis}.autorange`]) delete zoom[key];
+      else if (names.some((name) => name.startsWith(`${axis}.range`))) {
+        const ends = node.layout[axis].range.map((end) => Number(end.toPrecision(7)));
+        zoom[key] = axis === "xaxis" && node.clock ? [...ends, state.x] : ends;
+      }
+    }
+    // Going back, a chart gets its own range again, and not all that Plotly can find.
+    (names.some((name) => name.endsWith(".autorange")) ? choose : remember)({ zoom });
+  });
+  node.on("plotly_legendclick", ({ curveNumber }) => {
+    choose({ muted: toggled(state.muted, node.data[curveNumber].legendgroup) });
+    return false;
   });
 }
 
-function timeAxis() {
-  const title = controls.x.value === "steps" ? "Environment steps" : "Seconds of training";
-  return { title, rangemode: "tozero" };
+// The charts of a grid, by key, each in a figure with a note.
+function chartsIn(grid, keys) {
+  const old = new Map([...grid.children].map((figure) => [figure.dataset.key, figure]));
+  for (const [key, figure] of old) {
+    if (keys.includes(key)) continue;
+    resizer.unobserve(figure.firstChild);
+    Plotly.purge(figure.firstChild);
+    figure.remove();
+  }
+  return keys.map((key, i) => {
+    const parts = [element("div", { class: "chart" }), element("p", { class: "note", hidden: true })];
+    const figure = old.get(key) ?? element("figure", { "data-key": key }, ...parts);
+    if (grid.children[i] !== figure) grid.insertBefore(figure, grid.children[i] ?? null);
+    return figure.firstChild;
+  });
+}
+
+// Plotly reads tags, templates and formulas in its labels, and users' names must stay text.
+function asText(text) {
+  return String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+}
+
+// What the traces behind one entry of a legend share.
+function entry(...key) {
+  const legendgroup = scoped(...key);
+  return { legendgroup, visible: state.muted.includes(legendgroup) ? "legendonly" : true };
 }
 
 function line(x, y, style, more = {}) {
   const mode = y.filter(Number.isFinite).length > 1 ? "lines" : "markers";
   return { type: "scatter", mode, x, y, line: style, marker: { color: style.color }, ...more };
+}
+
+function band(x, low, high, color, more) {
+  const known = [...x.keys()].filter((i) => Number.isFinite(low[i])), back = known.toReversed();
+  return {
+    type: "scatter", mode: "none", fill: "toself", fillcolor: `${color}2e`, showlegend: false, hoverinfo: "skip",
+    x: [...known, ...back].map((i) => x[i]), y: [...known.map((i) => low[i]), ...back.map((i) => high[i])], ...more,
+  };
 }
 
 // Many lines as one trace, which Plotly draws far faster than a trace for each.
@@ -65,50 +112,11 @@ function bundle(lines, style, opacity) {
   };
 }
 
-function memberName(row) {
-  const { member, seed, diverged } = view.content.members;
-  return `member ${member[row]}, seed ${seed[row]}${diverged[row] ? ", diverged" : ""}`;
-}
-
-function curveTraces(metric, groups, statistic) {
-  const along = controls.x.value === "steps" ? 0 : 1, policies = policiesOf(metric);
-  const palette = view.content.colours, isAlone = ranked().length === 1;
-  const bands = [], seeds = [], lines = [];
-  for (const group of groups) {
-    policies.forEach(({ policy, place }, p) => {
-      const band = group.bands[place][statistic];
-      if (!band) return;
-      const color = isAlone ? palette[p % palette.length] : group.colour;
-      const dash = isAlone ? "solid" : DASHES[p % DASHES.length];
-      const x = array(band[along]), [y, low, high] = band.slice(2).map(array).map(smoothed);
-      const names = isAlone && policy ? [policy] : [group.label, policy];
-      if (group.diverged === group.members.length) names.push("diverged");
-      const name = asText(names.filter(Boolean).join(", "));
-      const common = { legendgroup: name };
-      // A click in the legend then stays with its curve when the ranking changes.
-      const uid = (part) => part + Array.from(`${group.label}/${policy}`, (c) => c.codePointAt(0)).join("_");
-      if (low && controls.intervals.checked) {
-        const known = [...x.keys()].filter((i) => Number.isFinite(low[i])), back = known.toReversed();
-        bands.push({
-          type: "scatter", mode: "none", fill: "toself", fillcolor: `${color}2e`, uid: uid("band"), ...common,
-          x: [...known, ...back].map((i) => x[i]), showlegend: false, hoverinfo: "skip",
-          y: [...known.map((i) => low[i]), ...back.map((i) => high[i])],
-        });
-      }
-      if (controls.seeds.checked || (group.isPbt && metric === controls.metric.value)) {
-        const own = group.members.flatMap((row) => {
-          const curves = view.content.curves[row];
-          if (curves[2 + place] === null) return [];
-          const y = smoothed(array(curves[2 + place]));
-          return [{ x: array(curves[along]), y, text: memberName(row) }];
-        });
-        seeds.push({ ...bundle(own, { color, dash }, own.length > 30 ? 0.2 : 0.4), uid: uid("seeds"), ...common });
-      }
-      const hovertemplate = "%{y:.4~g} at %{x:.4~s}";
-      lines.push(line(x, y, { color, dash, width: 2 }, { name, hovertemplate, uid: uid("line"), ...common }));
-    });
-  }
-  return [...bands, ...seeds, ...lines];
+function errorBars(values, lows, highs) {
+  return {
+    array: values.map((value, i) => (highs[i] ?? value) - value), width: 0,
+    arrayminus: values.map((value, i) => value - (lows[i] ?? value)),
+  };
 }
 
 function heatMap(z, x, y, text, scale) {
@@ -118,16 +126,18 @@ function heatMap(z, x, y, text, scale) {
   };
 }
 
+// A name is text or its lines. A long one is broken after a comma, and then cut short.
 function namedAxis(names, more = {}) {
-  const ticks = { tickvals: [...names.keys()], ticktext: names.map(asText) };
-  return { showgrid: false, ...ticks, ...more };
+  const most = innerWidth < 700 ? 20 : 44;
+  const short = (part) => asText(part.length > most ? `${part.slice(0, most - 1)}…` : part);
+  const lines = (name) => (name.length > most ? name.split(/(?<=,) (.*)/s, 2) : [name]);
+  const ticktext = names.map((name) => (Array.isArray(name) ? name : lines(name)).map(short).join("<br>"));
+  return { showgrid: false, tickvals: [...names.keys()], ticktext, ...more };
 }
 
 // Logarithmic where the values are positive and far apart.
 function numberAxis(values) {
-  const known = values.filter(Number.isFinite);
-  const low = known.reduce((a, b) => Math.min(a, b), Infinity);
-  const high = known.reduce((a, b) => Math.max(a, b), -Infinity);
+  const [low, high] = extent(values);
   if (!(low > 0 && high > 8 * low)) return { type: "linear", tickformat: "~g" };
   return { type: "log", tickformat: "~g", dtick: high > 100 * low ? undefined : "D2" };
 }

@@ -1,71 +1,100 @@
-// The content, and what the viewer has chosen to see of it. Choices outlive new content.
+// The content, as the state selects from it.
 
-const controls = document.getElementById("controls").elements;
 const view = {
   content: null,
-  decoded: new Map(),
-  chosen: new Map(), // by grouping: the labels to draw, once the viewer has picked any
-  colours: new Map(), // by grouping: each drawn label's colour
+  page: null, // the chosen environment's part of it
+  decoded: new WeakMap(), // by page: its arrays
+  best: new Map(), // until rows are ticked: the keys of the best groups, in the order of their colours
 };
 
-function setContent(content) {
-  view.content = content;
-  view.decoded.clear();
+function envName() {
+  const { env, environments, folder } = view.content;
+  // A dashboard's environment may come back, but a report's never will.
+  const isKnown = folder || environments.some(({ name }) => name === state.env);
+  return (isKnown && state.env) || env;
 }
 
 function array(place) {
-  if (!view.decoded.has(place)) {
-    const bytes = Uint8Array.from(atob(view.content.arrays[place]), (c) => c.charCodeAt(0));
-    view.decoded.set(place, Array.from(new Float32Array(bytes.buffer)));
-  }
-  return view.decoded.get(place);
+  if (!view.decoded.has(view.page)) view.decoded.set(view.page, []);
+  const decode = (text) => new Float32Array(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
+  return view.decoded.get(view.page)[place] ??= Array.from(decode(view.page.arrays[place]));
 }
 
-function groupingNamed(name) {
-  return view.content.groupings.find((each) => each.name === name);
+function grouping(name = state.by) {
+  return view.page.groupings.find((each) => each.name === name) ?? view.page.groupings[0];
+}
+
+function ranking(name) {
+  return grouping(name)[state.statistic];
 }
 
 // The groups of a grouping, best first by the chosen statistic.
-function ranked(name = controls.by.value) {
-  const grouping = groupingNamed(name);
-  const rows = grouping.groups.map((number, place) => {
-    const group = view.content.groups[number];
-    const [score, low, high] = group.score[controls.statistic.value];
-    return { ...group, place, score, low, high, label: grouping.labels[place] };
-  });
-  const lateness = (row) => 2 * (row.score === null) + (row.diverged > 0);
-  return rows.sort((a, b) => lateness(a) - lateness(b) || b.score - a.score);
+function ranked(name) {
+  return ranking(name).rows.map((row) => ({ ...view.page.groups[row.group], ...row }));
 }
 
-// The groups to draw, each with a colour that it keeps for as long as it is drawn.
+// The keys of the groups to draw. A key's place is its colour, so one that goes leaves a gap.
+function drawnKeys() {
+  const scope = scoped(grouping().name);
+  if (state.drawn[scope]) return state.drawn[scope];
+  const best = ranking().rows.slice(0, view.content.colours.length).map((row) => row.key);
+  const staying = (view.best.get(scope) ?? []).map((key) => (best.includes(key) ? key : null));
+  view.best.set(scope, best.reduce(withKey, staying));
+  return view.best.get(scope);
+}
+
+function withKey(keys, key) {
+  if (keys.includes(key)) return keys;
+  return keys.includes(null) ? keys.with(keys.indexOf(null), key) : [...keys, key];
+}
+
 function drawnGroups() {
-  const by = controls.by.value, palette = view.content.colours, chosen = view.chosen.get(by);
-  const rows = ranked().filter((row, i) => (chosen ? chosen.has(row.label) : i < palette.length));
-  const before = view.colours.get(by) ?? new Map(), colours = new Map();
-  for (const { label } of rows) if (before.has(label)) colours.set(label, before.get(label));
-  for (const { label } of rows.filter((row) => !colours.has(row.label))) {
-    const free = palette.find((colour) => ![...colours.values()].includes(colour));
-    colours.set(label, free ?? palette[colours.size % palette.length]);
-  }
-  view.colours.set(by, colours);
-  return rows.map((row) => ({ ...row, colour: colours.get(row.label) }));
+  const keys = drawnKeys();
+  return ranked().filter((row) => keys.includes(row.key)).map((row) => ({ ...row, colour: colour(keys.indexOf(row.key)) }));
 }
 
-function toggleGroup(label, isDrawn) {
-  const chosen = new Set(drawnGroups().map((row) => row.label));
-  isDrawn ? chosen.add(label) : chosen.delete(label);
-  view.chosen.set(controls.by.value, chosen);
+// Without keys, the best are drawn.
+function drawOnly(keys) {
+  const { [scoped(grouping().name)]: before, ...others } = state.drawn;
+  return choose({ drawn: keys ? { ...others, [scoped(grouping().name)]: keys } : others });
 }
 
-// Each policy that has the metric, with its place among the series.
+function tickGroup(key, isDrawn) {
+  return drawOnly(isDrawn ? withKey(drawnKeys(), key) : drawnKeys().map((each) => (each === key ? null : each)));
+}
+
+function colour(place) {
+  return view.content.colours[place % view.content.colours.length];
+}
+
+function titleOf(metric) {
+  return new Map([...view.content.returns, ...view.content.diagnostics]).get(metric) ?? metric;
+}
+
+function statisticTitle() {
+  return $(`[name=statistic] [value=${state.statistic}]`).text;
+}
+
+// Such as "Mean", or where the return isn't what ranks, "Mean eval_info/cost".
+function scoreTitle() {
+  const { title } = view.page.scoring;
+  return title === "score" ? statisticTitle() : `${statisticTitle()} ${title}`;
+}
+
+// Each policy that has the metric, with its place among the series. A total comes first.
 function policiesOf(metric) {
-  return view.content.series.flatMap(([name, policy], place) =>
-    name === metric ? [{ policy, place }] : []);
+  const found = view.page.series.flatMap(([name, policy], place) => (name === metric ? [{ policy, place }] : []));
+  return found.map((each) => ({ ...each, name: each.policy || (found.length > 1 ? view.content.total : "") }));
+}
+
+// In the order of their dashes, which is the same for every metric.
+function allPolicies() {
+  return [...new Set(["", ...view.page.series.map(([, policy]) => policy)])];
 }
 
 // A centred moving mean, which narrows at the ends so that it shifts nothing.
 function smoothed(values) {
-  const reach = Math.ceil((controls.smoothing.value * values.length) / 100);
+  const reach = Math.ceil((state.smoothing * values.length) / 100);
   if (!reach) return values;
   const first = values.findIndex(Number.isFinite), last = values.findLastIndex(Number.isFinite);
   return values.map((value, i) => {
@@ -79,34 +108,23 @@ function mean(values) {
   return known.length ? known.reduce((a, b) => a + b) / known.length : null;
 }
 
+function extent(values) {
+  const widen = ([low, high], value) => [Math.min(low, value), Math.max(high, value)];
+  return values.filter(Number.isFinite).reduce(widen, [Infinity, -Infinity]);
+}
+
 function formatted(value) {
   if (value === null) return "–";
-  const digits = Math.abs(value) < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
-  return value.toLocaleString("en", digits).replace("-", "−");
+  const size = Math.abs(value), digits = size < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
+  return (size >= 1e9 ? value.toPrecision(3) : value.toLocaleString("en", digits)).replace("-", "−");
 }
 
-// Plotly reads tags, templates and formulas in its labels, and users' names must stay text.
-function asText(text) {
-  return String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+function percent(share) {
+  return share === null ? "" : `${Math.round(100 * share)}%`;
 }
 
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
-// Options are [value, text]. An open or unchanged list is left alone.
-function fillSelect(select, options, preferred = 0) {
-  const key = JSON.stringify(options), before = select.value;
-  if (select.dataset.key === key) return;
-  select.dataset.key = key;
-  select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
-  const kept = options.findIndex(([value]) => value === before);
-  select.selectedIndex = kept < 0 ? preferred : kept;
-}
-
-function fillTable(table, heads, rows) {
-  const line = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  table.replaceChildren(line("th", heads), ...rows.map((cells) => line("td", cells)));
+// Such as "a, b and 3 more".
+function listed(names, most = 3) {
+  const distinct = [...new Set(names)], more = distinct.length - most;
+  return new Intl.ListFormat("en-GB").format(more > 0 ? [...distinct.slice(0, most), `${more} more`] : distinct);
 }
