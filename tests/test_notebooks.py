@@ -16,7 +16,22 @@ REDUCED = {
     "brax": ("SEEDS, ENVS, STEPS = 1, 32, 640", 1, 1),
     "memory_and_agents": ("SEEDS, STEPS = 1, 2048", 2, 1),
 }
-NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
+NOTEBOOKS = sorted({path.stem for path in ROOT.glob("notebooks/*.ipynb")} - {"meta_learning"})
+
+
+def outputs_of(name, sizes):
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+    [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
+    cell.source += f"\n{sizes}"
+    nbclient.execute(notebook, cwd=ROOT / "notebooks", timeout=600)
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def test_both_kinds_of_meta_learning_find_the_known_answer():
+    outputs = outputs_of("meta_learning", "POPULATION, META_STEPS = 8, 15")
+    found = re.findall(r"lean = (\S+)", "".join(output.get("text", "") for output in outputs))
+    assert [float(x) for x in found] == pytest.approx([-0.6, -0.6], abs=0.15)
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
 
 
 @pytest.mark.parametrize(
@@ -24,12 +39,7 @@ NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
 )
 def test_a_notebook_runs_and_shows_its_figures_and_videos(name):
     sizes, figures, videos = REDUCED[name]
-    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
-    [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    cell.source += f"\n{sizes}"
-    nbclient.execute(notebook, cwd=ROOT / "notebooks", timeout=600)
-
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    outputs = outputs_of(name, sizes)
     assert "steps/s" in "".join(output.get("text", "") for output in outputs)
     assert sum("image/png" in output.get("data", {}) for output in outputs) == figures
     html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
