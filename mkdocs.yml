@@ -12,6 +12,7 @@ nav:
       - extending.md
       - recipes.md
       - environments.md
+      - simulators.md
       - networks.md
       - agents.md
       - games.md

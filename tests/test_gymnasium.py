@@ -1,12 +1,21 @@
+import random
+import shutil
+import signal
+import threading
+from functools import partial
+
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import KEY, ROOT, assert_same, member, rollout_of, small
+from helpers import KEY, ROOT, assert_same, member, rollout_of, small, tiny
+from host_envs import Counter, assert_same_play, counting_instances, play, seeded
 
 import purejaxppo as pj
+from purejaxppo.environments.host.pool import Pool
+from purejaxppo.trainer import host_evaluation
 
 
 class Strict(gymnasium.Env):
@@ -52,7 +61,7 @@ def test_an_old_state_cant_rewind_the_simulator():
     ppo = pj.PPO(Strict(), small())
     older, _ = ppo.step(ppo.init(KEY))
     jax.block_until_ready(ppo.step(older))
-    with pytest.raises(Exception, match="can't be rewound"):
+    with pytest.raises(pj.UsageError, match="can't be rewound"):
         jax.block_until_ready(ppo.step(older))
 
 
@@ -65,3 +74,196 @@ def test_gymnasiums_own_cartpole_is_solved():
 def test_an_unknown_id_is_explained():
     with pytest.raises(pj.UsageError, match="Did you mean: `CartPole`"):
         pj.make("gymnasium/CartPol-v1")
+
+
+def test_hopper_plays_as_it_does_alone():
+    options = {"max_episode_steps": 20}
+    actions = np.stack([np.zeros((45, 3), "f4"), -np.ones((45, 3), "f4")], 1)
+    ours = play(pj.make("gymnasium/Hopper-v5", **options), actions)
+    assert ours[2].terminated.any() and ours[2].truncated.any() and "x_velocity" in ours[2].info
+    assert_same_play(ours, actions, seeded(partial(gymnasium.make, "Hopper-v5", **options)))
+
+
+def test_all_members_step_in_one_callback(monkeypatch):
+    members, step = [], Pool.step
+    monkeypatch.setattr(Pool, "step", lambda *x: members.append(len(x[1])) or step(*x))
+    monkeypatch.setattr(Pool, "restart", None)
+    pj.run(Counter, **tiny(2, seeds=6, eval_episodes=0))
+    assert members == [6] * 16
+
+
+def on_the_moon():
+    env = gymnasium.make("Hopper-v5")
+    env.unwrapped.model.opt.gravity[2] = -1.6
+    return env
+
+
+@pytest.mark.parametrize("is_instance", [True, False])
+def test_edited_physics_is_kept(is_instance):
+    actions = np.zeros((10, 2, 3), "f4")
+    ours = play(on_the_moon() if is_instance else on_the_moon, actions)
+    assert_same_play(ours, actions, seeded(on_the_moon))
+
+
+class Engine(Counter, gymnasium.utils.EzPickle):
+    """As with Box2D, a copy can only be built anew."""
+
+    def __init__(self):
+        gymnasium.utils.EzPickle.__init__(self)
+        self.world, self.gravity = threading.Lock(), 1
+
+    def observe(self):
+        return self.gravity * super().observe()
+
+
+def test_an_edit_that_no_copy_can_keep_is_refused_unless_one_simulator_is_enough():
+    env = Engine()
+    assert rollout_of(pj.PPO(env, small())).next_obs[0].tolist() == [[1]] * 4
+    env.gravity = 2
+    with pytest.raises(pj.UsageError, match="Pass a function that builds it"):
+        pj.PPO(env, small())
+    assert rollout_of(pj.PPO(env, small(num_envs=1))).next_obs[0].tolist() == [[2]]
+
+
+class Dice(Counter):
+    observation_space = spaces.Box(0, 1, (5,))
+
+    def __init__(self):
+        self.rng, self.helpers = np.random.default_rng(), {"old": [np.random.RandomState()]}
+        self.python = random.Random()
+
+    def observe(self):
+        sources = self.rng, self.helpers["old"][0], self.python, np.random, random
+        return np.array([each.random() for each in sources], np.float32)
+
+
+@pytest.mark.parametrize("build", [Dice, lambda: Dice], ids=["instance", "function"])
+def test_random_state_of_its_own_differs_between_copies_and_follows_the_seed(build):
+    before = np.random.get_state()[1].tolist(), random.getstate()
+    first, second = (play(build(), np.zeros((6, 3), int))[2].next_obs for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    assert len(np.unique(first)) == first.size
+    assert before == (np.random.get_state()[1].tolist(), random.getstate())
+
+
+def test_a_wrapper_that_normalises_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="NormalizeObservation .* won't agree"):
+        pj.PPO(gymnasium.wrappers.NormalizeObservation(Counter()))
+
+
+class Choosy(Counter):
+    def action_masks(self):
+        return [self.time % 2, 1 - self.time % 2, False]
+
+
+def test_no_illegal_action_is_taken():
+    assert rollout_of(pj.PPO(Choosy, small())).action.T.tolist() == [[1, 0] * 4] * 4
+    [name] = [name for name in gymnasium.registry if name.startswith("Taxi-")]
+    ppo, taxi = pj.PPO(f"gymnasium/{name}", small(rollout_steps=64)), gymnasium.make(name).unwrapped
+    rollout = rollout_of(ppo)
+    pairs = zip(rollout.obs["observed"].ravel(), rollout.action.ravel(), strict=True)
+    assert all(taxi.action_mask(obs)[action] for obs, action in pairs)
+    policy = ppo.policy(ppo.init(KEY))
+    assert policy.act({"observed": 7, "action_mask": np.arange(6) == 4})[0] == 4
+    assert taxi.action_space.contains(policy.act(7)[0])
+
+
+def test_a_run_that_was_stored_before_masks_and_info_were_read_opens_and_resumes(tmp_path):
+    run = pj.load(shutil.copytree(ROOT / "tests/stored/format-1/taxi", tmp_path / "run"))
+    assert run.policy().value(314) == pytest.approx(-0.3559477)  # as its release answered
+    metrics = pj.resume(run.path, total_steps=48).metrics
+    assert metrics.step.tolist() == [16, 32, 48] and metrics["info/prob"].count() == 1
+
+
+class Chatty(Counter):
+    """Its reward has shape (1,)."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(0)
+        return obs, np.ones(1), *rest
+
+    def info(self, has_ended):
+        always = {"path": np.zeros(self.time), "text": "hello", "terms": {"time": self.time}}
+        return always | ({"is_success": True} if has_ended else {})
+
+
+def test_its_own_numbers_are_logged_whatever_else_info_holds():
+    run = pj.run(Chatty, **tiny(1, seeds=1, eval_episodes=3))
+    logged = run.metrics.filter(regex="^info/|^episode_return").iloc[0].to_dict()
+    wanted = {"info/is_success": 1, "info/is_success/sum": 1, "episode_return": 4}
+    assert logged == wanted | {"info/terms/time": 4, "info/terms/time/sum": 10}
+    assert run.summary["eval_info/is_success"].tolist() == [1]
+
+
+def test_a_number_that_the_trial_missed_gets_a_warning():
+    class Shy(Counter):
+        episodes = 0
+
+        def info(self, has_ended):
+            self.episodes += has_ended
+            return {"bonus": 1.0} if self.episodes > 1 else {}
+
+    with pytest.warns(RuntimeWarning, match="bonus in info isn't logged"):
+        play(Shy, np.full((3, 2), 2))
+
+
+def test_a_simulator_that_allows_one_instance_gets_one(single_steps):
+    env = counting_instances()
+    with pytest.warns(RuntimeWarning, match="dropped the episodes under way"):
+        run = pj.run(env, **tiny(1, seeds=1, num_envs=1, eval_every=2, eval_episodes=3))
+    assert (env.most, env.open) == (1, 0)
+    assert run.metrics.eval_return.count() == 2 and not run.metrics.nonfinite_steps.any()
+
+
+def test_evaluation_opens_no_more_than_training_and_leaves_its_episodes_alone():
+    env = counting_instances()
+    pj.run(env, **tiny(1, seeds=2, eval_episodes=50))
+    assert (env.most, env.open) == (8, 0)
+    ppo = pj.PPO(env, small(rollout_steps=3))
+    undisturbed = ppo.step(ppo.step(ppo.init(KEY))[0])[1]
+    state, _ = ppo.step(ppo.init(KEY))
+    returns = ppo.evaluate(state, KEY, episodes=50, greedy=False)
+    assert returns.shape == (50,) and len(set(returns[::4].tolist())) > 1
+    assert_same(ppo.step(state)[1], undisturbed)
+
+
+def test_an_episode_that_gives_nan_is_restarted():
+    class Unstable(Counter):
+        def observe(self):
+            return super().observe() * (np.nan if self.time == 2 else 1)
+
+    _, _, outcomes, following = play(Unstable, np.zeros((4, 2), int))
+    assert outcomes.broken[:, 0].tolist() == [False, True] * 2
+    assert following[:, 0, 0].tolist() == [1, 0] * 2
+
+
+def test_evaluation_without_a_time_limit_is_bounded_and_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(host_evaluation, "LONGEST_EPISODE", 20)
+    monkeypatch.setattr(host_evaluation, "_QUIET_SECONDS", 0)
+    with pytest.warns(RuntimeWarning, match="stopped 8 episodes after 20 steps"):
+        pj.run("gymnasium/CliffWalking-v1", **tiny(1, seeds=1, eval_episodes=8), progress=True)
+    assert "of 8 episodes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_ctrl_c_and_a_simulators_error_arrive_as_themselves(error):
+    class Failing(Counter):
+        is_armed = False
+
+        def step(self, action):
+            if Failing.is_armed:
+                signal.raise_signal(signal.SIGINT) if error is KeyboardInterrupt else 1 / 0
+            return super().step(action)
+
+    ppo = pj.PPO(Failing, small())
+    Failing.is_armed = True
+    with pytest.raises(error):
+        ppo.evaluate(ppo.init(KEY), KEY)
+
+
+@pytest.mark.parametrize("build", [partial(gymnasium.make, "FrozenLake-v1"), Strict])
+def test_an_action_belongs_to_its_space(build):
+    env, ppo = build(), pj.PPO(build, small())
+    action, _ = ppo.policy(ppo.init(KEY)).act(env.reset(seed=0)[0])
+    assert env.action_space.contains(action)
+    env.step(action)

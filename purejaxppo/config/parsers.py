@@ -14,8 +14,9 @@ from purejaxppo.config.ranges import read_range
 from purejaxppo.config.references import is_reference
 from purejaxppo.config.settings import Table
 
-ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last")
+ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last", "nature_cnn")
 EXTENSIONS = {
+    "atari": "purejaxppo.extensions:Atari",
     "rnd": "purejaxppo.extensions:RND",
     "lagrangian": "purejaxppo.extensions:Lagrangian",
     "distillation": "purejaxppo.extensions:Distillation",

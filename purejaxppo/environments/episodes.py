@@ -87,6 +87,8 @@ def step(
     always = jnp.ones_like(steps, bool)
     present = episodes.present if len(envs.agents) > 1 else dict.fromkeys(envs.agents, always)
     broken = find_broken(episodes.obs, result, present) if find_broken else ~always
+    if (idle := envs.was_idle(env_state)) is not None:
+        present, broken = {agent: x & ~idle for agent, x in present.items()}, broken & ~idle
 
     outcomes = {}
     for agent in envs.agents:

@@ -1,9 +1,13 @@
 """From an id, or from another library's object, to an `Env`."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+import gymnasium
 
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.references import check_options, is_reference, resolve
@@ -12,6 +16,8 @@ from purejaxppo.config.references import check_options, is_reference, resolve
 _LIBRARIES = {
     "gymnax": ("gymnax", None),
     "gymnasium": ("gymnasium", None),
+    "ale": ("ale_py", "atari"),
+    "envpool": ("envpool", "envpool"),
     "brax": ("brax", "brax"),
     "jaxmarl": ("jaxmarl", "jaxmarl"),
     "playground": ("mujoco_playground", "playground"),
@@ -23,6 +29,9 @@ _LIBRARIES = {
 }
 # The base classes of each library's environments, by where they live, and their adapters.
 _BASE_CLASSES = {
+    ("ale_py.vector_env", "AtariVectorEnv"): "ale",
+    ("envpool.python.envpool", "EnvPoolMixin"): "envpool",
+    ("gymnasium.vector", "VectorEnv"): "gymnasium_vector",
     ("gymnasium", "Env"): "gymnasium",
     ("brax.envs.base", "Env"): "brax",
     ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"): "jaxmarl",
@@ -35,6 +44,7 @@ _BASE_CLASSES = {
     ("navix.environments.environment", "Environment"): "navix",
     ("navix.environments.wrappers", "ToGymnax"): "navix",
 }
+_ON_HOST = gymnasium.Env, gymnasium.vector.VectorEnv
 _WITH_PARAMS = ("craftax", "xminigrid", "navix")  # like gymnax, these may come as (env, params)
 
 
@@ -58,7 +68,7 @@ def make(env_id: str, /, **options: Any) -> Any:
         if not callable(factory):
             raise UsageError(f"{env_id} must be a class, or a function that builds an environment.")
         check_options(factory, options, env_id)
-        return adapt(factory(**options))
+        return _from_function(partial(factory, **options))
     if env_id.endswith(".py"):
         raise UsageError(f"Name the class in {env_id} too, as in {env_id}:MyEnv.")
     if not slash:
@@ -76,13 +86,14 @@ def make(env_id: str, /, **options: Any) -> Any:
 
 
 def adapt(env: Any) -> Any:
-    """An `Env` from an id, from another library's environment, or from an `Env`."""
+    """An `Env` from an id, another library's environment, an `Env`, or a function giving one."""
     if isinstance(env, str):
         return make(env)
-    if isinstance(env, type):
+    if isinstance(env, type) and not issubclass(env, gymnasium.Env):
         raise UsageError(f"Pass an environment, not its class: {env.__name__}().")
-    if hasattr(env, "single_action_space"):
-        raise UsageError("Pass one environment, not a vector of them: num_envs makes the copies.")
+    if isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
+        check_options(env, {}, getattr(env, "__name__", "the environment"))
+        return _from_function(env)
     if isinstance(env, tuple) and len(env) == 2:  # as gymnax.make returns
         library = _library_of(env[0])
         return _adapter(library if library in _WITH_PARAMS else "gymnax").adapt(*env)
@@ -98,7 +109,16 @@ def adapt(env: Any) -> Any:
     return env
 
 
+def _from_function(build: Callable[..., Any]) -> Any:
+    """Simulators on the host are built again for each copy. A JAX environment is needed once."""
+    first = build()
+    if isinstance(first, _ON_HOST):
+        return _adapter(_library_of(first)).from_function(build, first)
+    return adapt(first)
+
+
 def _library_of(env: Any) -> str:
+    env = env.unwrapped if isinstance(env, gymnasium.vector.VectorEnv) else env
     for (module, base), library in _BASE_CLASSES.items():
         # A library that nobody has imported can't have made this object.
         if module in sys.modules and isinstance(env, getattr(sys.modules[module], base)):

@@ -14,6 +14,7 @@ Part = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 MASK_KEY = "action_mask"
 CRITIC_KEY = "critic"
+BARE_KEY = "observed"  # an observation that is no Dict, where an adapter has put a mask beside it
 # Many environments write "unbounded" as the largest float or integer.
 _LARGEST_REAL_BOUND = 1e8
 
@@ -24,6 +25,10 @@ class Flags(spaces.Box):
 
 class Grid(spaces.Box):
     """A Box that its adapter knows to be [rows, columns, channels], however few the rows."""
+
+
+class AddedMask(spaces.MultiBinary):
+    """A mask that the environment gives apart from its observation, and its adapter has added."""
 
 
 def as_tree(space: Any, path: str) -> Any:

@@ -60,6 +60,7 @@ class VectorEnv:
     """The interface that the trainer, the runs and the videos use."""
 
     on_host = False
+    show_progress: bool | None = None  # of an evaluation on the host. None is for a terminal alone.
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -97,6 +98,14 @@ class VectorEnv:
     def around(self, env: Any) -> "VectorEnv":
         """The same vectorised form, of an environment with the same spaces."""
         return type(self)(env)
+
+    def was_idle(self, state: PyTree) -> jax.Array | None:
+        """Where the `step` that gave `state` ignored the action, and began a new episode."""
+        return None
+
+    def most_members(self, count: int) -> int | None:
+        """How many can each have `count` copies at once, if there is a limit."""
+        return None
 
     def trace(self) -> tuple[Any, Any]:
         """The jaxprs of `reset` and of `step`, for one copy."""

@@ -106,7 +106,8 @@ def _read_source(source: Any) -> dict[str, Any]:
     if isinstance(config, Config):  # a PPO
         return {"env": source.env_source} | {name: getattr(config, name) for name in CONFIG_FIELDS}
     if not isinstance(source, str | os.PathLike):
-        return {"env": source}
+        is_vector = hasattr(source, "single_action_space")  # one of Gymnasium's
+        return {"env": source} | ({"num_envs": source.num_envs} if is_vector else {})
     name = os.fspath(source)
     if name in PRESETS:
         return read_file(PRESETS[name])

@@ -3,6 +3,7 @@
 Each uses the public API alone, so a copy of its file is a start for your own.
 """
 
+from purejaxppo.extensions.atari import Atari
 from purejaxppo.extensions.curriculum import Curriculum
 from purejaxppo.extensions.distillation import Distillation
 from purejaxppo.extensions.lagrangian import Lagrangian
@@ -13,6 +14,7 @@ from purejaxppo.ppo.extension import Context, Minibatch, Spaces
 
 __all__ = [
     "RND",
+    "Atari",
     "Context",
     "Curriculum",
     "Distillation",

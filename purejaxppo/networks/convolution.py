@@ -35,16 +35,20 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        batch = len(images)
-        if images.ndim == 3:
-            images = images[..., None]
-        elif self.channels_first:
-            images = jnp.moveaxis(images, -3, -1)
-        x = images.reshape(-1, *images.shape[-3:]).astype(self.dtype)
+        x = as_channels_last(images, self.channels_first).astype(self.dtype)
         for i, (channels, size, stride) in enumerate(_layers(min(x.shape[1:3]))):
             # Stored runs know the layers by this name.
             x = nn.relu(Conv(channels, size, stride, name=f"Dense_{i}")(x))
-        return x.reshape(batch, -1)
+        return x.reshape(len(images), -1)
+
+
+def as_channels_last(images: jax.Array, channels_first: bool) -> jax.Array:
+    """[batch, *stack, image] as [batch × stack, height, width, channels]."""
+    if images.ndim == 3:
+        images = images[..., None]
+    elif channels_first:
+        images = jnp.moveaxis(images, -3, -1)
+    return images.reshape(-1, *images.shape[-3:])
 
 
 def _layers(side: int) -> list[tuple[int, int, int]]:

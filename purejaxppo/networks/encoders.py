@@ -16,7 +16,8 @@ from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen
-from purejaxppo.networks.scaling import Scaling, as_read, has_channels_first, is_image
+from purejaxppo.networks.nature_cnn import SMALLEST_SIDE, NatureCNN
+from purejaxppo.networks.scaling import Scaling, as_read, has_channels_first, is_image, shorter_side
 
 
 class Encoder(nn.Module):
@@ -39,6 +40,9 @@ class Encoder(nn.Module):
                 features.append(_one_hot(part, value))
             elif choice == "flatten":
                 features.append(_divided(value, scaling).reshape(len(value), -1))
+            elif choice == "nature_cnn":
+                nature = NatureCNN(has_channels_first(part.shape), self.dtype, name=f"part_{i}")
+                features.append(nature(_divided(value, scaling)))
             else:
                 cnn = ConvNet(choice == "cnn_channels_first", self.dtype, name=f"part_{i}")
                 features.append(cnn(_divided(value, scaling)))
@@ -71,6 +75,11 @@ def _choose(path: str, part: Any, wish: Any, options: Mapping[str, Any]) -> Any:
         raise UsageError(
             f"encoder {wish!r} can't read {path or 'the observation'}, which is {part}. "
             "one_hot needs bounded whole numbers, and a CNN at least two axes."
+        )
+    if wish == "nature_cnn" and (len(part.shape) < 2 or shorter_side(part.shape) < SMALLEST_SIDE):
+        raise UsageError(
+            f"encoder 'nature_cnn' needs pictures with sides of at least {SMALLEST_SIDE}, but "
+            f"{path or 'the observation'} is {part}."
         )
     if wish == "cnn":
         is_first = not isinstance(part, spaces.Grid) and has_channels_first(part.shape)

@@ -59,7 +59,8 @@ def sort_inputs(obs: PyTree, joint_obs: PyTree = None) -> Inputs:
     if spaces.CRITIC_KEY in actor:
         critic[spaces.CRITIC_KEY] = actor.pop(spaces.CRITIC_KEY)
     mask = actor.pop(spaces.MASK_KEY, None)
-    return Inputs(actor, critic or None, mask)
+    is_bare = mask is not None and list(actor) == [spaces.BARE_KEY]
+    return Inputs(actor[spaces.BARE_KEY] if is_bare else actor, critic or None, mask)
 
 
 class Model:

@@ -51,7 +51,7 @@ def is_image(part: Any) -> bool:
         return True
     if not isinstance(part, Box) or len(part.shape) < (2 if part.dtype == np.uint8 else 3):
         return False
-    return _shorter_side(part.shape) >= _SMALLEST_IMAGE_SIDE
+    return shorter_side(part.shape) >= _SMALLEST_IMAGE_SIDE
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
@@ -62,7 +62,7 @@ def has_channels_first(shape: tuple[int, ...]) -> bool:
     return first != middle and (middle == last or first < last)
 
 
-def _shorter_side(shape: tuple[int, ...]) -> int:
+def shorter_side(shape: tuple[int, ...]) -> int:
     return min(shape[-2:] if len(shape) == 2 or has_channels_first(shape) else shape[-3:-1])
 
 
@@ -74,6 +74,6 @@ def _holds_flags(part: Any) -> bool:
 
 def _holds_pixels(part: Any) -> bool:
     """A picture's pixels share one scale, which its filters rely on."""
-    if not (is_image(part) and _shorter_side(part.shape) > LARGEST_GRID_SIDE):
+    if not (is_image(part) and shorter_side(part.shape) > LARGEST_GRID_SIDE):
         return False
     return any((part.low == low).all() and (part.high == high).all() for low, high in _PIXEL_RANGES)

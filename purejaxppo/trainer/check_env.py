@@ -40,7 +40,7 @@ class _WideVectorEnv(JaxVectorEnv):
 
 
 def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
-    """Play random legal actions in 8 copies of `env`, and raise a `UsageError` for any fault.
+    """Play random legal actions in copies of `env`, and raise a `UsageError` for any fault.
 
     It finds wrong structures, shapes and dtypes, code that can't be jitted, observations outside
     their space, numbers that aren't finite, and masks that allow nothing.
@@ -66,19 +66,20 @@ def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
 def _play(envs: VectorEnv, steps: int, key: jax.Array) -> Iterator[tuple[PyTree, PyTree, PyTree]]:
     """Observations, rewards and who must act next: after the reset, each step and each restart."""
     params = strongly_typed(envs.default_params)
+    count = (envs.env.size or 1) if envs.on_host else _COPIES  # there may be only one simulator
 
     @jax.jit
     def play_step(key: jax.Array, before: episodes.Episodes) -> tuple[episodes.Episodes, PyTree]:
         step_key, reset_key, *keys = jax.random.split(key, 2 + len(envs.agents))
         actions = {
-            agent: _random_action(own_key, envs.action_spaces[agent], before.obs[agent])
+            agent: _random_action(own_key, envs.action_spaces[agent], before.obs[agent], count)
             for agent, own_key in zip(envs.agents, keys, strict=True)
         }
         after, outcomes = episodes.step(envs, before, actions, step_key, params)
         seen = after.obs, {agent: each.reward for agent, each in outcomes.items()}, after.present
-        return episodes.restart(envs, after, lambda: envs.reset(reset_key, params, _COPIES)), seen
+        return episodes.restart(envs, after, lambda: envs.reset(reset_key, params, count)), seen
 
-    under_way = jax.jit(lambda: episodes.begin(envs, key, params, _COPIES))()
+    under_way = jax.jit(lambda: episodes.begin(envs, key, params, count))()
     starts = under_way.obs
     for step in range(steps):
         # An agent that has left is shown zeros, which are no fault of the environment's.
@@ -86,14 +87,14 @@ def _play(envs: VectorEnv, steps: int, key: jax.Array) -> Iterator[tuple[PyTree,
         yield jax.device_get((obs, None, under_way.present))
         under_way, seen = play_step(jax.random.fold_in(key, step), under_way)
         yield jax.device_get(seen)
-    envs.release(under_way.env_state)
+    envs.release_all()
 
 
-def _random_action(key: jax.Array, tree: PyTree, obs: PyTree) -> PyTree:
+def _random_action(key: jax.Array, tree: PyTree, obs: PyTree, count: int) -> PyTree:
     actions = ActionSpace(tree)
-    outputs = jnp.zeros((_COPIES, actions.num_outputs))
+    outputs = jnp.zeros((count, actions.num_outputs))
     uniform = actions.distribution(outputs, jnp.zeros(actions.num_stds), sort_inputs(obs).mask)
-    return actions.clip(uniform.sample(actions.noise(key, (_COPIES,))))
+    return actions.clip(uniform.sample(actions.noise(key, (count,))))
 
 
 def _faults(
@@ -118,6 +119,6 @@ def _faults(
         yield f"reward{owner}", "is not finite"
     mask = sort_inputs(obs[agent]).mask
     if mask is not None:
-        stuck = ActionSpace(envs.action_spaces[agent]).nothing_allowed(mask, (_COPIES,))
+        stuck = ActionSpace(envs.action_spaces[agent]).nothing_allowed(mask, acting[agent].shape)
         if (stuck & acting[agent]).any():
             yield f"obs{owner}.{spaces.MASK_KEY}", "allows no action"

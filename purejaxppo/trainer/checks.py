@@ -11,6 +11,7 @@ from purejaxppo.config import Config, Hyper
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
+from purejaxppo.environments.host.vector import HostVectorEnv
 from purejaxppo.environments.vector import VectorEnv, same_structure
 from purejaxppo.networks.model import Model
 from purejaxppo.ppo.minibatches import count_windows, window_length
@@ -34,6 +35,8 @@ def check_group(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Con
             "stagger shortens time limits, so it needs bootstrap_truncation and a JAX "
             "environment with max_steps. Turn it off."
         )
+    if isinstance(envs, HostVectorEnv):
+        envs.check_room(config.num_envs)
     if config.reset_pool and envs.on_host:
         raise UsageError("reset_pool copies states, so it needs a JAX environment. Leave it out.")
     if config.randomize and envs.on_host:

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
+from gymnasium.spaces import Box
 
 from purejaxppo.config.errors import UsageError, require_extra, unknown_name
 from purejaxppo.config.types import PyTree
@@ -40,9 +42,14 @@ class Policy(struct.PyTreeNode):
             key: With a key the action is sampled, and without one it is the likeliest.
 
         Returns:
-            An action within its space, and the carry for the next call.
+            An action within its space, and the carry for the next call. The action is NumPy's if
+            the observation is, as a Gymnasium environment wants it.
         """
-        return _act(self, self._for_actor(obs), carry, key, None)
+        action, carry = _act(self, self._for_actor(obs), carry, key, None)
+        is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
+        if is_traced or any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
+            return action, carry
+        return jax.tree.map(_as_numpy, self._model.actions.tree, action), carry
 
     def value(self, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's estimate of the discounted return, with reward scaling undone.
@@ -85,7 +92,16 @@ class Policy(struct.PyTreeNode):
         return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
 
     def _conform(self, obs: PyTree) -> PyTree:
-        return spaces.conform(self._model.obs_space, obs, "obs")
+        return spaces.conform(self._model.obs_space, self._with_mask(obs), "obs")
+
+    def _with_mask(self, obs: PyTree) -> PyTree:
+        """Where a simulator gives its mask apart, an observation without one allows everything."""
+        space = self._model.obs_space
+        mask = space.get(spaces.MASK_KEY) if isinstance(space, dict) else None
+        if not isinstance(mask, spaces.AddedMask):
+            return obs
+        parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
+        return {spaces.MASK_KEY: jnp.ones(mask.shape, mask.dtype), **parts}
 
     def _for_actor(self, obs: PyTree) -> PyTree:
         space = self._model.obs_space
@@ -115,6 +131,11 @@ def first_carry(policy: Policy) -> PyTree:
 def has_spaces_of(policy: Policy, model: Model) -> bool:
     own = policy._model
     return bool((own.obs_space, own.actions.tree) == (model.obs_space, model.actions.tree))
+
+
+def _as_numpy(part: Any, action: jax.Array) -> Any:
+    array = np.array(action, part.dtype)
+    return array if isinstance(part, Box) else array[()]
 
 
 @jax.jit

@@ -12,6 +12,7 @@ import numpy as np
 from purejaxppo.config import Config, Hyper, settings
 from purejaxppo.config.errors import unknown_name
 from purejaxppo.config.types import AxisName, PyTree
+from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt
 from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
@@ -21,6 +22,7 @@ from purejaxppo.ppo.normalisers import reward_scale
 from purejaxppo.ppo.state import Metrics, TrainState
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.evaluation import Player, Scores
+from purejaxppo.trainer.host_evaluation import scores_in_rounds
 from purejaxppo.trainer.policy import JointPolicy, Policy
 from purejaxppo.trainer.policy_groups import form_groups
 from purejaxppo.trainer.start import started_from
@@ -33,7 +35,8 @@ class PPO:
     So each can go under `jax.jit`, and under `jax.vmap` over keys, `Hyper` and `env_params`.
 
     Args:
-        env: An id for `make`, an environment from a supported library, or your own `Env`.
+        env: An id for `make`, an environment from a supported library, your own `Env`, or a
+            function that builds one.
         config: The settings that shape the program. Without it, the defaults.
 
     Attributes:
@@ -48,6 +51,8 @@ class PPO:
         with jax.core.eval_context():
             self.env = adapt(env)
             self.envs = self.fixed_envs = vectorise(self.env)
+            if config is None and self.envs.on_host and self.env.size:
+                self.config = Config(num_envs=self.env.size)
             self.groups = form_groups(self.envs, self.config)
             if self.config.randomize:
                 self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
@@ -112,6 +117,7 @@ class PPO:
             warnings.warn(sentence, RuntimeWarning, stacklevel=2)
         return result
 
+    @own_errors()
     def step_across_devices(
         self, state: TrainState, axis_name: AxisName
     ) -> tuple[TrainState, Metrics]:
@@ -172,6 +178,7 @@ class PPO:
             return scores.info[metric]
         return scores.returns if by_agent else jnp.asarray(sum(scores.returns.values()))
 
+    @own_errors()
     def play(
         self, envs: VectorEnv, state: TrainState, params: PyTree, key: jax.Array, count: int,
         greedy: bool, max_steps: int | None,
@@ -228,7 +235,10 @@ class PPO:
         greedy: bool, max_steps: int | None, debugging: bool,
     ) -> Scores:  # fmt: skip
         envs = self.stepper.opponents.fixed(envs)
-        scores = partial(Player(envs, self.groups, greedy).scores, count=count, max_steps=max_steps)
+        player = Player(envs, self.groups, greedy)
+        in_rounds = partial(scores_in_rounds, player, simulators=self.config.num_envs)
+        play: Any = in_rounds if envs.on_host else player.scores
+        scores = partial(play, count=count, max_steps=max_steps)
         return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
 
     def _complete(self, hyper: Hyper) -> Hyper:

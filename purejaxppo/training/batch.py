@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
+from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.runs.warnings import marks_divergence
@@ -25,6 +27,7 @@ class MemberBatch:
     `host_stats` and `best` hold host arrays [members, ...], and are saved with the state.
     """
 
+    @own_errors()
     def __init__(
         self, programs: Programs, inputs: PyTree, rows: Sequence[int], saved: Arrays | None = None
     ) -> None:
@@ -64,6 +67,7 @@ class MemberBatch:
             | transfer.with_prefix("best", self.best)
         )
 
+    @own_errors()
     def train_chunk(self, most: int) -> Arrays:
         """Train for a moment, up to `most` iterations. Each metric is [members, iterations]."""
         count, started = min(self._chunk, most), time.perf_counter()
@@ -96,11 +100,13 @@ class MemberBatch:
             self.host_stats[f"best_{name}"] = np.where(better, values, before)
 
 
+@own_errors()
 def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> Arrays:
     """The evaluation's columns [members], with NaN for any score that isn't finite."""
     if not programs.evaluation:
         return {}
-    found = transfer.fetch(programs.compiled["evaluate"](state, np.uint32(seed)), members)
+    play = partial(programs.compiled["evaluate"], state, np.uint32(seed))
+    found = transfer.fetch(interruptibly(play) if programs.ppo.envs.on_host else play(), members)
     return {
         name: np.where(np.isfinite(found[name]), found[name], np.float32("nan"))
         for name in programs.evaluation.names

@@ -45,7 +45,9 @@ class Loop:
         self._saved_at = self._logged_at = batch.began
 
     def train(self, progress: Progress, callback: Callback | None) -> None:
-        stopped, failure = False, None
+        stopped, failure, programs = False, None, self._batch.programs
+        if programs.evaluation:
+            programs.evaluation.envs.show_progress = progress.is_shown
         with interrupts.held_back() as signals:
             while self._iteration < self._config.iterations and not stopped:
                 rows = self._train_chunk(progress)
@@ -67,6 +69,7 @@ class Loop:
         with hosts.together():
             if failure:
                 raise failure
+        programs.ppo.envs.release_all()  # so that evaluation's simulators are the only ones open
         # Having an `eval_return`, even an empty one, is what marks a member as finished.
         outcomes = self._outcomes(self._batch.evaluate())
         outcomes.setdefault("eval_return", np.full(self._batch.size, np.nan))

@@ -45,7 +45,8 @@ class Placement:
     def __init__(
         self, ppo: PPO, members: int, devices: Sequence[jax.Device], in_turn: bool = False
     ) -> None:
-        self.ppo, self._in_turn = ppo, in_turn
+        # On the host, all members step together, with one callback.
+        self.ppo, self._in_turn = ppo, in_turn and not ppo.envs.on_host
         is_alone_on_two_cores = in_turn and members == 1 and len(devices) == 2
         if ppo.envs.on_host or (is_alone_on_two_cores and _is_mostly_large_products(ppo)):
             devices = devices[:1]

@@ -39,7 +39,10 @@ class Programs:
     ) -> None:
         started = time.perf_counter()
         if group.ppo.envs.on_host and jax.process_count() > 1:
-            raise UsageError("A Gymnasium environment runs in one process. Drop --distributed.")
+            raise UsageError("Simulators on the host run in one process. Drop --distributed.")
+        if size is None and not scheduler:  # members that find no simulators train in turn
+            most = group.ppo.envs.most_members(group.ppo.config.num_envs) or len(group.members)
+            size = math.ceil(len(group.members) / math.ceil(len(group.members) / most))
         self.ppo, self.options, self.size = group.ppo, options, size or len(group.members)
         self.scheduler, self.available = scheduler, available or devices.choose()
         self.resized: Callable[[int], Programs] = partial(

@@ -17,6 +17,7 @@ class Progress:
     def __init__(self, total_steps: int, done: int, show: bool | None) -> None:
         if show is None:
             show = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self.is_shown = show
         columns, rows = shutil.get_terminal_size()
         self._bar = tqdm(
             total=total_steps, initial=done, disable=not show, bar_format=_LAYOUT,

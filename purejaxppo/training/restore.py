@@ -26,7 +26,8 @@ def complete(
     stored, essential = transfer.under("state", arrays), _essential(abstract_state)
     missing = []
     for name, like in named_parts(abstract_state).items():
-        if not like.size:
+        # On the host, episodes begin anew.
+        if not like.size or (group.ppo.envs.on_host and name.startswith("episodes.")):
             continue
         needed = jax.eval_shape(transfer.without_key_type, like).shape[1:]
         found = stored[name].shape[1:] if name in stored else None

@@ -16,7 +16,9 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.options import SEED
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes
-from purejaxppo.environments.vector import SOLE_AGENT, vectorise
+from purejaxppo.environments.host.callback import own_errors
+from purejaxppo.environments.host.vector import Round, Watcher
+from purejaxppo.environments.vector import SOLE_AGENT
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.trainer.evaluation import Player
 from purejaxppo.trainer.trainer import PPO
@@ -103,18 +105,20 @@ def _on_host(ppo: PPO, state: TrainState) -> Iterator[Any]:
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")
-    envs: Any = vectorise(ppo.env.for_video())
+    source = ppo.env.for_video()
+    pooled: Any = ppo.envs if source is ppo.env else source.vectorise()
+    envs = Round(pooled, Watcher())
 
     def draw(moment: Episodes) -> Any:
         jax.block_until_ready(moment)  # its callbacks have run
-        [simulator] = envs.simulators(moment.env_state).envs
         try:
-            return simulator.render()
+            return envs.render(moment.env_state)
         # A missing library or screen comes as any error, from pygame, MuJoCo or OpenGL.
         except Exception as error:
-            raise UsageError(f"Gymnasium can't draw this environment: {error}") from error
+            raise UsageError(f"The environment can't be drawn: {error}") from error
 
     try:
-        yield envs, draw, envs.env.unwrapped.metadata.get("render_fps", USUAL_RATE)
+        with own_errors():
+            yield envs, draw, source.frames_a_second or USUAL_RATE
     finally:
-        envs.release_all()
+        envs.pool.end_playing()

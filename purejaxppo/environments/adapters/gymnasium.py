@@ -1,172 +1,224 @@
-"""Gymnasium environments, stepped on the host through callbacks from the compiled program."""
+"""Gymnasium environments, which the host steps one after another."""
 
-import copy
-import itertools
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import gymnasium
-import jax
-import jax.numpy as jnp
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from jax.experimental import io_callback
+from gymnasium import wrappers
 
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
-from purejaxppo.environments.adapter import Adapter
-from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.vector import SOLE_AGENT, Start, VectorEnv
+from purejaxppo.environments.host import values
+from purejaxppo.environments.host.copies import copier
+from purejaxppo.environments.host.own_numbers import OwnNumbers
+from purejaxppo.environments.host.randomness import GlobalGenerators, seed_own_generators
+from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+
+_NORMALISERS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
+_NUMBERS = float, int, np.number, np.bool_
 
 
-class GymnasiumEnv(Adapter):
-    """A recipe for copies of one environment. Its own `TimeLimit` wrapper truncates it."""
+class GymnasiumEnv(HostAdapter):
+    """A way to build copies of one environment. Its own `TimeLimit` wrapper truncates it.
 
-    def __init__(self, build: Callable[..., gymnasium.Env], takes_options: bool = False) -> None:
-        self.build, self._takes_options = build, takes_options
-        self.unwrapped = build()
-        self.observation_space = self.unwrapped.observation_space
-        self.action_space = self.unwrapped.action_space
-
-    def for_video(self) -> "GymnasiumEnv":
-        """The same environment, in copies that draw themselves."""
-        can_draw = "rgb_array" in self.unwrapped.metadata.get("render_modes", ())
-        if can_draw and self._takes_options:
-            return GymnasiumEnv(partial(self.build, render_mode="rgb_array"))
-        if self.unwrapped.render_mode != "rgb_array":
-            raise UsageError(f'{self.unwrapped} can\'t be drawn without render_mode="rgb_array".')
-        return self
-
-    def vectorise(self) -> "HostVectorEnv":
-        return HostVectorEnv(self)
-
-
-@dataclass
-class _Simulator:
-    envs: SyncVectorEnv
-    calls: int = 0
-
-
-class HostVectorEnv(VectorEnv):
-    """The simulators stay on the host. The state is a ticket for one: [handle, calls, seed].
-
-    A ticket gets its simulator at its first step, not at `reset`: members of a `vmap` that
-    share a key share one `reset`, and each still needs its own.
+    `first` is one that `build` gave. It is tried out, and closed.
     """
 
-    on_host = True
+    def __init__(
+        self, build: Callable[..., gymnasium.Env], first: gymnasium.Env, is_sole: bool = False
+    ) -> None:
+        self.build, self.unwrapped, self.is_sole = build, first, is_sole
+        self.size = 1 if is_sole else None
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.obs_tree = spaces.as_tree(first.observation_space, "observation_space")
+        self.frames_a_second = first.metadata.get("render_fps")
+        self.has_time_limit = has_time_limit(first)
+        warn_of_normalisers(first)
 
-    def __init__(self, env: GymnasiumEnv) -> None:
-        super().__init__(env)
-        self._space = self.obs_spaces[SOLE_AGENT]
-        first_obs, _ = env.unwrapped.reset(seed=0)
-        self._conform_obs(first_obs, "reset's obs")
-        self._running: dict[int, _Simulator] = {}
-        self._unclaimed: dict[tuple[int, int], SyncVectorEnv] = {}
-        self._handles = itertools.count(1)
-        weakref.finalize(self, _close_all, self._running, self._unclaimed)
-
-    def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        seed = jax.random.randint(key, (), 0, 2**31 - 1, jnp.int32)
-        obs = io_callback(partial(self._host_reset, count), self._obs_shapes(count), seed)
-        return jnp.array([0, 0, seed], jnp.int32), {SOLE_AGENT: obs}
-
-    def step(
-        self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
-    ) -> tuple[PyTree, TimeStep]:
-        count = len(jax.tree.leaves(actions)[0])
-        flags = jax.ShapeDtypeStruct((count,), bool)
-        rewards = jax.ShapeDtypeStruct((count,), jnp.float32)
-        shapes = _TICKET, TimeStep(self._obs_shapes(count), rewards, flags, flags)
-        state, outcome = io_callback(self._host_step, shapes, state, actions[SOLE_AGENT])
-        return state, TimeStep(*({SOLE_AGENT: entry} for entry in outcome))
-
-    def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
-        """The simulators draw their own starts."""
-        state, obs = current
-        shapes = _TICKET, self._obs_shapes(len(ended))
-        state, fresh = io_callback(self._host_restart, shapes, state, obs[SOLE_AGENT], ended)
-        return state, {SOLE_AGENT: fresh}
-
-    def simulators(self, state: PyTree) -> SyncVectorEnv:
-        """Those that a state stands for, as for drawing them."""
-        handle, _, seed = np.asarray(state).tolist()
-        if handle:
-            return self._running[handle].envs
-        return next(envs for (_, own), envs in self._unclaimed.items() if own == seed)
-
-    def release(self, state: PyTree) -> None:
-        io_callback(lambda ticket: self._running.pop(int(ticket[0])).envs.close(), None, state)
-
-    def release_all(self) -> None:
-        _close_all(self._running, self._unclaimed)
-
-    def _host_reset(self, count: int, seed: Any) -> PyTree:
-        envs, obs = self._start(count, int(seed))
-        self._unclaimed[count, int(seed)] = envs
-        return self._as_stored(obs)
-
-    def _host_step(self, ticket: Any, action: PyTree) -> tuple[np.ndarray, TimeStep]:
-        ticket, envs = self._claim(ticket, len(jax.tree.leaves(action)[0]))
-        tree = self.action_spaces[SOLE_AGENT]
-        action = jax.tree.map(lambda part, x: np.array(x, part.dtype), tree, action)
-        stepped: Any = envs.step(action)
-        obs, reward, terminated, truncated, _ = stepped
-        outcome = TimeStep(self._as_stored(obs), reward.astype(np.float32), terminated, truncated)
-        return ticket, outcome
-
-    def _host_restart(self, ticket: Any, obs: PyTree, ended: Any) -> tuple[np.ndarray, PyTree]:
-        ticket, envs = self._claim(ticket, len(ended))
-        if np.asarray(ended).any():
-            obs = self._as_stored(envs.reset(options={"reset_mask": np.array(ended)})[0])
-        return ticket, obs
-
-    def _claim(self, ticket: Any, count: int) -> tuple[np.ndarray, SyncVectorEnv]:
-        handle, calls, seed = np.asarray(ticket).tolist()
-        if handle == 0:
-            handle = next(self._handles)
-            envs = self._unclaimed.pop((count, seed), None) or self._start(count, seed)[0]
-            self._running[handle] = _Simulator(envs)
-        simulator = self._running.get(handle)
-        if simulator is None or simulator.calls != calls:
-            raise UsageError(
-                "This state's Gymnasium simulators have moved on, and can't be rewound or copied. "
-                "Step only the newest state, with the PPO that made it."
+        with GlobalGenerators(0):
+            obs, info = first.reset(seed=0)
+        spaces.conform(self.obs_tree, obs, "reset's obs")
+        mask = _own_mask(first, info)
+        self.is_masked = values.takes_mask(self.observation_space, self.action_space, mask)
+        if self.is_masked:
+            self.observation_space = values.with_mask_space(
+                first.observation_space, self.action_space
             )
-        simulator.calls = (calls + 1) % 2**31
-        return np.array([handle, simulator.calls, seed], np.int32), simulator.envs
+        self.numbers = OwnNumbers()
+        self.numbers.try_out(_Copies(self, 1, [first]), values.RandomActions(self.action_space))
+        self.info_names = self.numbers.names
 
-    def _start(self, count: int, seed: int) -> tuple[SyncVectorEnv, PyTree]:
-        envs = SyncVectorEnv([self.env.build] * count, autoreset_mode=AutoresetMode.DISABLED)
-        return envs, envs.reset(seed=seed)[0]
+    def open(self, count: int) -> "_Copies":
+        return _Copies(self, count, [])
 
-    def _as_stored(self, obs: PyTree) -> PyTree:
-        return jax.tree.map(lambda part, x: np.asarray(x, spaces.dtype_of(part)), self._space, obs)
+    def for_video(self) -> "GymnasiumEnv":
+        if self.unwrapped.render_mode == "rgb_array":
+            return self
+        can_draw = "rgb_array" in self.unwrapped.metadata.get("render_modes", ())
+        if not (can_draw and takes_render_mode(self.build)):
+            raise UsageError(f'{self.unwrapped} can\'t be drawn without render_mode="rgb_array".')
+        return from_function(partial(self.build, render_mode="rgb_array"))
 
-    def _obs_shapes(self, count: int) -> PyTree:
-        return jax.eval_shape(lambda: spaces.zeros(self._space, (count,)))
+    def too_few(self, needed: int) -> str:
+        return (
+            f"{self.unwrapped} can't be copied as it is, and {needed} copies are needed. Pass a "
+            "function that builds it and makes your edits, as in pj.run(make_env), or set "
+            "num_envs = 1."
+        )
 
 
-_TICKET = jax.ShapeDtypeStruct((3,), jnp.int32)
+class _Copies:
+    """`Simulators` that are built at their first `reset`, when their seeds are known."""
+
+    can_wait = True
+
+    def __init__(self, source: GymnasiumEnv, size: int, envs: list[gymnasium.Env]) -> None:
+        self._source, self.size, self._envs = source, size, envs
+        self._action_tree = spaces.as_tree(source.action_space, "action_space")
+        self._no = np.zeros(size, bool)
+
+    def reset(self, seeds: Sequence[int]) -> PyTree:
+        self._generators = GlobalGenerators(seeds[0])
+        with self._generators:
+            while len(self._envs) < self.size:
+                self._envs.append(self._source.build())
+            if len({id(env.unwrapped) for env in self._envs}) < self.size:
+                raise UsageError("The function must build a new environment at each call.")
+            self._latest: list[Any] = []
+            for env, seed in zip(self._envs, seeds, strict=True):
+                seed_own_generators(env, seed)
+                self._latest.append(_as_step(*env.reset(seed=seed)))
+            return self._observed()
+
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
+        own = values.unstack(values.in_own_dtypes(self._action_tree, actions))
+        with self._generators:
+            for row in range(self.size) if playing is None else np.flatnonzero(playing).tolist():
+                self._latest[row] = self._envs[row].step(own[row])
+            obs = self._observed()
+        _, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
+        ends = _column(terminated, "terminated", bool), _column(truncated, "truncated", bool)
+        if self._source.numbers.is_trying:
+            self._note(infos[0])
+        info = {name: _info_column(infos, name) for name in self._source.numbers.names}
+        return Stepped(obs, _column(rewards, "reward", np.float32), *ends, self._no, info)
+
+    def restart(self, rows: np.ndarray) -> PyTree:
+        with self._generators:
+            for row in np.flatnonzero(rows):
+                self._note(self._latest[row][4])
+                self._latest[row] = _as_step(*self._envs[row].reset())
+            return self._observed()
+
+    def render(self) -> Any:
+        return self._envs[0].render()
+
+    def close(self) -> None:
+        while self._envs and not self._source.is_sole:
+            self._envs.pop().close()
+
+    def _observed(self) -> PyTree:
+        source = self._source
+        obs = values.stack(source.obs_tree, [each[0] for each in self._latest])
+        if not source.is_masked:
+            return obs
+        masks = np.ones((self.size, *source.observation_space[spaces.MASK_KEY].shape), np.int8)
+        for row, (env, latest) in enumerate(zip(self._envs, self._latest, strict=True)):
+            if (mask := _own_mask(env, latest[4])) is not None:
+                masks[row] = values.flat_mask(mask)
+        return values.with_mask(obs, masks)
+
+    def _note(self, info: Any) -> None:
+        if info:
+            flat = values.flat_numbers(info)
+            self._source.numbers.note(flat, [name for name, x in flat.items() if np.ndim(x)])
 
 
-def _close_all(running: dict[int, _Simulator], unclaimed: dict[Any, SyncVectorEnv]) -> None:
-    for envs in [*(simulator.envs for simulator in running.values()), *unclaimed.values()]:
-        envs.close()
-    running.clear()
-    unclaimed.clear()
+def _as_step(obs: Any, info: Any) -> tuple[Any, ...]:
+    return obs, 0.0, False, False, info
+
+
+def _own_mask(env: gymnasium.Env, info: Any) -> Any:
+    if spaces.MASK_KEY in info or not env.has_wrapper_attr("action_masks"):
+        return info.get(spaces.MASK_KEY)
+    return env.get_wrapper_attr("action_masks")()
+
+
+def _column(entries: Sequence[Any], name: str, dtype: Any) -> np.ndarray:
+    try:
+        return np.array(entries, dtype).reshape(len(entries))
+    except ValueError:  # some have shape (1,), or are no scalars at all
+        if any(np.size(x) != 1 for x in entries):
+            raise UsageError(f"step's {name} must be a scalar, not {entries[0]!r}.") from None
+        return np.array([np.ravel(x)[0] for x in entries], dtype)
+
+
+def _info_column(infos: Sequence[Any], name: str) -> np.ndarray:
+    """0 where a step doesn't give it as a number."""
+    if "/" in name:
+        infos = [values.flat_numbers(info) for info in infos]
+    entries = [info.get(name) for info in infos]
+    return np.array([x if _is_scalar(x) else 0.0 for x in entries], np.float32)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, _NUMBERS) or (isinstance(x, np.ndarray) and not x.ndim)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment or a vector of them, and then what each of its wrappers wraps."""
+    yield env
+    if env is not env.unwrapped:
+        yield from layers(env.env)
+
+
+def has_time_limit(env: Any) -> bool:
+    in_frames = getattr(env.unwrapped.spec, "kwargs", {}).get("max_num_frames_per_episode")  # ALE's
+    in_steps = getattr(env.spec, "max_episode_steps", None)
+    return bool(in_frames or in_steps) or any(
+        isinstance(x, wrappers.TimeLimit) for x in layers(env)
+    )
+
+
+def warn_of_normalisers(env: Any) -> None:
+    for name in {kind.__name__ for layer in layers(env) for kind in type(layer).__mro__}:
+        if name in _NORMALISERS:
+            warnings.warn(
+                f"The {name} wrapper keeps statistics that no checkpoint holds, so evaluation and "
+                f"the saved policy won't agree with training. Drop it: {_NORMALISERS[name]}, "
+                "which is on by default, does its job.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def takes_render_mode(build: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(build).bind(render_mode="rgb_array")
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def from_function(build: Callable[..., Any], first: Any = None) -> GymnasiumEnv:
+    return GymnasiumEnv(build, build() if first is None else first)
 
 
 def adapt(env: gymnasium.Env) -> GymnasiumEnv:
-    return GymnasiumEnv(partial(copy.deepcopy, env))
+    if copy := copier(env):
+        return from_function(copy)
+    return GymnasiumEnv(lambda: env, env, is_sole=True)
 
 
 def make(name: str, /, **options: Any) -> GymnasiumEnv:
+    build = partial(gymnasium.make, name, **options)
     try:
-        return GymnasiumEnv(partial(gymnasium.make, name, **options), takes_options=True)
+        first = build()
     except (gymnasium.error.Error, ImportError, TypeError) as error:
         raise UsageError(f"Can't build gymnasium/{name}: {error}") from error
+    return GymnasiumEnv(build, first)

@@ -1,0 +1,88 @@
+"""EnvPool's environments, through their Gymnasium interface."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import envpool
+import jax
+import numpy as np
+
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
+
+_NO_LIMIT = 2**31 - 1
+
+
+class EnvPoolSource(VectorSource):
+    def __init__(self, build: Callable[..., Any], first: Any, is_sole: bool = False) -> None:
+        config = first.unwrapped.config
+        if config["max_num_players"] > 1 or first.unwrapped.is_async:
+            raise UsageError("EnvPool must step together, with one player: leave out batch_size.")
+        if config.get("episodic_life") or config.get("reward_clip"):
+            warnings.warn(
+                "With episodic_life or reward_clip, returns aren't the scores of whole games. "
+                "Leave them off: the atari extension does the same for learning alone.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        super().__init__(build, first, is_sole)
+        self.has_time_limit = config["max_episode_steps"] < _NO_LIMIT
+
+    def wrap(self, envs: Any) -> Vector:
+        return _Pool(self, envs)
+
+
+class _NamedSource(EnvPoolSource):
+    """`build` takes EnvPool's options, and so the number of copies and their seeds."""
+
+    def __init__(self, build: Callable[..., Any], first: Any) -> None:
+        super().__init__(build, first)
+        self.size = None
+
+    def open(self, count: int) -> Vector:
+        return _SeededPool(self, self.build(num_envs=count))
+
+
+class _Pool(Vector):
+    def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
+        return self.envs.reset()  # its seeds were fixed when it was built
+
+    def resets_rows(self) -> bool:
+        return self.envs is self.envs.unwrapped
+
+    def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
+        """EnvPool answers with those rows alone."""
+        obs, info = super().reset_rows(rows)
+        place = np.zeros(self.size, int)
+        place[info["env_id"]] = np.arange(rows.sum())
+        return jax.tree.map(lambda x: x[place], (obs, info))
+
+
+class _SeededPool(_Pool):
+    def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
+        self.envs.close()
+        self.envs = self.source.build(num_envs=self.size, env_seed=list(seeds))
+        return self.envs.reset()
+
+
+def from_function(build: Callable[..., Any], first: Any) -> EnvPoolSource:
+    return EnvPoolSource(build, first)
+
+
+def adapt(envs: Any) -> EnvPoolSource:
+    return EnvPoolSource(lambda: envs, envs, is_sole=True)
+
+
+def make(name: str, /, **options: Any) -> EnvPoolSource:
+    if name not in envpool.list_all_envs():
+        raise unknown_name("EnvPool environment", name, envpool.list_all_envs())
+    for option in options.keys() & {"num_envs", "seed", "env_seed"}:
+        raise UsageError(f"envpool/{name} takes no option {option}: the trainer sets it.")
+    build = partial(envpool.make_gymnasium, name, **options)
+    try:
+        first = build(num_envs=1)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise UsageError(f"Can't build envpool/{name}: {error}") from error
+    return _NamedSource(build, first)

@@ -1,0 +1,193 @@
+"""Gymnasium's vector environments, in each of their three modes of autoreset."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from purejaxppo.config.errors import UsageError
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments import spaces
+from purejaxppo.environments.adapters import gymnasium as single
+from purejaxppo.environments.host import values
+from purejaxppo.environments.host.own_numbers import OwnNumbers
+from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+
+# What ALE and EnvPool count for themselves.
+_COUNTERS = ("env_id", "players/env_id", "frame_number", "episode_frame_number", "elapsed_step")
+
+
+class VectorSource(HostAdapter):
+    """A way to build a vector environment, or the user's one. `first` is tried out."""
+
+    def __init__(self, build: Callable[..., Any], first: Any, is_sole: bool = False) -> None:
+        self.build, self.unwrapped, self.is_sole, self.size = build, first, is_sole, first.num_envs
+        if getattr(first.unwrapped, "batch_size", None) not in (None, first.num_envs):
+            raise UsageError("PPO steps all simulators together, so leave batch_size out.")
+        self.observation_space = first.single_observation_space
+        self.action_space = first.single_action_space
+        self.obs_tree = spaces.as_tree(self.observation_space, "observation_space")
+        self.frames_a_second = first.metadata.get("render_fps")
+        self.has_time_limit = _has_time_limit(first)
+        for env in first, *getattr(first.unwrapped, "envs", ())[:1]:
+            single.warn_of_normalisers(env)
+
+        self.numbers, self.is_masked = OwnNumbers(), False
+        _, info = first.reset()
+        self.asks_for_masks = spaces.MASK_KEY not in info and _has_mask_method(first)
+        masks = self.masks(first, info)
+        if masks is not None and values.takes_mask(
+            self.observation_space, self.action_space, masks[0]
+        ):
+            self.observation_space = values.with_mask_space(
+                self.observation_space, self.action_space
+            )
+            self.is_masked = True
+        self.numbers.try_out(self.wrap(first), values.RandomActions(self.action_space))
+        self.info_names = self.numbers.names
+
+    def open(self, count: int) -> "Vector":
+        return self.wrap(self.build())
+
+    def wrap(self, envs: Any) -> "Vector":
+        return Vector(self, envs)
+
+    def masks(self, envs: Any, info: Any) -> Any:
+        if self.asks_for_masks:
+            return envs.unwrapped.call("action_masks")
+        return info.get(spaces.MASK_KEY)
+
+    def for_video(self) -> HostAdapter:
+        if self.unwrapped.render_mode == "rgb_array":
+            return self
+        if not single.takes_render_mode(self.build):
+            raise UsageError(f'{self.unwrapped} can\'t be drawn without render_mode="rgb_array".')
+        build = partial(self.build, render_mode="rgb_array")
+        return type(self)(build, build())
+
+
+class Vector:
+    """`Simulators`. Where a row can't be reset alone, its step after an ending is `idle`."""
+
+    can_wait = False
+
+    def __init__(self, source: VectorSource, envs: Any) -> None:
+        self.source, self.envs, self.size = source, envs, envs.num_envs
+        self._action_tree = spaces.as_tree(source.action_space, "action_space")
+        # Some classes share one `metadata` among their instances.
+        in_metadata = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", in_metadata))
+        self._waiting = self._ended = np.zeros(self.size, bool)
+
+    def reset(self, seeds: Sequence[int]) -> PyTree:
+        self._waiting = self._ended = np.zeros(self.size, bool)
+        self.obs = self._observed(*self.reset_all(seeds))
+        return self.obs
+
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
+        obs, reward, terminated, truncated, info = self.envs.step(
+            values.in_own_dtypes(self._action_tree, actions)
+        )
+        terminated, truncated = (np.array(x, bool).reshape(-1) for x in (terminated, truncated))
+        # The next step of a row that had ended is its restart. One that was given up plays on.
+        idle, self._waiting = self._waiting, self._waiting & ~self._ended
+        self._ended = terminated | truncated
+        self.obs = final = self._observed(obs, info)
+        numbers = self._numbers(info)
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            final = self._with_final_obs(info["final_obs"])
+            if "final_info" in info:
+                last = self._numbers(info["final_info"])
+                numbers = _merged(self._ended, last, self._numbers(info))
+        reward = np.array(reward, np.float32).reshape(self.size)
+        return Stepped(final, reward, terminated, truncated, idle, numbers)
+
+    def restart(self, rows: np.ndarray) -> PyTree:
+        if self._mode is AutoresetMode.SAME_STEP:
+            self._waiting, rows = self._waiting & ~self._ended, rows & ~self._ended
+        if not rows.any():
+            return self.obs
+        if self._mode is AutoresetMode.DISABLED or self.resets_rows():
+            self.obs = _merged(rows, self._observed(*self.reset_rows(rows)), self.obs)
+        else:
+            self._waiting = self._waiting | rows
+        return self.obs
+
+    def render(self) -> Any:
+        return self.envs.render()[0]
+
+    def close(self) -> None:
+        if not self.source.is_sole:
+            self.envs.close()
+
+    def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
+        takes_list = isinstance(self.envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        return self.envs.reset(seed=list(seeds) if takes_list else seeds[0])
+
+    def resets_rows(self) -> bool:
+        """Others ignore `reset_mask`, and wrappers may expect the step after an ending."""
+        is_async = isinstance(self.envs, AsyncVectorEnv)
+        # Without shared memory, Gymnasium's workers would reset a second time.
+        return self.envs.shared_memory if is_async else isinstance(self.envs, SyncVectorEnv)
+
+    def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
+        return self.envs.reset(options={"reset_mask": rows.copy()})
+
+    def _observed(self, obs: Any, info: Any) -> PyTree:
+        obs = values.as_stored(self.source.obs_tree, obs)
+        if not self.source.is_masked:
+            return obs
+        flags = np.ones((self.size, *self.source.observation_space[spaces.MASK_KEY].shape), bool)
+        masks, given = self.source.masks(self.envs, info), info.get(f"_{spaces.MASK_KEY}")
+        for row in range(self.size) if masks is not None else ():
+            if given is None or given[row]:
+                flags[row] = values.flat_mask(masks[row])
+        return values.with_mask(obs, flags)
+
+    def _with_final_obs(self, finals: Any) -> PyTree:
+        rows, obs = np.flatnonzero(self._ended), jax.tree.map(np.copy, self.obs)
+        ended = values.stack(self.source.obs_tree, [finals[row] for row in rows])
+        if self.source.is_masked:
+            ended = values.with_mask(ended, 1)
+        jax.tree.map(lambda all_rows, own: all_rows.__setitem__(rows, own), obs, ended)
+        return obs
+
+    def _numbers(self, info: Any) -> dict[str, np.ndarray]:
+        flat = values.flat_numbers(info)
+        columns = {
+            n: x for n, x in flat.items() if np.shape(x) == (self.size,) and n not in _COUNTERS
+        }
+        self.source.numbers.note(columns)
+        zeros = np.zeros(self.size)
+        return {
+            name: np.array(columns.get(name, zeros), "f4") for name in self.source.numbers.names
+        }
+
+
+def _merged(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda a, b: np.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, other
+    )
+
+
+def _has_mask_method(envs: Any) -> bool:
+    if not isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return False
+    return envs.unwrapped.call("has_wrapper_attr", "action_masks")[0]
+
+
+def _has_time_limit(envs: Any) -> bool:
+    if isinstance(envs.unwrapped, AsyncVectorEnv):
+        return bool(getattr(envs.unwrapped.call("spec")[0], "max_episode_steps", None))
+    return any(map(single.has_time_limit, (envs, *getattr(envs.unwrapped, "envs", ())[:1])))
+
+
+def from_function(build: Callable[..., Any], first: Any) -> VectorSource:
+    return VectorSource(build, first)
+
+
+def adapt(envs: Any) -> VectorSource:
+    return VectorSource(lambda: envs, envs, is_sole=True)

@@ -1,0 +1,1 @@
+"""Simulators that are ordinary Python, and so step on the host."""

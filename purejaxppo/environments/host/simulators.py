@@ -1,0 +1,72 @@
+"""What an adapter gives the pool: simulators that step together, and a way to open them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.vector import VectorEnv
+
+
+class Stepped(NamedTuple):
+    """Each array has a row for each simulator."""
+
+    obs: PyTree  # the true final one where an episode ends
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    idle: np.ndarray  # the simulator ignored the action, and `obs` may begin an episode
+    info: Mapping[str, Any]  # a column of numbers by flat name
+
+
+class Simulators(Protocol):
+    """Some copies of an environment. All values are NumPy's, with a row for each copy."""
+
+    size: int
+    can_wait: bool  # copies that have ended can sit out while the others step
+
+    def reset(self, seeds: Sequence[int]) -> PyTree:
+        """Begin an episode in each copy, with a seed for each."""
+
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
+        """If they `can_wait`, only those `playing` step. Where one ends, `restart` comes next."""
+
+    def restart(self, rows: np.ndarray) -> PyTree:
+        """The observations of all copies, with new episodes in the marked rows."""
+
+    def render(self) -> np.ndarray:
+        """A picture of the first copy."""
+
+    def close(self) -> None: ...
+
+
+class HostAdapter(Adapter):
+    """The base of adapters whose simulators run on the host."""
+
+    size: int | None = None  # of what `open` gives, where that can't be chosen
+    is_sole = False  # `open` always gives the same simulators, which are the user's own
+    info_names: Sequence[str] = ()
+    has_time_limit = False  # as far as can be told from outside
+    frames_a_second: float | None = None
+
+    def open(self, count: int) -> Simulators:
+        """At least `count` copies."""
+        raise NotImplementedError
+
+    def for_video(self) -> "HostAdapter":
+        """The same environment, in copies that draw themselves."""
+        raise NotImplementedError
+
+    def too_few(self, needed: int) -> str:
+        """The message for when `size` falls short."""
+        return (
+            f"The vector environment has {self.size} simulators, but {needed} are needed: "
+            f"num_envs for each member that trains at once. Set num_envs = {self.size} or less."
+        )
+
+    def vectorise(self) -> VectorEnv:
+        from purejaxppo.environments.host.vector import HostVectorEnv
+
+        return HostVectorEnv(self)

@@ -1,0 +1,169 @@
+"""The pool as the compiled program sees it. An environment's state is a ticket for its share."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.config.errors import UsageError
+from purejaxppo.config.types import PyTree
+from purejaxppo.environments import spaces
+from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.host.callback import call_host
+from purejaxppo.environments.host.pool import Pool
+from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+from purejaxppo.environments.vector import SOLE_AGENT, Start, VectorEnv, select
+from purejaxppo.kernels.batching import in_any_member
+
+_TICKET = jax.ShapeDtypeStruct((3,), jnp.int32)
+
+
+class _AfterStep(NamedTuple):
+    """The state between `step` and `restart`. The host has already restarted what it ended."""
+
+    ticket: jax.Array
+    obs: PyTree  # to go on from
+    restarted: jax.Array
+    idle: jax.Array
+
+
+class HostVectorEnv(VectorEnv):
+    """Each step is one callback, however many members there are."""
+
+    on_host = True
+
+    def __init__(self, env: HostAdapter) -> None:
+        super().__init__(env)
+        self.info_types = dict.fromkeys(env.info_names, jax.ShapeDtypeStruct((), jnp.float32))
+        self.pool = Pool(env)
+        weakref.finalize(self, self.pool.close)
+
+    def most_members(self, count: int) -> int | None:
+        return self.env.size // count if self.env.is_sole else None
+
+    def check_room(self, count: int, members: int = 1) -> None:
+        needed = count * members if self.env.is_sole else count
+        if needed > (self.env.size or needed):
+            raise UsageError(self.env.too_few(needed))
+
+    def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
+        return self._reset(partial(self.pool.reset, count=count, once=False), key, count)
+
+    def step(
+        self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        count = len(jax.tree.leaves(actions)[0])
+        flags: Any = jax.ShapeDtypeStruct((count,), bool)
+        numbers: Any = jax.ShapeDtypeStruct((count,), jnp.float32)
+        obs, info = self._obs_shapes(count), dict.fromkeys(self.info_types, numbers)
+        shapes = _TICKET, Stepped(obs, numbers, flags, flags, flags, info), obs
+        ticket, stepped, obs = self._call(
+            self._step_pool, shapes, count, _ticket(state), actions[SOLE_AGENT]
+        )
+        restarted = stepped.terminated | stepped.truncated | stepped.idle
+        result = TimeStep(*({SOLE_AGENT: entry} for entry in stepped[:4]))
+        return _AfterStep(ticket, obs, restarted, stepped.idle), result._replace(info=stepped.info)
+
+    def was_idle(self, state: PyTree) -> jax.Array:
+        return state.idle
+
+    def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
+        """The simulators draw their own starts. Only a broken step needs a second callback."""
+        state, _ = current
+        count = len(ended)
+
+        def restart_rows(loop: Any) -> Any:
+            ticket, obs, rows = loop
+            shapes = _TICKET, self._obs_shapes(count)
+            ticket, fresh = self._call(self.pool.restart, shapes, count, ticket, rows)
+            return ticket, select(rows, fresh, obs), jnp.zeros_like(rows)
+
+        # It runs once or never. `vmap` takes a callback in a loop, but not in a branch.
+        ticket, obs, _ = jax.lax.while_loop(
+            lambda loop: in_any_member(loop[2].any()),
+            restart_rows,
+            (state.ticket, state.obs, ended & ~state.restarted),
+        )
+        return ticket, {SOLE_AGENT: obs}
+
+    def render(self, state: PyTree) -> np.ndarray:
+        return self.pool.render(np.asarray(_ticket(state)))
+
+    def release_all(self) -> None:
+        self.pool.close()
+
+    def _step_pool(self, tickets: np.ndarray, actions: PyTree) -> PyTree:
+        return self.pool.step(tickets, actions)
+
+    def _reset(self, function: Callable[..., Any], key: jax.Array, count: int, *more: Any) -> Start:
+        seed = jax.random.randint(key, (), 0, 2**31 - 1, jnp.int32)
+        ticket, obs = self._call(function, (_TICKET, self._obs_shapes(count)), count, seed, *more)
+        return ticket, {SOLE_AGENT: obs}
+
+    def _call(self, function: Callable[..., Any], shapes: PyTree, count: int, *args: Any) -> PyTree:
+        return call_host(function, shapes, *args, check=partial(self.check_room, count))
+
+    def _obs_shapes(self, count: int) -> PyTree:
+        return jax.eval_shape(lambda: spaces.zeros(self.obs_spaces[SOLE_AGENT], (count,)))
+
+
+class Watcher:
+    """Is told how a `Round` goes. Arrays are [members, simulators]."""
+
+    def began(self, number: int, members: int) -> None: ...
+
+    def stepped(self, playing: np.ndarray) -> None: ...
+
+    def ended(self, is_last: bool, playing: np.ndarray) -> None: ...
+
+
+class Round(HostVectorEnv):
+    """The same pool, for playing one episode in each simulator. They stay open between rounds.
+
+    `member` is any scalar that has the members' axes, so that each gets a share at `reset`.
+    """
+
+    def __init__(
+        self, envs: HostVectorEnv, watcher: Watcher, number: Any = 0, rounds: int = 1,
+        member: Any = 0,
+    ) -> None:  # fmt: skip
+        vars(self).update(vars(envs))
+        self._envs = envs  # its end would close the pool
+        self._watcher, self._rounds, self._traced = watcher, rounds, [number, member]
+
+    def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
+        pool, watcher = self.pool, self._watcher
+
+        def begin(seeds: np.ndarray, number: np.ndarray, _: Any) -> PyTree:
+            watcher.began(int(number[0]), len(seeds))
+            return pool.reset(seeds, count, once=True)
+
+        return self._reset(begin, key, count, *self._traced)
+
+    def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
+        state, _ = current
+        return state.ticket, {SOLE_AGENT: state.obs}
+
+    def release(self, state: PyTree) -> None:
+        pool, watcher, rounds = self.pool, self._watcher, self._rounds
+
+        def end(tickets: np.ndarray, number: np.ndarray) -> np.ndarray:
+            is_last, playing = number[0] == rounds - 1, pool.still_playing(tickets)
+            pool.release(tickets, park=not is_last)
+            watcher.ended(is_last, playing)
+            return tickets
+
+        self._call(end, _TICKET, 0, _ticket(state), self._traced[0])
+
+    def _step_pool(self, tickets: np.ndarray, actions: PyTree) -> PyTree:
+        results = self.pool.step(tickets, actions)
+        self._watcher.stepped(self.pool.still_playing(results[0]))
+        return results
+
+
+def _ticket(state: PyTree) -> jax.Array:
+    return state.ticket if isinstance(state, _AfterStep) else state

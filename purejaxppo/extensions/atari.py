@@ -1,0 +1,42 @@
+"""How DQN (Mnih et al. 2015) learns from Atari games, and PPO after it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+import purejaxppo as pj
+
+if TYPE_CHECKING:
+    from purejaxppo.extensions import Context, Spaces
+
+
+class Atari:
+    """Learns from the sign of each reward, and as if a lost life ended the episode.
+
+    The games go on, so the logged returns are still the scores of whole games.
+
+    Args:
+        end_at_lives: Whether a fall of `info["lives"]` counts as termination.
+    """
+
+    def __init__(self, end_at_lives: bool = True) -> None:
+        self.end_at_lives = end_at_lives
+
+    def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        if self.end_at_lives and spaces.info.get("lives") != ():
+            raise pj.UsageError(f"it needs a scalar info['lives'], but info has {spaces.info}.")
+        return {"rows": jnp.zeros(())}  # the lives that the last rollout ended with
+
+    def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        rollout = rollout.replace(reward=jnp.sign(rollout.reward))
+        if not self.end_at_lives:
+            return state, rollout, {}
+        lives = rollout.info["lives"].astype(jnp.float32)
+        lost = (lives < jnp.concatenate([state["rows"][None], lives[:-1]])) & ~rollout.first
+        rollout = rollout.replace(
+            terminated=rollout.terminated | lost, truncated=rollout.truncated & ~lost
+        )
+        return {"rows": lives[-1]}, rollout, {}
