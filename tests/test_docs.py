@@ -23,8 +23,16 @@ def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-@pytest.mark.optimised
+def example_pages():
+    """The recipes compile much and train little."""
+    return [
+        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem != "recipes"))
+        for page in PAGES
+        if blocks(page, "python")
+    ]
+
+
+@pytest.mark.parametrize("page", example_pages())
 def test_a_pages_examples_run_and_pass_their_own_assertions(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     module = types.ModuleType("example")

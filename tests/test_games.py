@@ -111,7 +111,6 @@ def test_a_game_for_one_is_an_ordinary_environment_and_any_game_is_drawn():
     assert np.ptp(np.asarray(env.render(table, None).convert("L"))) > 200
 
 
-@pytest.mark.optimised
 def test_self_play_finds_the_best_play_and_a_stored_run_can_be_the_opponent(tmp_path):
     strong = pj.run(NIM, total_steps=60_000, num_envs=64, rollout_steps=8, lr=3e-3, hidden=[32])
     policy = strong.policy()
