@@ -43,7 +43,7 @@ class Faulty:
         ),
         ({"gear": lambda t: 1.5}, r"obs\.arm\.0 has dtype float32"),
         ({"obs": lambda t: {"leg": t}}, r"keys \['leg'\]"),
-        ({"reward": lambda t: jnp.ones(1)}, r"reward has shape \(1,\)"),
+        ({"reward": lambda t: jnp.ones(2)}, r"reward has shape \(2,\)"),
         ({"state": lambda t: jnp.ones(2)}, r"shape \(\) after reset, but \(2,\) after step"),
         ({"state": lambda t: "text"}, "state has type str"),
         ({"outcome": lambda t: (t, t, t)}, "pj.TimeStep"),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import KEY, ROOT, assert_same, member, rollout_of, small, tiny
+from helpers import KEY, ROOT, Clock, assert_same, member, rollout_of, small, tiny
 from host_envs import Counter, assert_same_play, counting_instances, play, seeded
 
 import purejaxppo as pj
@@ -84,12 +84,14 @@ def test_hopper_plays_as_it_does_alone():
     assert_same_play(ours, actions, seeded(partial(gymnasium.make, "Hopper-v5", **options)))
 
 
-def test_all_members_step_in_one_callback(monkeypatch):
+def test_all_members_step_in_one_callback_and_evaluation_opens_no_more_than_training(monkeypatch):
     members, step = [], Pool.step
     monkeypatch.setattr(Pool, "step", lambda *x: members.append(len(x[1])) or step(*x))
     monkeypatch.setattr(Pool, "restart", None)
-    pj.run(Counter, **tiny(2, seeds=6, eval_episodes=0))
-    assert members == [6] * 16
+    env = counting_instances()
+    pj.run(env, **tiny(2, seeds=6, eval_episodes=50))
+    assert set(members) == {6}
+    assert (env.most, env.open) == (24, 0)
 
 
 def on_the_moon():
@@ -126,14 +128,17 @@ def test_an_edit_that_no_copy_can_keep_is_refused_unless_one_simulator_is_enough
 
 
 class Dice(Counter):
-    observation_space = spaces.Box(0, 1, (5,))
+    observation_space = spaces.Box(0, 1, (6,))
 
     def __init__(self):
         self.rng, self.helpers = np.random.default_rng(), {"old": [np.random.RandomState()]}
         self.python = random.Random()
 
+    def reset(self, seed=None, options=None):
+        return super().reset()
+
     def observe(self):
-        sources = self.rng, self.helpers["old"][0], self.python, np.random, random
+        sources = self.rng, self.helpers["old"][0], self.python, np.random, random, self.np_random
         return np.array([each.random() for each in sources], np.float32)
 
 
@@ -195,6 +200,11 @@ def test_its_own_numbers_are_logged_whatever_else_info_holds():
     assert run.summary["eval_info/is_success"].tolist() == [1]
 
 
+def test_a_jax_environments_reward_may_have_that_shape_too():
+    env = Clock(reward=jnp.full(1, 2.0))
+    assert rollout_of(pj.PPO(env, small())).reward.tolist() == [[2] * 4] * 8
+
+
 def test_a_number_that_the_trial_missed_gets_a_warning():
     class Shy(Counter):
         episodes = 0
@@ -215,11 +225,8 @@ def test_a_simulator_that_allows_one_instance_gets_one(single_steps):
     assert run.metrics.eval_return.count() == 2 and not run.metrics.nonfinite_steps.any()
 
 
-def test_evaluation_opens_no_more_than_training_and_leaves_its_episodes_alone():
-    env = counting_instances()
-    pj.run(env, **tiny(1, seeds=2, eval_episodes=50))
-    assert (env.most, env.open) == (8, 0)
-    ppo = pj.PPO(env, small(rollout_steps=3))
+def test_evaluation_leaves_trainings_episodes_alone():
+    ppo = pj.PPO(Counter, small(rollout_steps=3))
     undisturbed = ppo.step(ppo.step(ppo.init(KEY))[0])[1]
     state, _ = ppo.step(ppo.init(KEY))
     returns = ppo.evaluate(state, KEY, episodes=50, greedy=False)

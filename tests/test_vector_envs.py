@@ -15,6 +15,7 @@ from helpers import KEY, assert_same, rollout_of, small, tiny
 from host_envs import Counter, OneRow, assert_same_play, play, seeded
 
 import purejaxppo as pj
+from purejaxppo.experiment.plan import plan
 from purejaxppo.extensions import Atari
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.kernels.wide_convolution import convolve_unpadded
@@ -74,13 +75,10 @@ def test_a_vectors_masks_and_last_numbers_arrive(mode):
 
 
 def test_members_share_a_vector_or_take_turns_with_it():
-    envs = SyncVectorEnv([CARTPOLE] * 4)
-    how = tiny(2, eval_episodes=4)
-    del how["num_envs"]
-    in_turn = pj.run(envs, **how)
-    assert in_turn.metrics.step.tolist() == [32, 64] * 3
+    envs, how = SyncVectorEnv([CARTPOLE] * 4), tiny(2, eval_episodes=4, num_envs=2)
+    assert plan(envs, {}).members[0].config.num_envs == 4
     # Two members at once, and then one: each meets what it would meet in simulators of its own.
-    shared, apart = (pj.run(env, **how, num_envs=2) for env in (envs, CARTPOLE))
+    shared, apart = (pj.run(env, **how) for env in (envs, CARTPOLE))
     assert_same(shared.metrics.episode_return.values, apart.metrics.episode_return.values)
     assert shared.summary.eval_return.tolist() == apart.summary.eval_return.tolist()
     assert not envs.closed

@@ -80,7 +80,7 @@ class _Copies:
     def __init__(self, source: GymnasiumEnv, size: int, envs: list[gymnasium.Env]) -> None:
         self._source, self.size, self._envs = source, size, envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
-        self._no = np.zeros(size, bool)
+        self._no, self._noted = np.zeros(size, bool), tuple[str, ...]()
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._generators = GlobalGenerators(seeds[0])
@@ -134,8 +134,8 @@ class _Copies:
         return values.with_mask(obs, masks)
 
     def _note(self, info: Any) -> None:
-        if info:
-            flat = values.flat_numbers(info)
+        if (names := tuple(info)) != self._noted or self._source.numbers.is_trying:
+            flat, self._noted = values.flat_numbers(info), names
             self._source.numbers.note(flat, [name for name, x in flat.items() if np.ndim(x)])
 
 
@@ -163,11 +163,11 @@ def _info_column(infos: Sequence[Any], name: str) -> np.ndarray:
     if "/" in name:
         infos = [values.flat_numbers(info) for info in infos]
     entries = [info.get(name) for info in infos]
-    return np.array([x if _is_scalar(x) else 0.0 for x in entries], np.float32)
+    return np.array([x if isinstance(x, _NUMBERS) else _lone(x) for x in entries], np.float32)
 
 
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, _NUMBERS) or (isinstance(x, np.ndarray) and not x.ndim)
+def _lone(x: Any) -> Any:
+    return x if getattr(x, "shape", None) == () else 0.0
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -210,9 +210,10 @@ def from_function(build: Callable[..., Any], first: Any = None) -> GymnasiumEnv:
 
 
 def adapt(env: gymnasium.Env) -> GymnasiumEnv:
-    if copy := copier(env):
-        return from_function(copy)
-    return GymnasiumEnv(lambda: env, env, is_sole=True)
+    copy = copier(env)
+    source = from_function(copy) if copy else GymnasiumEnv(lambda: env, env, is_sole=True)
+    source.has_time_limit = has_time_limit(env)  # a copy that was built anew has no `spec`
+    return source
 
 
 def make(name: str, /, **options: Any) -> GymnasiumEnv:

@@ -1,4 +1,4 @@
-"""The random state that an environment keeps outside `self.np_random`, which `reset` seeds."""
+"""The random state that the seed of an environment's `reset` doesn't reach."""
 
 import random
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ def seed_own_generators(env: Any, seed: int) -> None:
     layers, seen = [env], set[int]()
     while layers[-1] is not layers[-1].unwrapped:
         layers.append(layers[-1].env)
+    layers[-1].np_random = np.random.default_rng()  # for a `reset` that doesn't pass its seed on
     found = [x for layer in reversed(layers) for x in _generators(layer, _DEEPEST, seen)]
     for generator, own in zip(found, np.random.SeedSequence(seed).spawn(len(found)), strict=True):
         if isinstance(generator, np.random.Generator):
@@ -33,8 +34,7 @@ def _generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     elif depth and id(value) not in seen and not isinstance(value, type | ModuleType):
         seen.add(id(value))
         held = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-        if isinstance(held, dict):
-            held = [x for name, x in held.items() if name != "_np_random"]
+        held = list(held.values()) if isinstance(held, dict) else held
         for each in held if len(held) <= _LONGEST_CONTAINER else ():
             yield from _generators(each, depth - 1, seen)
 
