@@ -1,7 +1,4 @@
-"""One contender on one workload, in a process of its own. `speed.py` starts these.
-
-It says "ready" once compiled, and then times one training for each line of its input.
-"""
+"""One contender on one workload, in a process of its own. `speed.py` starts these."""
 
 import json
 import sys
@@ -14,6 +11,7 @@ import jax
 
 from experiments.benchmarks import profile
 from experiments.benchmarks.hardware import peak_megabytes
+from experiments.benchmarks.serving import answer, serve
 from experiments.benchmarks.workloads import (
     ACCELERATOR,
     CPU,
@@ -48,18 +46,19 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
         batch, left = new_batch(), work.iterations
         while left:
             left -= next(iter(batch.train_chunk(left).values())).shape[1]
+        batch.close()
 
     facts = _serve(train) | _compiled(programs.compiled.values(), programs.compile_seconds)
     if work in [*CPU.values(), *ACCELERATOR.values()]:
         batch = new_batch()
         facts |= profile.time_shares(programs.compiled["advance"], lambda: batch.train_chunk(1))
     [policy_group, *_] = group.ppo.groups.values()
-    if work.more is None:
+    if work.more is None and not group.ppo.envs.on_host:
         facts["flops_a_step"] = profile.flops_a_step(policy_group.model.param_shapes, EPOCHS)
     if settings.get("kernels") == "fused":
         members_a_device = programs.placement.members_a_device
         facts["measured"] = {"shape": policy_group.kernels.shape(), "members": members_a_device}
-    _answer(facts)
+    answer(facts)
 
 
 def library(work: Workload, settings: dict[str, Any]) -> None:
@@ -69,24 +68,6 @@ def library(work: Workload, settings: dict[str, Any]) -> None:
 
 def rejax(work: Workload, settings: dict[str, Any]) -> None:
     _serve_over_seeds(rejax_train(work), work)
-
-
-def sb3(work: Workload, settings: dict[str, Any]) -> None:
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-
-    torch.set_num_threads(1)  # faster than more, at this size
-    model = PPO(
-        "MlpPolicy",  # separate 64×64 networks with tanh
-        make_vec_env(work.env, work.num_envs),
-        learning_rate=LR,
-        n_steps=work.rollout_steps,
-        batch_size=work.num_envs * work.rollout_steps // work.minibatches,
-        n_epochs=EPOCHS,
-        max_grad_norm=MAX_GRAD_NORM,
-    )
-    _answer(_serve(lambda: model.learn(work.steps_a_seed)))
 
 
 def library_train(work: Workload, settings: dict[str, Any]) -> Train:
@@ -146,22 +127,12 @@ def _serve_over_seeds(train: Train, work: Workload) -> None:
     started = time.perf_counter()
     program = jax.jit(train).lower(keys).compile()
     facts = _compiled([program], time.perf_counter() - started)
-    _answer(_serve(lambda: program(keys)) | facts)
+    answer(_serve(lambda: program(keys)) | facts)
 
 
 def _serve(train: Callable[[], Any]) -> dict[str, Any]:
-    _answer("ready")
-    for line in sys.stdin:
-        if line.strip() == "finish":
-            break
-        started = time.perf_counter()
-        jax.block_until_ready(train())
-        _answer(time.perf_counter() - started)
+    serve(lambda: jax.block_until_ready(train()))
     return {"process_peak_mb": peak_megabytes()}
-
-
-def _answer(value: Any) -> None:
-    print(json.dumps(value), file=sys.__stdout__, flush=True)
 
 
 def _compiled(programs: Iterable[Any], seconds: float) -> dict[str, Any]:
@@ -170,5 +141,5 @@ def _compiled(programs: Iterable[Any], seconds: float) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    contender = {each.__name__: each for each in (command, library, rejax, sb3)}[sys.argv[1]]
+    contender = {each.__name__: each for each in (command, library, rejax)}[sys.argv[1]]
     contender(Workload(*json.loads(sys.argv[2])), json.loads(sys.argv[3]))

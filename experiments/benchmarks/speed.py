@@ -14,7 +14,7 @@ from experiments.benchmarks.hardware import RESULTS, ROOT, describe_hardware, re
 
 
 class Contender(NamedTuple):
-    program: str  # a function in contenders.py
+    program: str  # a function in contenders.py, or sb3
     settings: dict[str, Any] = {}  # noqa: RUF012
     xla_flags: str = ""
 
@@ -37,18 +37,16 @@ CONTENDERS = {
     "fused, graphs": Contender("command", {"kernels": "fused"}, _GRAPHS),
     "rejax, graphs": Contender("rejax", xla_flags=_GRAPHS),
 }
-_SB3_SHARE = 20  # it is so much slower that it runs this much less
 
 
-def lineup(workload: str, platform: str, peers: Path) -> list[str]:
+def lineup(workload: str, platform: str) -> list[str]:
     if workload not in workloads.COMPARED:
         fuses = platform == "gpu" and workload in ("agents", "brax")
         return ["command"] + ["mingru"] * (workload == "recurrent") + ["fused"] * fuses
     if platform == "gpu":
         graphs = [name for name, each in CONTENDERS.items() if each.xla_flags]
         return ["command", "rejax", "fused", "bfloat16", *graphs]
-    has_sb3 = workload == "one" and (peers / "stable_baselines3").exists()
-    return ["command", "library", "rejax"] + ["sb3"] * has_sb3
+    return ["command", "library", "rejax"]
 
 
 class Race:
@@ -58,14 +56,10 @@ class Race:
         self, work: workloads.Workload, names: Sequence[str], peers: Path, side_by_side: bool
     ) -> None:
         self._work, self._failures = work, dict[str, Any]()
-        self._own_work = {
-            name: work._replace(iterations=work.iterations // _SB3_SHARE) if name == "sb3" else work
-            for name in names
-        }
         self._processes: dict[str, Any] = {}
         self._compiling: set[str] = set()
         for name in names:
-            self._processes[name] = _start(CONTENDERS[name], self._own_work[name], peers)
+            self._processes[name] = _start(CONTENDERS[name], work, peers)
             self._compiling.add(name)
             if not side_by_side:
                 self.wait_until_compiled()
@@ -81,7 +75,7 @@ class Race:
         for _ in range(1 + repeats):
             for name in list(self._processes):
                 if seconds := self._answer(name, "time"):
-                    steps = self._work.seeds * self._own_work[name].steps_a_seed
+                    steps = self._work.seeds * self._work.steps_a_seed
                     speeds[name].append(round(steps / seconds))
 
         result: dict[str, Any] = {"workload": self._work._asdict()}
@@ -111,11 +105,13 @@ def add_shared_flags(parser: argparse.ArgumentParser, repeats: int) -> None:
 
 
 def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subprocess.Popen[str]":
-    env = peer.environment(peers if contender.program in ("rejax", "sb3") else None)
+    env = peer.environment(peers if contender.program == "rejax" else None)
     env["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     if contender.xla_flags:
         env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} {contender.xla_flags}".strip()
     line = [sys.executable, "-m", "experiments.benchmarks.contenders", contender.program]
+    if contender.program == "sb3":
+        line[:3] = str(peers / "bin/python"), "-m", "experiments.benchmarks.sb3"
     line += [json.dumps(work), json.dumps(contender.settings)]
     pipe = subprocess.PIPE
     return subprocess.Popen(line, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True)
@@ -134,7 +130,7 @@ def main() -> None:
     platform = describe_hardware()["platform"]
 
     def start(name: str) -> Race:
-        names = [each for each in lineup(name, platform, given.peer) if each in given.contenders]
+        names = [each for each in lineup(name, platform) if each in given.contenders]
         return Race(workloads.for_platform(platform)[name], names, given.peer, given.side_by_side)
 
     races = {name: start(name) for name in given.workloads if given.side_by_side}

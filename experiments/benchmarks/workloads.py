@@ -55,6 +55,13 @@ ACCELERATOR |= {
     "seeds": CPU["seeds"]._replace(seeds=2048, iterations=20),
     "grid": CPU["grid"]._replace(seeds=256, iterations=8),
 }
+# Each with Stable-Baselines3's default rollout and minibatches, and with 8 simulators.
+HOST = {
+    "cartpole": Workload("gymnasium/CartPole-v1", 1, 1, 2048, 32, "tanh", 8),
+    "cartpole_8": Workload("gymnasium/CartPole-v1", 1, 8, 128, 4, "tanh", 48),
+    "hopper": Workload("gymnasium/Hopper-v5", 1, 1, 2048, 32, "tanh", 4),
+    "hopper_8": Workload("gymnasium/Hopper-v5", 1, 8, 128, 4, "tanh", 16),
+}
 COMPARED = [name for name, work in CPU.items() if work.more is None]
 
 

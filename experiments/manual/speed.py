@@ -43,9 +43,24 @@ def _comparison(entries: Entries) -> str:
             rows.append([f"{name}, with minGRU", with_range(speeds), "", "", ""])
     rows.insert(len(COMPARED), ["geometric mean", "", "", "", f"**{geometric_mean(ratios):.2f}**"])
     text = table("Workload | Command | Library | rejax | Command ÷ rejax", rows)
-    if sb3 := entries.get("one", {}).get("sb3"):
-        text += f"\n\nOn `one`, Stable-Baselines3 runs at {sb3['steps_per_second'] / 1000:.1f}."
     return f"{hardware(entries.values())}\n\n{text}"
+
+
+def host() -> str:
+    entries, rows = on_cpu("host"), []
+    for entry in entries.values():
+        work = entry["workload"]
+        ours, theirs = (np.divide(entry[name]["runs"], 1000) for name in ("command", "sb3"))
+        turns = ours / theirs
+        ratio = f"**{median(ours) / median(theirs):.1f}** ({turns.min():.1f}–{turns.max():.1f})"
+        shape = f"{work['num_envs']} × {work['rollout_steps']:,}"
+        speeds = (with_range(x.tolist(), 1) for x in (ours, theirs))
+        rows.append([work["env"].partition("/")[2], shape, work["minibatches"], *speeds, ratio])
+    peer = "Stable-Baselines3 {version} had torch {torch} and Python {python}.".format(
+        **entry["sb3"]
+    )
+    heads = "Environment | Envs × steps | Minibatches | Command | Stable-Baselines3 | Ratio"
+    return f"{hardware(entries.values())} {peer}\n\n{table(heads, rows)}"
 
 
 def profile() -> str:
