@@ -4,6 +4,7 @@ import csv
 import itertools
 import random
 import statistics
+from unittest import mock
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -124,7 +125,12 @@ def test_what_is_missing_diverged_or_level_is_handled_and_said(tmp_path):
     scored(tmp_path / "d", [99], clip=0.9)
     table = pj.compare(tmp_path).table("scores")
     assert table.normalised.tolist() == [0.5] * 4 + [0, 0.5, 1, 0]
-    for words in "method: Pendulum-v1", "task: clip = 0.9", "on Acrobot-v1 are equal", "A diverged":
+    for words in (
+        "method: “Pendulum-v1”",
+        "task: “clip = 0.9”",
+        "on Acrobot-v1 are equal",
+        "A diverged",
+    ):
         assert words in table.attrs["caption"]
     lowest = pj.compare(tmp_path, rank_by="-eval_return").table("scores")
     assert lowest.normalised.tolist()[4:] == [1, 0.5, 0, 0]
@@ -186,6 +192,13 @@ def test_the_command_writes_what_python_does(runs, results, tmp_path, capsys):
     ]
 
 
+def test_a_long_table_is_printed_whole_and_its_reader_may_stop_early(runs, results, capsys):
+    assert cli.main(["compare", str(runs), "--show", "profiles"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 1 + len(results.table("profiles")) > 200
+    with mock.patch("sys.stdout", **{"write.side_effect": BrokenPipeError}):
+        assert cli.main(["compare", str(runs)]) == 0
+
+
 def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
     names = ["=1+1", '-a,"b"', "[x]_1 & 5% {\\y} $#~^<>--"]
     folder = scored(tmp_path / "run", [-2, -2])
@@ -195,7 +208,7 @@ def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
     assert rows == [(name, "-2.0", "1") for name in ("'=1+1", '\'-a,"b"', names[2])]
     assert (
         r"1 & {[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}\textasciicircum{}"
-        r"\textless{}\textgreater{}-{}- & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]} & 2 & 0.5 \\"
+        r"\textless{}\textgreater{}-{}- & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]} & 2 & 0.50 \\"
     ) in results.save("ranking", tmp_path / "r.tex").read_text().splitlines()
     assert "&lt;&gt;" in results._repr_html_()
 

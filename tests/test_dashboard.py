@@ -28,7 +28,7 @@ def test_a_live_curve_grows_and_the_replay_is_the_present_winners(visit, tmp_pat
     with serving(tmp_path, run_code=True) as server:
         page = visit(f"http://127.0.0.1:{server.server_port}/")
         assert f"There is no run in {tmp_path}" in page.inner_text("#empty")
-        assert f"purejaxppo train cartpole --out {tmp_path}/" in page.inner_text("#empty")
+        assert f"purejaxppo train cartpole --out {tmp_path}/" in page.inner_text("#command")
         pj.run(CORRIDOR, **settings, callback=stop_at(20 * 32))
         wait_for_text(page, "#replay .note", "640 steps")
         page.locator("#ranking input").nth(1).uncheck()

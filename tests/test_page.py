@@ -225,13 +225,14 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
         outcomes["eval_return"] = np.float32([100, 120, 500, 500, 500, 500, np.nan, np.nan])
         outcomes["diverged"][6:], metrics["approx_kl"][6:, 2:] = True, 6e30
         metrics["episode_return"][:2] = [0] + [400] * 14 + [10] * 5
-        metrics["explained_variance"][2:4] = -3
+        metrics["explained_variance"][2:4], metrics["episode_return"][6:] = -3, np.nan
+        metrics["episode_length"][:], metrics["clip_fraction"][:4] = 200, 0.1
+        metrics["mine/loss"] = np.where(np.arange(8)[:, None] < 4, metrics["entropy"], np.nan)
         metrics["entropy"][:2, 5:] = 1e20  # without being marked as diverged
 
-    invent_run(
-        tmp_path / "run", 20, edit, seeds=2, eval_every=5, sweep={"lr": [1e-4, 1e-3, 3e-3, 9]}
-    )
-    page = visit(report_of(tmp_path / "run"))
+    sweep = {"lr": [1e-4, 1e-3, 3e-3, 9]}
+    run = pj.load(invent_run(tmp_path / "run", 20, edit, seeds=2, eval_every=5, sweep=sweep))
+    page = visit(report_of(run.path))
     assert [row[0].strip() for row in ranking(page)] == ["1 (tie)", "1 (tie)", "3", "–"]
     assert page.inner_text("#verdict") == "“lr = 0.001” and “lr = 0.003” tie for first place."
     advice = page.inner_text("#findings li:last-child")
@@ -245,8 +246,24 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
     ):
         assert 0 < span(page, "y", f"[data-key={metric}] .chart")[1] < most
         assert name in page.inner_text(f"[data-key={metric}] .note")
-    below = page.inner_text("[data-key=explained_variance] .note")
-    assert below == "Below the chart at the end: “lr = 0.001”."
+    for metric, note in [
+        ("explained_variance", "Below the chart at the end: “lr = 0.001”."),
+        ("episode_length", "All curves are equal."),
+        ("clip_fraction", "Hidden behind an equal curve: “lr = 0.001”."),
+    ]:
+        assert page.inner_text(f"[data-key={metric}] .note") == note
+    ax = run.plot("approx_kl", seeds=True).axes[0]
+    assert 0 < ax.get_ylim()[1] < 0.02
+    assert ax.get_title("right").endswith("2 diverged, off the chart")
+
+    # A diverged choice has no score to be drawn at, and mustn't crowd the other values.
+    points = page.locator("#sensitivity .point").all()
+    *sound, cross = sorted((point.bounding_box() for point in points), key=lambda box: box["x"])
+    assert cross["y"] > max(box["y"] for box in sound)
+    assert sound[-1]["x"] - sound[0]["x"] > 0.6 * (cross["x"] - sound[0]["x"])
+    assert "no curve of “lr = 9”, which diverged" in page.inner_text("#no-curves")
+    page.select_option("[name=metric]", "mine/loss")
+    assert "has no value in “lr = 0.003” and “lr = 9”" in page.inner_text("#no-curves")
 
 
 def test_rank_by_orders_the_page_as_it_does_the_runs_members_and_is_named(visit, tmp_path, capsys):
@@ -338,6 +355,15 @@ def test_a_population_shows_ancestry_and_schedules_and_no_interval(visit, tmp_pa
     assert schedule[-1] == pytest.approx(best.pbt_lr.iloc[-1] / 2)
     np.testing.assert_allclose(pj.compare(run).table("schedule").lr, best.current_lr)
     assert page.evaluate("document.querySelector('#replay img').naturalWidth") == 480
+
+    def level(metrics, outcomes, manifest):
+        outcomes["eval_return"] = np.float32([1, 5, 5])
+        metrics["pbt_parent"] = np.arange(3).repeat(4).reshape(3, 4)
+        metrics["pbt_clip"] = metrics["entropy"]
+
+    tied = invent_run(tmp_path / "tied", 4, level, sweep={"clip": [0.1, 0.2, 0.3]}, pbt_every=2)
+    note = visit(report_of(tied)).inner_text("#population > .note")
+    assert "member 1, which scores 5. It is the best of 3 members, tied with 1 other." in note
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed since")

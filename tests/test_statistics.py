@@ -8,7 +8,7 @@ import scipy.stats
 
 from purejaxppo.runs.warnings import marks_divergence
 from purejaxppo.search import ancestry
-from purejaxppo.viz.comparison import EVERYTHING, Comparison
+from purejaxppo.viz.comparison import EVERYTHING, EnvComparison
 from purejaxppo.viz.curves import SPEED, member_curves
 from purejaxppo.viz.findings import findings
 from purejaxppo.viz.ranking import best_of_each_run, rank, verdict
@@ -57,9 +57,11 @@ def test_an_interval_matches_the_enumeration_of_every_resample(statistic):
             )
 
 
-@pytest.mark.parametrize(("statistic", "cut"), [("mean", 0), ("iqm", 0.25)])
-def test_an_interval_is_scipys(statistic, cut):
-    values = np.sort(np.random.default_rng(1).normal(size=(9, 40)), axis=0)
+@pytest.mark.parametrize(
+    ("statistic", "cut", "seeds"), [("mean", 0, 9), ("iqm", 0.25, 9), ("iqm", 0.25, 50)]
+)
+def test_an_interval_is_scipys(statistic, cut, seeds):
+    values = np.sort(np.random.default_rng(1).normal(size=(seeds, 40)), axis=0)
     expected = scipy.stats.bootstrap(
         (values,), lambda x, axis: scipy.stats.trim_mean(x, cut, axis), n_resamples=2000,
         method="percentile", rng=0,
@@ -97,7 +99,7 @@ def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
         "seed": [0, 1] * 4, "lr": [1.0] * 4 + [2.0] * 4, "clip": [0.1, 0.1, 0.2, 0.2] * 2,
         "eval_return": [1, 2, 3, 6, 50, 50, 50, 1e9], "diverged": [False] * 7 + [True],
     }  # fmt: skip
-    comparison = Comparison([tables(summary, entropy=np.c_[summary["eval_return"]])])
+    comparison = EnvComparison([tables(summary, entropy=np.c_[summary["eval_return"]])])
     sound, broken = (place.group for place in rank(comparison, comparison.groups("lr")))
     assert (sound.label, sound.scores.tolist(), sound.score("mean")) == (
         "lr = 1",
@@ -116,19 +118,19 @@ def test_an_unfinished_score_counts_each_agent_of_a_shared_policy():
     counts = {"trio/episodes": [[3]], "solo/episodes": [[1]]}
     run = tables({"eval_return": [NAN]}, **returns, **counts)
     run.agents.update(trio=[3], solo=[1])
-    assert Comparison([run]).members.score.tolist() == [-29]
+    assert EnvComparison([run]).members.score.tolist() == [-29]
 
 
 def test_runs_are_told_apart_by_the_settings_that_differ():
     same = {"gamma": 0.9, "tensorboard": True, "env_params": {"g": 1}}
     first = tables({"seed": [0]}, "a", same | {"hidden": [8]})
     second = tables({"seed": [0]}, "b", same | {"hidden": [9], "tensorboard": False})
-    assert Comparison([first, second]).groupings() == [EVERYTHING, "run", "hidden", "nothing"]
+    assert EnvComparison([first, second]).groupings() == [EVERYTHING, "run", "hidden", "nothing"]
 
 
 def test_a_population_gets_no_interval():
     run = tables({"lr": [1.0, 2.0], "eval_return": [1, 3]}, settings={"pbt_every": 2})
-    [group] = Comparison([run]).groups(EVERYTHING)
+    [group] = EnvComparison([run]).groups(EVERYTHING)
     np.testing.assert_equal(group.score("mean"), [2, NAN, NAN])
 
 
@@ -160,7 +162,7 @@ HEALTHY = {
 )
 def test_trouble_gets_one_sentence_that_names_the_member(metric, curve, words):
     metrics = {name: [own, curve if name == metric else own] for name, own in HEALTHY.items()}
-    [[sentence]] = findings(Comparison([tables({"gamma": [0.9, 0.5]}, **metrics)]))
+    [[sentence]] = findings(EnvComparison([tables({"gamma": [0.9, 0.5]}, **metrics)]))
     assert words in sentence
     assert "member 1 (gamma = 0.5)" in sentence
 
@@ -168,7 +170,7 @@ def test_trouble_gets_one_sentence_that_names_the_member(metric, curve, words):
 def test_a_gaussians_falling_entropy_is_no_trouble():
     gaussian = {"entropy": [np.linspace(1.4, -2, 20)], "action_std": [np.linspace(1, 0.1, 20)]}
     run = tables({"seed": [0]}, episode_return=[[1] * 20], **gaussian)
-    assert findings(Comparison([run])) == [[]]
+    assert findings(EnvComparison([run])) == [[]]
 
 
 @pytest.mark.parametrize(
@@ -185,14 +187,14 @@ def test_advice_never_contradicts_the_results(scores, troubled, settings, advice
     metrics = {name: np.array([own] * 3) for name, own in HEALTHY.items()}
     metrics["approx_kl"][troubled] = 0.2
     run = tables({"lr": [0.001, 0.01, 0.1], "eval_return": scores}, settings=settings, **metrics)
-    [[sentence]] = findings(Comparison([run]))
+    [[sentence]] = findings(EnvComparison([run]))
     assert sentence.partition("0.05. ")[2] == advice
 
 
 def test_the_winner_is_a_group_and_ties_and_overlaps_are_named():
     def judged(scores):
         summary = {"seed": [0, 1] * 3, "lr": [1, 1, 2, 2, 3, 3], "eval_return": scores}
-        comparison = Comparison([tables(summary)])
+        comparison = EnvComparison([tables(summary)])
         return verdict(rank(comparison, comparison.groups("lr"))), *best_of_each_run(comparison)[0]
 
     assert judged([9, 0, 5, 6, 1, 2]) == (
@@ -211,7 +213,7 @@ def test_the_winner_is_a_group_and_ties_and_overlaps_are_named():
 def test_rank_by_names_the_score_and_which_way_is_up():
     costs = {"info/cost": [[9] * 9 + [2], [1] * 9 + [3]]}
     run = tables({"lr": [1, 2], "eval_return": [0, 5]}, settings={"rank_by": "-info/cost"}, **costs)
-    comparison = Comparison([run])
+    comparison = EnvComparison([run])
     assert [(x.group.label, x.score) for x in rank(comparison, comparison.groups("lr"))] == [
         ("lr = 1", 2),
         ("lr = 2", 3),
@@ -220,9 +222,9 @@ def test_rank_by_names_the_score_and_which_way_is_up():
     assert "lowest is best" in comparison.scoring.sentence
     # The training's number only stood in until there was an evaluation.
     run.summary["eval_info/cost"] = [7.0, 8.0]
-    assert Comparison([run]).members.score.tolist() == [7, 8]
-    assert Comparison([run], "eval_info/cost").members.score.tolist() == [7, 8]
-    assert Comparison([run], "info/other").members.score.tolist() == [0, 5]
+    assert EnvComparison([run]).members.score.tolist() == [7, 8]
+    assert EnvComparison([run], "eval_info/cost").members.score.tolist() == [7, 8]
+    assert EnvComparison([run], "info/other").members.score.tolist() == [0, 5]
 
 
 def test_a_slash_in_a_metrics_name_makes_no_policy_and_no_warning():

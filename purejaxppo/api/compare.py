@@ -16,10 +16,10 @@ from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.runs.files import Folder, write_output
-from purejaxppo.viz import comparison, formats, sheets
+from purejaxppo.viz import formats, sheets
 from purejaxppo.viz.baselines import read_baselines
 from purejaxppo.viz.benchmark import Benchmark, method_choices
-from purejaxppo.viz.comparison import EVERYTHING, FOLDER, NOTHING, RUN
+from purejaxppo.viz.comparison import EVERYTHING, FOLDER, NOTHING, RUN, EnvComparison
 from purejaxppo.viz.overview import as_html
 from purejaxppo.viz.scores import check_rank_by
 from purejaxppo.viz.statistics import STATISTICS
@@ -87,7 +87,7 @@ def compare(
     parts = by_environment(tables)
     kept = _names("env", env, parts) or parts
     check_rank_by([run for name in kept for run in parts[name]], rank_by)
-    environments = [comparison.Comparison(parts[name], rank_by) for name in kept]
+    environments = [EnvComparison(parts[name], rank_by) for name in kept]
     known = [RUN, FOLDER, *(name for each in environments for name in each.all_settings)]
     names = [NOTHING] if by in (NOTHING, [NOTHING]) else _names("by", by, known)
     statistic = settings.choice([*STATISTICS])("statistic", statistic)

@@ -64,7 +64,8 @@ def _is_unevaluated(summary: "pd.DataFrame") -> bool:
 def print_sheet(table: "pd.DataFrame") -> None:
     from purejaxppo.viz.formats import as_cells
 
-    print_table(as_cells(table))
+    with contextlib.suppress(BrokenPipeError):  # `| head` has all that it wants
+        print(as_cells(table).to_string(index=False), flush=True)
     print(textwrap.fill(table.attrs["caption"], 100), file=sys.stderr)
 
 

@@ -11,14 +11,22 @@ import pandas as pd
 from purejaxppo.config.errors import UsageError
 from purejaxppo.viz import aggregates
 from purejaxppo.viz.baselines import Baselines
-from purejaxppo.viz.comparison import FOLDER, NOTHING, RUN, Comparison, as_text, describe
+from purejaxppo.viz.comparison import (
+    FOLDER,
+    NOTHING,
+    RUN,
+    EnvComparison,
+    as_text,
+    describe,
+    describe_scores,
+    listed,
+)
 from purejaxppo.viz.ranking import FEW_SEEDS
 from purejaxppo.viz.statistics import Estimate, estimate
 from purejaxppo.viz.style import COLOURS
 
 MOST_DRAWN = len(COLOURS)
 _THRESHOLDS = 101
-_MOST_NAMED = 4
 
 
 def defines_task(setting: str) -> bool:
@@ -30,7 +38,7 @@ class Benchmark:
     the settings in `by`. `scores` has a row for each task, method and seed."""
 
     def __init__(
-        self, environments: Sequence[Comparison], by: Sequence[str] | None = None,
+        self, environments: Sequence[EnvComparison], by: Sequence[str] | None = None,
         baselines: Baselines | None = None,
     ) -> None:  # fmt: skip
         self.by = [name for name in by or method_choices(environments)[0] if name != NOTHING]
@@ -128,7 +136,9 @@ class Benchmark:
         kept = scored[scored.task.isin(tasks) & scored.method.isin(having(tasks))]
         for kind, lack in ("task", "by every method"), ("method", "on every task"):
             if left := [x for x in members[kind].unique() if x not in {*kept[kind]}]:
-                self.notes.append(f"Left out, for want of a score {lack}: {_named(left)}.")
+                self.notes.append(
+                    f"Left out, for want of a score {lack}: {listed([f'“{x}”' for x in left])}."
+                )
         return kept
 
     def _normalised(self, members: pd.DataFrame, baselines: Baselines | None) -> pd.DataFrame:
@@ -148,20 +158,20 @@ class Benchmark:
         return members.assign(score=scores, normalised=normalised, low=low, high=high)
 
     def _explain(
-        self, environments: Sequence[Comparison], members: pd.DataFrame, baselines: Baselines | None
+        self,
+        environments: Sequence[EnvComparison],
+        members: pd.DataFrame,
+        baselines: Baselines | None,
     ) -> list[str]:
         used = [each for each in environments if each.env in {*members.env}]
-        kinds = dict[str, list[str]]()
-        for each in used:
-            kinds.setdefault(each.scoring.sentence, []).append(each.env)
-        notes = [x if len(kinds) == 1 else f"{_named(envs)}: {x}" for x, envs in kinds.items()]
+        notes = describe_scores(used)
         notes.append(
             "On each task, 0 and 1 are the worst and the best score of these members."
             if baselines is None
             else "On each task, 0 and 1 are the baselines' low and high scores."
         )
         if pooled := _pooled(used, members):
-            notes.append(f"Within a method, members that differ in {_named(pooled)} are pooled.")
+            notes.append(f"Within a method, members that differ in {listed(pooled)} are pooled.")
         if diverged := int(members.diverged.sum()):
             who = (
                 f"{diverged} diverged members count" if diverged > 1 else "A diverged member counts"
@@ -177,7 +187,7 @@ class Benchmark:
         return notes
 
 
-def method_choices(environments: Sequence[Comparison]) -> list[list[str]]:
+def method_choices(environments: Sequence[EnvComparison]) -> list[list[str]]:
     """The ways to tell methods apart, the likeliest first.
 
     A name qualifies by two values that both occur in two environments. That leaves out a
@@ -195,7 +205,7 @@ def method_choices(environments: Sequence[Comparison]) -> list[list[str]]:
     return [shared] * bool(shared) + [[name] for name in singles] or [[NOTHING]]
 
 
-def _texts(environments: Sequence[Comparison], name: str) -> list[pd.Series]:
+def _texts(environments: Sequence[EnvComparison], name: str) -> list[pd.Series]:
     """Each member's value, by environment."""
     texts = [each.values(name).map(as_text) for each in environments]
     homes = Counter(value for own in texts for value in own.unique())
@@ -204,7 +214,7 @@ def _texts(environments: Sequence[Comparison], name: str) -> list[pd.Series]:
     return texts
 
 
-def _members(environment: Comparison, by: dict[str, pd.Series]) -> pd.DataFrame:
+def _members(environment: EnvComparison, by: dict[str, pd.Series]) -> pd.DataFrame:
     own = [name for name in environment.settings if defines_task(name) and name not in by]
     variants = describe({name: environment.values(name).map(as_text) for name in own})
     methods = describe(by)
@@ -221,7 +231,7 @@ def _members(environment: Comparison, by: dict[str, pd.Series]) -> pd.DataFrame:
     )
 
 
-def _pooled(environments: Sequence[Comparison], members: pd.DataFrame) -> list[str]:
+def _pooled(environments: Sequence[EnvComparison], members: pd.DataFrame) -> list[str]:
     found: dict[str, None] = {}
     for each in environments:
         own = members[members.env == each.env].set_index("row")
@@ -236,8 +246,3 @@ def _all_aggregates(tasks: aggregates.Tasks) -> np.ndarray:
 
 def _columns(name: str, found: Estimate) -> dict[str, np.ndarray]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
-
-
-def _named(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return "; ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from purejaxppo.config.errors import UsageError
 from purejaxppo.viz.benchmark import MOST_DRAWN, Benchmark
-from purejaxppo.viz.figure import PLAIN, add_legend, dress, new_figure
+from purejaxppo.viz.figure import PLAIN, add_legend_below, dress, new_figure
 from purejaxppo.viz.style import AGGREGATE_TITLES, COLOURS
 
 
@@ -19,7 +19,8 @@ def aggregates(benchmark: Benchmark, ax: Any) -> Any:
     labels = [_wrapped(method) for method in table.method]
     axes = [ax]
     if ax is None:
-        axes = new_figure((10, _height(labels))).subplots(1, len(AGGREGATE_TITLES), sharey=True)
+        figure, gaps = new_figure((10, _height(labels))), {"wspace": 0.1}
+        axes = figure.subplots(1, len(AGGREGATE_TITLES), sharey=True, gridspec_kw=gaps)
     for own, (name, title) in zip(axes, AGGREGATE_TITLES.items(), strict=False):
         _intervals(own, table, name, labels, COLOURS)
         own.set_title(title, fontsize=10)
@@ -43,8 +44,7 @@ def profiles(benchmark: Benchmark, ax: Any) -> Any:
     ax.set(xlabel="Normalised score τ", ylabel="Share of seeds above τ", ylim=(-0.02, 1.02))
     ax.margins(x=0)
     dress(ax)
-    columns = 2 if max(map(len, lines)) <= 44 else 1
-    add_legend(ax, lines, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=columns)
+    add_legend_below(ax, lines, 100)
     return ax.figure
 
 

@@ -1,4 +1,4 @@
-"""The members of some runs side by side: how they differ, how they group, and how they score."""
+"""The members of one environment side by side: how they differ, group and score."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ _STORED_DEFAULTS = settings.plain(
     storable({name: x.default_factory() for name, x in (SETTINGS | OPTION_FIELDS).items()})
 )
 _MOST_LEVELS, _RANGES = 12, 5
+_MOST_NAMED = 4
 
 
 class Band(NamedTuple):
@@ -49,7 +50,7 @@ class Group:
         return [float(x[0]) for x in found]
 
 
-class Comparison:
+class EnvComparison:
     """`members` and the tables of settings have a row for each member of each run.
 
     Groups name those rows. `settings` has the columns of `all_settings` in which members differ.
@@ -146,6 +147,21 @@ def describe(texts: dict[str, pd.Series]) -> list[str]:
         ", ".join(x if name in (RUN, FOLDER) else f"{name} = {x}" for name, x in row.items())
         for row in pd.DataFrame(texts).to_dict("records")
     ]
+
+
+def describe_scores(environments: Sequence[EnvComparison]) -> list[str]:
+    """What a score is, and where that differs, in which environments."""
+    kinds = dict[str, list[str]]()
+    for each in environments:
+        kinds.setdefault(each.scoring.sentence, []).append(each.env)
+    return [x if len(kinds) == 1 else f"{listed(envs)}: {x}" for x, envs in kinds.items()]
+
+
+def listed(names: Sequence[str]) -> str:
+    """Such as "a, b, c, d and 3 more"."""
+    more = len(names) - _MOST_NAMED
+    *others, last = [*names[:_MOST_NAMED], *[f"{more} more"] * (more > 0)]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def as_text(value: Any) -> str:

@@ -82,7 +82,7 @@ def by_seed(
     steps = max((each.steps for each in curves), key=lambda x: (x[-1], len(x)))
 
     def on_grid(each: Curves, values: np.ndarray) -> np.ndarray:
-        if np.array_equal(each.steps, steps):
+        if each.steps.tobytes() == steps.tobytes():  # many times quicker than array_equal
             return values
         return np.interp(steps, each.steps, values, left=np.nan, right=np.nan)
 

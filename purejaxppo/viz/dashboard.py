@@ -21,7 +21,7 @@ from purejaxppo.config.paths import local_path
 from purejaxppo.runs.directory import MANIFEST, RunDirectory, find_runs, last_change, status
 from purejaxppo.runs.files import Folder
 from purejaxppo.viz.baselines import read_baselines
-from purejaxppo.viz.comparison import Comparison
+from purejaxppo.viz.comparison import EnvComparison
 from purejaxppo.viz.page import as_json, build_page
 from purejaxppo.viz.page.content import page_content, tasks_content
 from purejaxppo.viz.page.environment import environment_content
@@ -99,7 +99,9 @@ class Dashboard(ThreadingHTTPServer):
             return None
         with self._content_lock:
             parts = by_environment(self._read(shown, problems), env_names)
-            compared = [Comparison(parts[x], self._rank_by) for x in sorted(wanted) if x in parts]
+            compared = [
+                EnvComparison(parts[x], self._rank_by) for x in sorted(wanted) if x in parts
+            ]
             content = page_content(
                 {name: sorted(offered[name]) for name in sorted(offered)}, compared
             )

@@ -8,11 +8,12 @@ import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.ticker import EngFormatter
+from matplotlib.transforms import ScaledTranslation
 
 from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import EVERYTHING, Band, Comparison, Group
+from purejaxppo.viz.comparison import EVERYTHING, Band, EnvComparison, Group
 from purejaxppo.viz.ranking import rank
 from purejaxppo.viz.statistics import STATISTICS
 from purejaxppo.viz.style import COLOURS, STATISTIC_TITLES, TITLES, TOTAL
@@ -21,6 +22,7 @@ from purejaxppo.viz.tables import RunTables
 PLAIN: Any = {"parse_math": False}  # a dollar in a name is no formula
 _DASHES = ("-", "--", ":", "-.")
 _PANELS_A_ROW = 3
+_LEGEND_ROW_INCHES, _X_LABEL_INCHES = 0.18, 0.5
 
 
 class Choices(NamedTuple):
@@ -33,7 +35,7 @@ class Choices(NamedTuple):
 
 
 def draw_run(run: RunTables, choices: Choices, ax: Any) -> Any:
-    comparison = Comparison([run])
+    comparison = EnvComparison([run])
     settings.choice([*STATISTICS])("statistic", choices.statistic)
     for name in choices.by:
         if name not in comparison.levels:
@@ -42,7 +44,7 @@ def draw_run(run: RunTables, choices: Choices, ax: Any) -> Any:
 
 
 def draw(
-    environments: Sequence[Comparison], choices: Choices, ax: Any, labels: Sequence[str] = ()
+    environments: Sequence[EnvComparison], choices: Choices, ax: Any, labels: Sequence[str] = ()
 ) -> Any:
     """A panel for each environment that has the metric.
 
@@ -60,7 +62,7 @@ def draw(
 
     columns = min(len(panels), _PANELS_A_ROW)
     rows = math.ceil(len(panels) / columns)
-    size = (6.4, 3.8) if len(panels) == 1 else (3.7 * columns, 3.0 * rows + 0.4)
+    size = (6.4, 3.6) if len(panels) == 1 else (3.7 * columns, 2.8 * rows + 0.2)
     figure = new_figure(size) if ax is None else ax.figure
     colours, legends = dict(zip(labels, COLOURS, strict=False)), {}
     for i, (each, curves) in enumerate(panels, 1):
@@ -70,8 +72,9 @@ def draw(
     if len(panels) > 1 and len(shared) == max(map(len, legends.values())):
         add_legend(figure, shared, loc="outside lower center", ncols=min(len(shared), columns + 1))
     else:
-        for own, legend in legends.items():
-            add_legend(own, legend, **_legend_place(legend, is_wide=len(panels) == 1))
+        below = [_place_legend(own, legend, len(panels) == 1) for own, legend in legends.items()]
+        if ax is None:
+            figure.set_figheight(size[1] + rows * max(below) * _LEGEND_ROW_INCHES)
     return figure
 
 
@@ -94,8 +97,22 @@ def add_legend(owner: Any, lines: dict[str, Any], **place: Any) -> None:
             text.set(**PLAIN)
 
 
+def add_legend_below(ax: Any, lines: dict[str, Any], characters: int) -> int:
+    """In as many columns as fit into a row of so many characters. Gives the number of rows."""
+    columns = max(1, characters // (max(map(len, lines)) + 8))
+    under_label = ax.transAxes + ScaledTranslation(0, -_X_LABEL_INCHES, ax.figure.dpi_scale_trans)
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under_label}
+    add_legend(ax, lines, ncols=columns, borderaxespad=0, **place)
+    return math.ceil(len(lines) / columns)
+
+
 def _panel(
-    ax: Any, each: Comparison, found: Any, choices: Choices, colours: dict[str, str], is_alone: bool
+    ax: Any,
+    each: EnvComparison,
+    found: Any,
+    choices: Choices,
+    colours: dict[str, str],
+    is_alone: bool,
 ) -> dict[str, Any]:
     """Draws one environment, and gives its lines by name."""
     curves, series = found
@@ -104,6 +121,7 @@ def _panel(
     shown = sorted(groups[: len(COLOURS)], key=lambda group: _position(each, choices.by, group))
     is_named = len(shown) > 1 or not (is_alone or len(policies) > 1)
     legend, has_bands, used = {}, False, []
+    sound: list[np.ndarray] = []  # the values of members that didn't diverge
     for group in shown:
         free = [colour for colour in COLOURS if colour not in used]
         unseen = [colour for colour in free if colour not in colours.values()]
@@ -115,11 +133,12 @@ def _panel(
             p = policies.index(equals[0])
             style = {"color": used[-1] if is_named else COLOURS[p % len(COLOURS)]}
             style["linestyle"] = _DASHES[(p + ("" in policies)) % len(policies) % len(_DASHES)]
-            for own in (curves[row] for row in group.members if choices.seeds or group.is_pbt):
-                if series[p] in own.values:
-                    values = own.values[series[p]]
-                    ax.plot(getattr(own, along), values, linewidth=0.6, alpha=0.35, **style)
+            for row in group.members if choices.seeds or group.is_pbt else ():
+                if (values := curves[row].values.get(series[p])) is not None:
+                    ax.plot(getattr(curves[row], along), values, lw=0.6, alpha=0.35, **style)
+                    sound += [] if each.members.diverged[row] else [values]
             at, (value, low, high) = getattr(band, along), band.estimate
+            sound += band.estimate if group.diverged < len(group.members) else []
             ax.fill_between(at, low, high, color=style["color"], alpha=0.2, linewidth=0)
             has_bands |= bool((high >= low).any())
             [line] = ax.plot(at, value, linewidth=1.8, marker="o" * (len(at) == 1), **style)
@@ -129,6 +148,8 @@ def _panel(
             legend[", ".join(names)] = line
 
     note = _describe(each, shown, choices.statistic, has_bands)
+    if any(group.diverged for group in shown) and _keep_in_sight(ax, sound):
+        note += ", off the chart"
     note += "; environments pooled" * (
         "env" in each.levels and not {EVERYTHING, "env"} & {*choices.by}
     )
@@ -149,6 +170,18 @@ def _panel(
     return legend
 
 
+def _keep_in_sight(ax: Any, sound: list[np.ndarray]) -> bool:
+    """Fits the axis to these values if diverged ones would flatten them, and says if it did."""
+    if not sound:
+        return False
+    values = np.concatenate(sound)
+    low, high = np.nanmin(values), np.nanmax(values)
+    span = high - low or abs(high) or 1
+    if is_flattened := bool(ax.dataLim.height > 5 * span):
+        ax.set_ylim(low - span / 10, high + span / 10)
+    return is_flattened
+
+
 def _merged(bands: list[tuple[str, Band]]) -> list[tuple[list[str], Band]]:
     """Policies with one reward have one curve, and the last drawn would hide the others."""
     merged: list[tuple[list[str], Band]] = []
@@ -163,7 +196,7 @@ def _merged(bands: list[tuple[str, Band]]) -> list[tuple[list[str], Band]]:
     return merged
 
 
-def _describe(each: Comparison, shown: list[Group], statistic: str, has_bands: bool) -> str:
+def _describe(each: EnvComparison, shown: list[Group], statistic: str, has_bands: bool) -> str:
     counts = sorted({len(group.scores) for group in shown} - {0})
     if len(shown) == 1 and shown[0].is_pbt:
         note = f"A population of {len(shown[0].members)}, and its mean"
@@ -176,19 +209,15 @@ def _describe(each: Comparison, shown: list[Group], statistic: str, has_bands: b
     return note + f"; {diverged} diverged" * (diverged > 0)
 
 
-def _position(each: Comparison, by: Sequence[str], group: Group) -> list[int]:
+def _position(each: EnvComparison, by: Sequence[str], group: Group) -> list[int]:
     """The order of the values, which reads better in a legend than that of the scores."""
     first = group.members[0]
     return [*(each.levels[name].cat.codes[first] for name in by if name in each.levels), first]
 
 
-def _legend_place(legend: dict[str, Any], is_wide: bool) -> dict[str, Any]:
-    longest = max(map(len, legend), default=0)
-    if len(legend) <= 4 and longest <= 24:
-        return {"loc": "best"}
-    columns = 2 if is_wide and longest <= 44 else 1
-    return {
-        "loc": "upper center",
-        "bbox_to_anchor": (0.5, -0.17 if is_wide else -0.25),
-        "ncols": columns,
-    }
+def _place_legend(ax: Any, legend: dict[str, Any], is_wide: bool) -> int:
+    """Gives the number of rows that it takes below the axes."""
+    if len(legend) <= 4 and max(map(len, legend), default=0) <= 24:
+        add_legend(ax, legend, loc="best")
+        return 0
+    return add_legend_below(ax, legend, 100 if is_wide else 50)

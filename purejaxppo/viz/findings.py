@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from purejaxppo.viz.comparison import EVERYTHING, Comparison, as_numbers, as_text
+from purejaxppo.viz.comparison import EVERYTHING, EnvComparison, as_numbers, as_text
 from purejaxppo.viz.curves import RETURN, member_curves
 from purejaxppo.viz.ranking import rank
 from purejaxppo.viz.tables import RunTables, Series
@@ -93,7 +93,7 @@ _SIGNS = (
 )
 
 
-def findings(comparison: Comparison) -> list[list[str]]:
+def findings(comparison: EnvComparison) -> list[list[str]]:
     """For each run."""
     places = rank(comparison, comparison.groups(EVERYTHING))
     winners = [place.group.members[0] for place in places if place.rank == 1]

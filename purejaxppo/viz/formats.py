@@ -21,6 +21,7 @@ _HEADS = {
     "steps_per_second": "Steps a second", "devices": "Devices",
     "normalised": "Normalised", "score_of_0": "Score of 0", "score_of_1": "Score of 1",
 }  # fmt: skip
+_PROBABILITIES = ("beats_first", "probability")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[*`"}  # after \\ or !, these would be commands
@@ -57,6 +58,8 @@ def as_cells(table: pd.DataFrame) -> pd.DataFrame:
         if f"{name}_low" in table:
             ends = table[f"{name}_low"], table[f"{name}_high"]
             cells[name] = [*map(_with_interval, values, *ends)]
+        elif name in _PROBABILITIES:
+            cells[name] = [_rounded(value, decimals=2) for value in values]
         elif name.rpartition("_")[0] not in table or not name.endswith(("_low", "_high")):
             # A setting's column holds objects, and keeps the digits that tell its values apart.
             cells[name] = [*map(_rounded if values.dtype == float else _text, values)]

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import EVERYTHING, Comparison
+from purejaxppo.viz.comparison import EVERYTHING, EnvComparison
 from purejaxppo.viz.findings import findings
 from purejaxppo.viz.formats import as_cells
 from purejaxppo.viz.tables import RunTables, by_environment
@@ -14,12 +14,12 @@ _MOST_ROWS = 10  # for each environment
 
 
 def run_as_html(run: RunTables, path: Path) -> str:
-    environments = [*map(Comparison, by_environment([run]).values())]
+    environments = [*map(EnvComparison, by_environment([run]).values())]
     return as_html(str(path), environments, [EVERYTHING], "mean")
 
 
 def as_html(
-    title: str, environments: Sequence[Comparison], by: Sequence[str], statistic: str
+    title: str, environments: Sequence[EnvComparison], by: Sequence[str], statistic: str
 ) -> str:
     table, caption = sheets.ranking(environments, by, statistic)
     shown = table.groupby("environment").head(_MOST_ROWS)

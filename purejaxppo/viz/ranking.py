@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from purejaxppo.viz.comparison import EVERYTHING, Comparison, Group
+from purejaxppo.viz.comparison import EVERYTHING, EnvComparison, Group, listed
 from purejaxppo.viz.statistics import probability_of_beating
 
 FEW_SEEDS = 5
-_MOST_NAMED = 3
 
 
 class Place(NamedTuple):
@@ -20,7 +19,9 @@ class Place(NamedTuple):
     high: float
 
 
-def rank(comparison: Comparison, groups: Sequence[Group], statistic: str = "mean") -> list[Place]:
+def rank(
+    comparison: EnvComparison, groups: Sequence[Group], statistic: str = "mean"
+) -> list[Place]:
     """Best first. A group with a diverged member ranks below all without."""
 
     def standing(place: Place) -> tuple[bool, bool, float]:
@@ -36,7 +37,7 @@ def rank(comparison: Comparison, groups: Sequence[Group], statistic: str = "mean
     ]
 
 
-def beats(comparison: Comparison, first: Group, second: Group) -> float:
+def beats(comparison: EnvComparison, first: Group, second: Group) -> float:
     """A single seed would give 0 or 1, and pass for certainty."""
     if first is second or any(each.is_pbt or len(each.scores) < 2 for each in (first, second)):
         return np.nan
@@ -50,7 +51,8 @@ def verdict(places: Sequence[Place]) -> str:
     if len(places) < 2 or not best:
         return ""
     if len(best) > 1:
-        who = f"All {len(best)} groups" if len(best) == len(places) else _named(best)
+        names = listed([f"“{place.group.label}”" for place in best])
+        who = f"All {len(best)} groups" if len(best) == len(places) else names
         return f"{who} tie for first place."
     [first], others = best, places[1:]
     close = sum(place.low <= first.high and first.low <= place.high for place in others)
@@ -59,7 +61,7 @@ def verdict(places: Sequence[Place]) -> str:
     return f"First is {first.group.label}{doubt}."
 
 
-def best_of_each_run(comparison: Comparison) -> dict[int, tuple[int, str]]:
+def best_of_each_run(comparison: EnvComparison) -> dict[int, tuple[int, str]]:
     """By run, the best run first: the best member of its best settings, and why it is that.
 
     The highest score of all may be a lucky seed of settings that do worse on average.
@@ -85,9 +87,3 @@ def best_of_each_run(comparison: Comparison) -> dict[int, tuple[int, str]]:
 
 def _others(count: int) -> str:
     return f"{count} other{'s' * (count > 1)}"
-
-
-def _named(places: Sequence[Place]) -> str:
-    names = [f"“{place.group.label}”" for place in places[:_MOST_NAMED]]
-    names += [f"{len(places) - _MOST_NAMED} more"] * (len(places) > _MOST_NAMED)
-    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -10,7 +10,7 @@ from purejaxppo.config.paths import local_path
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder, write_output
 from purejaxppo.viz.baselines import read_baselines
-from purejaxppo.viz.comparison import Comparison
+from purejaxppo.viz.comparison import EnvComparison
 from purejaxppo.viz.page import build_page
 from purejaxppo.viz.page.content import page_content, tasks_content
 from purejaxppo.viz.page.environment import environment_content
@@ -32,7 +32,7 @@ def write_report(
         raise UsageError(f"A report's name must end in .html, which {path} doesn't.")
     runs = [read_tables(directory, name) for name, directory in directories.items()]
     check_rank_by(runs, rank_by)
-    compared = [Comparison(own, rank_by) for own in by_environment(runs).values()]
+    compared = [EnvComparison(own, rank_by) for own in by_environment(runs).values()]
     content = page_content({x.env: [run.name for run in x.runs] for x in compared}, compared)
     content["env"] = compared[0].env
     content["pages"] = [environment_content(each, share=1 / len(compared)) for each in compared]

@@ -8,7 +8,16 @@ import pandas as pd
 
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.viz.benchmark import MOST_DRAWN, Benchmark
-from purejaxppo.viz.comparison import EVERYTHING, NOTHING, RUN, Band, Comparison, Group, as_text
+from purejaxppo.viz.comparison import (
+    EVERYTHING,
+    NOTHING,
+    RUN,
+    Band,
+    EnvComparison,
+    Group,
+    as_text,
+    describe_scores,
+)
 from purejaxppo.viz.curves import MOST_POINTS, Curves
 from purejaxppo.viz.formats import Sheet
 from purejaxppo.viz.ranking import FEW_SEEDS, Place, beats, best_of_each_run, rank
@@ -16,7 +25,7 @@ from purejaxppo.viz.schedules import schedules
 from purejaxppo.viz.style import STATISTIC_TITLES, TITLES
 from purejaxppo.viz.tables import RunTables
 
-Environments = Sequence[Comparison]
+Environments = Sequence[EnvComparison]
 MOST_COMPARED = 10
 _INTERVALS = "95% stratified bootstrap intervals"
 _ACROSS_TASKS = {
@@ -91,7 +100,7 @@ def ranking_of(
     notes = [
         f"{STATISTIC_TITLES[statistic]} score in {_names(environments)}, with its 95% bootstrap "
         "interval over seeds.",
-        *_scoring(environments),
+        *describe_scores(environments),
     ]
     if (table[f"{statistic}_low"].notna() & (table.seeds < FEW_SEEDS)).any():
         notes.append(f"With fewer than {FEW_SEEDS} seeds, intervals are too narrow.")
@@ -137,7 +146,7 @@ def curves(environments: Environments, by: Sequence[str], statistic: str, metric
     )
 
 
-def curves_of(each: Comparison, name: str, points: int) -> tuple[list[Curves], list[Any]]:
+def curves_of(each: EnvComparison, name: str, points: int) -> tuple[list[Curves], list[Any]]:
     """The members' curves, and their series. `name` is a metric, or one policy's column."""
     metric, only = next(
         (run.series_of(name) for run in each.runs if name in run.metrics), (name, "")
@@ -148,7 +157,7 @@ def curves_of(each: Comparison, name: str, points: int) -> tuple[list[Curves], l
 
 
 def bands(
-    each: Comparison, groups: Sequence[Group], found: list[Curves], series: list[Any],
+    each: EnvComparison, groups: Sequence[Group], found: list[Curves], series: list[Any],
     statistic: str,
 ) -> Iterator[tuple[Group, str, Band]]:  # fmt: skip
     for group in groups:
@@ -199,14 +208,7 @@ def _names(environments: Environments) -> str:
     return environments[0].env if len(environments) == 1 else f"{len(environments)} environments"
 
 
-def _scoring(environments: Environments) -> list[str]:
-    sentences = {each.env: each.scoring.sentence for each in environments}
-    if len({*sentences.values()}) == 1:
-        return [environments[0].scoring.sentence]
-    return [f"{env}: {sentence}" for env, sentence in sentences.items()]
-
-
-def _grouped(each: Comparison, name: str, is_whole: bool) -> np.ndarray:
+def _grouped(each: EnvComparison, name: str, is_whole: bool) -> np.ndarray:
     """Each member's value, or its range where a group pools several."""
     values, levels = each.values(name), each.level(name).astype(str)
     return values.where(is_whole | (levels == values.map(as_text)), levels).to_numpy()

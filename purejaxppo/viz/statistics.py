@@ -8,7 +8,7 @@ from scipy import stats
 
 STATISTICS = {"mean": 0.0, "iqm": 0.25}  # the share of seeds cut from each end
 RESAMPLES = 2000
-_POINTS_IN_CACHE = 32
+_POINTS_IN_CACHE, _MANY_SEEDS = 32, 50
 
 
 class Estimate(NamedTuple):
@@ -53,7 +53,11 @@ def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
     weights, places = _resamples(len(ordered), cut), np.array([0.025, 0.975]) * (RESAMPLES - 1)
     below, ends = places.astype(int), []
     for start in range(0, ordered.shape[1], _POINTS_IN_CACHE):
-        means = ordered.T[start : start + _POINTS_IN_CACHE] @ weights
+        part = ordered.T[start : start + _POINTS_IN_CACHE]
+        # On a busy machine, BLAS waits longer for its threads than a small product takes.
+        means = (
+            np.einsum("ps,sd->pd", part, weights) if len(ordered) < _MANY_SEEDS else part @ weights
+        )
         means.sort()  # several times quicker than np.quantile
         ends.append(means[:, below] + (means[:, below + 1] - means[:, below]) * (places % 1))
     return np.concatenate(ends).T

@@ -8,11 +8,11 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.viz import formats, sheets, style
 from purejaxppo.viz.baselines import Baselines
 from purejaxppo.viz.benchmark import Benchmark, defines_task, method_choices
-from purejaxppo.viz.comparison import Comparison
+from purejaxppo.viz.comparison import EnvComparison
 
 
 def page_content(
-    offered: Mapping[str, Sequence[str]], compared: Sequence[Comparison]
+    offered: Mapping[str, Sequence[str]], compared: Sequence[EnvComparison]
 ) -> dict[str, Any]:
     """`offered` has each environment's runs. The caller adds `env`, `pages` and `tasks`."""
     has_variants = any(defines_task(name) for each in compared for name in each.settings)
@@ -29,7 +29,7 @@ def page_content(
     }
 
 
-def tasks_content(compared: Sequence[Comparison], baselines: Baselines | None) -> list[Any]:
+def tasks_content(compared: Sequence[EnvComparison], baselines: Baselines | None) -> list[Any]:
     """For each way to tell methods apart, its tables, or why there are none."""
     choices = []
     for by in method_choices(compared) if compared else []:

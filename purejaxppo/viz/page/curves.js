@@ -37,17 +37,29 @@ function memberCurve(row, place) {
   return [{ name, steps: array(stored[0]), seconds: array(stored[1]), y, isDiverged: diverged[row] }];
 }
 
+function coincide(first, second) {
+  const isClose = (a, b) => Object.is(a, b) || Math.abs(a - b) <= 1e-5 * Math.abs(a);
+  return first.y.length === second.y.length && first.y.every((value, i) => isClose(value, second.y[i]));
+}
+
 // Policies with one reward have one curve, and the last drawn would hide the others.
 function merged(curves) {
-  const isClose = (a, b) => Object.is(a, b) || Math.abs(a - b) <= 1e-5 * Math.abs(a);
   const kept = [];
   for (const curve of curves) {
-    const twin = kept.find(({ group, y }) => group === curve.group && y.every((value, i) => isClose(value, curve.y[i])));
+    const twin = kept.find((each) => each.group === curve.group && coincide(each, curve));
     if (twin) twin.equals.push(curve.who);
     else kept.push({ ...curve, equals: [curve.who] });
   }
   const name = (curve) => [curve.label, curve.equals.join(" = "), curve.isDiverged && "diverged"].filter(Boolean).join(", ");
   return kept.map((curve) => ({ ...curve, name: name(curve) }));
+}
+
+// Groups keep their own colours, so one may cover another.
+function coverage(curves) {
+  const covered = curves.filter((curve, i) => curves.slice(i + 1).some((later) => coincide(curve, later)));
+  if (!covered.length) return "";
+  if (covered.length === curves.length - 1) return "All curves are equal.";
+  return `Hidden behind an equal curve: ${listed(covered.map((curve) => `“${curve.name}”`))}.`;
 }
 
 function curveTraces(curves, range) {
@@ -118,7 +130,7 @@ function curveRows(curves, statistic) {
 function plotCurves(node, metric, curves, { id, statistic, notes = [], y, ...layout }) {
   const shown = merged(curves), [axis, cut] = valueAxis(metric, shown), title = titleOf(metric);
   const twins = shown.find((curve) => curve.equals.length > 1)?.equals;
-  const remarks = [...notes, twins && `The curves of ${listed(twins)} are equal, and are drawn as one.`, cut];
+  const remarks = [...notes, twins && `The curves of ${listed(twins)} are equal, and are drawn as one.`, coverage(shown), cut];
   say(node.nextElementSibling, remarks);
   const [fewest, most] = extent(curves.map((curve) => curve.group.seeds || curve.group.members.length));
   const over = most > 1 ? `the ${statistic === "iqm" ? "interquartile " : ""}mean of ${listed([`${fewest}`, `${most}`]).replace("and", "to")} seeds` : "one seed";
@@ -140,16 +152,20 @@ function whyNoCurve(metric, groups) {
   const runs = view.page.runs.filter((run) => names.includes(run.name)), begun = runs.filter((run) => run.metrics.length);
   const named = (some) => listed(some.map((run) => run.name));
   const next = runs.some((run) => run.status === "training") ? "It will appear as training goes on." : "Train on with purejaxppo resume.";
-  if (!begun.length) return `No iteration of ${named(runs)} has been logged yet. ${next}`;
+  const who = listed(groups.map((group) => `“${group.label}”`)), isFinished = runs.every((run) => run.status === "finished");
+  const hasBegun = (group) => group.members.some((row) => array(view.page.curves[row][0]).length);
+  if (!groups.some(hasBegun)) return `No iteration of ${begun.length ? who : named(runs)} has been logged yet. ${next}`;
   const unevaluated = begun.filter((run) => !run.evalEvery);
   if (metric.startsWith("eval_") && unevaluated.length) {
     return `Without eval_every, nothing is evaluated during the training of ${named(unevaluated)}. ` +
       "Show the training return, or train with --eval-every 10.";
   }
   if (!begun.some((run) => run.metrics.includes(metric))) return `${metric} isn't logged by ${named(begun)}. Choose another metric to show.`;
-  if (metric.startsWith("eval_")) return `The first evaluation of ${named(begun)} comes after ${begun[0].evalEvery} iterations. ${next}`;
-  const what = /^(episode_|info\/)/.test(metric) ? "No episode has ended yet" : `${metric} has had no finite value`;
-  return `${what} in ${named(begun)}. ${runs.every((run) => run.status === "finished") ? "Train for more steps." : next}`;
+  if (groups.every((group) => group.diverged === group.members.length)) return `There is no curve of ${who}, which diverged before it had one.`;
+  if (metric.startsWith("eval_")) return `The first evaluation of ${who} comes after ${begun[0].evalEvery} iterations. ${isFinished ? "Train for longer." : next}`;
+  const hasReturn = (group) => policiesOf("episode_return").some(({ place }) => group.bands[place].mean);
+  if (/^(episode_|info\/)/.test(metric) && !groups.some(hasReturn)) return `No episode has ended yet in ${who}. ${isFinished ? "Train for longer." : next}`;
+  return `${metric} has no value in ${who}. Choose another metric to see ${groups.length > 1 ? "them" : "it"}.`;
 }
 
 function whyNoGroup() {

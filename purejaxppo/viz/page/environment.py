@@ -10,7 +10,7 @@ import numpy as np
 from purejaxppo.config import settings
 from purejaxppo.search import ancestry
 from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import Comparison, Group, as_numbers, as_text
+from purejaxppo.viz.comparison import EnvComparison, Group, as_numbers, as_text
 from purejaxppo.viz.curves import MOST_POINTS, Curves
 from purejaxppo.viz.findings import findings
 from purejaxppo.viz.page.content import as_files, as_table
@@ -40,7 +40,7 @@ class _Arrays:
 
 
 def environment_content(
-    comparison: Comparison, share: float = 1.0, only: str | None = None
+    comparison: EnvComparison, share: float = 1.0, only: str | None = None
 ) -> dict[str, Any]:
     """It takes `share` of the page's size. With `only`, no other metric gets intervals."""
     store = _Arrays()
@@ -91,7 +91,7 @@ def environment_content(
     return settings.plain(content) | {"arrays": list(store.places)}
 
 
-def _affordable_points(comparison: Comparison, groups: Collection[Any], share: float) -> int:
+def _affordable_points(comparison: EnvComparison, groups: Collection[Any], share: float) -> int:
     # Each statistic of a pooled curve comes with the ends of its interval.
     pooled = sum(len(_statistics(members)) for members in groups if len(members) > 1)
     lines = len(comparison.members) + 3 * pooled
@@ -105,7 +105,11 @@ def _statistics(members: Sequence[int]) -> list[str]:
 
 
 def _ranking(
-    comparison: Comparison, groups: Sequence[Group], by: str, statistic: str, number: dict[Any, int]
+    comparison: EnvComparison,
+    groups: Sequence[Group],
+    by: str,
+    statistic: str,
+    number: dict[Any, int],
 ) -> dict[str, Any]:
     places = rank(comparison, groups, statistic)
     sheet = sheets.ranking_of([comparison], [places], [by], statistic)
@@ -128,7 +132,7 @@ def _ranking(
 
 
 def _bands(
-    comparison: Comparison, group: Group, curves: list[Curves], series: Series, intervals: bool,
+    comparison: EnvComparison, group: Group, curves: list[Curves], series: Series, intervals: bool,
     store: _Arrays,
 ) -> dict[str, list[int]]:  # fmt: skip
     found = {}
@@ -140,7 +144,7 @@ def _bands(
     return found
 
 
-def _setting(comparison: Comparison, name: str) -> dict[str, Any]:
+def _setting(comparison: EnvComparison, name: str) -> dict[str, Any]:
     levels, numbers = comparison.levels[name], as_numbers(comparison.settings[name])
     return {
         "name": name,
@@ -151,7 +155,7 @@ def _setting(comparison: Comparison, name: str) -> dict[str, Any]:
     }
 
 
-def _run(comparison: Comparison, index: int, row: int, points: int, store: _Arrays) -> Any:
+def _run(comparison: EnvComparison, index: int, row: int, points: int, store: _Arrays) -> Any:
     run, best = comparison.runs[index], int(comparison.members.member[row])
     content = {
         "name": run.name,

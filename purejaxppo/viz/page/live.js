@@ -105,11 +105,11 @@ function drawPicker() {
 
 // What has gone wrong, and if there is nothing to draw, why.
 function liveSentences(isEmpty) {
-  const { folder, command, problems, environments } = view.content, gone = goneRuns(), names = pickableRuns();
+  const { folder, problems, environments } = view.content, gone = goneRuns(), names = pickableRuns();
   const notices = [gone.length > 0 && `${listed(gone)} ${gone.length > 1 ? "are" : "is"} no longer in this folder.`, ...problems];
   if (!isEmpty) return notices;
   if (live.answered !== request()) return ["Loading…"];
-  if (!environments.length) return [...notices, `There is no run${problems.length ? " to read" : ""} in ${folder}. A new one will appear here, such as from: ${command}`];
+  if (!environments.length) return [...notices, `There is no run${problems.length ? " to read" : ""} in ${folder}. A new one will appear here, such as from this command:`];
   if (!names.length) return [...notices, `There is no run in ${envName()}. Choose another environment above.`];
   return [...notices, names.every((name) => state.hidden.includes(name)) ? "No run is ticked. Tick one in the list above." : "Tick another run in the list above."];
 }

@@ -11,6 +11,7 @@ async function draw() {
   if (folder) drawPicker();
   drawTabs();
   say($("#empty"), folder && isEmpty && liveSentences(true));
+  say($("#command"), !view.content.environments.length && view.content.command);
   say($("#notice"), folder && !isEmpty && liveSentences(false));
   const runs = view.page?.runs ?? [];
   const title = hasTasks ? "Across tasks" : runs.length > 1 ? `${runs.length} runs in ${envName()}` : runs[0]?.name ?? "purejaxppo";

@@ -60,7 +60,7 @@ function drawOdds() {
   const letters = at.map((i) => String.fromCharCode(65 + i)), scope = groupedAs();
   const names = rows.map((row, i) => `${letters[i]}: ${row.label}${row.diverged ? `, ${row.diverged} diverged` : ""}`);
   const pairs = () => rows.flatMap((a, i) => rows.flatMap((b, j) => (z[i][j] === null ? [] : [[envName(), a.label, b.label, z[i][j]]])));
-  $("#odds .chart").style.height = `${Math.max(360, 70 + 38 * rows.length)}px`;
+  $("#odds .chart").style.height = `${Math.max(220, 90 + 38 * rows.length)}px`;
   return plot($("#odds .chart"), [trace], {
     id: "odds", x: namedAxis(letters, { scope }), y: namedAxis(names, { autorange: "reversed", scope }),
     files: {

@@ -34,7 +34,8 @@ function drawPopulation() {
   if (!run) return [];
   const { pbt } = run, steps = array(pbt.steps), lineage = array(pbt.lineage);
   const strokes = `Each grey stroke is a copy, from a good member to a poor one${pbt.isThinned ? " (a sample of them)" : ""}.`;
-  const orange = `Orange follows the ancestors of member ${run.best}, the best with a score of ${formatted(view.page.members.score[run.first + run.best])}.`;
+  const score = view.page.members.score[run.first + run.best];
+  const orange = `Orange follows the ancestors of member ${run.best}${score === null ? "" : `, which scores ${formatted(score)}`}. ${run.why}`.trim();
   say($("#population > .note"), strokes, orange, pbt.schedules.length > 0 && "A schedule shows the values that were used, after any annealing.");
   const bold = { color: colour(1), width: 3 }, x = { title: "Environment steps", rangemode: "tozero" };
   const names = pbt.schedules.map(([name]) => name);

@@ -79,7 +79,9 @@ function drawSeeds({ scoresSheet: { rows }, tasks, methods }, colourOf, files) {
       text: own.map((row) => asText(`${method}, seed ${row.seed}: ${row.diverged ? "diverged" : formatted(row.score)}`)),
     };
   });
+  const stripe = (_, i) => (i % 2 ? [] : { type: "rect", xref: "paper", x0: 0, x1: 1, y0: i - 0.5, y1: i + 0.5, layer: "below", fillcolor: "#f3f5f7", line: { width: 0 } });
   return plot($("#seeds"), traces, {
-    id: "seeds", files, showlegend: true, x: { title: "Normalised score" }, y: namedAxis(tasks, { range: [tasks.length - 0.5, -0.5] }),
+    id: "seeds", files, showlegend: true, shapes: tasks.flatMap(stripe),
+    x: { title: "Normalised score" }, y: namedAxis(tasks, { range: [tasks.length - 0.5, -0.5] }),
   });
 }
