@@ -44,7 +44,7 @@ def profiles(benchmark: Benchmark, ax: Any) -> Any:
     ax.set(xlabel="Normalised score τ", ylabel="Share of seeds above τ", ylim=(-0.02, 1.02))
     ax.margins(x=0)
     dress(ax)
-    add_legend_below(ax, lines, 100)
+    add_legend_below(ax, lines, 85)
     return ax.figure
 
 

@@ -154,10 +154,11 @@ def _panel(
         "env" in each.levels and not {EVERYTHING, "env"} & {*choices.by}
     )
     note += f"; best {len(shown)} of {len(groups)}" * (len(shown) < len(groups))
+    fits_beside = is_alone and 1.5 * len(each.env) + len(note) <= 90
     ax.set_title(
-        each.env, loc="left", fontsize=11, fontweight="bold", pad=6 if is_alone else 16, **PLAIN
+        each.env, loc="left", fontsize=11, fontweight="bold", pad=6 if fits_beside else 16, **PLAIN
     )
-    if is_alone:
+    if fits_beside:
         ax.set_title(note, loc="right", fontsize=8, color="#555555")
     else:
         ax.text(0, 1.02, note, transform=ax.transAxes, fontsize=8, color="#555555", va="bottom")
@@ -220,4 +221,4 @@ def _place_legend(ax: Any, legend: dict[str, Any], is_wide: bool) -> int:
     if len(legend) <= 4 and max(map(len, legend), default=0) <= 24:
         add_legend(ax, legend, loc="best")
         return 0
-    return add_legend_below(ax, legend, 100 if is_wide else 50)
+    return add_legend_below(ax, legend, 85 if is_wide else 45)
