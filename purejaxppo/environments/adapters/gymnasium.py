@@ -105,7 +105,7 @@ class _Copies:
         ends = _column(terminated, "terminated", bool), _column(truncated, "truncated", bool)
         if self._source.numbers.is_trying:
             self._note(infos[0])
-        info = {name: _info_column(infos, name) for name in self._source.numbers.names}
+        info = _info_columns(infos, self._source.numbers.names)
         return Stepped(obs, _column(rewards, "reward", np.float32), *ends, self._no, info)
 
     def restart(self, rows: np.ndarray) -> PyTree:
@@ -158,12 +158,13 @@ def _column(entries: Sequence[Any], name: str, dtype: Any) -> np.ndarray:
         return np.array([np.ravel(x)[0] for x in entries], dtype)
 
 
-def _info_column(infos: Sequence[Any], name: str) -> np.ndarray:
-    """0 where a step doesn't give it as a number."""
-    if "/" in name:
+def _info_columns(infos: Sequence[Any], names: Sequence[str]) -> np.ndarray:
+    """0 where a step doesn't give one as a number."""
+    if "/" in "".join(names):
         infos = [values.flat_numbers(info) for info in infos]
-    entries = [info.get(name) for info in infos]
-    return np.array([x if isinstance(x, _NUMBERS) else _lone(x) for x in entries], np.float32)
+    entries = [info.get(name) for info in infos for name in names]
+    numbers = [x if isinstance(x, _NUMBERS) else _lone(x) for x in entries]
+    return np.array(numbers, np.float32).reshape(len(infos), len(names))
 
 
 def _lone(x: Any) -> Any:

@@ -155,16 +155,16 @@ class Vector:
         jax.tree.map(lambda all_rows, own: all_rows.__setitem__(rows, own), obs, ended)
         return obs
 
-    def _numbers(self, info: Any) -> dict[str, np.ndarray]:
+    def _numbers(self, info: Any) -> np.ndarray:
         flat = values.flat_numbers(info)
         columns = {
             n: x for n, x in flat.items() if np.shape(x) == (self.size,) and n not in _COUNTERS
         }
         self.source.numbers.note(columns)
-        zeros = np.zeros(self.size)
-        return {
-            name: np.array(columns.get(name, zeros), "f4") for name in self.source.numbers.names
-        }
+        numbers = np.zeros((self.size, len(self.source.numbers.names)), np.float32)
+        for i, name in enumerate(self.source.numbers.names):
+            numbers[:, i] = columns.get(name, 0)
+        return numbers
 
 
 def _merged(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:

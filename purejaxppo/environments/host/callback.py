@@ -24,7 +24,8 @@ def call_host(
 ) -> PyTree:
     """`function` takes and gives arrays with a leading axis of members, which `shapes` lacks.
 
-    Its arguments last only as long as the call. `check` gets the number of members while tracing.
+    For a lone member, its results may lack it too. Its arguments last only as long as the call.
+    `check` gets the number of members while tracing.
     """
     on_cpu = target.on_cpu()
 
@@ -49,7 +50,11 @@ def call_host(
         wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), shapes)
         if on_cpu:  # a tenth of `io_callback`'s cost, but its buffers stay on their device
             return buffer_callback(in_place, wide, has_side_effect=True)(*args)
-        return io_callback(noting_errors, wide, *args)
+
+        def reshaped(*args: PyTree) -> PyTree:
+            return jax.tree.map(lambda x, like: x.reshape(like.shape), noting_errors(*args), wide)
+
+        return io_callback(reshaped, wide, *args)
 
     @for_members.def_vmap
     def _(size: int, batched: Any, *args: PyTree) -> tuple[PyTree, PyTree]:

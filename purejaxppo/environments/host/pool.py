@@ -63,6 +63,8 @@ class Pool:
                 results |= {share: self._idle(share) for share in bank.shares}
             else:
                 results |= self._step_bank(bank, by_share)
+        if len(shares) == 1:  # `call_host` adds the axis, which costs less
+            return _tickets(shares), *results[shares[0]]
         stepped, obs = _stack([results[share] for share in shares])
         return _tickets(shares), stepped, obs
 
@@ -187,7 +189,8 @@ class Pool:
 
     def _idle(self, share: _Share) -> tuple[Stepped, PyTree]:
         obs, zeros, no = _observed(share), np.zeros(share.count, "f4"), np.zeros(share.count, bool)
-        return Stepped(obs, zeros, no, no, ~no, dict.fromkeys(self._source.info_names, zeros)), obs
+        info = np.zeros((share.count, len(self._source.info_names)), "f4")
+        return Stepped(obs, zeros, no, no, ~no, info), obs
 
 
 def _banks(shares: Sequence[_Share]) -> list[_Bank]:
@@ -204,10 +207,8 @@ def _observed(share: _Share) -> PyTree:
 
 
 def _rows(tree: PyTree, rows: slice | int) -> PyTree:
-    return jax.tree.map(lambda x: x[rows], tree)
+    return tree[rows] if isinstance(tree, np.ndarray) else jax.tree.map(lambda x: x[rows], tree)
 
 
 def _stack(trees: list[PyTree]) -> PyTree:
-    if len(trees) == 1:
-        return jax.tree.map(lambda x: x[None], trees[0])
     return jax.tree.map(lambda *x: np.array(x), *trees)

@@ -1,7 +1,7 @@
 """What an adapter gives the pool: simulators that step together, and a way to open them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class Stepped(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     idle: np.ndarray  # the simulator ignored the action, and `obs` may begin an episode
-    info: Mapping[str, Any]  # a column of numbers by flat name
+    info: np.ndarray  # a column for each of `info_names`
 
 
 class Simulators(Protocol):

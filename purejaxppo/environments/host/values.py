@@ -32,7 +32,9 @@ def as_stored(tree: PyTree, batch: Any) -> PyTree:
 
 
 def in_own_dtypes(tree: PyTree, actions: PyTree) -> PyTree:
-    return jax.tree.map(lambda part, x: np.array(x, part.dtype), tree, actions)
+    if isinstance(actions, np.ndarray):
+        return np.array(actions, tree.dtype)
+    return jax.tree.map(in_own_dtypes, tree, actions)
 
 
 def unstack(batch: PyTree) -> Sequence[Any]:

@@ -59,14 +59,16 @@ class HostVectorEnv(VectorEnv):
         count = len(jax.tree.leaves(actions)[0])
         flags: Any = jax.ShapeDtypeStruct((count,), bool)
         numbers: Any = jax.ShapeDtypeStruct((count,), jnp.float32)
-        obs, info = self._obs_shapes(count), dict.fromkeys(self.info_types, numbers)
+        info: Any = jax.ShapeDtypeStruct((count, len(self.info_types)), jnp.float32)
+        obs = self._obs_shapes(count)
         shapes = _TICKET, Stepped(obs, numbers, flags, flags, flags, info), obs
         ticket, stepped, obs = self._call(
             self._step_pool, shapes, count, _ticket(state), actions[SOLE_AGENT]
         )
         restarted = stepped.terminated | stepped.truncated | stepped.idle
         result = TimeStep(*({SOLE_AGENT: entry} for entry in stepped[:4]))
-        return _AfterStep(ticket, obs, restarted, stepped.idle), result._replace(info=stepped.info)
+        result = result._replace(info=dict(zip(self.info_types, stepped.info.T, strict=True)))
+        return _AfterStep(ticket, obs, restarted, stepped.idle), result
 
     def was_idle(self, state: PyTree) -> jax.Array:
         return state.idle
