@@ -192,12 +192,11 @@ class Chatty(Counter):
         return always | ({"is_success": True} if has_ended else {})
 
 
-def test_its_own_numbers_are_logged_whatever_else_info_holds():
-    run = pj.run(Chatty, **tiny(1, seeds=1, eval_episodes=3))
-    logged = run.metrics.filter(regex="^info/|^episode_return").iloc[0].to_dict()
-    wanted = {"info/is_success": 1, "info/is_success/sum": 1, "episode_return": 4}
-    assert logged == wanted | {"info/terms/time": 4, "info/terms/time/sum": 10}
-    assert run.summary["eval_info/is_success"].tolist() == [1]
+def test_its_own_numbers_arrive_whatever_else_info_holds():
+    outcomes = play(Chatty, np.zeros((4, 2), int))[2]
+    numbers = {name: x[:, 0].tolist() for name, x in outcomes.info.items()}
+    assert numbers == {"is_success": [0, 0, 0, 1], "terms/time": [1, 2, 3, 4]}
+    assert outcomes.episode_return[-1].tolist() == [4, 4]
 
 
 def test_a_jax_environments_reward_may_have_that_shape_too():
@@ -218,11 +217,13 @@ def test_a_number_that_the_trial_missed_gets_a_warning():
 
 
 def test_a_simulator_that_allows_one_instance_gets_one(single_steps):
-    env = counting_instances()
+    env = counting_instances(Chatty)
     with pytest.warns(RuntimeWarning, match="dropped the episodes under way"):
         run = pj.run(env, **tiny(1, seeds=1, num_envs=1, eval_every=2, eval_episodes=3))
     assert (env.most, env.open) == (1, 0)
     assert run.metrics.eval_return.count() == 2 and not run.metrics.nonfinite_steps.any()
+    assert run.metrics["info/is_success"].tolist() == [1] * 4
+    assert run.summary["eval_info/terms/time/sum"].tolist() == [10]
 
 
 def test_evaluation_leaves_trainings_episodes_alone():
@@ -247,8 +248,10 @@ def test_an_episode_that_gives_nan_is_restarted():
 def test_evaluation_without_a_time_limit_is_bounded_and_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(host_evaluation, "LONGEST_EPISODE", 20)
     monkeypatch.setattr(host_evaluation, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    ppo = pj.PPO("gymnasium/CliffWalking-v1", small())
     with pytest.warns(RuntimeWarning, match="stopped 8 episodes after 20 steps"):
-        pj.run("gymnasium/CliffWalking-v1", **tiny(1, seeds=1, eval_episodes=8), progress=True)
+        ppo.evaluate(ppo.init(KEY), KEY, episodes=8).block_until_ready()
     assert "of 8 episodes" in capsys.readouterr().err
 
 
