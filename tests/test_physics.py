@@ -1,4 +1,5 @@
 import copy
+import subprocess
 from functools import partial
 
 import jax
@@ -50,7 +51,8 @@ def puck(backend):
 
     class Puck(PipelineEnv):
         def reset(self, rng):
-            inner = self.pipeline_init(jnp.array([0.0, 1.0 * rng[1]]), jnp.array([1.0, 0.0]))
+            height = jnp.minimum(rng[1], 1.0)  # only the seed 0 starts on the ground
+            inner = self.pipeline_init(jnp.array([0.0, height]), jnp.array([1.0, 0.0]))
             return State(inner, inner.qd, 0.0, 0.0, {"x": 0.0})
 
         def step(self, state, action):
@@ -79,6 +81,25 @@ def test_mass_gain_and_friction_obey_newton_on_each_back_end(backend):
     assert gained(1, 1.0, mass=2.0) == pytest.approx(0.15, rel=0.01)
     assert gained(1, 1.0, gain=0.5, mass=0.25) == pytest.approx(0.6, rel=0.01)
     assert gained(0, 0.0, friction=2.0) < 1.3 * gained(0, 0.0) < -0.05
+
+
+def one_or_two_kilograms(sys, rng):
+    masses = 1.0 + jax.vmap(partial(jax.random.bernoulli, shape=(1,)))(rng)
+    in_axes = jax.tree.map(lambda _: None, sys).tree_replace({"link.inertia.mass": 0})
+    return sys.tree_replace({"link.inertia.mass": masses}), in_axes
+
+
+@pytest.mark.filterwarnings("ignore:Brax System")
+def test_randomised_pucks_accelerate_by_their_own_masses():
+    envs = pj.PPO(puck("spring"), small(randomize=one_or_two_kilograms)).envs
+
+    @jax.jit
+    def speeds(params):
+        state, _ = envs.reset(KEY, params, 16)
+        return envs.step(KEY, state, {"agent": jnp.ones((16, 1))}, params)[1].obs["agent"][:, 0]
+
+    masses = 0.3 / (speeds(strongly_typed(envs.default_params)) - 1)
+    assert np.unique(np.round(masses, 1)).tolist() == [1, 2]
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +138,29 @@ def test_warp_keeps_its_shared_contacts_out_of_each_environments_state():
     ppo = pj.PPO(pj.make("playground/HopperStand", impl="warp", naconmax=77), small())
     state, _ = jax.eval_shape(jax.vmap(ppo.train), jax.random.split(KEY, 3))
     assert {leaf.shape[:2] for leaf in state.episodes.env_state} == {(3, 4)}
+
+    from mujoco.mjx.third_party.mujoco_warp import OverflowType
+
+    silenced = OverflowType.ALL - ppo.env.model.opt._impl.warn_overflow
+    assert silenced == OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS
+
+
+def test_a_table_of_options_changes_only_the_entries_that_it_has():
+    from mujoco_playground import dm_control_suite
+
+    stock = dm_control_suite.get_default_config("CartpoleBalance").vision_config.to_dict()
+    env = pj.make("playground/CartpoleBalance", vision_config={"nworld": 3}).unwrapped
+    assert len(stock) > 1
+    assert env._config.vision_config.to_dict() == stock | {"nworld": 3}
+
+
+def test_a_robot_that_cant_be_downloaded_is_explained(monkeypatch):
+    def offline(*_, **__):
+        raise subprocess.CalledProcessError(128, ["git", "clone"])
+
+    monkeypatch.setattr("mujoco_playground.registry.load", offline)
+    with pytest.raises(pj.UsageError, match="downloads once"):
+        pj.make("playground/Go1Getup")
 
 
 def test_friction_is_refused_where_nothing_touches(cartpole):
@@ -201,6 +245,8 @@ def test_playground_runs_with_fresh_starts_and_its_own_time_limit():
         ("brax/hopper", {"backend": "sprng"}, "Did you mean 'spring'"),
         ("brax/swimmer", {}, "doesn't run"),
         ("playground/CartPoleBalance", {}, "Did you mean 'CartpoleBalance'"),
+        ("playground/CartpoleBalance", {"impl": "wrap"}, "Did you mean 'warp'"),
+        ("playground/CartpoleBalance", {"vision_config": {"wolrds": 1}}, "wolrds"),
         ("brak/hopper", {}, "Did you mean 'brax'"),
     ],
 )

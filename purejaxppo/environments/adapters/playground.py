@@ -2,17 +2,21 @@
 
 import contextlib
 import logging
+import subprocess
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
+from purejaxppo.config import settings
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.brax import unbatched
+from purejaxppo.environments.adapters.copies import copy_with
 from purejaxppo.environments.adapters.physics import PhysicsEnv
 from purejaxppo.environments.env import TimeStep
 
@@ -24,6 +28,7 @@ with contextlib.redirect_stdout(sys.stderr):
     from mujoco_playground import registry, wrapper
 
 _WARP_SIZES = ("naconmax", "naccdmax", "njmax")
+_ITERATION_WARNINGS = 0b11 << 9  # MuJoCo Warp's OverflowType.ITERATIONS and LS_ITERATIONS
 
 
 class PlaygroundEnv(PhysicsEnv):
@@ -46,6 +51,10 @@ class WarpEnv(PlaygroundEnv):
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
         sys.modules["warp"].config.log_level = logging.WARNING  # it lists kernels on stdout
+        if warnings := getattr(env.mjx_model.opt._impl, "warn_overflow", 0):
+            # Robots stop the solver early by design, and each copy would print that at each step.
+            quiet = {"opt._impl.warn_overflow": warnings & ~_ITERATION_WARNINGS}
+            env = copy_with(env, _mjx_model=env.mjx_model.tree_replace(quiet))
         super().__init__(env, max_steps)
         sizes = {k: getattr(self.state_types.data._impl, k) for k in _WARP_SIZES}
         with jax.ensure_compile_time_eval():
@@ -108,5 +117,17 @@ def make(name: str, /, *, impl: str = "jax", **options: Any) -> PlaygroundEnv:
     for option in options:
         if option.split(".")[0] not in known:
             raise unknown_name(f"option of playground/{name}:", option, known)
+    # A table would replace Playground's whole table, and with it the other reward scales.
+    overrides = flatten_dict(options, sep=".")
+    settings.choice(("jax", "warp"))("env_options.impl", impl)
     with contextlib.redirect_stdout(sys.stderr):
-        return adapt(registry.load(name, config_overrides={"impl": impl, **options}))
+        try:
+            env = registry.load(name, config_overrides={"impl": impl, **overrides})
+        except (subprocess.CalledProcessError, FileNotFoundError) as error:
+            raise UsageError(
+                f"playground/{name} needs its robot's model, which Playground downloads once, "
+                f"with git. That failed: {error}"
+            ) from error
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"Can't build playground/{name}: {error}") from error
+        return adapt(env)
