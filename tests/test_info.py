@@ -95,6 +95,12 @@ def level_from_extra(progress, hyper):
     return hyper.extra["level"]
 
 
+def test_evaluation_may_sample_its_actions():
+    run = pj.run(DIAL, eval_sampled=True, **tiny(1, seeds=1, lr=0))
+    assert run.summary["eval_info/right/sum"][0] == pytest.approx(2, abs=0.5)
+    assert run.evaluate()["eval_info/right/sum"][0] in (0, 4)  # the observation never changes
+
+
 def test_evaluation_may_play_other_parameters_or_another_environment():
     settings = tiny(1, seeds=1, eval_episodes=2, randomize={"level": "10..20"})
     run = pj.run(DIAL, eval_env_params={"level": 5}, eval_max_steps=3, **settings)

@@ -75,6 +75,9 @@ class Options:
     eval_max_steps: int | None = setting(
         None, _COUNT, "Stop each of those episodes after so many steps."
     )
+    eval_sampled: bool = setting(
+        False, kind.switch, "Sample those episodes' actions, where the likeliest would get stuck."
+    )
     eval_env: Any = setting(
         None,
         kind.optional(lambda _, env: env),
@@ -124,7 +127,8 @@ class Options:
             if is_set and getattr(self, needed) is None:
                 raise UsageError(f"{name} has no effect without {needed}. Set that too.")
         for name in () if self.eval_episodes else OPTION_FIELDS:
-            if name.startswith("eval_") and getattr(self, name):
+            # Presets set eval_sampled, and their evaluation can still be turned off.
+            if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
                 raise UsageError(f"{name} has no effect with eval_episodes = 0. Drop one of them.")
         if is_given_policy(self.init_from) and self.init_member is not None:
             raise UsageError("init_member has no effect, since init_from is no run. Drop it.")

@@ -33,7 +33,7 @@ class Programs:
         size: int | None = None,
         *,
         trains: bool = True,
-        greedy: bool = True,
+        greedy: bool | None = None,
         scheduler: Scheduler | None = None,
         available: Sequence[jax.Device] | None = None,
     ) -> None:
@@ -54,6 +54,7 @@ class Programs:
             scheduler=scheduler,
             available=available,
         )
+        greedy = not options.eval_sampled if greedy is None else greedy
         self.evaluation = Evaluation(group, options, greedy) if options.eval_episodes else None
         if self.evaluation and trains:
             check_ranking(options, self.evaluation.envs)

@@ -49,7 +49,8 @@ def choose_scoring(runs: Sequence[RunTables], rank_by: str | None = None) -> Sco
 
     is_final = all(_is_summed_up(run, metric) for run in runs)
     if is_final:
-        what = "mean greedy return" if metric == EVAL_RETURN else metric
+        is_greedy = not any(run.option("eval_sampled") for run in runs)
+        what = f"mean {'greedy ' * is_greedy}return" if metric == EVAL_RETURN else metric
         sentence = f"A score is the {what} of a member's final policy"
         if others := [x for x in _EVALUATION if any(run.option(x) for run in runs)]:
             sentence += f", played with {' and '.join(others)}"
