@@ -1,11 +1,13 @@
 import json
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, ROOT, assert_same, command, rollout_of, small
+from helpers import KEY, ROOT, command, rollout_of, small
 
 import purejaxppo as pj
+from purejaxppo.environments.registry import adapt
 
 
 def test_mpe_episodes_are_truncated_at_their_true_final_observation():
@@ -73,7 +75,7 @@ def test_telling_on_the_riddles_last_day_terminates(action, is_real_end):
 def test_overcooked_pays_as_the_library_does_plus_the_weighted_shaping():
     env = pj.make("jaxmarl/overcooked", layout="cramped_room", max_steps=8)
     library, step = jax.jit(env.unwrapped.step_env), jax.jit(env.step)
-    state, _ = env.reset(KEY, None)
+    state, _ = jax.jit(env.reset)(KEY, None)
     up, right, left, stay, interact = 0, 2, 3, 4, 5
     cook = env.agents[int(state[0].agent_pos[:, 0].argmin())]  # the one beside the left onions
     shaped = 0
@@ -103,19 +105,24 @@ def test_a_kitchen_is_convolved_with_its_channels_last(name):
         pj.make(f"jaxmarl/{name}", layout="cramped")
 
 
+@pytest.mark.filterwarnings("ignore:MABrax is")
 def test_mabrax_is_truncated_at_its_true_final_observation():
-    env = pj.make("jaxmarl/hopper_3x1", episode_length=2, backend="spring")
-    raw = env.unwrapped.env.unwrapped
-    raw.step = jax.jit(raw.step)
-    state, _ = env.reset(KEY, None)
-    theirs, step = state[0], jax.jit(env.step)
+    assert "x_velocity" in pj.PPO("jaxmarl/hopper_3x1", small()).envs.info_types
+    from jaxmarl.environments.mabrax.mabrax_env import MABraxEnv
+
+    # brax's "fast" is a point that is pushed along a line, and compiles at once.
+    split = {"agent_0": np.array([0])}
+    options = {"agent_obs_mapping": split, "agent_action_mapping": split}
+    build = partial(MABraxEnv, "fast", episode_length=2, **options)
+    env, without_reset = adapt(build()), build(auto_reset=False)
+    (state, start), push = env.reset(KEY, None), {"agent_0": np.ones(1)}
+    _, theirs = without_reset.reset(KEY)
     for is_last in False, True:
-        theirs = raw.step(theirs, np.full(3, 0.5, np.float32))
-        state, ours = step(KEY, state, dict.fromkeys(env.agents, np.full(1, 0.5)), None)
-        assert (ours.terminated, ours.truncated) == (False, is_last)
-        assert ours.reward == pytest.approx(float(theirs.reward), rel=1e-4)
-    assert_same(ours.obs, env.unwrapped.get_obs(theirs), 1e-4)
-    assert ours.info["x_velocity"] == pytest.approx(float(theirs.metrics["x_velocity"]), abs=1e-4)
+        obs, theirs, rewards, dones, _ = without_reset.step_env(KEY, theirs, push)
+        state, ours = env.step(KEY, state, push, None)
+        assert (ours.terminated, ours.truncated, dones["__all__"]) == (False, is_last, is_last)
+        assert ours.reward == rewards["agent_0"]
+    assert ours.obs["agent_0"] == obs["agent_0"] != start["agent_0"]
 
 
 @pytest.mark.parametrize("name", ["storm", "storm_2p", "storm_np", "coin_game", "jaxnav"])

@@ -43,6 +43,11 @@ def test_craftax_tells_death_from_its_time_limit():
     assert ours.info == {name: x for name, x in info.items() if name != "discount"}
     assert type(adapt((library, params))) is type(env)
 
+    parts = type(env)(library, params, split=True).step(KEY, dying, 1, params)[1].obs
+    np.testing.assert_array_equal(np.append(parts["map"], parts["player"]), obs)
+    assert parts["map"].shape == (7, 9, 21)
+    assert (parts["map"][..., :17].sum(-1) == 1).all()  # each tile has one block
+
 
 def test_snake_tells_a_crash_from_its_time_limit():
     env = pj.make("jumanji/Snake-v1", num_rows=2, num_cols=3, time_limit=2)
@@ -153,6 +158,7 @@ def test_navix_tells_its_goal_from_its_timeout():
         ("craftax/Craftax-Symbolic", {}, "Did you mean 'Craftax-Symbolic-v1'"),
         ("craftax/Craftax-Classic-Symbolic-v1", {"day_lenght": 1}, "Did you mean 'day_length'"),
         ("craftax/Craftax-Classic-Symbolic-v1", {"map_size": 16}, "map_size = 16"),
+        ("craftax/Craftax-Classic-Pixels-v1", {"split": True}, "for symbolic observations"),
         ("jumanji/Snake", {}, "Did you mean 'Snake-v1'"),
         ("jumanji/Snake-v1", {"rows": 3}, "'rows'"),
         ("xminigrid/XLand-MiniGrid-R1-9x9", {}, "no goal until it gets a ruleset"),

@@ -29,6 +29,7 @@ class Goal(NamedTuple):
     published: str
     cpu_steps: int | None = None  # where a CPU would take too long over the whole run
     needs_a_gpu: bool = False
+    metric: str | None = None  # what the suite's users report, where that isn't the return
 
 
 GOALS = {
@@ -50,6 +51,18 @@ GOALS = {
     "walker2d": Goal(4, "–", needs_a_gpu=True),
     "humanoid": Goal(4, "6309, DiscoGen", needs_a_gpu=True),
 }
+# Those without a published score stand beside random play.
+SUITE_GOALS = {
+    "craftax_1m": Goal(1, "2.3, PPO-RNN", metric="info/score"),
+    "craftax_1b": Goal(4, "18.3, PPO-GTrXL", needs_a_gpu=True, metric="info/score"),
+    "overcooked": Goal(4, "–", metric="info/sparse_reward/sum"),
+    "smax_3m": Goal(2, "–", metric="info/won"),
+    "snake": Goal(2, "–"),
+    "xland": Goal(2, "–"),
+    "dm_control": Goal(4, "–", needs_a_gpu=True),
+    "go1_joystick": Goal(4, "–", needs_a_gpu=True),
+}
+ALL_GOALS = GOALS | SUITE_GOALS
 FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.toml"))}
 # Columns of the summary that are reported beside the return.
 OTHER_METRICS = {"road_with_a_cost_limit": ["eval_info/cost/sum"]}
@@ -63,7 +76,7 @@ def written_settings(name: str) -> dict[str, Any]:
 
 def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
     source, flags = str(FILES.get(name, name)), []
-    if goal := GOALS.get(name):
+    if goal := ALL_GOALS.get(name):
         flags = [f"--seeds={goal.seeds}"]
         if with_defaults:
             source, flags = written_settings(name)["env"], [f"--seeds={_SEEDS_WITH_DEFAULTS}"]
@@ -84,7 +97,11 @@ def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
         return result
     if name in OTHER_METRICS:
         result["other_metrics"] = {x: _by_setting(run, x) for x in OTHER_METRICS[name]}
-    return result | (_curves(run) if goal else {"random_play": _random_play(source)})
+    if goal and goal.metric:
+        result["scores"] = _by_setting(run, f"eval_{goal.metric}")["all"]
+    if goal is None or (name in SUITE_GOALS and goal.published == "–"):
+        result["random_play"] = _random_play(source, goal.metric if goal else None)
+    return result | (_curves(run) if goal else {})
 
 
 def _by_setting(run: RunTables, column: str) -> dict[str, list[float]]:
@@ -113,18 +130,19 @@ def _curves(run: RunTables) -> dict[str, Any]:
     }
 
 
-def _random_play(source: str) -> float:
+def _random_play(source: str, metric: str | None) -> float:
     first, key = plan(source, {}).members[0], jax.random.key(0)
     config = first.config.replace(extensions=(), schedule={})
     untrained = pj.PPO(pj.make(first.env, **first.env_options), config)
-    returns = untrained.evaluate(untrained.init(key), key, episodes=512, greedy=False)
+    state = untrained.init(key)
+    returns = untrained.evaluate(state, key, episodes=512, greedy=False, metric=metric)
     return round(float(returns.mean()), 3)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = [name for name, goal in GOALS.items() if not goal.needs_a_gpu] + [*FILES]
-    parser.add_argument("--only", nargs="+", choices=[*GOALS, *FILES], default=usual)
+    usual = [name for name, goal in ALL_GOALS.items() if not goal.needs_a_gpu] + [*FILES]
+    parser.add_argument("--only", nargs="+", choices=[*ALL_GOALS, *FILES], default=usual)
     parser.add_argument("--defaults", action="store_true", help="Only the presets' environments.")
     parser.add_argument("--out", type=Path, default=RESULTS)
     given = parser.parse_args()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks.scores import FILES, GOALS
+from experiments.benchmarks.scores import FILES, GOALS, SUITE_GOALS
 from experiments.manual.results import (
     current_scores,
     hardware,
@@ -28,6 +28,21 @@ def presets() -> str:
         rows.append([f"`{name}`", _millions(run["steps"]), *found, goal.published])
     heads = "Preset | Steps | Seeds | Mean | Worst seed | Best published"
     return f"{hardware(scores.values())}\n\n{table(heads, rows)}"
+
+
+def suites() -> str:
+    scores = current_scores()
+    rows: list[list[Any]] = []
+    for name, goal in SUITE_GOALS.items():
+        found = ["", "unmeasured", ""]
+        if run := scores.get(name):
+            by_seed = run["scores"] if goal.metric else run["eval_returns"]["all"]
+            each = ", ".join(number(round(x, 2)) for x in by_seed)
+            chance = number(round(run["random_play"], 2)) if "random_play" in run else ""
+            found = [_millions(run["steps"]), f"**{each}**", chance]
+        score = f"`{goal.metric}`" if goal.metric else "return"
+        rows.append([f"`{name}`", score, *found, goal.published])
+    return table("Preset | Score | Steps | Each seed | Random play | Published", rows)
 
 
 def defaults() -> str:
