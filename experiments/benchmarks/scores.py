@@ -87,7 +87,7 @@ def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
         subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
         run = read_tables(RunDirectory(folder), name)
 
-    result = {
+    result: dict[str, Any] = {
         "settings": {"env": source} if with_defaults else written_settings(name),
         "steps": int(run.summary.steps[0]),
         "eval_returns": _by_setting(run, "eval_return"),
