@@ -17,6 +17,7 @@ import numpy as np
 
 import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, ROOT, record
+from purejaxppo.environments.params import with_parts
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS
 from purejaxppo.runs.directory import RunDirectory
@@ -57,6 +58,7 @@ SUITE_GOALS = {
     "craftax_1b": Goal(4, "18.3, PPO-GTrXL", needs_a_gpu=True, metric="info/score"),
     "overcooked": Goal(4, "–", metric="info/sparse_reward/sum"),
     "smax_3m": Goal(2, "–", metric="info/won"),
+    "connect_four": Goal(4, "–", metric="info/win"),
     "snake": Goal(2, "–"),
     "xland": Goal(2, "–"),
     "dm_control": Goal(4, "–", needs_a_gpu=True),
@@ -131,10 +133,12 @@ def _curves(run: RunTables) -> dict[str, Any]:
 
 
 def _random_play(source: str, metric: str | None) -> float:
-    first, key = plan(source, {}).members[0], jax.random.key(0)
+    experiment, key = plan(source, {}), jax.random.key(0)
+    first = experiment.members[0]
     config = first.config.replace(extensions=(), schedule={})
     untrained = pj.PPO(pj.make(first.env, **first.env_options), config)
-    state = untrained.init(key)
+    changes = {**first.env_params, **experiment.options.eval_env_params}
+    state = untrained.init(key, env_params=with_parts(untrained.env.default_params, changes))
     returns = untrained.evaluate(state, key, episodes=512, greedy=False, metric=metric)
     return round(float(returns.mean()), 3)
 

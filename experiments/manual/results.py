@@ -48,7 +48,7 @@ def table(heads: str, rows: Iterable[Sequence[Any]]) -> str:
 
 
 def number(value: float) -> str:
-    return (f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}").replace("-", "−")
+    return (f"{value:z.0f}" if abs(value) >= 1000 else f"{value:z.4g}").replace("-", "−")
 
 
 def with_range(values: Sequence[float], digits: int = 0) -> str:
