@@ -54,6 +54,12 @@ class _Games(Vector):
     def resets_rows(self) -> bool:
         return self.envs is self.envs.unwrapped
 
+    def close(self) -> None:
+        """ALE's own `close` frees nothing, and it reports at exit whatever is still alive."""
+        super().close()
+        if not self.source.is_sole:
+            vars(self.envs.unwrapped).pop("ale", None)
+
     def render(self) -> np.ndarray:
         """ALE's vector environment doesn't draw, so this is the agent's newest frame."""
         frame = self.obs[0, -1]
