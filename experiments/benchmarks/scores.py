@@ -44,7 +44,7 @@ GOALS = {
     "freeway": Goal(4, "61.8, DiscoGen"),
     "space_invaders": Goal(4, "180.9, DiscoGen"),
     "simple_spread": Goal(4, "−27.7, DiscoGen"),
-    "atari": Goal(1, "21.0 at 10M, Zoo", cpu_steps=500_000),
+    "atari": Goal(1, "21.0 at 10M, Zoo", cpu_steps=524_288),
     "inverted_pendulum": Goal(4, "–"),
     "hopper": Goal(4, "2504 at 50M, DiscoGen", cpu_steps=10_000_000),
     "ant": Goal(4, "7091, DiscoGen", needs_a_gpu=True),
