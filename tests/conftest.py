@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import jax
 import pytest
@@ -59,6 +60,14 @@ def four_cores():
 def single_steps(monkeypatch):
     """Chunks of one iteration, so that a run can be stopped after any."""
     monkeypatch.setattr("purejaxppo.training.batch._CHUNK_SECONDS", 0)
+
+
+@pytest.fixture
+def ctrl_c_is_heeded():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

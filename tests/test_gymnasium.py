@@ -256,7 +256,7 @@ def test_evaluation_without_a_time_limit_is_bounded_and_shows_progress(monkeypat
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-def test_ctrl_c_and_a_simulators_error_arrive_as_themselves(error):
+def test_ctrl_c_and_a_simulators_error_arrive_as_themselves(error, ctrl_c_is_heeded):
     class Failing(Counter):
         is_armed = False
 
