@@ -19,6 +19,12 @@ REDUCED = {
 NOTEBOOKS = sorted({path.stem for path in ROOT.glob("notebooks/*.ipynb")} - {"meta_learning"})
 
 
+@pytest.fixture(autouse=True)
+def inline_figures(monkeypatch):
+    """Importing envpool chooses a backend without figures, which a kernel would inherit."""
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+
+
 def outputs_of(name, sizes):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]

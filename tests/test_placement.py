@@ -47,7 +47,7 @@ def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
 
     def update(returns, record, axis_name=()):
         learner = ppo.groups["agent"].kernels.learner(axis_name)
-        return learn(learner, state.learners["agent"], returns, *record, KEY, state.hyper, 0)
+        return learn(learner, state.learners["agent"], returns, *record, {}, KEY, state.hyper, 0)
 
     by_env, same = PartitionSpec("envs"), PartitionSpec()
     sharded = jax.shard_map(

@@ -116,14 +116,10 @@ def test_a_write_that_fails_leaves_the_run_resumable(whole, half, room, file):
     assert_same_run(pj.resume(half), whole)
 
 
-def test_ctrl_c_and_a_failing_callback_save_first(whole, half, single_steps):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c = lambda rows: signal.raise_signal(signal.SIGINT)  # noqa: E731
-            pj.resume(half, checkpoint_seconds=1e6, callback=ctrl_c)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def test_ctrl_c_and_a_failing_callback_save_first(whole, half, single_steps, ctrl_c_is_heeded):
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c = lambda rows: signal.raise_signal(signal.SIGINT)  # noqa: E731
+        pj.resume(half, checkpoint_seconds=1e6, callback=ctrl_c)
     assert pj.load(half).summary.steps.tolist() == [6 * 32] * 3
     with pytest.raises(ZeroDivisionError):
         pj.resume(half, callback=lambda rows: 1 / 0)
