@@ -3,6 +3,7 @@ import pytest
 from helpers import ROOT
 
 import purejaxppo as pj
+from purejaxppo.config.references import resolve
 from purejaxppo.experiment.plan import plan as plan_experiment
 from purejaxppo.experiment.presets import PRESETS
 
@@ -87,8 +88,19 @@ def test_code_is_found_beside_the_file_from_any_directory(tmp_path):
     assert "parameters: 42" in pj.PPO(member.env, member.config).describe()
 
 
+def test_the_preset_whose_robot_needs_a_download_names_real_things_and_builds_a_network():
+    from mujoco_playground import registry
+
+    [member] = plan_experiment("go1_joystick", {}).members
+    task = member.env.removeprefix("playground/")
+    assert resolve(member.config.randomize) is registry.get_domain_randomizer(task)
+    assert pj.PPO("Pendulum-v1", member.config.replace(randomize=None)).describe()
+
+
 @pytest.mark.parametrize(
-    "source", [*PRESETS, *sorted(ROOT.glob("experiments/examples/*.toml"))], ids=str
+    "source",
+    [*sorted(PRESETS.keys() - {"go1_joystick"}), *sorted(ROOT.glob("experiments/examples/*.toml"))],
+    ids=str,
 )
 def test_every_shipped_file_builds_a_trainer(source):
     member = plan_experiment(source, {}).members[-1]
