@@ -55,9 +55,10 @@ class MujocoScene:
 
 def _open_gl() -> Any:
     """`mujoco.Renderer` would need MUJOCO_GL set before brax was imported."""
-    is_ours_to_choose = sys.platform == "linux" and not os.environ.get("MUJOCO_GL")
+    # A video of a host simulator sets it to egl, too late for a `mujoco` that is already imported.
+    wants_egl = sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl")
     try:
-        context = import_module("mujoco.egl" if is_ours_to_choose else "mujoco").GLContext(*SIZE)
+        context = import_module("mujoco.egl" if wants_egl else "mujoco").GLContext(*SIZE)
         context.make_current()
     # PyOpenGL reports a missing library as whatever error it first runs into.
     except Exception as error:
