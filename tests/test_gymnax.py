@@ -122,7 +122,7 @@ class FiveValues(Counts):
 
     def step(self, key, state, action, params):
         obs, state, reward, done, info = self.step_env(key, state, action, params)
-        return obs * ~done, State(state.time * ~done), reward, done, info
+        return obs * (1 - done), State(state.time * (1 - done)), reward, done, info
 
 
 class SixValues(FiveValues):

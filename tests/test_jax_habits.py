@@ -1,5 +1,6 @@
 """The trainer behaves as JAX users expect of a pure function."""
 
+import gc
 import pickle
 import subprocess
 import sys
@@ -45,6 +46,23 @@ def test_a_trainer_can_be_built_inside_jit(env):
     assert_same(jax.jit(start)(KEY), start(KEY), 1e-6)
     traced = jax.eval_shape(lambda key: pj.PPO(env, small()).train(key)[1], KEY)
     assert traced["entropy"].shape == (2,)
+
+
+def test_train_compiles_once_and_its_program_goes_with_the_trainer(compilations):
+    """Linux ends a process that holds a hundred such programs, for their memory mappings."""
+
+    def programs():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    ppo = pj.PPO(Clock(), small(1))
+    ppo.train(KEY)
+    compilations.clear()
+    ppo.train(jax.random.key(1), pj.Hyper(lr=0.5))
+    assert not compilations
+    held = programs()
+    del ppo
+    assert programs() == held - 2  # `init` and `train`
 
 
 @pytest.mark.optimised

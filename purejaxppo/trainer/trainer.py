@@ -62,6 +62,8 @@ class PPO:
         # `debugging` is an argument only since `jit` doesn't trace again when that flag changes.
         self._jitted_init = jax.jit(self.stepper.first_state)
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
+        # JAX would keep the program of a bare `scan` for good, and compile it anew at each call.
+        self._jitted_train = jax.jit(self._train, static_argnames="debugging")
         self._jitted_play = jax.jit(
             self._play, static_argnames=("envs", "count", "greedy", "max_steps", "debugging")
         )
@@ -80,7 +82,7 @@ class PPO:
             The final state, and each metric by name as an array [iterations].
         """
         state = self.init(key, hyper, env_params, policy=policy)
-        return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
+        return self._jitted_train(state, guards.is_debugging())
 
     def init(
         self,
@@ -219,6 +221,9 @@ class PPO:
             f"policy {name} ({', '.join(group.agents)})\n{describe_model(group.model)}"
             for name, group in self.groups.items()
         )
+
+    def _train(self, state: TrainState, debugging: bool) -> tuple[TrainState, Metrics]:
+        return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
 
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
