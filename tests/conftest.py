@@ -10,10 +10,15 @@ from jax.experimental.compilation_cache import compilation_cache
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # the older code generator compiles in half the time
+# XLA's older code generator compiles in half the time. The other core has a worker of its own.
+if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-else:  # the other core has a worker of its own
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+else:
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
 gc.set_threshold(100_000, 20, 20)  # as in the command
 
 _CORE = ("gae", "objectives", "normalisers", "minibatches", "actions", "reference_update")
@@ -46,6 +51,13 @@ def quick_compilation(request, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
     yield
     jax.config.update("jax_disable_most_optimizations", True)  # for fixtures of wider scope
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freed_programs():
+    """Each compiled program holds hundreds of memory mappings, and Linux allows 65,530."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)
