@@ -82,6 +82,17 @@ def test_a_summary_with_many_of_the_environments_numbers_stays_readable(tmp_path
         assert "eval_return  diverged" in repr(run.summary)
 
 
+def test_a_games_results_are_shown_without_their_sums(tmp_path):
+    results = [f"eval_info/{name}" for name in ("win", "draw", "loss")]
+
+    def edit(metrics, outcomes, manifest):
+        outcomes |= {name + end: np.ones(3) for name in results for end in ("", "/sum")}
+
+    _, head, *_, more = repr(pj.load(invent_run(tmp_path, 2, edit, seeds=3))).splitlines()
+    assert head.split()[3:-2] == results
+    assert more == "Its summary has 3 more columns, such as eval_info/win/sum."
+
+
 def test_a_studys_result_names_what_ranked_it(capsys):
     trial = {"trial": 4, "settings": {"lr": 0.1}, "scores": [3, 2], "outcome": "finished"}
     check = {"seeds": [1, 2], "eval_return": 40, "eval_info/cost": 2.5, "diverged": 0}

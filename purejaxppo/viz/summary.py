@@ -22,8 +22,10 @@ def shortened(
     summary, ranked, notes = return_last(summary), ranking.eval_metric, []
     info = [name for name in summary if name.startswith("eval_info/") and name != ranked]
     if len(info) > _MOST_INFO_COLUMNS:
-        summary = summary.drop(columns=info)
-        notes.append(f"{whole} has {len(info)} more columns, such as {info[0]}.")
+        sums = [name for name in info if name.endswith("/sum")]
+        hidden = sums if len(info) - len(sums) <= _MOST_INFO_COLUMNS else info
+        summary = summary.drop(columns=hidden)
+        notes.append(f"{whole} has {len(hidden)} more columns, such as {hidden[0]}.")
     if ranking != Ranking() and ranked in summary and len(summary) > 1:
         scores = ranking.sign * summary[ranked][~summary.diverged].dropna()
         best = summary.member[scores.index[scores == scores.max()]].tolist()
