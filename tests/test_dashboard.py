@@ -11,6 +11,7 @@ from pages import lines, ranking, serving, span, wait_for_text, zoom
 import purejaxppo as pj
 from experiments.benchmarks.invented_run import invent_run
 from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.viz.previews import Previews
 
 pytest_plugins = ["pages"]
 CORRIDOR = f"{ROOT}/envs/corridor.py:Corridor"
@@ -52,6 +53,16 @@ def test_a_live_curve_grows_and_the_replay_is_the_present_winners(visit, tmp_pat
         assert "seed 1" not in page.inner_text("#replay")
         wait_for_text(page, "#replay .note", "Member 3 (lr = 0.01, seed 8) after 1,280 steps")
         page.close()
+
+
+def test_the_replay_samples_its_actions_if_evaluation_does():
+    def replay(eval_sampled):
+        run = pj.run(CORRIDOR, **tiny(1, seeds=1, lr=0, eval_sampled=eval_sampled))
+        return Previews(run_code=True).make(RunDirectory(run.path), 0)
+
+    greedy, sampled = replay(False), replay(True)
+    assert "playing greedily" in greedy["text"] and "sampling its actions" in sampled["text"]
+    assert greedy["image"] != sampled["image"]
 
 
 def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path, monkeypatch):

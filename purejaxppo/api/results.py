@@ -91,7 +91,8 @@ class Run:
 
         Args:
             episodes: How many each member plays.
-            greedy: Take the most likely action. With `False`, actions are sampled.
+            greedy: Take the most likely action. With `False`, actions are sampled, as they were
+                for the `summary` of a run with `eval_sampled`.
             seed: Chooses the episodes. 0 gives those behind `summary`, which also chose the
                 best, so report a chosen policy on another seed.
             best: Take the policy that scored best during training, and not the last. The run
@@ -113,6 +114,7 @@ class Run:
             "eval_max_steps": max_steps,
         }
         changes = {name: value for name, value in given.items() if value is not None}
+        self._saved.warn_if_scored_otherwise(greedy)
         outcomes = self._saved.evaluate(
             episodes=episodes, greedy=greedy, seed=seed, best=best, **changes
         )
@@ -217,6 +219,7 @@ class Run:
         name = f"member-{number}{'-best' * best}.gif"
         path = self.path / "videos" / name if path is None else local_path(path)
         ppo, state, _ = self._saved.state(number, best)
+        self._saved.warn_if_scored_otherwise(greedy)
         played = record(ppo, state, path.suffix, seed=seed, greedy=greedy, steps=steps)
         write_output(path, played.content)
         return Video(path, played.steps, played.episode_return, played.content)

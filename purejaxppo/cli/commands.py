@@ -77,7 +77,9 @@ def evaluate(
     with quiet_stdout():
         from purejaxppo.training.saved import SavedMembers
 
-        outcomes = SavedMembers(directory, experiment).evaluate(
+        saved = SavedMembers(directory, experiment)
+        saved.warn_if_scored_otherwise(not sample)
+        outcomes = saved.evaluate(
             episodes=episodes, greedy=not sample, seed=seed, best=best, **played
         )
     if as_json:

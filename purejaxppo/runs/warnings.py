@@ -40,7 +40,7 @@ def describe_warnings(directory: RunDirectory) -> list[str]:
 def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
     for member, outcome in enumerate(directory.summary["members"]):
         if outcome.get("eval_return", 0) is None and directory.option("eval_episodes") != 0:
-            yield member, ", evaluation: the environment gave NaN or infinity"
+            yield member, ", evaluation: the environment or the policy gave NaN or infinity"
     logged = directory.metric_files.columns()
     names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])

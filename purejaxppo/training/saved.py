@@ -1,6 +1,7 @@
 """A run's trained members, rebuilt from its checkpoints. This runs the code that the run names."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,16 @@ class SavedMembers:
         if best is None:
             raise UsageError("No member has a sound evaluation to be the best by. Give a number.")
         return best
+
+    def warn_if_scored_otherwise(self, greedy: bool) -> None:
+        """Where a run samples, its likeliest actions may well get stuck, and look like a fault."""
+        if greedy and self._options.eval_sampled:
+            warnings.warn(
+                "This run is scored on sampled actions (eval_sampled), but these are greedy. "
+                "To play as it was scored, give greedy=False, or --sample on the command line.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def state(self, member: int, best: bool) -> tuple[PPO, TrainState, int]:
         """One member's trainer, its state less the optimiser and episodes, and its steps."""

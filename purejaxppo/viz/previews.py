@@ -66,16 +66,18 @@ class Previews:
         if self._saved.get(directory.path, [None])[0] != key:
             self._saved[directory.path] = key, SavedMembers(directory, experiment)
         ppo, state, steps = self._saved[directory.path][1].state(member, best=False)
-        played = replay.record(ppo, state, ".webp", seconds=_SECONDS)
+        greedy = not experiment.options.eval_sampled
+        played = replay.record(ppo, state, ".webp", greedy=greedy, seconds=_SECONDS)
         # A population's members have left the settings that they began with.
         swept = [] if experiment.options.pbt_every else experiment.sweep
         labels = [f"{name} = {as_text(directory.labels[name][member])}" for name in swept]
         labels.append(f"seed {directory.labels['seed'][member]}")
         who = f"Member {member} ({', '.join(labels)})"
+        how = "playing greedily" if greedy else "sampling its actions"
         return {
             "member": member,
             "image": data_address(played.content, ".webp"),
-            "text": f"{who} after {steps:,} steps, playing greedily for up to {_SECONDS} seconds.",
+            "text": f"{who} after {steps:,} steps, {how} for up to {_SECONDS} seconds.",
         }
 
 

@@ -78,7 +78,7 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
     for step in itertools.count(1):
         moment, carries, outcomes = play_step(moment, carries, jax.random.fold_in(key, step))
         if outcomes[player.envs.agents[0]].broken[0]:
-            raise UsageError(f"The environment gave NaN or infinity by step {step}.")
+            raise UsageError(f"The environment or the policy gave NaN or infinity by step {step}.")
         yield moment
         if episodes.has_ended(moment)[0]:
             return
