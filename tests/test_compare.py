@@ -200,7 +200,7 @@ def test_a_long_table_is_printed_whole_and_its_reader_may_stop_early(runs, resul
 
 
 def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
-    names = ["=1+1", '-a,"b"', "[x]_1 & 5% {\\y} $#~^<>--"]
+    names = ["=1+1", '-a,"b"', "[x]_1 & 5% {\\y} $#~^<>-- λ"]
     folder = scored(tmp_path / "run", [-2, -2])
     results = pj.compare(dict.fromkeys(names, folder))
     with results.save("ranking", tmp_path / "r.csv").open(encoding="utf-8-sig") as file:
@@ -208,7 +208,8 @@ def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
     assert rows == [(name, "-2.0", "1") for name in ("'=1+1", '\'-a,"b"', names[2])]
     assert (
         r"1 & {[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}\textasciicircum{}"
-        r"\textless{}\textgreater{}-{}- & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]} & 2 & 0.50 \\"
+        r"\textless{}\textgreater{}-{}- $\lambda$ & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]}"
+        r" & 2 & 0.50 \\"
     ) in results.save("ranking", tmp_path / "r.tex").read_text().splitlines()
     assert "&lt;&gt;" in results._repr_html_()
 

@@ -20,11 +20,22 @@ _HEADS = {
     "steps_planned": "Steps planned",
     "steps_per_second": "Steps a second", "devices": "Devices",
     "normalised": "Normalised", "score_of_0": "Score of 0", "score_of_1": "Score of 1",
+    "group": "Group", "seed": "Seed",
 }  # fmt: skip
 _PROBABILITIES = ("beats_first", "probability")
+# pdfLaTeX stops at these letters, and methods are often named by them.
+_GREEK = {
+    "α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "varepsilon", "ϵ": "epsilon",
+    "ζ": "zeta", "η": "eta", "θ": "theta", "ι": "iota", "κ": "kappa", "λ": "lambda", "μ": "mu",
+    "ν": "nu", "ξ": "xi", "π": "pi", "ρ": "rho", "σ": "sigma", "τ": "tau", "υ": "upsilon",
+    "φ": "varphi", "ϕ": "phi", "χ": "chi", "ψ": "psi", "ω": "omega", "Γ": "Gamma", "Δ": "Delta",
+    "Θ": "Theta", "Λ": "Lambda", "Ξ": "Xi", "Π": "Pi", "Σ": "Sigma", "Φ": "Phi", "Ψ": "Psi",
+    "Ω": "Omega",
+}  # fmt: skip
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[*`"}  # after \\ or !, these would be commands
+    | {letter: f"$\\{name}$" for letter, name in _GREEK.items()}
     | {
         "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
         "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "–": "--",
@@ -67,7 +78,7 @@ def as_cells(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_latex(sheet: Sheet) -> str:
-    """A `table` for the booktabs package, with the first-ranked scores in bold."""
+    """A `table` that shrinks if the line is too short, with the first-ranked scores in bold."""
     table = sheet.table.drop(columns=[x for x, own in sheet.table.items() if _is_idle(x, own)])
     cells = as_cells(table).map(_escaped)
     if "rank" in table:
@@ -79,16 +90,17 @@ def as_latex(sheet: Sheet) -> str:
         body += [r"\midrule"] * block + [" & ".join(row) + r" \\"]
     numeric = {_HEADS.get(name, name) for name in table.select_dtypes("number")}
     lines = [
-        r"% Needs \usepackage{booktabs}",
+        r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{_escaped(sheet.caption)}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{''.join('r' if name in numeric else 'l' for name in cells)}}}",
         r"\toprule",
         " & ".join(map(_escaped, cells.columns)) + r" \\",
         *body,
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
