@@ -24,9 +24,9 @@ def prose(page):
 
 
 def example_pages():
-    """The recipes compile much and train little."""
+    quick = "agents", "algorithm", "recipes"  # they compile much and train little
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem != "recipes"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem not in quick))
         for page in PAGES
         if blocks(page, "python")
     ]

@@ -77,7 +77,6 @@ def test_the_pendulum_preset_swings_up():
     assert pj.run("pendulum", seeds=2).summary.eval_return.mean() >= -200
 
 
-@pytest.mark.optimised
 def test_a_masked_task_never_sees_an_illegal_action():
     run = pj.run(ROOT / "experiments/examples/masked_choice.toml", seeds=2, total_steps=60_000)
     assert (run.metrics.episode_length == 10).all()

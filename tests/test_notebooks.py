@@ -33,6 +33,7 @@ def outputs_of(name, sizes):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
+@pytest.mark.optimised
 def test_both_kinds_of_meta_learning_find_the_known_answer():
     outputs = outputs_of("meta_learning", "POPULATION, META_STEPS = 8, 15")
     found = re.findall(r"lean = (\S+)", "".join(output.get("text", "") for output in outputs))

@@ -65,7 +65,6 @@ CUES = {
 } | {f"seed {seed}": invented_cue(seed) for seed in range(6)}
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("name", CUES)
 def test_the_defaults_learn_a_cue_of_any_size_type_and_shape(name):
     assert share_right(CUES[name]) > 0.9  # chance is 0.5, give or take 0.02
