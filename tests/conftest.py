@@ -58,6 +58,7 @@ def freed_programs():
     """Each compiled program holds hundreds of memory mappings, and Linux allows 65,530."""
     yield
     gc.collect()
+    gc.freeze()  # or each collection would walk all imports and caches again, for seconds
 
 
 @pytest.fixture(scope="session", autouse=True)
