@@ -26,11 +26,12 @@ from purejaxppo.viz.tables import RunTables, read_tables
 
 
 class Goal(NamedTuple):
-    seeds: int  # from 0. Tuning uses those from 500 upwards.
+    seeds: int  # Tuning uses those from 500 upwards.
     published: str
     cpu_steps: int | None = None  # where a CPU would take too long over the whole run
     needs_a_gpu: bool = False
     metric: str | None = None  # what the suite's users report, where that isn't the return
+    first_seed: int = 0
 
 
 GOALS = {
@@ -54,7 +55,8 @@ GOALS = {
 }
 # Those without a published score stand beside random play.
 SUITE_GOALS = {
-    "craftax_1m": Goal(1, "2.3, PPO-RNN", metric="info/score"),
+    # Its tuning saw seed 0 too.
+    "craftax_1m": Goal(2, "2.3, PPO-RNN", metric="info/score", first_seed=1),
     "craftax_1b": Goal(4, "18.3, PPO-GTrXL", needs_a_gpu=True, metric="info/score"),
     "overcooked": Goal(4, "–", metric="info/sparse_reward/sum"),
     "smax_3m": Goal(2, "–", metric="info/won"),
@@ -79,7 +81,7 @@ def written_settings(name: str) -> dict[str, Any]:
 def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
     source, flags = str(FILES.get(name, name)), []
     if goal := ALL_GOALS.get(name):
-        flags = [f"--seeds={goal.seeds}"]
+        flags = [f"--seeds={goal.seeds}", f"--seed={goal.first_seed}"]
         if with_defaults:
             source, flags = written_settings(name)["env"], [f"--seeds={_SEEDS_WITH_DEFAULTS}"]
         elif goal.cpu_steps and jax.default_backend() == "cpu":
