@@ -26,6 +26,16 @@ KINDS = {
     "whole_numbers": ("WholeNumbers", {"stagger": True}),
     "images": ("Pictures", {"encoder": "cnn", "shared": True}),
     "masked_and_real": ("MaskedAndReal", {}),
+    "plain": ("Signal", {"layer_norm": True, "schedule": {"entropy_coef": [0.1, 0.0]}}),
+    "picture_and_parts": ("PictureAndParts", {"hidden": [2], "shared": True}),
+    "separate_agents": ("ThreeAgents", {"objective": "a2c"}),
+    "extensions": (
+        "Costly",
+        {
+            "extensions": [{"name": name, "hidden": 4} for name in ("rnd", "lagrangian")],
+            "extra": {"cost_limit": 1},
+        },
+    ),
 }
 
 

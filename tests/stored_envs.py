@@ -58,6 +58,28 @@ class Pictures(Signal):
         return ((jnp.arange(72) * (10 * signal + 11).astype(int)) % 256).reshape(6, 6, 2)
 
 
+class PictureAndParts(Signal):
+    """Its goal's height is always 0."""
+
+    observation_space = spaces.Dict(
+        {
+            "goal": spaces.Box(-1.0, 1.0, (2,)),
+            "picture": spaces.Box(0, 255, (12, 12), "uint8"),
+            "side": spaces.Discrete(2),
+        }
+    )
+
+    def observe(self, signal):
+        picture = ((jnp.arange(144) * (10 * signal + 11).astype(int)) % 256).reshape(12, 12)
+        return {"goal": jnp.array([signal, 0]), "picture": picture, "side": 1 * (signal > 0)}
+
+
+class Costly(Signal):
+    def step(self, key, signal, action, params):
+        signal, result = super().step(key, signal, action, params)
+        return signal, result._replace(info={"cost": 1.0 * action})
+
+
 class MaskedAndReal(Signal):
     observation_space = spaces.Dict(
         {
