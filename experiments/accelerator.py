@@ -6,12 +6,45 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
-from experiments.benchmarks import workloads
 from experiments.benchmarks.checks import CHECKS
-from experiments.benchmarks.hardware import ROOT
+from experiments.benchmarks.hardware import ROOT, describe_hardware
 from experiments.benchmarks.speed import add_shared_flags
+from experiments.benchmarks.workloads import COMPARED, CPU, ROBOTS
+
+_CORES_A_COMPILER = 2
+
+
+def stages(given: argparse.Namespace, hardware: dict[str, Any]) -> Iterator[dict[str, list[Any]]]:
+    """The most important first. A stage's commands run together, and each saves its own result."""
+    # A TPU admits one process.
+    at_once = 1 if hardware["platform"] == "tpu" else max(hardware["cores"] // _CORES_A_COMPILER, 1)
+    out = ["--out", given.out.resolve()]
+
+    def race(name: str, *contenders: str) -> dict[str, list[Any]]:
+        line = ["experiments.benchmarks.speed", "--peer", given.peer.resolve(), *out]
+        line += ["--repeats", str(given.repeats), "--at-once", str(at_once), "--workloads", name]
+        only = ["--contenders", *contenders] if contenders else []
+        return {f"{name}: {', '.join(contenders) or 'all'}": line + only}
+
+    def checks(names: list[str]) -> Iterator[dict[str, list[Any]]]:
+        for first in range(0, len(names), at_once):
+            line = ["experiments.benchmarks.checks", *out, "--only"]
+            yield {name: [*line, name] for name in names[first : first + at_once]}
+
+    plain = [name for name in CHECKS if "fused" not in name]
+    yield race("seeds", "command", "rejax")
+    yield from checks(plain[:2])
+    yield from (race(name, "command", "rejax") for name in COMPARED if name != "seeds")
+    yield race("hopper", "command", "lanes")
+    yield from checks(plain[2:])
+    yield from map(race, [*COMPARED[::-1], *ROBOTS])
+    yield from checks(
+        [name for name in CHECKS if "fused" in name and hardware["platform"] == "gpu"]
+    )
+    yield from (race(name) for name in CPU if name not in (*COMPARED, *ROBOTS))
 
 
 def run_together(lines: dict[str, list[Any]], deadline: float) -> dict[str, str]:
@@ -41,28 +74,19 @@ def run_together(lines: dict[str, list[Any]], deadline: float) -> dict[str, str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=8.75)
+    parser.add_argument("--skip", type=int, default=0, help="Stages that an earlier call finished.")
     add_shared_flags(parser, repeats=3)
-    given = parser.parse_args()
+    given, started = parser.parse_args(), time.monotonic()
     if not all((given.peer / name).exists() for name in ("rejax", "gymnax")):
         parser.error(f"{given.peer} needs rejax 0.1.3 and gymnax 0.0.9: see docs/performance.md")
-    started, out = time.monotonic(), ["--out", given.out.resolve()]
-    speed = ["experiments.benchmarks.speed", "--side-by-side", "--peer", given.peer.resolve(), *out]
-    speed += ["--repeats", str(given.repeats), "--workloads"]
-    others = [name for name in workloads.CPU if name not in workloads.COMPARED]
-    # Each stage has until this share of the time, so that a slow one leaves some for the next.
-    # Two workloads' contenders fill 16 cores, and `grid`'s are the only ones with large buffers.
-    stages: list[tuple[float, dict[str, list[Any]]]] = [
-        (0.25, {name: ["experiments.benchmarks.checks", *out, "--only", name] for name in CHECKS}),
-        (0.55, {"one and grid": [*speed, "one", "grid"]}),
-        (0.85, {"seeds and wide": [*speed, "seeds", "wide"]}),
-        (1.0, {"other workloads": [*speed, *others]}),
-    ]
     outcomes: dict[str, str] = {}
-    for share, lines in stages:
-        outcomes |= run_together(lines, started + 60 * given.minutes * share)
-    print(*(f"{name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
-    print(f"In {(time.monotonic() - started) / 60:.1f} minutes.")
-    raise SystemExit(any(x != "done" for name, x in outcomes.items() if name != "other workloads"))
+    for i, lines in list(enumerate(stages(given, describe_hardware())))[given.skip :]:
+        outcomes |= run_together(lines, started + 60 * given.minutes)
+        print(*(f"{name}: {outcomes[name]}" for name in lines), sep="\n", flush=True)
+        if "out of time" in outcomes.values():
+            print(f"For the rest, run it again with --skip {i}.")
+            break
+    raise SystemExit("failed" in outcomes.values())
 
 
 if __name__ == "__main__":

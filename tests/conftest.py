@@ -21,14 +21,6 @@ else:
     )
 gc.set_threshold(100_000, 20, 20)  # as in the command
 
-_CORE = ("gae", "objectives", "normalisers", "minibatches", "actions", "reference_update")
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.stem.removeprefix("test_") in _CORE:
-            item.add_marker("core")
-
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory, worker_id):
@@ -36,6 +28,7 @@ def private_folders(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     cache = str((base if worker_id == "master" else base.parent) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+    os.environ["XDG_CACHE_HOME"] = f"{cache}-native"
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["PUREJAXPPO_RUNS"] = str(tmp_path_factory.mktemp("runs"))
     jax.config.update("jax_compilation_cache_dir", cache)

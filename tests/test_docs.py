@@ -1,4 +1,3 @@
-import json
 import re
 import sys
 import types
@@ -59,26 +58,20 @@ def test_generated_pages_are_what_the_code_and_the_results_say():
     assert reference.PAGE.read_text() == reference.settings_page(), "Run make docs."
     assert walkthrough.PAGE.read_text() == walkthrough.walkthrough_page(), "Run make docs."
     assert text.PAGE.read_text() == text.performance_page(), "Run make docs."
-    assert gpu.WINS.read_text() == gpu.fused_wins(gpu.on_accelerators()), "Run make docs."
 
 
-def test_a_cards_results_reach_the_page_and_only_clear_wins_reach_auto():
-    def entry(members, **runs):
+def test_a_cards_results_reach_the_page():
+    def entry(**runs):
         card = {"platform": "gpu", "device": "Card", "matmul_precision": "default"}
         host = {"cores": 1, "processor": "x86", "jax": "0", "python": "3"}
-        measured = {"shape": {"minibatch": 8}, "members": members}
-        return {"hardware": card | host} | {
-            name: {"runs": x, "steps_per_second": x[1], "measured": measured}
-            for name, x in runs.items()
-        }
+        timed = {name: {"runs": x, "steps_per_second": x[1]} for name, x in runs.items()}
+        return {"hardware": card | host} | timed
 
     entries = {
-        "clear": entry(1, command=[1e6, 2e6, 3e6], fused=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
-        "overlapping": entry(2, command=[1e6, 2e6, 5e6], fused=[4e6, 5e6, 6e6]),
-        "crashed": entry(3, command=[1e6] * 3) | {"failed": {"fused": "exit status 1"}},
+        "clear": entry(command=[1e6, 2e6, 3e6], fused=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
+        "overlapping": entry(command=[1e6, 2e6, 5e6], fused=[4e6, 5e6, 6e6]),
+        "crashed": entry(command=[1e6] * 3) | {"failed": {"fused": "exit status 1"}},
     }
-    wins = json.loads(gpu.fused_wins([entries]))
-    assert wins == [{"card": "Card", "shape": {"minibatch": 8}, "members": 1}]
     row = "| fused | 5.00 (4.00–6.00), **5.0×** | 5.00 (4.00–6.00) | failed |"
     assert row in gpu._speeds(entries)
 

@@ -1,5 +1,6 @@
 """The fused update in Pallas's interpreter. test_reference_update.py also holds it to NumPy."""
 
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -92,19 +93,55 @@ def test_many_members_get_one_kernel_for_all_epochs():
     assert (kernels_in(ppo, 127), kernels_in(ppo, 128)) == (["fused_gradient"], ["fused_epochs"])
 
 
-def test_auto_fuses_only_what_was_measured_faster_on_this_card(monkeypatch):
-    def trainer(**settings):
-        return pj.PPO(Noise(), small(**settings))
+def test_auto_never_fuses():
+    assert kernels_in(pj.PPO(Noise(), small()), 4) == []
 
-    win = {"card": "Test card", "shape": trainer().groups["agent"].kernels.shape(), "members": 4}
-    monkeypatch.setattr(kernel_choice, "measured_wins", lambda: [win])
-    monkeypatch.setattr(kernel_choice, "_gpus", lambda: [SimpleNamespace(device_kind="Test card")])
-    assert kernels_in(trainer(), 4) == ["fused_gradient"]
-    assert kernels_in(trainer(), 5) == []
-    assert kernels_in(trainer(hidden=(9,)), 4) == []
-    assert kernels_in(trainer(kernels="plain"), 4) == []
-    win["card"] = "Another card"
-    assert kernels_in(trainer(), 4) == []
+
+def test_flags_past_two_gigabytes_get_offsets_that_dont_wrap():
+    """Pallas's are int32 until an array passes 2^32 bytes."""
+    shape = {"num_envs": 64, "rollout_steps": 128, "encoder": "flatten", "kernels": "fused"}
+    ppo = pj.PPO("Breakout-MinAtar", small(**shape))
+
+    def kernels_inputs(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "pallas_call":
+                yield from (x.aval for x in equation.invars)
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from kernels_inputs(inner)
+
+    for members, width in {655: 1, 656: 2, 1310: 2, 1311: 1}.items():
+        states = jax.eval_shape(jax.vmap(ppo.init), jax.random.split(KEY, members))
+        with compiling_for("cuda", "absent"):
+            arrays = [*kernels_inputs(jax.make_jaxpr(jax.vmap(ppo.step))(states).jaxpr)]
+        assert max(arrays, key=lambda x: x.size).dtype.itemsize == width
+        assert all(x.size <= 2**31 or x.size * x.dtype.itemsize > 2**32 for x in arrays)
+
+
+def test_an_old_card_is_told_what_the_kernel_needs(monkeypatch):
+    card = SimpleNamespace(device_kind="Tesla T4", compute_capability="7.5")
+    monkeypatch.setattr(kernel_choice, "_gpus", lambda: [card])
+    with pytest.raises(pj.UsageError, match=r"compute capability 8\.0.*Tesla T4 has 7\.5"):
+        kernels_in(pj.PPO(Noise(), small(kernels="fused")), 1, card="present")
+
+
+def test_a_jax_without_the_back_end_refuses_the_fused_update_alone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "purejaxppo.trainer.fused_update", None)
+    with pytest.raises(pj.UsageError, match=r"Triton back end, which jax .* doesn't have"):
+        kernels_in(pj.PPO(Noise(), small(kernels="fused")), 1)
+    assert kernels_in(pj.PPO(Noise(), small()), 1) == []
+
+
+def test_a_sound_kernel_passes_where_its_products_alone_default_to_tf32(monkeypatch):
+    exact = layers.Weights.matrix
+
+    def rounded(*given):
+        is_default = jax.config.jax_default_matmul_precision is None
+        # Coarser than TF32, so that the check would fail on any processor.
+        return jax.lax.reduce_precision(exact(*given), 8, 2) if is_default else exact(*given)
+
+    monkeypatch.setattr(layers.Weights, "matrix", rounded)
+    ppo = pj.PPO(Noise(), small(kernels="fused", hidden=(32, 32), activation="relu"))
+    assert kernels_in(ppo, 1, card="interpreted") == ["fused_gradient"]
 
 
 def test_a_sound_kernel_passes_its_check_even_inside_a_trace():

@@ -1,4 +1,5 @@
 import copy
+import re
 import subprocess
 from functools import partial
 
@@ -12,6 +13,7 @@ from helpers import KEY, assert_same, rollout_of, small
 import purejaxppo as pj
 from purejaxppo.environments import registry
 from purejaxppo.environments.vector import strongly_typed
+from purejaxppo.kernels.target import compiling_for
 
 
 def test_each_brax_episode_has_a_fresh_start_and_its_own_final_observation():
@@ -138,6 +140,21 @@ def test_warp_keeps_its_shared_contacts_out_of_each_environments_state():
     ppo = pj.PPO(pj.make("playground/HopperStand", impl="warp", naconmax=77), small())
     state, _ = jax.eval_shape(jax.vmap(ppo.train), jax.random.split(KEY, 3))
     assert {leaf.shape[:2] for leaf in state.episodes.env_state} == {(3, 4)}
+
+    def lists_of_contacts(function, *given):
+        with compiling_for("cpu"):
+            return set(re.findall(r"f32\[(\d+),3,3\]", str(jax.make_jaxpr(function)(*given)))) & {
+                "77",
+                "231",
+            }
+
+    keys = jax.random.split(KEY, 3)
+    assert lists_of_contacts(ppo.init, KEY) == {"77"}
+    assert lists_of_contacts(jax.vmap(ppo.init), keys) >= {"231"}
+    step = jax.vmap(
+        lambda s: ppo.envs.step(KEY, s, {"agent": jnp.zeros((4, 4))}, ppo.env.default_params)
+    )
+    assert lists_of_contacts(step, state.episodes.env_state) >= {"231"}
 
     from mujoco.mjx.third_party.mujoco_warp import OverflowType
 

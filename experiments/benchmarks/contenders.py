@@ -1,13 +1,17 @@
 """One contender on one workload, in a process of its own. `speed.py` starts these."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from queue import Queue
+from threading import Thread
 from typing import Any
 
 import jax
+import numpy as np
 
 from experiments.benchmarks import profile
 from experiments.benchmarks.hardware import peak_megabytes
@@ -16,13 +20,13 @@ from experiments.benchmarks.workloads import (
     ACCELERATOR,
     CPU,
     EPOCHS,
-    HIDDEN,
     LR,
     MAX_GRAD_NORM,
     Workload,
 )
 
 Train = Callable[[jax.Array], Any]
+_BRAX_EPOCHS = 1000  # more than any race has turns
 
 
 def command(work: Workload, settings: dict[str, Any]) -> None:
@@ -30,15 +34,15 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     from purejaxppo.config.options import Options
     from purejaxppo.experiment.groups import Trainers
     from purejaxppo.experiment.plan import plan
-    from purejaxppo.training import devices, machine
+    from purejaxppo.training import machine
     from purejaxppo.training.batch import MemberBatch
     from purejaxppo.training.programs import Programs
 
     machine.configure()
-    members = plan(work.env, work.settings() | {"kernels": "plain"} | settings).members
+    members = plan(work.env, work.settings() | settings).members
     [group] = Trainers().group(members)
     # The peer doesn't evaluate either.
-    programs = Programs(group, Options(eval_episodes=0), available=devices.choose(members))
+    programs = Programs(group, Options(eval_episodes=0))
     programs.compile()
     new_batch = partial(MemberBatch, programs, group.inputs, range(len(members)))
 
@@ -49,15 +53,12 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
         batch.close()
 
     facts = _serve(train) | _compiled(programs.compiled.values(), programs.compile_seconds)
-    if work in [*CPU.values(), *ACCELERATOR.values()]:
+    if json.dumps(work) in map(json.dumps, [*CPU.values(), *ACCELERATOR.values()]):
         batch = new_batch()
         facts |= profile.time_shares(programs.compiled["advance"], lambda: batch.train_chunk(1))
     [policy_group, *_] = group.ppo.groups.values()
     if work.more is None and not group.ppo.envs.on_host:
         facts["flops_a_step"] = profile.flops_a_step(policy_group.model.param_shapes, EPOCHS)
-    if settings.get("kernels") == "fused":
-        members_a_device = programs.placement.members_a_device
-        facts["measured"] = {"shape": policy_group.kernels.shape(), "members": members_a_device}
     answer(facts)
 
 
@@ -68,6 +69,61 @@ def library(work: Workload, settings: dict[str, Any]) -> None:
 
 def rejax(work: Workload, settings: dict[str, Any]) -> None:
     _serve_over_seeds(rejax_train(work), work)
+
+
+def brax(work: Workload, settings: dict[str, Any]) -> None:
+    """Brax's own PPO, with a device for each core. It trains one epoch for each request."""
+    jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
+    from brax.envs import get_environment
+    from brax.training.agents.ppo import networks, train
+
+    # It copies its state to the devices with a function that jax 0.10 dropped.
+    def replicated(tree: Any, devices: Any) -> Any:
+        spread = jax.NamedSharding(jax.sharding.Mesh(devices, "i"), jax.P("i"))
+        return jax.device_put(jax.tree.map(lambda x: np.stack([x] * len(devices)), tree), spread)
+
+    vars(jax).setdefault("device_put_replicated", replicated)
+    layers = {f"{role}_hidden_layer_sizes": work.hidden for role in ("policy", "value")}
+    asked, finished, started = Queue[None](), Queue[bool](), time.perf_counter()
+
+    def after_an_epoch(*_: Any) -> None:
+        finished.put(True)
+        asked.get()
+
+    def run() -> None:
+        try:
+            train.train(
+                get_environment(work.env.partition("/")[2], backend="positional"),
+                num_timesteps=_BRAX_EPOCHS * work.steps_a_seed,
+                num_evals=_BRAX_EPOCHS + 1,
+                run_evals=False,
+                episode_length=1000,
+                num_envs=work.num_envs,
+                unroll_length=work.rollout_steps,
+                batch_size=work.num_envs // work.minibatches,
+                num_minibatches=work.minibatches,
+                num_updates_per_batch=EPOCHS,
+                learning_rate=LR,
+                max_grad_norm=MAX_GRAD_NORM,
+                normalize_observations=True,
+                network_factory=partial(
+                    networks.make_ppo_networks, activation=jax.nn.tanh, **layers
+                ),
+                policy_params_fn=after_an_epoch,
+            )
+        finally:
+            finished.put(False)
+
+    def epoch() -> None:
+        asked.put(None)
+        if not finished.get():
+            os._exit(1)
+
+    Thread(target=run, daemon=True).start()
+    finished.get()  # its first call comes before any training
+    epoch()
+    seconds = time.perf_counter() - started
+    answer(_serve(epoch) | {"compile_seconds": round(seconds, 1)})
 
 
 def library_train(work: Workload, settings: dict[str, Any]) -> Train:
@@ -98,7 +154,7 @@ def rejax_train(work: Workload) -> Train:
         num_minibatches=work.minibatches,
         learning_rate=LR,
         max_grad_norm=MAX_GRAD_NORM,
-        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": HIDDEN},
+        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": tuple(work.hidden)},
     ).replace(eval_callback=lambda *_: ())
 
     def train(key: jax.Array) -> Any:
@@ -141,5 +197,5 @@ def _compiled(programs: Iterable[Any], seconds: float) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    contender = {each.__name__: each for each in (command, library, rejax)}[sys.argv[1]]
+    contender = {each.__name__: each for each in (command, library, rejax, brax)}[sys.argv[1]]
     contender(Workload(*json.loads(sys.argv[2])), json.loads(sys.argv[3]))

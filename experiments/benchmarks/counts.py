@@ -26,6 +26,9 @@ PROGRAMS = dict.fromkeys(workloads.COMPARED, ("rejax", "fused")) | {
     "agents": ("fused",),
     "brax": ("fused", "fused_256"),
 }
+_WORKLOADS = workloads.ACCELERATOR | {
+    "brax": workloads.ACCELERATOR["hopper"]._replace(more={})  # without LayerNorm or normalisers
+}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {"kernels": "plain"},
     "fused": {"kernels": "fused"},
@@ -40,7 +43,7 @@ def count(workload: str, program: str) -> dict[str, Any]:
     from experiments.benchmarks import contenders, h100
     from purejaxppo.kernels.target import compiling_for
 
-    work = workloads.ACCELERATOR[workload]._replace(iterations=_ITERATIONS)
+    work = _WORKLOADS[workload]._replace(iterations=_ITERATIONS)
     train: Callable[..., Any] = (
         contenders.rejax_train(work)
         if program == "rejax"

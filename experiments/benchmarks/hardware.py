@@ -4,8 +4,10 @@ import json
 import platform
 import re
 import resource
+import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,21 @@ def peak_megabytes(usage: Any = None) -> int:
     return round(peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
 
 
+@cache
 def describe_hardware() -> dict[str, Any]:
-    from purejaxppo.training.devices import count_cores  # kept out of the peers' processes
+    return in_own_process("experiments.benchmarks.hardware", "describe_here")
+
+
+def in_own_process(module: str, function: str) -> Any:
+    """A TPU admits one process, so the one that starts the contenders must never open it."""
+    script = f"import json, {module} as m; print(json.dumps(m.{function}()))"
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).splitlines()[-1]
+    )
+
+
+def describe_here() -> dict[str, Any]:
+    from purejaxppo.kernels.target import count_cores  # kept out of the peers' processes
 
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -31,6 +46,7 @@ def describe_hardware() -> dict[str, Any]:
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "processor": model[1] if model else platform.machine(),
+        "avx512": cpuinfo.exists() and "avx512f" in cpuinfo.read_text(),
         "cores": count_cores(),
         "jax": jax.__version__,
         "python": platform.python_version(),
@@ -42,7 +58,7 @@ def record(
     kind: str, name: str, result: dict[str, Any], folder: Path, by_jax_version: bool = False
 ) -> None:
     """Set one entry of this device's file, such as `scores-cpu.json`, and keep the others."""
-    hardware = describe_hardware()
+    hardware = describe_here() if "purejaxppo.trainer" in sys.modules else describe_hardware()
     device = hardware["device"].lower().replace(" ", "-")
     version = f"-jax{'.'.join(jax.__version__.split('.')[:2])}" if by_jax_version else ""
     save_result(folder / f"{kind}-{device}{version}.json", name, result | {"hardware": hardware})

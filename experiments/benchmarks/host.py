@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from experiments.benchmarks.hardware import RESULTS, ROOT, record
-from experiments.benchmarks.speed import Race
+from experiments.benchmarks.speed import race
 from experiments.benchmarks.workloads import HOST
 
 
@@ -20,8 +20,7 @@ def main() -> None:
     if not (given.peer / "bin/python").exists():
         parser.error(f"{given.peer} is no virtual environment. docs/performance.md shows how.")
     for name in given.workloads:
-        race = Race(HOST[name], ["command", "sb3"], given.peer, side_by_side=True)
-        result = race.run(given.repeats)
+        result = race(HOST[name], ["command", "sb3"], given.peer, given.repeats, at_once=2)
         if "failed" in result:
             raise SystemExit(f"{name}: {result['failed']}")
         record("host", name, result, given.out)

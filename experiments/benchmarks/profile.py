@@ -17,7 +17,7 @@ import numpy as np
 PARTS = {
     "waiting": r" all-reduce\S*\(",
     "environment": r"\benvironment\)*/",
-    "products": r"dot_general\"| dot\(",
+    "products": r"dot_general\"| dot\(|custom_call_target=\"dense_",
     "rollout": r"\brollout\)*/",
     "epochs": r"\bepochs\)*/",
     "other": "",
@@ -82,7 +82,7 @@ def peak_gigaflops() -> float:
 
 def flops_a_step(params: Any, epochs: int) -> int:
     """In the dense layers of a feed-forward policy, to act once and to learn in each epoch."""
-    sizes = {name: layer["kernel"].size for name, layer in params.items()}
+    sizes = {name: layer["kernel"].size for name, layer in params.items() if name != "log_std"}
     forward = 2 * sum(sizes.values())
     into_the_observation = 2 * sum(size for name, size in sizes.items() if name.endswith("_0"))
     return forward + epochs * (3 * forward - into_the_observation)

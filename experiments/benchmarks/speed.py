@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.benchmarks import peer, profile, workloads
-from experiments.benchmarks.hardware import RESULTS, ROOT, describe_hardware, record
+from experiments.benchmarks.hardware import RESULTS, ROOT, describe_hardware, in_own_process, record
 
 
 class Contender(NamedTuple):
-    program: str  # a function in contenders.py, or sb3
+    program: str  # a function in contenders.py, or sb3 or release
     settings: dict[str, Any] = {}  # noqa: RUF012
     xla_flags: str = ""
 
@@ -29,6 +29,11 @@ CONTENDERS = {
     "command": Contender("command"),
     "library": Contender("library"),
     "rejax": Contender("rejax"),
+    "plain": Contender("command", {"kernels": "plain"}),
+    "release": Contender("release"),
+    "brax": Contender("brax"),
+    "vmap": Contender("command", {"physics": "vmap"}),
+    "lanes": Contender("command", {"physics": "lanes"}),
     "sb3": Contender("sb3"),
     "fused": Contender("command", {"kernels": "fused"}),
     "bfloat16": Contender("command", {"compute_dtype": "bfloat16"}),
@@ -40,37 +45,52 @@ CONTENDERS = {
 
 
 def lineup(workload: str, platform: str) -> list[str]:
+    is_cpu, fused = platform == "cpu", ["fused"] * (platform == "gpu")
+    if workload in workloads.ROBOTS:
+        return ["command", "brax", *(["release"] if is_cpu else ["lanes", *fused])]
     if workload not in workloads.COMPARED:
-        fuses = platform == "gpu" and workload in ("agents", "brax")
-        return ["command"] + ["mingru"] * (workload == "recurrent") + ["fused"] * fuses
-    if platform == "gpu":
-        graphs = [name for name, each in CONTENDERS.items() if each.xla_flags]
-        return ["command", "rejax", "fused", "bfloat16", *graphs]
-    return ["command", "library", "rejax"]
+        others = {"recurrent": ["mingru"], "agents": ["vmap"] if is_cpu else ["lanes", *fused]}
+        return ["command", *others.get(workload, [])]
+    if is_cpu:
+        return ["command", "library", "plain", "release", "rejax"]
+    graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and fused]
+    return ["command", "rejax", *fused, "bfloat16", *graphs]
 
 
-class Race:
-    """One workload's contenders, each in its own process. They begin to compile at once."""
+def race(
+    work: workloads.Workload, names: Sequence[str], peers: Path, repeats: int, at_once: int = 1
+) -> dict[str, Any]:
+    """Each contender's speeds. Up to `at_once` compile together, and none while one is timed."""
+    # A TPU admits one process, so there each contender has all its turns before the next starts.
+    alone = describe_hardware()["platform"] == "tpu"
+    result: dict[str, Any] = {"workload": work._asdict()}
+    failures: dict[str, str] = {}
+    for heat in [[name] for name in names] if alone else [names]:
+        result |= _Heat(work, heat, peers, at_once, failures).run(repeats)
+    return result | ({"failed": failures} if failures else {})
+
+
+class _Heat:
+    """Contenders that are ready together, each in its own process."""
 
     def __init__(
-        self, work: workloads.Workload, names: Sequence[str], peers: Path, side_by_side: bool
+        self,
+        work: workloads.Workload,
+        names: Sequence[str],
+        peers: Path,
+        at_once: int,
+        failures: dict[str, str],
     ) -> None:
-        self._work, self._failures = work, dict[str, Any]()
+        self._work, self._failures = work, failures
         self._processes: dict[str, Any] = {}
-        self._compiling: set[str] = set()
-        for name in names:
-            self._processes[name] = _start(CONTENDERS[name], work, peers)
-            self._compiling.add(name)
-            if not side_by_side:
-                self.wait_until_compiled()
-
-    def wait_until_compiled(self) -> None:
-        while self._compiling:
-            self._answer(self._compiling.pop())
+        for first in range(0, len(names), at_once):
+            starting = names[first : first + at_once]
+            self._processes |= {name: _start(CONTENDERS[name], work, peers) for name in starting}
+            for name in starting:
+                self._answer(name)
 
     def run(self, repeats: int) -> dict[str, Any]:
-        """The contenders take turns, so that a machine's changing load falls on all alike."""
-        self.wait_until_compiled()
+        """They take turns, so that a machine's changing load falls on all alike."""
         speeds: dict[str, list[int]] = {name: [] for name in self._processes}
         for _ in range(1 + repeats):
             for name in list(self._processes):
@@ -78,14 +98,14 @@ class Race:
                     steps = self._work.seeds * self._work.steps_a_seed
                     speeds[name].append(round(steps / seconds))
 
-        result: dict[str, Any] = {"workload": self._work._asdict()}
+        result: dict[str, Any] = {}
         for name in list(self._processes):
             runs = speeds[name][1:]  # the first warms it up
             facts = self._answer(name, "finish") or {}
             result[name] = {"steps_per_second": statistics.median(runs), "runs": runs} | facts
         for process in self._processes.values():
             process.wait()
-        return result | ({"failed": self._failures} if self._failures else {})
+        return result
 
     def _answer(self, name: str, request: str | None = None) -> Any:
         """None from a contender that has died, which leaves the race to the others."""
@@ -112,35 +132,30 @@ def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subp
     line = [sys.executable, "-m", "experiments.benchmarks.contenders", contender.program]
     if contender.program == "sb3":
         line[:3] = str(peers / "bin/python"), "-m", "experiments.benchmarks.sb3"
-    line += [json.dumps(work), json.dumps(contender.settings)]
+    folder, given = ROOT, [work, contender.settings]
+    if contender.program == "release":  # its own contender, which takes `hidden` as a setting
+        folder, given = peer.release(), [work[:-1], {"hidden": work.hidden}]
+        line[-1], env["PYTHONPATH"] = "command", str(folder)
+    line += map(json.dumps, given)
     pipe = subprocess.PIPE
-    return subprocess.Popen(line, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True)
+    return subprocess.Popen(line, cwd=folder, env=env, stdin=pipe, stdout=pipe, text=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads.CPU, default=workloads.CPU)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument(
-        "--side-by-side", action="store_true", help="Compile all at once, and then time each alone."
-    )
+    parser.add_argument("--at-once", type=int, default=1, help="How many compile side by side.")
     add_shared_flags(parser, repeats=7)
     given = parser.parse_args()
     peer.install(given.peer)
-    platform = describe_hardware()["platform"]
-
-    def start(name: str) -> Race:
-        names = [each for each in lineup(name, platform) if each in given.contenders]
-        return Race(workloads.for_platform(platform)[name], names, given.peer, given.side_by_side)
-
-    races = {name: start(name) for name in given.workloads if given.side_by_side}
-    for race in races.values():
-        race.wait_until_compiled()  # so that no compiler competes with a timing
-    has_failed = False
+    platform, has_failed = describe_hardware()["platform"], False
     for name in given.workloads:
-        result = (races.get(name) or start(name)).run(given.repeats)
+        names = [each for each in lineup(name, platform) if each in given.contenders]
+        work = workloads.for_platform(platform)[name]
+        result = race(work, names, given.peer, given.repeats, given.at_once)
         if name in workloads.COMPARED:  # kept with each, as they may be rerun on another machine
-            result["peak_gigaflops"] = profile.peak_gigaflops()
+            result["peak_gigaflops"] = in_own_process(profile.__name__, "peak_gigaflops")
         record("speed", name, result, given.out, by_jax_version=platform == "cpu")
         for each in result.keys() & {*CONTENDERS, "failed"}:
             print(name, each, result[each], flush=True)

@@ -1,11 +1,23 @@
 """The benchmark's workloads.
 
-All use separate 64×64 actor and critic networks, 4 epochs, float32 and no normalisation.
+All use separate actor and critic networks, 4 epochs and float32.
 """
 
+import math
+import random
+import tomllib
+from pathlib import Path
 from typing import Any, NamedTuple
 
-LR, MAX_GRAD_NORM, EPOCHS, HIDDEN = 2.5e-4, 0.5, 4, (64, 64)
+LR, MAX_GRAD_NORM, EPOCHS = 2.5e-4, 0.5, 4
+_PRESETS = Path(__file__).parents[2] / "purejaxppo/experiment/presets"
+# With their numbers of inputs. rejax has no encoder with weights, and gymnax alone.
+_DRAWN_ENVS = {
+    "CartPole-v1": 4, "Acrobot-v1": 6, "Pendulum-v1": 3, "MountainCarContinuous-v0": 2,
+    "Asterix-MinAtar": 400, "Breakout-MinAtar": 400, "Freeway-MinAtar": 700,
+    "SpaceInvaders-MinAtar": 600,
+}  # fmt: skip
+_WEIGHTS_TIMES_STEPS = 1.5e9  # in one timing: a second or two
 
 
 class Workload(NamedTuple):
@@ -17,25 +29,51 @@ class Workload(NamedTuple):
     activation: str
     iterations: int
     more: dict[str, Any] | None = None  # settings that leave the peers with no equal work
+    hidden: tuple[int, ...] = (64, 64)
 
     @property
     def steps_a_seed(self) -> int:
         return self.iterations * self.num_envs * self.rollout_steps
 
     def settings(self) -> dict[str, Any]:
-        same_names = ("seeds", "num_envs", "rollout_steps", "minibatches", "activation")
+        same_names = ("seeds", "num_envs", "rollout_steps", "minibatches", "activation", "hidden")
         return {name: getattr(self, name) for name in same_names} | {
             "total_steps": self.steps_a_seed,
             "epochs": EPOCHS,
             "lr": LR,
             "max_grad_norm": MAX_GRAD_NORM,
-            "hidden": HIDDEN,
             "encoder": "flatten",
             "anneal_lr": False,
             "normalize_obs": False,
             "normalize_reward": False,
             **(self.more or {}),
         }
+
+
+def drawn(seed: int) -> Workload:
+    """A shape that nothing was tuned for, with odd sizes as often as even ones."""
+    rng = random.Random(seed)
+
+    def between(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    env, members = rng.choice(list(_DRAWN_ENVS)), rng.choice([1, 1, 1, 2, 3, 5, 8, 16])
+    envs, steps = between(4, 1024 // members), between(16, 128)
+    hidden = tuple(between(24, 256) for _ in range(rng.choice([1, 2, 2, 3])))
+    fitting = [n for n in range(1, 33) if envs * steps % n == 0 and envs * steps >= 64 * n]
+    weights = sum(a * b for a, b in zip((_DRAWN_ENVS[env], *hidden), hidden, strict=False))
+    iterations = _WEIGHTS_TIMES_STEPS / (weights + 2000) / (members * envs * steps)
+    shape = members, envs, steps, rng.choice(fitting), rng.choice(["tanh", "relu"])
+    return Workload(env, *shape, max(round(iterations), 3), hidden=hidden)
+
+
+def _preset(name: str, iterations: int) -> Workload:
+    more = tomllib.loads((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"))
+    del more["total_steps"]
+    shape = [more.pop(key) for key in ("num_envs", "rollout_steps", "minibatches")]
+    more |= {"normalize_obs": True, "normalize_reward": True, "anneal_lr": True}
+    env, hidden = more.pop("env"), tuple(more.pop("hidden", (64, 64)))
+    return Workload(env, 1, shape[0], shape[1], shape[2], "tanh", iterations, more, hidden)
 
 
 _SPREAD = "jaxmarl/MPE_simple_spread_v3"
@@ -47,7 +85,8 @@ CPU = {
     "recurrent": Workload("CartPole-v1", 1, 64, 128, 4, "tanh", 8, {"memory": "gru"}),
     "cnn": Workload("Breakout-MinAtar", 1, 64, 128, 8, "relu", 3, {"encoder": "cnn"}),
     "agents": Workload(_SPREAD, 1, 64, 128, 8, "tanh", 16, {"policy_of": "shared"}),
-    "brax": Workload("brax/hopper", 1, 2048, 10, 32, "tanh", 3, {}),
+    "hopper": _preset("hopper", 8),
+    "ant": _preset("ant", 3),
 }
 ACCELERATOR = {name: work._replace(iterations=10 * work.iterations) for name, work in CPU.items()}
 ACCELERATOR |= {
@@ -62,6 +101,7 @@ HOST = {
     "hopper": Workload("gymnasium/Hopper-v5", 1, 1, 2048, 32, "tanh", 4),
     "hopper_8": Workload("gymnasium/Hopper-v5", 1, 8, 128, 4, "tanh", 16),
 }
+ROBOTS = ["hopper", "ant"]
 COMPARED = [name for name, work in CPU.items() if work.more is None]
 
 

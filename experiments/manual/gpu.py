@@ -1,15 +1,11 @@
-"""The page's parts on GPUs, and the list of shapes for which `kernels = "auto"` fuses."""
+"""The page's parts on GPUs."""
 
-import json
 from statistics import geometric_mean
 from typing import Any
 
-from experiments.benchmarks.hardware import ROOT
 from experiments.benchmarks.speed import CONTENDERS
 from experiments.benchmarks.workloads import COMPARED
 from experiments.manual.results import Entries, by_device, hardware, table, with_range
-
-WINS = ROOT / "purejaxppo/kernels/fused/measured.json"
 
 
 def on_accelerators() -> list[Entries]:
@@ -74,15 +70,3 @@ def counted_with() -> str:
 
 def _megabytes(program: dict[str, Any]) -> str:
     return f"{program['buffers_mb']:,.{int(program['buffers_mb'] < 100)}f}"
-
-
-def fused_wins(cards: list[Entries]) -> str:
-    """As JSON: each shape whose slowest fused turn beat the plain update's fastest."""
-    wins = [
-        {"card": entry["hardware"]["device"], **entry["fused"]["measured"]}
-        for entries in cards
-        for entry in entries.values()
-        if {"fused", "command"} <= entry.keys()
-        and min(entry["fused"]["runs"]) > max(entry["command"]["runs"])
-    ]
-    return json.dumps(wins, indent=1) + "\n"

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from experiments.benchmarks.scores import GOALS
-from experiments.manual.results import by_device, current_scores
+from experiments.manual.results import current_scores
 from purejaxppo.viz.statistics import estimate
 from purejaxppo.viz.style import COLOURS
 
@@ -17,27 +17,7 @@ _COLUMNS = 4
 
 
 def draw_all(folder: Path) -> None:
-    for name, figure in ("scaling", _scaling()), ("curves", _learning_curves()):
-        figure.savefig(folder / f"{name}.png", dpi=100)
-
-
-def _scaling() -> Figure:
-    devices = by_device("scaling")
-    figure = Figure((9, 3.2 * len(devices)), layout="constrained")
-    rows: Any = figure.subplots(len(devices), 2, sharey="row", squeeze=False)
-    for row, (device, entries) in zip(rows, devices.items(), strict=True):
-        for ax, (along, entry) in zip(row, entries.items(), strict=True):
-            for colour, name in zip(COLOURS, ("command", "rejax"), strict=False):
-                counts, runs = [*map(int, entry[name])], np.array([*entry[name].values()])
-                ax.plot(counts, np.median(runs, axis=1), "o-", color=colour, label=name)
-                ax.fill_between(counts, runs.min(1), runs.max(1), color=colour, alpha=0.2, lw=0)
-            ax.set(xscale="log", xlabel=along.capitalize())
-            ax.set_xticks(counts, [f"{n:,}" for n in counts])
-            ax.minorticks_off()
-            _dress(ax, ax.yaxis)
-        row[0].set(ylim=(0, None), ylabel=f"Steps a second, {device.upper()}")
-        row[1].legend(frameon=False)
-    return figure
+    _learning_curves().savefig(folder / "curves.png", dpi=100)
 
 
 def _learning_curves() -> Figure:

@@ -34,6 +34,7 @@ def current_scores() -> Entries:
 def hardware(entries: Iterable[dict[str, Any]]) -> str:
     def describe(x: dict[str, Any]) -> str:
         host = f"{x['cores']} cores of an {x['processor']}"
+        host += {True: " with AVX-512", False: " without AVX-512", None: ""}[x.get("avx512")]
         if x["platform"] != "cpu":
             host = f"{x['device']} ({x['matmul_precision']} matrix precision) and {host}"
         return f"{host}, with jax {x['jax']} and Python {x['python']}"

@@ -1,18 +1,20 @@
 """The page's parts on speed and memory."""
 
 from statistics import geometric_mean, median
+from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks.workloads import ACCELERATOR, COMPARED, CPU
+from experiments.benchmarks.workloads import ACCELERATOR, COMPARED, CPU, ROBOTS, Workload
 from experiments.manual.gpu import on_accelerators
-from experiments.manual.results import Entries, by_device, hardware, on_cpu, table, with_range
+from experiments.manual.results import Entries, hardware, on_cpu, table, with_range
 
 
 def workloads() -> str:
     rows = []
     for name, work in CPU.items():
         more = [f"{key} {value}" for key, value in (work.more or {}).items()]
+        more = ["as its preset, with normalisation"] if name in ROBOTS else more
         seeds = f"{work.seeds}" + f" ({ACCELERATOR[name].seeds:,})" * (name in ("seeds", "grid"))
         shape = f"{work.num_envs:,} × {work.rollout_steps}"
         rows.append(
@@ -24,26 +26,63 @@ def workloads() -> str:
 
 
 def comparison() -> str:
-    on_cpus = (x for device, x in by_device("speed").items() if device.startswith("cpu"))
-    return "\n\n".join(map(_comparison, on_cpus))
+    entries = on_cpu("speed")
+    compared = {name: entries[name] for name in COMPARED}
+    rows = [
+        [name, *(_speed(entry, x) for x in ("command", "library", "plain", "rejax"))]
+        for name, entry in compared.items()
+    ]
+    heads = "Workload | Command | Library | Plain | rejax"
+    return (
+        f"{hardware(entries.values())}\n\n{_with_ratios(heads, rows, compared, 'rejax', 'plain')}"
+    )
 
 
-def _comparison(entries: Entries) -> str:
-    rows, ratios, contenders = [], [], ("command", "library", "rejax")
-    for name, entry in entries.items():
-        runs = {c: np.divide(entry[c]["runs"], 1000) for c in contenders if c in entry}
-        row = [name, *(with_range(runs[c].tolist()) if c in runs else "" for c in contenders), ""]
-        if "rejax" in runs:
-            ratios.append(median(runs["command"]) / median(runs["rejax"]))
-            turns = runs["command"] / runs["rejax"]
-            row[-1] = f"**{ratios[-1]:.2f}** ({turns.min():.2f}–{turns.max():.2f})"
-        rows.append(row)
-        if "mingru" in entry:
-            speeds = [run / 1000 for run in entry["mingru"]["runs"]]
-            rows.append([f"{name}, with minGRU", with_range(speeds), "", "", ""])
-    rows.insert(len(COMPARED), ["geometric mean", "", "", "", f"**{geometric_mean(ratios):.2f}**"])
-    text = table("Workload | Command | Library | rejax | Command ÷ rejax", rows)
-    return f"{hardware(entries.values())}\n\n{text}"
+def shapes() -> str:
+    entries, rows = on_cpu("shapes"), []
+    for entry in entries.values():
+        work = Workload(**entry["workload"])
+        network = f"{'×'.join(map(str, work.hidden))} {work.activation}"
+        shape = f"{work.seeds} × {work.num_envs} × {work.rollout_steps}"
+        speeds = (_speed(entry, x, ranges=False) for x in ("command", "rejax"))
+        rows.append([work.env, shape, str(work.minibatches), network, *speeds])
+    heads = "Environment | Members × envs × steps | Minibatches | Layers | Command | rejax"
+    return _with_ratios(heads, rows, entries, "rejax", "plain")
+
+
+def robots() -> str:
+    entries = {name: on_cpu("speed")[name] for name in ROBOTS}
+    rows = [
+        [n, *(_speed(x, c) for c in ("command", "release", "brax"))] for n, x in entries.items()
+    ]
+    return _with_ratios("Preset | Command | Release | Brax", rows, entries, "release", "brax")
+
+
+def others() -> str:
+    rows = [
+        [name + ("" if each == "command" else f", with {each}"), _speed(entry, each)]
+        for name, entry in on_cpu("speed").items()
+        for each in ("command", "mingru", "vmap")
+        if each in entry and name not in (*COMPARED, *ROBOTS)
+    ]
+    return table("Workload | Command", rows)
+
+
+def _speed(entry: dict[str, Any], contender: str, ranges: bool = True) -> str:
+    runs = [run / 1000 for run in entry[contender]["runs"]]
+    return with_range(runs if ranges else [median(runs)], digits=int(median(runs) < 20))
+
+
+def _with_ratios(heads: str, rows: list[list[str]], entries: Entries, *peers: str) -> str:
+    means = ["geometric mean"] + [""] * (len(rows[0]) - 1)
+    for peer in peers:
+        ratios = [
+            x["command"]["steps_per_second"] / x[peer]["steps_per_second"] for x in entries.values()
+        ]
+        heads += f" | ÷ {peer}"
+        for row, ratio in zip([*rows, means], [*ratios, geometric_mean(ratios)], strict=True):
+            row.append(f"**{ratio:.2f}**")
+    return table(heads, [*rows, means])
 
 
 def host() -> str:
@@ -84,9 +123,10 @@ def profile() -> str:
 
 def memory() -> str:
     figures, rows = ("process_peak_mb", "device_buffers_mb", "compile_seconds"), []
-    for name in COMPARED:
-        ours, theirs = (on_cpu("speed")[name][each] for each in ("command", "rejax"))
-        rows.append([name, *(f"{ours[figure]} / {theirs[figure]}" for figure in figures)])
+    for name in (*COMPARED, *ROBOTS):
+        entry = on_cpu("speed")[name]
+        sides = [entry[each] for each in ("command", "release", "rejax") if each in entry]
+        rows.append([name, *(" / ".join(str(x[figure]) for x in sides) for figure in figures)])
     return table("Workload | Process peak, MB | Device buffers, MB | Compilation, s", rows)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.cli import flags
 from purejaxppo.cli.output import (
     member_records,
+    print_benchmark,
     print_sheet,
     print_study,
     print_summary,
@@ -153,6 +154,16 @@ def tune(
     with quiet_stdout():
         result = start(experiment, arguments | {"sweep": flags.read_sweep(sweep)}, out, print)
     print_study(result, as_json)
+
+
+def benchmark(experiment: str, as_json: bool, sweep: list[str], **arguments: Any) -> None:
+    planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
+    _configure(planned)
+    with quiet_stdout():
+        from purejaxppo.training.benchmark import benchmark
+
+        result = benchmark(planned, print)
+    print_benchmark(result, as_json)
 
 
 def presets(name: str | None) -> None:

@@ -91,3 +91,26 @@ def print_study(result: Mapping[str, Any], as_json: bool) -> None:
     diverged = f", of which {check['diverged']} diverged" if check["diverged"] else ""
     print(f"Trial {result['best']['trial']} scores {score} on {seeds} fresh seeds{diverged}.")
     print(f"Train it with: purejaxppo train {Path(result['path'], 'best.toml')}")
+
+
+def print_benchmark(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    import pandas as pd
+
+    from purejaxppo.training.benchmark import as_flags
+
+    rows = [
+        x["settings"]
+        | {
+            "steps/s": f"{x['steps_per_second']:,.0f}",
+            "compiled in": f"{x['compile_seconds']:.0f} s",
+        }
+        for x in result["choices"]
+        if "refused" not in x
+    ]
+    print_table(pd.DataFrame(rows))
+    for refusal in dict.fromkeys(x["refused"] for x in result["choices"] if "refused" in x):
+        print(f"Left out: {refusal}")
+    print(f"Best on {result['device']}: {as_flags(result['best'])}")

@@ -67,7 +67,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(resume, "total_steps", metavar="N", help="Extend a run to this many steps.")
     flags.add_flag(resume, "trials", metavar="N", help="Extend a study to this many trials.")
     flags.add_fields(resume, {name: OPTION_FIELDS[name] for name in ADJUSTABLE})
-    flags.add_fields(resume, {"kernels": CONFIG_FIELDS["kernels"]})
+    flags.add_fields(resume, {name: CONFIG_FIELDS[name] for name in ("kernels", "physics")})
     _add_json(resume)
     _add_run(resume, argv)
     _add_launch(resume)
@@ -100,6 +100,13 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(tune, "check_seeds", metavar="N", help="Fresh seeds for the winner. [8]")
     tune.add_argument("--no-prune", dest="prune", action="store_false", help="Stop no trial early.")
     _add_experiment(tune, argv, _MEMORY)
+
+    benchmark = command(
+        "benchmark", commands.benchmark, "Find the fastest kernels, precision and physics here."
+    )
+    flags.add_flag(benchmark, "seeds", metavar="N", help="How many seeds will train. [1]")
+    sizing = {name: OPTION_FIELDS[name] for name in ("samples", "max_memory_gb")}
+    _add_experiment(benchmark, argv, sizing, has_folder=False)
 
     presets = command("presets", commands.presets, "List the presets, or print one as a file.")
     presets.add_argument("name", nargs="?")
@@ -160,16 +167,21 @@ def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence
 
 
 def _add_experiment(
-    parser: argparse.ArgumentParser, argv: Sequence[str], options: Mapping[str, Any]
+    parser: argparse.ArgumentParser,
+    argv: Sequence[str],
+    options: Mapping[str, Any],
+    has_folder: bool = True,
 ) -> None:
-    parser.usage = "%(prog)s EXPERIMENT [--seeds N] [--sweep NAME=A,B] [--SETTING X] [--out DIR]"
+    parser.usage = "%(prog)s EXPERIMENT [--seeds N] [--sweep NAME=A,B] [--SETTING X]"
     parser.epilog = "Defaults are in brackets. Dots reach into a table: --policies.sender.lr 1e-3."
     parser.add_argument("experiment", help=f"A preset, a TOML file, or an id such as {_ENV_IDS}.")
     parser.add_argument(
         "--sweep", action="extend", nargs="+", default=[], metavar="NAME=A,B",
         help="A setting's values, or a range to draw from: clip=0.1..0.3, lr=log:1e-4..1e-2.",
     )  # fmt: skip
-    parser.add_argument("--out", metavar="DIR", help="A new folder. [runs/NAME-DATE-TIME]")
+    if has_folder:
+        parser.usage += " [--out DIR]"
+        parser.add_argument("--out", metavar="DIR", help="A new folder. [runs/NAME-DATE-TIME]")
     _add_json(parser)
     for name, text in flags.ENV_HELP.items():
         flags.add_flag(parser, name, help=text)

@@ -26,6 +26,7 @@ RUN_WIDE = (
     "rollout_steps",
     "stagger",
     "reset_pool",
+    "physics",
     "schedule",
     "randomize",
     "policy_of",
@@ -99,7 +100,14 @@ class Config(_Settings):
     kernels: str = setting(
         "auto",
         kind.choice(("auto", "plain", "fused")),
-        "Which update runs on a GPU: plain, fused, or auto for fused where it was measured faster.",
+        "What runs the dense layers. auto: C++ on a CPU with a compiler, and otherwise plain JAX. "
+        "plain: JAX everywhere. fused: one kernel for the update, on an NVIDIA GPU.",
+    )
+    physics: str = setting(
+        "auto",
+        kind.choice(("auto", "vmap", "lanes")),
+        "How a JAX environment is batched. vmap: environments on the first axis. lanes: on the "
+        "last. auto: lanes on a CPU, if the step is mostly arithmetic on short vectors.",
     )
 
     hidden: tuple[int, ...] = setting((64, 64), kind.widths, "Widths of the dense layers.")

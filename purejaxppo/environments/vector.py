@@ -4,8 +4,7 @@ In this form every value is a dict by agent, matches its space, and has a leadin
 """
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,9 +16,10 @@ from purejaxppo.config.types import PyTree
 from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.kernels import lanes
 from purejaxppo.kernels.batching import only_if_any
 from purejaxppo.kernels.keys import consecutive_keys
-from purejaxppo.kernels.target import compiling_for
+from purejaxppo.kernels.target import as_written
 
 Start = tuple[PyTree, PyTree]  # the states and first observations of new episodes
 
@@ -144,6 +144,8 @@ class JaxVectorEnv(VectorEnv):
         # Under jit, a slow environment is traced once, however many programs use it.
         self._reset_one = jax.jit(self._checked_reset)
         self._step_one = jax.jit(self._checked_step)
+        self._reset_all = lanes.vmap(lambda params, key: self._reset_one(key, params))
+        self._step_all = lanes.vmap(lambda params, own: self._step_one(*own, params))
         try:
             with as_written():
                 self._state_types, self.info_types = self._settle_types()
@@ -158,9 +160,7 @@ class JaxVectorEnv(VectorEnv):
             ) from error
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        keys = consecutive_keys(key, count)
-        with as_written():
-            state, obs = jax.vmap(self._reset_one, (0, None))(keys, params)
+        state, obs = self._reset_all(params, consecutive_keys(key, count))
         return self._packed(state), self._narrowed(obs)
 
     def step(
@@ -168,8 +168,7 @@ class JaxVectorEnv(VectorEnv):
     ) -> tuple[PyTree, TimeStep]:
         keys = consecutive_keys(key, len(jax.tree.leaves(actions)[0]))
         state = self.unpacked(state, len(keys))
-        with as_written():
-            state, result = jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, actions, params)
+        state, result = self._step_all(params, (keys, state, actions))
         return self._packed(state), result._replace(obs=self._narrowed(result.obs))
 
     def _narrowed(self, obs: PyTree) -> PyTree:
@@ -244,16 +243,6 @@ class JaxVectorEnv(VectorEnv):
             lambda kind: next(kept) if kind.size else jnp.zeros((count, *kind.shape), kind.dtype),
             self._state_types,
         )
-
-
-@contextmanager
-def as_written() -> Iterator[None]:
-    """An environment is traced once for all platforms, with its products in full float32.
-
-    By default a GPU rounds them to TF32 and a TPU to bfloat16, which makes physics unstable.
-    """
-    with compiling_for(None), jax.default_matmul_precision("highest"):
-        yield
 
 
 def _as_state(state: PyTree, method: str) -> PyTree:

@@ -77,9 +77,12 @@ def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
     return target.for_each_platform(chosen)
 
 
-def by_member_count(choose: Callable[[int], Callable[..., T]]) -> Callable[..., T]:
+def by_member_count(
+    choose: Callable[[int], Callable[..., T]], in_one_env: bool = False
+) -> Callable[..., T]:
     """The function that `choose` gives for the number of members in all enclosing `vmap`s.
 
+    `in_one_env`, the innermost `vmap` is over environments, and doesn't count.
     Every traced value that it uses must be among its arguments.
     """
 
@@ -90,7 +93,8 @@ def by_member_count(choose: Callable[[int], Callable[..., T]]) -> Callable[..., 
     @chosen.def_vmap
     def _(size: int, batched: Any, *args: Any) -> tuple[T, Any]:
         axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
-        result = by_member_count(lambda outer: jax.vmap(choose(outer * size), axes))(*args)
+        members = 1 if in_one_env else size
+        result = by_member_count(lambda outer: jax.vmap(choose(outer * members), axes))(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return chosen

@@ -1,10 +1,54 @@
-"""A dense layer's product, for the small and thin matrices of a policy."""
+"""A dense layer, for the small and thin matrices of a policy."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from purejaxppo.kernels import target
+from purejaxppo.kernels import native, target
 from purejaxppo.kernels.short_axes import MOST_TERMS
+
+
+def dense_layer(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    norm: Sequence[jax.Array] = (),
+    activation: str | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """activation(LayerNorm(x @ kernel + bias)) in `dtype`, for `x` [rows, features].
+
+    `norm` is the LayerNorm's scale and shift, if there is one. `activation` is a name in Flax.
+    """
+    may_be_native = (
+        target.on_cpu() and target.current().native and dtype in ("float32", jnp.float32)
+    )
+    if not (may_be_native and x.size and kernel.size and native.is_available()):
+        return _layer(activation, x.astype(dtype), kernel, (bias, *norm))
+    x = x if x.dtype == jnp.uint8 else x.astype(dtype)
+    return native.layer(_REFERENCES[activation], activation, x, kernel, jnp.stack([bias, *norm]))
+
+
+def _layer(activation: str | None, x: jax.Array, kernel: jax.Array, vectors: Any) -> jax.Array:
+    bias, *norm = vectors
+    x = affine(x, kernel, bias)
+    if norm:
+        layer: Any = nn.LayerNorm(dtype=x.dtype, parent=None)
+        x = layer.apply({"params": {"scale": norm[0], "bias": norm[1]}}, x)
+    return getattr(nn, activation)(x) if activation else x
+
+
+@target.compiling_for(None)
+def _reference(activation: str | None, x: jax.Array, *weights: jax.Array) -> jax.Array:
+    return _layer(activation, x.astype(jnp.float32), *weights)
+
+
+_REFERENCES = {name: partial(_reference, name) for name in native.ACTIVATIONS}
 
 
 def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:

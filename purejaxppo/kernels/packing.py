@@ -55,7 +55,10 @@ def take_rows(tree: PyTree, rows: jax.Array) -> PyTree:
 def row_reader(tree: PyTree) -> Callable[[jax.Array], PyTree]:
     """`take_rows` of one tree, many times over. An accelerator gathers its small leaves at once."""
     if not target.on_accelerator():
-        return lambda rows: take_rows(tree, rows)
+        flat = jax.tree.map(lambda x: x.reshape(len(x), math.prod(x.shape[1:])), tree)
+        return lambda rows: jax.tree.map(
+            lambda x, taken: taken.reshape(*rows.shape, *x.shape[1:]), tree, take_rows(flat, rows)
+        )
     packed, unpack = pack(tree, kept_axes=1)
     return lambda rows: unpack(take_rows(packed, rows))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from purejaxppo.config.types import PyTree
@@ -34,6 +35,8 @@ def lean_scan(
     step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, xs: PyTree
 ) -> tuple[Carry, Any]:
     """The result of `lax.scan(step, carry, xs)`."""
+    if target.on_cpu():
+        return _scan_with_flat_rows(step, carry, xs)
     if not target.on_accelerator():
         return jax.lax.scan(step, carry, xs)
     length = len(jax.tree.leaves(xs)[0])
@@ -56,6 +59,21 @@ def lean_scan(
         carry, packed = jax.lax.scan(run_chunk, carry, chunks)
         packed = jax.tree.map(lambda y: y.reshape(length, *y.shape[2:]), packed)
     return carry, unpackers[-1](packed)
+
+
+def _scan_with_flat_rows(step: Callable[..., Any], carry: Carry, xs: PyTree) -> tuple[Carry, Any]:
+    """A CPU copies along the last axis, which in an image has only a few channels."""
+    shapes: list[tuple[int, ...]] = []
+
+    def flat_step(carry: Carry, x: PyTree) -> tuple[Carry, Any]:
+        carry, y = step(carry, x)
+        shapes[:] = map(jnp.shape, jax.tree.leaves(y))
+        return carry, jax.tree.map(jnp.ravel, y)
+
+    carry, ys = jax.lax.scan(flat_step, carry, xs)
+    leaves, structure = jax.tree.flatten(ys)
+    pairs = zip(leaves, shapes, strict=True)
+    return carry, jax.tree.unflatten(structure, [y.reshape(len(y), *shape) for y, shape in pairs])
 
 
 def _is_deferred(x: Any) -> bool:

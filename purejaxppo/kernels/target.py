@@ -4,9 +4,11 @@ JAX traces before it knows that, so `for_each_platform` traces once for each kin
 keeps one. Outside it, and outside `compiling_for`, every kernel is its plain reference.
 """
 
+import math
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -14,12 +16,15 @@ import jax
 T = TypeVar("T")
 # What runs a Pallas kernel: a GPU, JAX's interpreter, or nothing, as when kernels are counted.
 Card = Literal["present", "interpreted", "absent"]
+_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Target(NamedTuple):
     platform: str | None = None
     card: Card = "present"
     in_gradient: bool = False
+    native: bool = False  # dense layers may run in C++
+    physics: str = "auto"  # as the setting
 
 
 # It is part of `jit`'s cache key, so a function traced for one target never serves another.
@@ -38,10 +43,36 @@ def on_accelerator() -> bool:
     return current().platform not in (None, "cpu")
 
 
+def count_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container may see all cores, and have time on a few
+        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
+
+
 @contextmanager
 def compiling_for(platform: str | None, card: Card = "present") -> Iterator[None]:
     """Trace for "cpu", "cuda" or another accelerator alone. None gives the plain references."""
     with _target(Target(platform, card)):
+        yield
+
+
+@contextmanager
+def choosing(**choices: Any) -> Iterator[None]:
+    """Change some fields of the current `Target`."""
+    with _target(current()._replace(**choices)):
+        yield
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """An environment is traced once for all platforms, with its products in full float32.
+
+    By default a GPU rounds them to TF32 and a TPU to bfloat16, which makes physics unstable.
+    """
+    with compiling_for(None), jax.default_matmul_precision("highest"):
         yield
 
 
@@ -78,10 +109,4 @@ def grad_with_aux(function: Callable[..., Any]) -> Callable[..., Any]:
 
     They use none elsewhere, since a `custom_vjp` would rule out `jax.jacfwd` and `jax.hessian`.
     """
-
-    @wraps(function)
-    def marked(*args: Any) -> Any:
-        with _target(current()._replace(in_gradient=True)):
-            return function(*args)
-
-    return jax.grad(marked, has_aux=True)
+    return jax.grad(choosing(in_gradient=True)(function), has_aux=True)

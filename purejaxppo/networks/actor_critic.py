@@ -9,12 +9,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config
+from purejaxppo.config import ACTIVATIONS, Config
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.kernels import twins
 from purejaxppo.networks.custom import apply_custom, as_features
-from purejaxppo.networks.dense import dense
+from purejaxppo.networks.dense import NormWeights, dense
+from purejaxppo.networks.encoders import Encoder
 
 
 class Heads(NamedTuple):
@@ -36,11 +37,11 @@ class Trunk(nn.Module):
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
         config, role = self.config, self.role
+        built_in = config.activation if config.activation in ACTIVATIONS else None
         for i, width in enumerate(self.hidden):
-            x = dense(width, math.sqrt(2), f"{role}_{i}", config.compute_dtype)(x)
-            if config.layer_norm:
-                x = nn.LayerNorm(dtype=x.dtype, name=f"{role}_norm_{i}")(x)
-            x = self.activation(x)
+            norm = NormWeights(name=f"{role}_norm_{i}")(width) if config.layer_norm else ()
+            x = dense(width, math.sqrt(2), f"{role}_{i}", config.compute_dtype)(x, norm, built_in)
+            x = x if built_in else self.activation(x)
         if self.make_memory:
             layer = self.make_memory(name=f"{role}_memory")
             carry, x = layer(carry, x.reshape(*first.shape, -1), first)
@@ -72,7 +73,7 @@ class ActorCritic(nn.Module):
         else:
             trunks = self._shared_trunk if self.config.shared else self._separate_trunks
             carry, actor, critic = trunks(
-                carry, self._features(encoded, first), obs, critic_obs, first
+                carry, self._inputs(encoded, obs, first), obs, critic_obs, first
             )
             # A small last layer starts the policy near uniform, whatever the observation.
             policy = dense(self.num_outputs, 0.01, "actor_head")(actor)
@@ -144,6 +145,14 @@ class ActorCritic(nn.Module):
         return {"params": own}
 
     @nn.nowrap
+    def _inputs(self, encoded: Any, obs: PyTree, first: jax.Array) -> jax.Array:
+        """As floats, a grid of flags would take four times the memory, at every pass."""
+        is_plain = isinstance(self.body, Encoder) and self.config.hidden
+        if is_plain and self.body.only_flattens(obs):
+            return jax.tree.leaves(obs)[0].reshape(first.size, -1)
+        return self._features(encoded, first)
+
+    @nn.nowrap
     def _features(self, encoded: Any, first: jax.Array) -> jax.Array:
         return as_features(
             encoded, first.size, "encoder" if self.config.network is None else "network"
@@ -153,7 +162,7 @@ class ActorCritic(nn.Module):
     def _with_critic_obs(self, x: jax.Array, critic_obs: PyTree) -> jax.Array:
         assert self.critic_obs_encoder
         encoded = self.critic_obs_encoder.copy(name="critic_encoder")(critic_obs)
-        return jnp.concatenate([x, encoded], axis=-1)
+        return jnp.concatenate([x.astype(encoded.dtype), encoded], axis=-1)
 
     @nn.nowrap
     def _own_heads(self, result: tuple[Any, ...], batch: int) -> tuple[jax.Array, jax.Array]:

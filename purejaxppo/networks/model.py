@@ -14,7 +14,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.references import resolve
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
-from purejaxppo.kernels import history
+from purejaxppo.kernels import history, target
 from purejaxppo.kernels.scan import Deferred
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.actor_critic import ActorCritic
@@ -122,11 +122,13 @@ class Model:
             # A rollout may keep an observation in fewer bits than its space has.
             is_narrowed = spaces.is_real(part) and not spaces.is_real(x)
             x = x.reshape(first.size, *x.shape[2:])
-            return x.astype(spaces.dtype_of(part)) if is_narrowed else x
+            widens = is_narrowed and not self.has_plain_inputs
+            return x.astype(spaces.dtype_of(part)) if widens else x
 
         obs, critic_obs, _ = jax.tree.map(as_batch, self.spaces, inputs)
         carry = carry.get() if isinstance(carry, Deferred) else carry
-        result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
+        with target.choosing(native=self.config.kernels != "plain"):
+            result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
         carry, heads = result
         distribution = self.actions.distribution(heads.policy, heads.log_std, inputs.mask)
         return Outputs(carry, distribution, heads.value, heads.features.astype(jnp.float32))

@@ -47,7 +47,7 @@ def reopen(folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any
         if name == "sweep":
             was, has = [*was.items()], [*has.items()]  # its order numbers the members
         # An environment may come back inside one of its library's wrappers, or outside it.
-        is_free = name in ("total_steps", "kernels", *ADJUSTABLE) or (
+        is_free = name in ("total_steps", "kernels", "physics", *ADJUSTABLE) or (
             name == "env" and experiment_file.is_object(before)
         )
         if was != has and not is_free:

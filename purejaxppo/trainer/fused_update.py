@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import Hyper
+from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
+from purejaxppo.kernels.fused.backend import narrowest_safe_type
 from purejaxppo.kernels.fused.distributions import PaddedCategoricals, PaddedElements
 from purejaxppo.kernels.fused.epochs import all_epochs
 from purejaxppo.kernels.fused.gradient import Data, Network, minibatch_gradient
@@ -33,10 +35,10 @@ def kernel_a_minibatch(
     samples: Samples,
     hyper: Hyper,
     key: jax.Array,
-    members: int = 1,
+    members: int,
 ) -> tuple[LearnerState, Metrics]:
     """The gradient is one kernel. XLA sums it over devices, clips it and runs the optimiser."""
-    network, data = _network(learner), _data(learner.model, state, samples)
+    network, data = _network(learner), _data(learner.model, state, samples, members)
 
     def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, Any]:
         scalars = hyper, _statistics(minibatch)
@@ -50,7 +52,12 @@ def kernel_a_minibatch(
 
 @jax.named_scope("epochs")
 def kernel_for_all_epochs(
-    learner: Learner, state: LearnerState, samples: Samples, hyper: Hyper, key: jax.Array
+    learner: Learner,
+    state: LearnerState,
+    samples: Samples,
+    hyper: Hyper,
+    key: jax.Array,
+    members: int,
 ) -> tuple[LearnerState, Metrics]:
     """The optimiser runs in the kernel too, so it must treat every parameter alike."""
     by_epoch = jax.vmap(partial(shuffle_into_minibatches, learner, samples))(
@@ -69,7 +76,7 @@ def kernel_for_all_epochs(
     carry = all_epochs(
         _network(learner),
         update.start_update(state),
-        _data(learner.model, state, samples),
+        _data(learner.model, state, samples, members),
         minibatches.windows,
         (hypers, _statistics(minibatches)),
         apply_gradient,
@@ -108,9 +115,13 @@ def _network(learner: Learner) -> Network:
     )
 
 
-def _data(model: Model, state: LearnerState, samples: Samples) -> Data:
+def _data(model: Model, state: LearnerState, samples: Samples, members: int) -> Data:
     """Windows of one step as rows, with all that concerns the action in the columns of the head."""
     samples = jax.tree.map(lambda x: x[:, 0], samples._replace(carry=None))
+    if narrowest_safe_type(members * len(samples.valid)) != jnp.uint8:  # `valid` is in bytes
+        raise UsageError(
+            'kernels = "fused" takes up to 2^31 samples on a device. Set max_memory_gb.'
+        )
     inputs = normalise_obs(state.obs_stats, samples.inputs)
     actor: Any = model.network.body.apply({}, inputs.actor)
     critic = actor
@@ -118,7 +129,7 @@ def _data(model: Model, state: LearnerState, samples: Samples) -> Data:
         own: Any = model.network.critic_obs_encoder.apply({}, inputs.critic)
         critic = jnp.hstack([actor, own])
     elif _holds_binary_features(model, inputs.actor):
-        actor = critic = actor.astype(jnp.uint8)
+        actor = critic = actor.astype(narrowest_safe_type(members * actor.size))
 
     actions, old = model.actions.flatten(samples.action), samples.old_distribution.parts
     if model.actions.num_stds:

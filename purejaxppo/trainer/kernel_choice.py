@@ -1,11 +1,10 @@
-"""Which update a policy gets on a GPU: the setting `kernels`, and the check of the fused one."""
+"""Which update a policy gets: the setting `kernels`, and the check of the fused one."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from purejaxppo.config import ACTIVATIONS, Hyper
 from purejaxppo.config.errors import UsageError
 from purejaxppo.environments import spaces
-from purejaxppo.kernels import target
+from purejaxppo.kernels import native, target
 from purejaxppo.kernels.batching import by_member_count
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import Samples
@@ -33,30 +32,38 @@ _MOST = {
     "action elements": 8,
 }
 _CHECKED_SAMPLES = 80  # in each of two minibatches: several tiles, and a part of one
-_CHECK_TOLERANCE = 0.05  # of the update's own length: both sides round their products to TF32
+_CHECK_TOLERANCE = 0.05  # of the update's own length
+_OLDEST_CARD = 8.0  # the compute capability that Pallas needs
 
 
 class KernelChoice:
-    def __init__(self, learner: Learner, rows: int) -> None:
-        self._learner, self._rows, self._is_checked = learner, rows, False
-        self._obstacle = None if learner.config.kernels == "plain" else _obstacle(learner)
-        self._insists = learner.config.kernels == "fused" and not learner.config.frozen
-        if self._insists and self._obstacle:
-            raise _refusal(f"doesn't cover {self._obstacle}")
-
-    def may_fuse(self) -> bool:
-        """Whether CUDA may get another update than other accelerators do."""
-        is_open = self._learner.config.kernels == "auto" and not self._obstacle
-        return self._insists or (is_open and bool(self._measured_members()))
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._is_checked = learner, False
+        config = learner.config
+        self._wants_native = config.kernels == "auto" and config.compute_dtype == "float32"
+        self.fuses = config.kernels == "fused" and not config.frozen
+        if self.fuses and (obstacle := _obstacle(learner)):
+            raise _refusal(f"doesn't cover {obstacle}")
 
     def check(self, extra: Collection[str] = ()) -> None:
         """Before a fused update is traced, hold it to the plain one on the card itself."""
-        platform, card, _ = target.current()
-        if self._insists and (
-            platform not in (None, "cuda") or (card == "present" and not _gpus())
-        ):
+        if not self.fuses:
+            return
+        try:
+            import_module("purejaxppo.trainer.fused_update")
+        except ImportError as error:
+            cause = f"needs Pallas's Triton back end, which jax {jax.__version__} doesn't have"
+            raise _refusal(cause) from error
+        platform, card, *_ = target.current()
+        if platform not in (None, "cuda") or (card == "present" and not _gpus()):
             raise _refusal(f"needs an NVIDIA GPU, but this is {platform or jax.default_backend()}")
-        if self._is_checked or card == "absent" or not self.may_fuse():
+        for gpu in _gpus() if card == "present" else ():
+            if float(gpu.compute_capability) < _OLDEST_CARD:
+                raise _refusal(
+                    f"needs compute capability {_OLDEST_CARD} or later, as in an A100 or an L4, "
+                    f"but this {gpu.device_kind} has {gpu.compute_capability}"
+                )
+        if self._is_checked or card == "absent":
             return
         # A thread of its own is outside every trace that may enclose this call.
         with ThreadPoolExecutor(1) as thread:
@@ -66,65 +73,41 @@ class KernelChoice:
     def learner(self, axis_name: tuple[str, ...]) -> Learner:
         """With the update for the platform being traced."""
         learner = dataclasses.replace(self._learner, axis_name=axis_name)
-        if target.current().platform != "cuda" or not self.may_fuse():
+        if target.current().platform != "cuda" or not self.fuses:
             return learner
         card = target.current().card
 
         def choose(members: int) -> Callable[..., Any]:
             # `vmap` calls this later, outside the context in which the step was traced.
-            update = partial(self._update(learner, members)[1], learner)
+            update = partial(_fused_update(learner, members)[1], learner)
             return target.compiling_for("cuda", card)(update)
 
         epochs = by_member_count(choose)
         return dataclasses.replace(learner, fused_epochs=lambda _, *given: epochs(*given))
 
+    @property
+    def is_native(self) -> bool:
+        return self._wants_native and native.is_available()
+
     def describe(self, platform: str, members: int, axis_name: tuple[str, ...]) -> str:
-        if platform != "cuda" or not self.may_fuse():
+        if platform == "cpu" and self.is_native:
+            return "dense layers in C++"
+        if platform == "cpu":
+            return "dense layers in JAX" + ", as C++ couldn't be built here" * self._wants_native
+        if not self.fuses:
             return "the plain update"
-        return self._update(dataclasses.replace(self._learner, axis_name=axis_name), members)[0]
-
-    def shape(self) -> dict[str, Any]:
-        """What a measurement must share with this policy to speak for it."""
-        config, shapes = self._learner.config, self._learner.model.param_shapes
-        return {
-            "layers": [
-                list(x["kernel"].shape)
-                for n, x in sorted(shapes.items())
-                if n != "log_std" and "kernel" in x
-            ],
-            "layer_norm": config.layer_norm,
-            "minibatch": self._rows * config.rollout_steps // config.minibatches,
-        }
-
-    def _measured_members(self) -> list[int]:
-        """The numbers of members at which this shape was measured faster fused, on this card."""
-        shape = self.shape()
-        alike = [each for each in measured_wins() if each["shape"] == shape]
-        return [x["members"] for x in alike if x["card"] in [gpu.device_kind for gpu in _gpus()]]
-
-    def _update(self, learner: Learner, members: int) -> tuple[str, Callable[..., Any]]:
-        if not (self._insists or members in self._measured_members()):
-            return "the plain update", run_epochs
-        return _fused_update(learner, members)
-
-
-@cache
-def measured_wins() -> list[dict[str, Any]]:
-    """`make docs` writes these from the benchmark's results."""
-    return json.loads(files("purejaxppo.kernels.fused").joinpath("measured.json").read_text())
+        return _fused_update(dataclasses.replace(self._learner, axis_name=axis_name), members)[0]
 
 
 def _fused_update(learner: Learner, members: int) -> tuple[str, Callable[..., Any]]:
     from purejaxppo.trainer import fused_update  # Pallas is slow to import
 
-    if (
-        members >= MANY_MEMBERS
-        and learner.config.optimizer in ELEMENTWISE
-        and not learner.axis_name
-    ):
-        return "the fused update, one kernel for all epochs", fused_update.kernel_for_all_epochs
-    each = partial(fused_update.kernel_a_minibatch, members=members)
-    return "the fused update, one kernel a minibatch", each
+    is_elementwise = learner.config.optimizer in ELEMENTWISE
+    if members >= MANY_MEMBERS and is_elementwise and not learner.axis_name:
+        name, update = "for all epochs", fused_update.kernel_for_all_epochs
+    else:
+        name, update = "a minibatch", fused_update.kernel_a_minibatch
+    return f"the fused update, one kernel {name}", partial(update, members=members)
 
 
 def _obstacle(learner: Learner) -> str | None:
@@ -176,7 +159,8 @@ def _compare_with_plain(learner: Learner, card: target.Card, extra: Collection[s
         return ravel_pytree(after.params)[0] - ravel_pytree(given[0].params)[0]
 
     device = _gpus()[0] if card == "present" else None
-    with jax.default_device(device):
+    # Adam's first step is a gradient's sign, which rounding to TF32 on one side alone would flip.
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
         given = jax.jit(partial(_invented_samples, small))(jax.random.key(0))
         expected = jax.jit(partial(change, run_epochs))(given)
         for name, update in dict(_fused_update(small, n) for n in (1, MANY_MEMBERS)).items():

@@ -59,7 +59,7 @@ class PolicyGroup:
             extensions=self.extensions,
         )
         self.reads_info = bool(config.postprocess or self.extensions)
-        self.kernels = KernelChoice(self.learner, config.num_envs * len(agents))
+        self.kernels = KernelChoice(self.learner)
 
     def reads(self, setting: str) -> bool:
         """Whether a sweep over it could change anything. A user's loss may read any number."""

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -16,7 +17,7 @@ from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt
 from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
-from purejaxppo.kernels.target import for_each_platform
+from purejaxppo.kernels.target import choosing, for_each_platform
 from purejaxppo.networks.summary import describe_model
 from purejaxppo.ppo.normalisers import reward_scale
 from purejaxppo.ppo.state import Metrics, TrainState
@@ -231,8 +232,8 @@ class PPO:
         choices = [group.kernels for group in self.groups.values()]
         for choice in choices:
             choice.check(self.stepper.extra_names(state.hyper))
-        may_fuse = any(choice.may_fuse() for choice in choices)
-        step = partial(self.stepper.step, axis_name=axis_name)
+        may_fuse = any(choice.fuses for choice in choices)
+        step = self._with_physics(partial(self.stepper.step, axis_name=axis_name))
         return for_each_platform(step, cuda=may_fuse, calls_host=self.envs.on_host)(state)
 
     def _play(
@@ -243,8 +244,11 @@ class PPO:
         player = Player(envs, self.groups, greedy)
         in_rounds = partial(scores_in_rounds, player, simulators=self.config.num_envs)
         play: Any = in_rounds if envs.on_host else player.scores
-        scores = partial(play, count=count, max_steps=max_steps)
+        scores = self._with_physics(partial(play, count=count, max_steps=max_steps))
         return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
+
+    def _with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return choosing(physics=self.config.physics)(function)
 
     def _complete(self, hyper: Hyper) -> Hyper:
         """Add the numbers in `Config.policies`, beneath those in `Hyper.policies`.

@@ -13,24 +13,22 @@ _FEWEST_OPERATIONS = 2000  # of a reset that is worth a word, whatever a step co
 
 
 def describe_path(programs: Sequence[Programs]) -> str:
-    """Such as "2 CPU cores, as 2 JAX devices, with the CPU's kernels"."""
+    """Such as "2 CPU cores, as 2 JAX devices, with dense layers in C++"."""
     used = max((each.placement.devices for each in programs), key=len)
     platform = devices.platform_of(used[0])
-    if platform == "cpu":
-        return f"{devices.describe(used)}, with the CPU's kernels"
     updates = {
         group.kernels.describe(platform, each.placement.members_a_device, each.placement.axis_name)
         for each in programs
         for group in each.ppo.groups.values()
     }
-    return f"{devices.describe(used)}, with the lean rollout and {' and '.join(sorted(updates))}"
+    return f"{devices.describe(used)}, with {' and '.join(sorted(updates))}"
 
 
 def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Iterator[str]:
     device = programs[0].placement.devices[0]
     if device.platform == "cpu":
         return
-    if devices.is_tiny(members):
+    if devices.is_tiny(members[0].config, len(members)):
         yield (
             f"One member this small leaves the {device.device_kind} waiting for its launches, and "
             "a CPU is likely faster: set JAX_PLATFORMS=cpu, or add seeds or environments."

@@ -1,5 +1,6 @@
 """The command's cache of compiled programs: JAX's own, kept small and free of damaged entries."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +16,15 @@ def turn_on() -> None:
     """A folder that the user names is theirs to keep small."""
     if _folder() is None:
         folder = platformdirs.user_cache_path("purejaxppo") / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        with suppress(OSError):  # another command may be pruning it too
-            _prune(folder)
+        with suppress(OSError):  # a home may be read-only, or another command may be pruning too
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                _prune(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # XLA would keep a GPU's autotuning there too, and ends the run if it can't write.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def mends(warning: str) -> bool:

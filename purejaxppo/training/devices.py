@@ -1,33 +1,36 @@
 """The devices that a run trains on."""
 
-import math
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 from jaxlib import xla_client
 
-from purejaxppo.experiment.members import Member
+from purejaxppo.config import Config
+from purejaxppo.kernels.target import count_cores
 
 # Up to these sizes, handing work to a second thread takes longer than doing it.
 _TINY_ENVS = 8
 _TINY_LAYER = 256 * 64  # samples in a minibatch × width
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-def choose(members: Sequence[Member] | None = None) -> list[Any]:
-    """All of JAX's devices. On a CPU, one for each core, or a single core for one tiny member.
+def choose() -> list[Any]:
+    """All of JAX's devices. On a CPU, one for each core.
 
     A program for each core beats one program that spreads each operation over all.
     """
     if jax.default_backend() != "cpu" or are_chosen_by_user() or jax.distributed.is_initialized():
         return jax.devices()
-    return _own_cpu_devices(1 if members and is_tiny(members) else count_cores())
+    return _own_cpu_devices(count_cores())
+
+
+def without_threads(available: Sequence[Any]) -> Sequence[Any]:
+    """In place of our own CPU devices, one whose program XLA keeps on a single thread."""
+    is_ours = available[0].platform == "cpu" and available[0].client is not jax.devices()[0].client
+    return _own_cpu_devices(1) if is_ours else available
 
 
 def are_chosen_by_user() -> bool:
@@ -47,19 +50,9 @@ def platform_of(device: Any) -> str:
     return "cuda" if is_cuda else device.platform
 
 
-def count_cores() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container may see all cores, and have time on a few
-        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
-
-
-def is_tiny(members: Sequence[Member]) -> bool:
-    config = members[0].config
+def is_tiny(config: Config, members: int) -> bool:
     layer = config.batch_steps // config.minibatches * max(config.hidden, default=1)
-    has_more = len(members) > 1 or config.network or config.memory or config.policies
+    has_more = members > 1 or config.network or config.memory or config.policies
     is_plain = not has_more and config.encoder in (None, "flatten", "one_hot")
     return is_plain and config.num_envs <= _TINY_ENVS and layer <= _TINY_LAYER
 
@@ -70,8 +63,6 @@ def describe(used: Sequence[Any]) -> str:
         return f"{len(used)} × {first.device_kind}, in {jax.process_count()} processes"
     if first.platform != "cpu":
         return f"{len(used)} of {jax.local_device_count()} × {first.device_kind}"
-    if first.client.device_count() == 1 < cores and not are_chosen_by_user():
-        return f"1 of {cores} CPU cores"
     return f"{cores} CPU core{'s' * (cores > 1)}, as {len(used)} JAX device{'s' * (len(used) > 1)}"
 
 

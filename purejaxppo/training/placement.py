@@ -13,7 +13,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purejaxppo.config import Hyper
 from purejaxppo.config.types import PyTree
-from purejaxppo.kernels.cost import count_operations
 from purejaxppo.ppo.minibatches import count_windows, window_length
 from purejaxppo.ppo.state import Metrics, TrainState
 from purejaxppo.trainer.trainer import PPO
@@ -24,8 +23,6 @@ MOST_ITERATIONS_A_CALL = 128
 _FEWEST_SAMPLES_A_DEVICE = 256
 # Enough to keep a CPU core busy. More members side by side would only overflow its cache.
 _ENVS_A_CORE = 16
-_LARGE_MINIBATCH = 512
-_CHEAP_STEP = 1000  # operations
 
 _SHARED: Any = PartitionSpec()
 _BY_MEMBER: Any = PartitionSpec("members")
@@ -47,8 +44,7 @@ class Placement:
     ) -> None:
         # On the host, all members step together, with one callback.
         self.ppo, self._in_turn = ppo, in_turn and not ppo.envs.on_host
-        is_alone_on_two_cores = in_turn and members == 1 and len(devices) == 2
-        if ppo.envs.on_host or (is_alone_on_two_cores and _is_mostly_large_products(ppo)):
+        if ppo.envs.on_host:
             devices = devices[:1]
         rows, columns = _mesh_shape(ppo, members, devices)
         self.members, self.slots = members, rows * math.ceil(members / rows)
@@ -158,15 +154,6 @@ def _over_members(function: Callable[..., Any], at_once: float) -> Callable[...,
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
     return mapped
-
-
-def _is_mostly_large_products(ppo: PPO) -> bool:
-    """XLA's threads share those between two cores, and no device then waits for the other."""
-    config = ppo.config
-    if config.batch_steps // config.minibatches < _LARGE_MINIBATCH or jax.process_count() > 1:
-        return False
-    is_dense = all(x.model.has_plain_inputs and not x.config.memory for x in ppo.groups.values())
-    return is_dense and count_operations(ppo.envs.trace()[1]) < _CHEAP_STEP
 
 
 def _splits_into(ppo: PPO, devices: int) -> bool:

@@ -14,6 +14,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.options import Options
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.target import compiling_for
+from purejaxppo.trainer.trainer import PPO
 from purejaxppo.training import devices, machine
 from purejaxppo.training.evaluation import Evaluation, check_ranking
 from purejaxppo.training.placement import Placement
@@ -59,7 +60,12 @@ class Programs:
         if self.evaluation and trains:
             check_ranking(options, self.evaluation.envs)
         in_turn = devices.are_cores(self.available)
-        self.placement = placement = Placement(group.ppo, self.size, self.available, in_turn)
+        placement = Placement(group.ppo, self.size, self.available, in_turn)
+        if len(placement.devices) == 1 and _has_small_operations(group.ppo, self.size):
+            placement = Placement(
+                group.ppo, self.size, devices.without_threads(self.available), in_turn
+            )
+        self.placement = placement
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
         self._traced: dict[str, jax.stages.Traced] = {}
         platform = devices.platform_of(self.available[0])
@@ -97,8 +103,16 @@ class Programs:
     def fitted(self, members: int) -> "Programs":
         """These programs compiled, or if they don't fit, those for equal batches that do."""
         self.refuse_the_impossible()
-        self.compile()
-        needed, limit = max(map(_bytes_needed, self.compiled.values())), self._limit()
+        limit = self._limit()
+        try:
+            self.compile()
+            needed: float = max(map(_bytes_needed, self.compiled.values()))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            if self.size == 1 or self.scheduler:
+                raise self._too_large(None, self.placement.devices) from error
+            needed = 2 * limit  # the compiler itself found it too large, as a TPU's does
         if needed <= limit:
             return self
         if self.size == 1 or self.scheduler:
@@ -125,7 +139,7 @@ class Programs:
     def _limit(self) -> float:
         return machine.memory_limit(self.placement.devices, self.options.max_memory_gb)
 
-    def _too_large(self, needed: float, used: Sequence[jax.Device]) -> UsageError:
+    def _too_large(self, needed: float | None, used: Sequence[jax.Device]) -> UsageError:
         limit = machine.memory_limit(used, self.options.max_memory_gb)
         # CPU devices share one memory, so a share of it would be a puzzling figure.
         count = machine.sharing_memory(used)
@@ -134,17 +148,27 @@ class Programs:
             who = (
                 f"With {self.scheduler.setting}, all {self.size:,} members train at once, and need"
             )
+        amount = "more memory than the compiler can find"
+        if needed is not None:
+            amount = f"at least {needed * count / 1e9:.3g} GB"
+            amount += f", but the limit is {limit * count / 1e9:.3g} GB"
         return UsageError(
-            f"{who} at least {needed * count / 1e9:.3g} GB, but the limit is "
-            f"{limit * count / 1e9:.3g} GB. Lower num_envs, rollout_steps or the network's size, "
+            f"{who} {amount}. Lower num_envs, rollout_steps or the network's size, "
             "raise minibatches, or set max_memory_gb."
         )
+
+
+def _has_small_operations(ppo: PPO, members: int) -> bool:
+    """Handing those to XLA's other threads takes longer than doing them. C++ has its own."""
+    is_dense = all(x.model.has_plain_inputs and x.kernels.is_native for x in ppo.groups.values())
+    return is_dense or devices.is_tiny(ppo.config, members)
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
         options["xla_cpu_prefer_vector_width"] = 512  # bits, where the CPU has them
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True  # fewer copies in each loop
         if name == "init":  # optimising it takes longer than running it
             options["xla_backend_optimization_level"] = 0
     compiled = lowered.compile(options)

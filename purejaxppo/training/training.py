@@ -55,7 +55,7 @@ class Training:
         check_sweep(self._groups)
         for group in self._groups:
             layouts.check_unchanged(directory.manifest, group)
-        self._devices = devices.choose(experiment.members)
+        self._devices = devices.choose()
         self.programs = [
             Programs(group, self._options, scheduler=scheduler, available=self._devices)
             for group in self._groups

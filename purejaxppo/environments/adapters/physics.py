@@ -17,7 +17,8 @@ from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.spaces import CRITIC_KEY
-from purejaxppo.environments.vector import as_written, strongly_typed
+from purejaxppo.environments.vector import strongly_typed
+from purejaxppo.kernels.target import as_written
 
 _DRAWN = "drawn"  # in `params`: the model's leaves that a randomiser changed, by their number
 
@@ -48,7 +49,7 @@ class PhysicsEnv(Adapter):
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         # Some environments keep the key in their state, and expect it as raw numbers.
         state = self._reset(jax.random.key_data(key), params)
-        return state, _observe(state)
+        return state, observe(state)
 
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
@@ -57,7 +58,7 @@ class PhysicsEnv(Adapter):
         truncated = state.info.get("truncation", 0) > 0  # set by brax's EpisodeWrapper
         terminated = jax.numpy.where(truncated, False, state.done > 0)
         info = numbers(state.metrics)
-        return state, TimeStep(_observe(state), state.reward, terminated, truncated, info)
+        return state, TimeStep(observe(state), state.reward, terminated, truncated, info)
 
     def env_for(self, params: PyTree) -> Any:
         """A copy of the library's environment, with the model that `params` describes."""
@@ -101,7 +102,7 @@ class PhysicsEnv(Adapter):
         return draw
 
 
-def _observe(state: Any) -> PyTree:
+def observe(state: Any) -> PyTree:
     if not isinstance(state.obs, dict):
         return state.obs
     return {CRITIC_KEY if k == "privileged_state" else k: v for k, v in state.obs.items()}

@@ -1,10 +1,12 @@
 """MuJoCo Playground environments, without its auto-reset wrapper, which has brax's faults."""
 
 import contextlib
+import copy
 import logging
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,8 +19,10 @@ from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.brax import unbatched
 from purejaxppo.environments.adapters.copies import copy_with
-from purejaxppo.environments.adapters.physics import PhysicsEnv
+from purejaxppo.environments.adapters.physics import PhysicsEnv, observe
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.kernels.batching import by_member_count
+from purejaxppo.kernels.target import as_written
 
 # MJX prints notices on import, and standard output may be carrying JSON.
 with contextlib.redirect_stdout(sys.stderr):
@@ -27,7 +31,8 @@ with contextlib.redirect_stdout(sys.stderr):
     from mujoco.mjx.warp.types import DATA_NON_VMAP, DataWarp
     from mujoco_playground import registry, wrapper
 
-_WARP_SIZES = ("naconmax", "naccdmax", "njmax")
+_SHARED_SIZES = ("naconmax", "naccdmax")
+_WARP_SIZES = (*_SHARED_SIZES, "njmax")
 _ITERATION_WARNINGS = 0b11 << 9  # MuJoCo Warp's OverflowType.ITERATIONS and LS_ITERATIONS
 
 
@@ -46,7 +51,8 @@ class PlaygroundEnv(PhysicsEnv):
 class WarpEnv(PlaygroundEnv):
     """Warp has one list of contacts for all copies, so it has no place in the state of one.
 
-    Each step finds its contacts anew, and can begin with an empty list.
+    Each step finds its contacts anew, and can begin with an empty list. The task's `naconmax`
+    is that list's length for one member, and all members on a device share it.
     """
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
@@ -56,21 +62,38 @@ class WarpEnv(PlaygroundEnv):
             quiet = {"opt._impl.warn_overflow": warnings & ~_ITERATION_WARNINGS}
             env = copy_with(env, _mjx_model=env.mjx_model.tree_replace(quiet))
         super().__init__(env, max_steps)
-        sizes = {k: getattr(self.state_types.data._impl, k) for k in _WARP_SIZES}
-        with jax.ensure_compile_time_eval():
-            self._blank = jax.device_get(mjx.make_data(env.mj_model, impl="warp", **sizes)._impl)
+        self._sizes = {k: getattr(self.state_types.data._impl, k) for k in _WARP_SIZES}
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, _for_each_copy(params, key))
-        return _without_contacts(state), obs
+        def for_members(members: int, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+            env, config = self.env_for(params), copy.deepcopy(self.unwrapped.unwrapped._config)
+            config.update({k: members * config[k] for k in _SHARED_SIZES if config.get(k)})
+            state = copy_with(env, _config=config).reset(jax.random.key_data(key))
+            return _without_contacts(state), observe(state)
+
+        return _by_members(for_members)(key, _for_each_copy(params, key))
 
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        blank = jax.tree.map(lambda x: x if x.any() else jnp.zeros_like(x), self._blank)
-        state = _map_data(lambda own: blank.replace(**own), state)
-        state, result = super().step(key, state, action, _for_each_copy(params, key))
-        return _without_contacts(state), result
+        def for_members(members: int, key: jax.Array, state: PyTree, *rest: PyTree) -> Any:
+            sizes = {k: n * members if k in _SHARED_SIZES else n for k, n in self._sizes.items()}
+            with jax.core.eval_context():
+                made = mjx.make_data(self.unwrapped.mj_model, impl="warp", **sizes)
+            blank = jax.tree.map(
+                lambda x: x if x.any() else jnp.zeros_like(x), jax.device_get(made._impl)
+            )
+            state = _map_data(lambda own: blank.replace(**own), state)
+            state, result = PlaygroundEnv.step(self, key, state, *rest)
+            return _without_contacts(state), result
+
+        return _by_members(for_members)(key, state, action, _for_each_copy(params, key))
+
+
+def _by_members(function: Callable[..., Any]) -> Callable[..., Any]:
+    return by_member_count(
+        lambda members: as_written()(partial(function, members)), in_one_env=True
+    )
 
 
 def _without_contacts(state: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """All that the fused update asks of Pallas and its Triton back end.
 
-Triton's back end is deprecated, but its successors take no float32 products or have no `vmap` rule.
-A move to another changes this file. Every value in a kernel has sides that are powers of two.
+That back end is gone from jax 0.12, and its successors take no float32 products or have no `vmap`
+rule. A move to another changes this file. Every value in a kernel has sides that are powers of two.
 """
 
 from collections.abc import Callable, Mapping
@@ -41,6 +41,12 @@ def launch(
     # What the kernel traces is written for it, and needs none of the other kernels' forms.
     with target.compiling_for(None, target.current().card):
         return call(inputs)[0]
+
+
+def narrowest_safe_type(elements: int) -> Any:
+    """For an array of so many flags, in all members. Pallas's offsets are signed and have 32 bits
+    until an array passes 2^32 bytes, so past 2^31 single bytes they would wrap."""
+    return jnp.uint16 if 2**31 < elements <= 2**32 else jnp.uint8
 
 
 def program_id() -> jax.Array:
