@@ -59,10 +59,11 @@ lock:
 	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.txt
 
-$(BIN)/python:
+# pip comes last, so a .venv that was left half made is made again.
+$(BIN)/pip:
 	"$(PYTHON)" -m venv .venv
 
-.venv/installed-$(EXTRAS): pyproject.toml requirements.txt | $(BIN)/python
+.venv/installed-$(EXTRAS): pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.txt -e ".$(if $(EXTRAS),[$(EXTRAS)])"
 	@touch $@
 

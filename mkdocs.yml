@@ -34,6 +34,7 @@ nav:
       - settings.md
       - api.md
       - performance.md
+      - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md
       - architecture.md

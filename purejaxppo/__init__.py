@@ -1,5 +1,6 @@
 """PPO as one pure JAX function. The names in `__all__` are the whole public API."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,12 @@ if TYPE_CHECKING:
     from purejaxppo.trainer.policy import Policy
     from purejaxppo.trainer.trainer import PPO
 
-__version__ = "0.1.0"
+# XLA queues helpers for its library's loops. With a pool of one thread none runs before the program
+# ends, and a long one fills the memory with them.
+if (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) == 1:
+    os.environ.setdefault("PJRT_NPROC", "2")
+
+__version__ = "0.2.0"
 __all__ = [
     "PPO",
     "Comparison",

@@ -16,11 +16,15 @@ from gymnasium import spaces as gym
 
 import purejaxppo as pj
 from purejaxppo.environments import spaces
+from purejaxppo.experiment.groups import Trainers
+from purejaxppo.experiment.plan import plan
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.ppo.rollout import add_values, collect_rollout
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.policy_groups import each_policy
 from purejaxppo.trainer.training_envs import GroupedEnvs
+from purejaxppo.training.evaluation import Evaluation
+from purejaxppo.viz.replay import record
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -101,6 +105,14 @@ def tiny(iterations=10, **changes):
     """Settings for `pj.run(NOISE, ...)`. Runs that share them share their compiled programs."""
     settings = {"num_envs": 4, "rollout_steps": 8, "epochs": 1, "minibatches": 2, "hidden": [8]}
     return settings | {"total_steps": 32 * iterations, "seeds": 3} | changes
+
+
+def film(env, suffix=".gif", greedy=None, settings=(), **how):
+    """One episode of an untrained policy."""
+    experiment = plan(env, tiny(1, seeds=1, **dict(settings)))
+    [group] = Trainers().group(experiment.members)
+    evaluation = Evaluation(group, experiment.options, greedy)
+    return record(group.ppo, group.ppo.init(KEY), evaluation, suffix, **how)
 
 
 def as_flags(settings):

@@ -231,8 +231,8 @@ def test_baselines_read_alike_however_they_were_saved(tmp_path, content):
     ("content", "words"),
     [
         (b"A,1,2\n", "first line"),
-        (b"task;low;high\nA;1,5;2\n", "Line 2 .* two different numbers"),
-        (b"task;low;high\nA;0;1.200\n", "may mark thousands"),
+        (b"task;low;high\nA;2,0;2\n", "Line 2 .* two different numbers"),
+        (b"task;low;high\nA;0;1.200\n", "thousands or decimals"),
         (b"task,low,high\nA,0,1,200\n", "too many cells"),
         (b"task,low,high\nA,1,2\nA,1,3\n", "second time"),
         (b"task,low,high\nA,1,inf\n", "two different numbers"),

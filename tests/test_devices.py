@@ -38,7 +38,7 @@ devices.count_cores = lambda: 3
 obs = jax.numpy.full(3, 100.0)
 run = pj.run(NOISE, **tiny(2))
 assert run.policy(2).act(obs)[0].devices() == obs.devices()
-assert run.evaluate().eval_return.tolist() == run.summary.eval_return.tolist()
+assert run.evaluate(seed=0).eval_return.tolist() == run.summary.eval_return.tolist()
 print(RunDirectory(run.path).manifest["launches"][0]["devices"], jax.device_count())
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests", text=True)

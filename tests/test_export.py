@@ -56,7 +56,7 @@ def test_observations_near_100_get_the_same_actions_in_other_processes(tmp_path)
     assert json.loads(printed) == expected
 
     files = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
-    members = json.loads(command("eval", run.path, "--json").stdout)["members"]
+    members = json.loads(command("eval", run.path, "--seed", 0, "--json").stdout)["members"]
     assert [each["eval_return"] for each in members] == pytest.approx(run.summary.eval_return)
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == files
 

@@ -299,5 +299,5 @@ def test_a_number_that_nothing_reads_is_noticed():
         pj.UsageError, match=r"Nothing reads extra.rnd_bonsu. Did you mean extra.rnd_bonus"
     ):
         pj.run(DIAL, extensions="rnd", extra={"rnd_bonsu": 2}, **tiny())
-    with pytest.warns(RuntimeWarning, match="Nothing reads extra.bonus"):
+    with pytest.raises(pj.UsageError, match=r"Nothing reads extra\.bonus"):
         jax.eval_shape(pj.PPO(Dial(), small()).train, KEY, pj.Hyper(extra={"bonus": 1}))

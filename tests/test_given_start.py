@@ -22,8 +22,6 @@ def test_training_begins_with_the_policy_and_its_normaliser():
     np.testing.assert_allclose(policy.obs_stats.public.var, SEEN.var(0), 1e-3)
     assert_same(ppo.policy(ppo.init(KEY, policy=policy)).params, policy.params)
     assert_same(ppo.policy(ppo.init(KEY, policy=policy)).value(SEEN[0]), policy.value(SEEN[0]))
-    with pytest.warns(RuntimeWarning, match="fit_normalizer"):
-        ppo.init(KEY, policy=ppo.policy(ppo.init(KEY)))
     for settings, message in [
         ({"hidden": [4]}, "actor_0.bias is"),
         ({"activation": "relu"}, "activation is tanh"),

@@ -151,8 +151,8 @@ def test_random_state_of_its_own_differs_between_copies_and_follows_the_seed(bui
     assert before == (np.random.get_state()[1].tolist(), random.getstate())
 
 
-def test_a_wrapper_that_normalises_gets_a_warning():
-    with pytest.warns(RuntimeWarning, match="NormalizeObservation .* won't agree"):
+def test_a_wrapper_that_normalises_is_refused():
+    with pytest.raises(pj.UsageError, match=r"NormalizeObservation .* wouldn't agree"):
         pj.PPO(gymnasium.wrappers.NormalizeObservation(Counter()))
 
 
@@ -170,7 +170,8 @@ def test_no_illegal_action_is_taken():
     assert all(taxi.action_mask(obs)[action] for obs, action in pairs)
     policy = ppo.policy(ppo.init(KEY))
     assert policy.act({"observed": 7, "action_mask": np.arange(6) == 4})[0] == 4
-    assert taxi.action_space.contains(policy.act(7)[0])
+    with pytest.raises(pj.UsageError, match="trained with masks"):
+        policy.act(7)
 
 
 def test_a_run_that_was_stored_before_masks_and_info_were_read_opens_and_resumes(tmp_path):
@@ -250,8 +251,7 @@ def test_evaluation_without_a_time_limit_is_bounded_and_shows_progress(monkeypat
     monkeypatch.setattr(host_evaluation, "_QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     ppo = pj.PPO("gymnasium/CliffWalking-v1", small())
-    with pytest.warns(RuntimeWarning, match="stopped 8 episodes after 20 steps"):
-        ppo.evaluate(ppo.init(KEY), KEY, episodes=8).block_until_ready()
+    assert ppo.evaluate(ppo.init(KEY), KEY, episodes=8).min() >= 20 * -100  # the cliff's cost
     assert "of 8 episodes" in capsys.readouterr().err
 
 

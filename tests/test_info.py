@@ -98,9 +98,8 @@ def level_from_extra(progress, hyper):
 def test_evaluation_may_sample_its_actions():
     run = pj.run(DIAL, eval_sampled=True, **tiny(1, seeds=1, lr=0))
     assert run.summary["eval_info/right/sum"][0] == pytest.approx(2, abs=0.5)
-    assert run.evaluate(greedy=False).equals(run.summary)
-    with pytest.warns(RuntimeWarning, match="scored on sampled actions.*greedy=False"):
-        assert run.evaluate()["eval_info/right/sum"][0] in (0, 4)  # the observation never changes
+    assert run.evaluate(seed=0).equals(run.summary)
+    assert run.evaluate(greedy=True)["eval_info/right/sum"][0] in (0, 4)  # one observation
 
 
 def test_evaluation_may_play_other_parameters_or_another_environment():

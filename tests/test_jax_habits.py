@@ -91,7 +91,8 @@ class HealthyClock(Clock):
 
 
 def test_debug_nans_passes_a_healthy_run_also_operation_by_operation():
-    ppo = pj.PPO(HealthyClock(max_steps=3), small(1, rollout_steps=2, epochs=1, minibatches=1))
+    config = small(1, rollout_steps=2, epochs=1, minibatches=1, anneal_lr=False)
+    ppo = pj.PPO(HealthyClock(max_steps=3), config)
     assert np.isnan(ppo.train(KEY)[1]["episode_return"]).all()
     with jax.debug_nans(True):
         state, metrics = ppo.train(KEY)

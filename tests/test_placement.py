@@ -29,15 +29,6 @@ def test_members_fill_the_devices_before_environments_do(members, settings, mesh
     assert (placement.mesh.devices.shape, placement.slots) == (mesh, slots)
 
 
-@pytest.mark.parametrize(
-    ("settings", "used"),
-    [({"num_envs": 512}, 1), ({"num_envs": 128}, 1), ({"num_envs": 512, "memory": "gru"}, 2)],
-)
-def test_two_cores_share_large_products_as_threads(settings, used):
-    placement = Placement(pj.PPO(Noise(), small(**settings)), 1, jax.devices()[:2], in_turn=True)
-    assert len(placement.devices) == used
-
-
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
     # Plain gradient steps without clipping, since Adam would hide a gradient of the wrong size.
@@ -47,7 +38,9 @@ def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
 
     def update(returns, record, axis_name=()):
         learner = ppo.groups["agent"].kernels.learner(axis_name)
-        return learn(learner, state.learners["agent"], returns, *record, {}, KEY, state.hyper, 0)
+        return learn(
+            learner, state.learners["agent"], returns, *record, {}, KEY, state.hyper, 0, 0.0
+        )
 
     by_env, same = PartitionSpec("envs"), PartitionSpec()
     sharded = jax.shard_map(

@@ -41,15 +41,15 @@ def test_two_projects_each_get_their_own_helper(tmp_path, monkeypatch):
     assert run.summary.eval_return.tolist() == [1, 100]
 
 
-def test_local_imports_are_kept_and_an_edit_to_one_warns(tmp_path, single_steps):
+def test_local_imports_are_kept_and_an_edit_to_one_is_noticed(tmp_path, single_steps):
     env = project(tmp_path / "project", 1)
     path = pj.run(env, **tiny(2, seeds=1), callback=stop_at(32)).path
     kept = sorted(file.name for file in path.glob("code/**/*.*"))
     assert kept == ["helper.py", "length.py", "one.py", "task.py"]
 
     (tmp_path / "project/helper.py").write_text("PAY = 2")
-    with pytest.warns(RuntimeWarning, match="helper.py has changed"):
-        assert pj.load(path).evaluate(episodes=1).eval_return[0] == 2
+    with pytest.warns(RuntimeWarning, match="what it imports has changed"):
+        assert pj.load(path).evaluate(episodes=1).eval_return[0] == 1
     shutil.move(tmp_path / "project", tmp_path / "elsewhere")
     assert pj.resume(path).summary.eval_return[0] == 1
 

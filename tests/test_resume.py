@@ -58,7 +58,7 @@ def test_a_run_begun_with_the_fused_update_goes_on_without_a_gpu(whole, half):
         file.write_text(re.sub(r'(kernels"?:? (= )?)"auto"', r'\1"fused"', file.read_text()))
     with pytest.raises(pj.UsageError, match="needs an NVIDIA GPU"):
         pj.resume(half)
-    assert_same_run(pj.resume(half, kernels="plain"), whole)
+    assert_same_run(pj.resume(half, kernels="auto"), whole)
 
 
 def test_a_finished_run_resumes_without_work(whole, compilations):
@@ -213,7 +213,7 @@ def test_a_run_keeps_its_random_generator(trained, opened, is_named, single_step
     with jax.default_prng_impl(opened):
         loaded = pj.load(first.path)
         assert loaded.policy().act(np.full(3, 100.0))[0] in range(3)
-        pd.testing.assert_frame_equal(loaded.evaluate(), first.summary)
+        pd.testing.assert_frame_equal(loaded.evaluate(seed=0), first.summary)
         assert_same_run(pj.resume(first.path), unbroken)
 
 

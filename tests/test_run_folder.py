@@ -36,7 +36,7 @@ def run():
 
 def test_the_files_are_open_formats_that_hold_what_the_run_shows(run):
     manifest = json.loads((run.path / "run.json").read_text())
-    assert manifest["format"] == 2
+    assert manifest["format"] == 3
     assert manifest["launches"][0]["versions"]["jax"] == jax.__version__
     assert manifest["launches"][0]["device"] == "cpu"
     table = pd.read_parquet(run.path / "metrics").sort_values(["member", "step"], ignore_index=True)
@@ -105,7 +105,7 @@ def test_the_best_policy_is_kept_beside_the_last():
     run = pj.run(NOISE, **tiny(10), eval_every=3, **worsening)
     highest = run.metrics.loc[run.metrics.groupby("member").eval_return.idxmax()]
     assert run.summary.best_steps.tolist() == highest.step.tolist()
-    best = run.evaluate(best=True)
+    best = run.evaluate(best=True, seed=0)
     assert best.eval_return.tolist() == highest.eval_return.tolist()
     assert best.steps.tolist() == highest.step.tolist()
     earlier = int(np.argmin(best.steps))
@@ -115,8 +115,8 @@ def test_the_best_policy_is_kept_beside_the_last():
 
 def test_evaluation_repeats_the_summary_or_plays_other_episodes(run):
     loaded = pj.load(run.path)
-    assert loaded.evaluate().eval_return.tolist() == run.summary.eval_return.tolist()
-    assert (loaded.evaluate(seed=1).eval_return != run.summary.eval_return).all()
+    assert loaded.evaluate(seed=0).eval_return.tolist() == run.summary.eval_return.tolist()
+    assert (loaded.evaluate().eval_return != run.summary.eval_return).all()
     assert_same(loaded.policy("best"), run.policy(int(run.summary.eval_return.idxmax())))
 
 
@@ -169,7 +169,7 @@ def test_reading_runs_no_code_and_a_moved_run_has_its_own_copy(tmp_path):
     pj.run(f"{source}:Corridor", **tiny(2, seeds=1), out=tmp_path / "a")
     marker.unlink()
     source.write_text(source.read_text() + "# edited")
-    with pytest.warns(RuntimeWarning, match="mine.py has changed"):
+    with pytest.warns(RuntimeWarning, match="mine.py or what it imports has changed"):
         pj.load(tmp_path / "a", checkpoint_seconds=1)
     source.unlink()
     moved = (tmp_path / "a").rename(tmp_path / "b")

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import DIAL, KEY, AsAgents, Dial, rollout_of, small, tiny
 from scipy import stats
+from test_resume import rewrite_checkpoint, without
 
 import purejaxppo as pj
 from purejaxppo.extensions import Curriculum
@@ -110,3 +112,90 @@ def test_lists_and_whole_ranges_reach_every_value_and_given_parameters_are_not_d
 def test_mistakes_are_named(settings, message):
     with pytest.raises(pj.UsageError, match=message):
         pj.run(DIAL, **tiny(**settings))
+
+
+def test_a_curriculum_with_two_policies_is_applied_as_it_is_logged():
+    curriculum = {"name": "curriculum", "param": "a.level", "start": 0}
+    ppo = pj.PPO(AsAgents(a=Dial(), b=Dial()), small(4, extensions=[curriculum]))
+    # Alone, b would climb twice as fast.
+    hyper = pj.Hyper(extra={"curriculum_threshold": -1, "curriculum_step": 0.25})
+    _, metrics = ppo.train(KEY, hyper.replace(policies={"b": {"extra": {"curriculum_step": 0.5}}}))
+    for name in "a/info/params/level", "a/curriculum/a.level/level", "b/curriculum/a.level/level":
+        assert metrics[name].tolist() == [0, 0.25, 0.5, 0.75], name
+
+
+@pytest.mark.parametrize("stored_progress", [True, False])
+def test_a_schedule_never_goes_back_when_a_run_is_extended(stored_progress):
+    run = pj.run(DIAL, schedule={"env_params.level": [0, 1, 1]}, **tiny(5))
+    if not stored_progress:
+        rewrite_checkpoint(run.path, without("state.progress"))
+    levels = pj.resume(run.path, total_steps=50 * 32).metrics["info/params/level"]
+    assert levels.tolist() == ([0, 0.5] + [1] * 48) * 3
+
+
+def test_a_run_whose_scheduled_rate_has_reached_zero_is_not_extended():
+    run = pj.run(DIAL, schedule={"lr": [1e-3, 0]}, **tiny(2, seeds=1))
+    with pytest.raises(pj.UsageError, match=r"schedule of lr has reached 0.*init_from"):
+        pj.resume(run.path, total_steps=320)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (lambda progress_remaining: 3e-4 * progress_remaining, "remains"),
+        (lambda f: 3e-4 * f, "remains"),
+        (optax.warmup_cosine_decay_schedule(0.0, 1e-3, 1000, 100_000), "count steps"),
+        (optax.linear_schedule(1e-3, 0, 5000), "count steps"),
+        (lambda t: optax.cosine_decay_schedule(1e-3, 5000)(t), "count steps"),
+    ],
+)
+def test_another_librarys_form_of_schedule_is_shown_ours(line, cause):
+    with pytest.raises(pj.UsageError, match=f"{cause}.*lambda progress:"):
+        pj.PPO(Dial(), small(schedule={"lr": line}))
+
+
+RAMP = {"env_params.level": [1, 20]}
+CURRICULUM = {"extensions": [{"name": "curriculum", "param": "level", "start": 0}]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"schedule": RAMP, "randomize": {"level": "1..2"}},
+        {"schedule": RAMP, "randomize": lambda key, x: x | {"level": jax.random.uniform(key)}},
+        {"env_params": {"level": 20}, "randomize": {"level": "1..2"}},
+        {"schedule": RAMP, **CURRICULUM},
+        {"randomize": {"level": "1..2"}, **CURRICULUM},
+    ],
+)
+def test_two_writers_of_one_parameter_are_refused(settings):
+    with pytest.raises(pj.UsageError, match=r"env_params\.level"):
+        pj.run(DIAL, **tiny(2), **settings)
+
+
+def test_a_randomiser_that_scales_a_scheduled_parameter_has_both_effects():
+    config = small(schedule=RAMP, randomize=lambda key, x: x | {"level": 2 * x["level"]})
+    assert pj.PPO(Dial(), config).train(KEY)[1]["info/params/level"].tolist() == [2, 40]
+
+
+def test_a_stored_run_with_two_writers_still_resumes(monkeypatch):
+    with monkeypatch.context() as as_released:
+        as_released.setattr("purejaxppo.trainer.stepper.refuse_unless_stored", lambda _: None)
+        run = pj.run(DIAL, schedule=RAMP, randomize={"level": "1..2"}, **tiny(2, seeds=1))
+    assert pj.resume(run.path, total_steps=96).summary.steps.tolist() == [96]
+    assert pj.load(run.path).policy().act([1.0])[0] in (0, 1)
+
+
+def test_a_policy_with_its_own_rate_is_annealed_beside_a_schedule():
+    config = small(4, schedule={"lr": [0.3, 0]}, policies={"b": {"lr": 0.4}})
+    _, metrics = pj.PPO(AsAgents(a=Dial(), b=Dial()), config).train(KEY)
+    np.testing.assert_allclose(metrics["a/lr"], [0.3, 0.2, 0.1, 0], atol=1e-7)
+    np.testing.assert_allclose(metrics["b/lr"], [0.4, 0.3, 0.2, 0.1], atol=1e-7)
+
+
+def test_stepping_past_the_end_of_annealing_is_refused():
+    ppo = pj.PPO(Dial(), small(1))
+    state, _ = ppo.step(ppo.init(KEY))
+    with pytest.raises(pj.UsageError, match="annealed to 0"):
+        ppo.step(state)
+    assert pj.PPO(Dial(), small(1, anneal_lr=False)).step(state)[0].iteration == 2

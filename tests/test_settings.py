@@ -43,7 +43,7 @@ def test_hyper_is_a_pytree_of_numbers():
         (pj.Config, {"optimizer": optax.adam(1.0)}, "function of the learning rate"),
         (pj.Hyper, {"gamma": 99}, "gamma = 99 is not valid: use a number from 0 to 1"),
         (pj.Hyper, {"lr": float("nan")}, "lr = nan"),
-        (pj.Hyper, {"lr": "3e-4"}, "lr = '3e-4'"),
+        (pj.Hyper, {"lr": "fast"}, "lr = 'fast'"),
         (pj.Hyper, {"clip": np.array([0.1, -0.1])}, "clip"),
         (pj.Hyper, {"learning_rate": 1}, "Did you mean 'lr'"),
     ],

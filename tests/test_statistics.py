@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from purejaxppo.runs.warnings import marks_divergence
+from purejaxppo.runs.warnings import _is_sign
 from purejaxppo.search import ancestry
 from purejaxppo.viz.comparison import EVERYTHING, EnvComparison
 from purejaxppo.viz.curves import SPEED, member_curves
@@ -233,9 +233,9 @@ def test_a_slash_in_a_metrics_name_makes_no_policy_and_no_warning():
     assert [run.series_of(name) for name in names] == [(name[2:], "a") for name in names]
     assert run.columns_of("lr") == {"a": "a/lr"}
     logged = [f"a/{x}" for x in ("episodes", "episode_return", "episode_length", "nonfinite_steps")]
-    assert marks_divergence("a/discarded", logged)
+    assert _is_sign("a/discarded", logged)
     for name in "a/info/discarded", "a/mine/discarded", "info/nonfinite_steps":
-        assert not marks_divergence(name, [*logged, name])
+        assert not _is_sign(name, [*logged, name])
 
 
 def test_an_environments_number_is_weighed_by_episodes():

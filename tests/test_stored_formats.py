@@ -54,6 +54,10 @@ def test_each_kind_of_run_answers_and_resumes_as_its_release_did(kind, tmp_path)
     for name, found in answers(run, expected["env"]).items():
         np.testing.assert_allclose(found, expected["answers"][name], 1e-4, 1e-5, err_msg=name)
     rows = first_resumed_rows(pj.resume(run.path))
+    if kind.parts[-3::2] == ("format-2", "extensions"):
+        # Both learn by other rules now, so only the rollout is the release's.
+        expected["resumed"] = {name: expected["resumed"][name] for name in ("step", "info/cost")}
+        assert np.isfinite(rows[["policy_loss", "value_loss"]]).all(axis=None)
     for name, values in expected["resumed"].items():
         np.testing.assert_allclose(rows[name], values, 1e-3, 1e-5, err_msg=name)
 

@@ -5,7 +5,7 @@ import json
 import mlflow
 import pytest
 import wandb
-from helpers import NOISE, stop_at, tiny
+from helpers import DIAL, NOISE, stop_at, tiny
 
 import purejaxppo as pj
 
@@ -83,3 +83,44 @@ def test_a_service_that_fails_costs_only_a_warning(offline, monkeypatch):
     with pytest.warns(RuntimeWarning, match="Logging to mlflow failed"):
         run = pj.run(NOISE, mlflow=True, **tiny(10))
     assert run.summary.eval_return.notna().all()
+
+
+@pytest.fixture
+def in_files(offline, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+
+    def runs():
+        client = mlflow.MlflowClient()
+        found = client.search_runs([client.get_experiment_by_name("purejaxppo").experiment_id])
+        return client, found
+
+    return runs
+
+
+def test_mlflows_file_store_takes_a_number_beside_its_sum(in_files):
+    pj.run(DIAL, mlflow=True, **tiny(3, seeds=1))
+    client, [own] = in_files()
+    for name, value in ("info/time", 4), ("info/time.sum", 10):
+        assert [x.value for x in client.get_metric_history(own.info.run_id, name)] == [value] * 3
+    assert (own.info.status, own.data.metrics["final/eval_info/time.sum"]) == ("FINISHED", 10)
+
+
+def test_a_logger_that_fails_ends_its_runs(in_files, monkeypatch):
+    monkeypatch.setattr("purejaxppo.runs.trackers.MlflowRun.log", None)
+    with pytest.warns(RuntimeWarning, match="Logging to mlflow failed"):
+        pj.run(NOISE, mlflow=True, **tiny(2))
+    assert [each.info.status for each in in_files()[1]] == ["FAILED"] * 3
+
+
+def test_under_a_sweeps_agent_the_one_run_gets_the_members_mean(offline, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    run = pj.run(NOISE, wandb=True, **tiny(3, seeds=2))
+    wandb.finish()
+    [(_, (*rows, last))] = wandb_runs(run.path).values()
+    assert list(wandb_runs(run.path)) == ["trial"]
+    assert [row["entropy"] for row in rows] == pytest.approx(
+        run.metrics.groupby("step").entropy.mean().tolist()
+    )
+    assert last["eval_return"] == pytest.approx(run.summary.eval_return.mean())

@@ -11,7 +11,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from helpers import KEY, assert_same, rollout_of, small, tiny
+from helpers import KEY, assert_same, film, rollout_of, small, tiny
 from host_envs import Counter, OneRow, assert_same_play, play, seeded
 
 import purejaxppo as pj
@@ -19,7 +19,6 @@ from purejaxppo.experiment.plan import plan
 from purejaxppo.extensions import Atari
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.kernels.wide_convolution import convolve_unpadded
-from purejaxppo.viz.replay import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 CARTPOLE = partial(gymnasium.make, "CartPole-v1", max_episode_steps=12)
@@ -137,8 +136,7 @@ def test_the_atari_preset_trains_and_is_filmed():
     assert run.summary.eval_return.tolist() == [0]
     shapes = [x.shape for x in jax.tree.leaves(run.policy().params)]
     assert {(8, 8, 4, 32), (4, 4, 32, 64), (3, 3, 64, 64), (3136, 8)} <= set(shapes)
-    ppo = pj.PPO("ale/pong", small(encoder="flatten"))
-    assert record(ppo, ppo.init(KEY), ".gif", steps=3).steps == 3
+    assert film("ale/pong", settings={"encoder": "flatten"}, steps=3).steps == 3
 
 
 def test_the_atari_extension_clips_rewards_and_ends_learning_at_each_life():

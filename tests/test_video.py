@@ -4,19 +4,13 @@ import imageio_ffmpeg
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, AsAgents, Clock, needs_opengl, small
+from helpers import AsAgents, Clock, film, needs_opengl
 from PIL import Image, ImageSequence
 
 import purejaxppo as pj
 from envs.corridor import Corridor
 from purejaxppo.viz import video
 from purejaxppo.viz.renderers import renderer_for
-from purejaxppo.viz.replay import record
-
-
-def play(env, suffix=".gif", **how):
-    ppo = pj.PPO(env, small())
-    return record(ppo, ppo.init(KEY), suffix, **how)
 
 
 def pictures(content):
@@ -51,14 +45,14 @@ def test_a_picture_shows_the_state(name):
 
 
 def test_gymnasium_draws_itself():
-    played = play("gymnasium/CartPole-v1", greedy=False, steps=6)
+    played = film("gymnasium/CartPole-v1", greedy=False, steps=6)
     first, *_, last = pictures(played.content)
     assert (played.steps, played.episode_return) == (6, 6)
     assert (first != last).any()
 
 
 def test_a_video_is_one_whole_episode_with_its_last_state():
-    played = play(Drawn(lambda time: np.arange(5)[None] == time, reward=0.5))
+    played = film(Drawn(lambda time: np.arange(5)[None] == time, reward=0.5))
     assert (played.steps, played.episode_return) == (4, 2)
     assert [each[0, :, 0].argmax() // 96 for each in pictures(played.content)] == [0, 1, 2, 3, 4]
 
@@ -66,11 +60,11 @@ def test_a_video_is_one_whole_episode_with_its_last_state():
 def test_an_agent_that_has_left_earns_no_more():
     env = AsAgents(a=Clock(4, ends_at=1), b=Clock(4))
     env.render = lambda state, params: np.eye(2)
-    assert play(env).episode_return == 1 + 4
+    assert film(env).episode_return == 1 + 4
 
 
 def test_mp4_has_every_frame(tmp_path):
-    (tmp_path / "a.mp4").write_bytes(play(Corridor(7), ".mp4", steps=5).content)
+    (tmp_path / "a.mp4").write_bytes(film(Corridor(7), ".mp4", steps=5).content)
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 6
 
 
@@ -90,4 +84,4 @@ def test_mp4_has_every_frame(tmp_path):
 )
 def test_what_cant_be_drawn_gets_a_message(env, suffix, message):
     with pytest.raises(pj.UsageError, match=message):
-        play(env, suffix)
+        film(env, suffix)

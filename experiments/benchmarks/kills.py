@@ -5,6 +5,7 @@ python -m experiments.benchmarks.kills
 
 import argparse
 import json
+import os
 import random
 import signal
 import subprocess
@@ -16,8 +17,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import pandas as pd
+import psutil
 
 import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, record
@@ -30,16 +33,22 @@ COMMANDS = {
     "recurrent": f"train CartPole-v1 --seeds 2 --memory gru --total-steps 3e5 {_WRITES}",
     "agents": f"train jaxmarl/MPE_simple_speaker_listener_v4 --seeds 2 --total-steps 6e5 {_WRITES}",
     "pbt": f"train CartPole-v1 --samples 4 --sweep lr=log:1e-5..1e-3 --pbt-every 5 {_WRITES}",
+    "workers": f"train {__spec__.name}:workers --num-envs 2 --total-steps 2e5 {_WRITES}",
     "study": "tune Pendulum-v1 --trials 24 --batch 4 --seeds 1 --check-seeds 2 --total-steps 2e5",
 }
 _START_UP_SECONDS = 5
+_STATUS_OF_A_MESSAGE = 2
+
+
+def workers() -> gymnasium.vector.VectorEnv:
+    return gymnasium.make_vec("CartPole-v1", 2, "async")
 
 
 def start(command: str, folder: Path) -> "subprocess.Popen[bytes]":
     is_begun = (folder / "run.json").exists() or (folder / "study.json").exists()
     arguments = ["resume", folder] if is_begun else [*command.split(), "--out", folder]
     line: list[Any] = [sys.executable, "-m", "purejaxppo", *arguments]
-    return subprocess.Popen(line, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(line, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def progress(folder: Path) -> int:
@@ -59,8 +68,15 @@ def kill_once(command: str, folder: Path, chance: random.Random) -> signal.Signa
         time.sleep(0.05)
     time.sleep(chance.uniform(0, _START_UP_SECONDS if in_start_up else 1))
     number = chance.choices([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], [4, 1, 1])[0]
-    process.send_signal(number)
-    if process.wait() not in (0, -number, 128 + number):
+    statuses = [0, -number, 128 + number]
+    if process.poll() is None:
+        children = [] if in_start_up else psutil.Process(process.pid).children()
+        if children and number == signal.SIGKILL and chance.random() < 0.5:
+            children[-1].kill()
+            statuses.append(_STATUS_OF_A_MESSAGE)
+        else:
+            os.killpg(process.pid, number)  # as a terminal or a scheduler does
+    if process.wait() not in statuses:
         sys.exit(f"{folder} ended by itself, with status {process.returncode}.")
     return number if process.returncode else None
 
@@ -90,13 +106,16 @@ def assert_equal(calm: Path, killed: Path) -> None:
 def try_kind(kind: str, kills: int, scratch: Path) -> dict[str, Any]:
     """Whenever a killed copy finishes, it is compared, and a new one takes the remaining kills."""
     command, chance, sent = COMMANDS[kind], random.Random(kind), Counter[str]()
-    finish(command, scratch / "calm")
+    finish(command, calm := scratch / "calm")
     for copies in count(1):
         folder = scratch / f"killed-{copies}"
         while sent.total() < kills and (number := kill_once(command, folder, chance)):
             sent[number.name] += 1
         finish(command, folder)
-        assert_equal(scratch / "calm", folder)
+        if kind == "workers":  # a simulator's state isn't saved, so its episodes begin anew
+            pd.testing.assert_series_equal(pj.load(calm).metrics.step, pj.load(folder).metrics.step)
+        else:
+            assert_equal(calm, folder)
         if sent.total() == kills:
             break
     return {"command": command, "signals": dict(sent), "equal_copies": copies}

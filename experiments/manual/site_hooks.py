@@ -39,7 +39,7 @@ def _place_in_site(path: str) -> str:
         return "index.md"
     if path.endswith(".ipynb"):
         return path.removesuffix(".ipynb") + ".md"
-    if path.startswith("docs/") or path == "CONTRIBUTING.md":
+    if path.startswith("docs/") or path in ("CONTRIBUTING.md", "CHANGELOG.md"):
         return path.removeprefix("docs/")
     return f"source/{path}.md"
 

@@ -65,14 +65,17 @@ class Run:
             A `Policy`, or with several agents a `JointPolicy`, as from `PPO.policy`.
         """
         ppo, state, _ = self._saved.state(self._saved.choose(member), best)
-        return ppo.policy(state)
+        policy: Any = ppo.policy(state)
+        if self._directory.manifest["format"] < 3 and ppo.envs.on_host:
+            policy = policy.replace(_needs_mask=False)  # it acted without one when it was stored
+        return policy
 
     def evaluate(
         self,
         *,
         episodes: int = 128,
-        greedy: bool = True,
-        seed: int = 0,
+        greedy: bool | None = None,
+        seed: int = 1,
         best: bool = False,
         env: Any = None,
         env_options: Mapping[str, Any] | None = None,
@@ -91,10 +94,9 @@ class Run:
 
         Args:
             episodes: How many each member plays.
-            greedy: Take the most likely action. With `False`, actions are sampled, as they were
-                for the `summary` of a run with `eval_sampled`.
-            seed: Chooses the episodes. 0 gives those behind `summary`, which also chose the
-                best, so report a chosen policy on another seed.
+            greedy: Take the most likely action, or with `False`, sample. Without it, as the run
+                was scored.
+            seed: Chooses the episodes. 0 gives those behind `summary`, which chose the best.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
             env: Another environment with the same spaces, as an id or an instance. It takes
@@ -114,7 +116,6 @@ class Run:
             "eval_max_steps": max_steps,
         }
         changes = {name: value for name, value in given.items() if value is not None}
-        self._saved.warn_if_scored_otherwise(greedy)
         outcomes = self._saved.evaluate(
             episodes=episodes, greedy=greedy, seed=seed, best=best, **changes
         )
@@ -126,7 +127,7 @@ class Run:
         *,
         member: int | str = 0,
         best: bool = False,
-        greedy: bool = True,
+        greedy: bool | None = None,
         opset: int | None = None,
     ) -> Path:
         """Write a policy to one file, for programs that don't have purejaxppo.
@@ -140,7 +141,7 @@ class Run:
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
             greedy: Take the most likely action. With `False`, the policy samples, and takes a
-                uint32 seed for each row as its last argument.
+                uint32 seed for each row as its last argument. Without it, as the run was scored.
             opset: The version of ONNX's operators, for a runtime that lacks the usual 23.
 
         Returns:
@@ -150,7 +151,9 @@ class Run:
 
         path = local_path(path)
         ppo, state, _ = self._saved.state(self._saved.choose(member), best)
-        write_output(path, export_policy(ppo, ppo.policy(state), path, greedy, opset))
+        write_output(
+            path, export_policy(ppo, ppo.policy(state), path, self._saved.is_greedy(greedy), opset)
+        )
         return path
 
     def plot(
@@ -192,11 +195,11 @@ class Run:
         *,
         member: int | str = 0,
         best: bool = False,
-        greedy: bool = True,
+        greedy: bool | None = None,
         seed: int = 0,
         steps: int = 1000,
     ) -> "Video":
-        """Play one episode, and write it as a video.
+        """Play one episode as evaluation does, and write it as a video.
 
         Args:
             path: A file that ends in `.gif`, `.mp4` or `.webp`. Without it,
@@ -205,7 +208,8 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
-            greedy: Take the most likely action. With `False`, actions are sampled.
+            greedy: Take the most likely action. With `False`, actions are sampled. Without it, as
+                the run was scored.
             seed: Chooses the episode.
             steps: The most steps to play.
 
@@ -219,8 +223,9 @@ class Run:
         name = f"member-{number}{'-best' * best}.gif"
         path = self.path / "videos" / name if path is None else local_path(path)
         ppo, state, _ = self._saved.state(number, best)
-        self._saved.warn_if_scored_otherwise(greedy)
-        played = record(ppo, state, path.suffix, seed=seed, greedy=greedy, steps=steps)
+        played = record(
+            ppo, state, self._saved.evaluation(number, greedy), path.suffix, seed=seed, steps=steps
+        )
         write_output(path, played.content)
         return Video(path, played.steps, played.episode_return, played.content)
 

@@ -86,10 +86,12 @@ def resume(
             those members again.
         progress: Whether to show a progress bar. Without it, one shows in a terminal or a
             notebook.
-        **settings: A higher `total_steps` extends the run. `kernels`, `checkpoint_seconds`,
-            `tensorboard`, `wandb`, `mlflow` and `max_memory_gb` may change too. A Python object
-            that no file can name, such as an environment instance or a lambda, must be given
-            again, as in `env=MyEnv()`.
+        **settings: A higher `total_steps` extends the run. `kernels`, `physics`,
+            `checkpoint_seconds`, `tensorboard`, `wandb`, `mlflow` and `max_memory_gb` may change
+            too. A Python object that no file can name, such as an environment instance or a
+            lambda, must be given again, as in `env=MyEnv()`. `use_edits=True` runs files that were
+            edited since as they are now, and not the run's own copies. The environment's
+            parameters stay the run's.
 
     Returns:
         The run, with its earlier metrics and the new ones.

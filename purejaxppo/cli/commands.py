@@ -68,9 +68,9 @@ def evaluate(
     run: str,
     as_json: bool,
     best: bool,
-    sample: bool,
+    greedy: bool | None,
     episodes: int = 128,
-    seed: int = 0,
+    seed: int = 1,
     **changes: Any,
 ) -> None:
     played = _take_evaluation(changes, RunDirectory(run))
@@ -79,29 +79,24 @@ def evaluate(
         from purejaxppo.training.saved import SavedMembers
 
         saved = SavedMembers(directory, experiment)
-        saved.warn_if_scored_otherwise(not sample)
-        outcomes = saved.evaluate(
-            episodes=episodes, greedy=not sample, seed=seed, best=best, **played
-        )
+        outcomes = saved.evaluate(episodes=episodes, greedy=greedy, seed=seed, best=best, **played)
     if as_json:
         print(json.dumps({"members": member_records(experiment, outcomes)}))
     else:
         print_summary(directory.summary_table(outcomes), directory.ranking)
 
 
-def export(run: str, out: str, best: bool, sample: bool, **arguments: Any) -> None:
+def export(run: str, out: str, best: bool, greedy: bool | None, **arguments: Any) -> None:
     choices = {name: arguments.pop(name) for name in ("member", "opset") if name in arguments}
     directory, experiment = _open(run, arguments)
     with quiet_stdout():
         from purejaxppo.api.results import Run
 
-        path = Run(directory, lambda: experiment).export(
-            out, best=best, greedy=not sample, **choices
-        )
+        path = Run(directory, lambda: experiment).export(out, best=best, greedy=greedy, **choices)
     print(path)
 
 
-def video(run: str, out: str | None, best: bool, sample: bool, **arguments: Any) -> None:
+def video(run: str, out: str | None, best: bool, greedy: bool | None, **arguments: Any) -> None:
     choices = {
         name: arguments.pop(name) for name in ("member", "seed", "steps") if name in arguments
     }
@@ -109,9 +104,7 @@ def video(run: str, out: str | None, best: bool, sample: bool, **arguments: Any)
     with quiet_stdout():
         from purejaxppo.api.results import Run
 
-        made = Run(directory, lambda: experiment).video(
-            out, best=best, greedy=not sample, **choices
-        )
+        made = Run(directory, lambda: experiment).video(out, best=best, greedy=greedy, **choices)
         print(f"{made.steps:,} steps, with a return of {made.episode_return:.5g}.")
     print(made.path)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -90,7 +91,7 @@ def print_study(result: Mapping[str, Any], as_json: bool) -> None:
         score += f" in {metric}" + ", where the lowest is best," * (ranking.sign < 0)
     diverged = f", of which {check['diverged']} diverged" if check["diverged"] else ""
     print(f"Trial {result['best']['trial']} scores {score} on {seeds} fresh seeds{diverged}.")
-    print(f"Train it with: purejaxppo train {Path(result['path'], 'best.toml')}")
+    print(f"Train it with: purejaxppo train {shlex.quote(str(Path(result['path'], 'best.toml')))}")
 
 
 def print_benchmark(result: Mapping[str, Any], as_json: bool) -> None:

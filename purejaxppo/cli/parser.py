@@ -74,7 +74,9 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
 
     evaluate = command("eval", commands.evaluate, "Play new episodes with each member of a run.")
     flags.add_flag(evaluate, "episodes", metavar="N", help="For each member. [128]")
-    flags.add_flag(evaluate, "seed", metavar="N", help="0 gives the run's own episodes. [0]")
+    flags.add_flag(
+        evaluate, "seed", metavar="N", help="0 gives the episodes of the run's summary. [1]"
+    )
     for name, text in _PLAYED_HELP.items():
         flags.add_flag(evaluate, name, help=text)
         flags.add_flag(evaluate, f"eval_{name}", help=argparse.SUPPRESS)  # as `train` spells it
@@ -174,7 +176,9 @@ def _add_experiment(
 ) -> None:
     parser.usage = "%(prog)s EXPERIMENT [--seeds N] [--sweep NAME=A,B] [--SETTING X]"
     parser.epilog = "Defaults are in brackets. Dots reach into a table: --policies.sender.lr 1e-3."
-    parser.add_argument("experiment", help=f"A preset, a TOML file, or an id such as {_ENV_IDS}.")
+    parser.add_argument(
+        "experiment", help=f"A preset, a TOML or YAML file, or an id such as {_ENV_IDS}."
+    )
     parser.add_argument(
         "--sweep", action="extend", nargs="+", default=[], metavar="NAME=A,B",
         help="A setting's values, or a range to draw from: clip=0.1..0.3, lr=log:1e-4..1e-2.",
@@ -192,6 +196,11 @@ def _add_experiment(
 
 def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument("run", help="The folder.")
+    parser.add_argument(
+        "--use-edits",
+        action="store_true",
+        help="Run edited files as they are now, not the run's copies.",
+    )
     parser.epilog = "Where code has moved, name it again: --env new/place.py:Class."
     for name in _CODE_SETTINGS:
         if parser.get_default(name) is None:  # or it has that flag already
@@ -205,7 +214,10 @@ def _add_policy(
     if one_member:
         flags.add_flag(parser, "member", metavar="N", help="Its number, or best, by rank_by. [0]")
     parser.add_argument("--best", action="store_true", help="The best policy, not the last.")
-    parser.add_argument("--sample", action="store_true", help="Sampled actions, not greedy ones.")
+    how = parser.add_mutually_exclusive_group()
+    for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "The likeliest"):
+        text = f"{what} actions, however the run was scored."
+        how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
     _add_run(parser, argv)
 
 

@@ -89,8 +89,14 @@ class Config(_Settings):
     )
     num_envs: int = setting(16, kind.whole(1), "Environments stepped in parallel for each member.")
     rollout_steps: int = setting(64, kind.whole(1), "Steps in each environment between updates.")
-    epochs: int = setting(4, kind.whole(1, 2**20), "Passes over each rollout.")
-    minibatches: int = setting(4, kind.whole(1), "Gradient steps in each pass.")
+    epochs: int = setting(
+        kind.Usual(4),
+        kind.count_or_usual(2**20),
+        "Passes over each rollout. For a2c, 1 unless set.",
+    )
+    minibatches: int = setting(
+        kind.Usual(4), kind.count_or_usual(), "Gradient steps in each pass. For a2c, 1 unless set."
+    )
     reset_pool: int | None = setting(
         None,
         kind.optional(kind.whole(1, 2**30)),
@@ -194,9 +200,9 @@ class Config(_Settings):
         True, kind.switch, "Divide rewards by the standard deviation of the discounted return."
     )
     scaling: str = setting(
-        "by_values",
-        kind.choice(("by_values", "by_type")),
-        "The rules of those two: by_values, or by_type, as in runs of format 1.",
+        "by_part",
+        kind.choice(("by_part", "by_values", "by_type")),
+        "The rules of those two. Runs of formats 2 and 1 keep by_values and by_type.",
     )
     normalize_advantage: bool = setting(
         True, kind.switch, "Standardise advantages within each minibatch."
@@ -264,6 +270,9 @@ class Config(_Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in "epochs", "minibatches":
+            if isinstance(getattr(self, name), kind.Usual):  # nothing corrects a2c's later steps
+                object.__setattr__(self, name, kind.Usual(1 if self.objective == "a2c" else 4))
         if self.total_steps < self.batch_steps:
             raise UsageError(
                 f"total_steps = {self.total_steps} is less than one rollout: num_envs "

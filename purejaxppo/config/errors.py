@@ -4,6 +4,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,24 @@ _SYNONYMS = {
     "clip_range": "clip",
     "target_kl": "kl_target",
     "vf_coef": "value_coef",
+    "ent_coef": "entropy_coef",
+    "n_epochs": "epochs",
+    "n_envs": "num_envs",
+    "total_timesteps": "total_steps",
+    "clip_range_vf": "value_clip",
+    "net_arch": "hidden",
+    "activation_fn": "activation",
+    "tensorboard_log": "tensorboard",
 }
+# And those that have no single equivalent.
+_ADVICE = {
+    "policy_kwargs": "Give its entries as settings: net_arch is hidden, activation_fn is "
+    "activation, and a features extractor is encoder.",
+    "policy": "The network follows from the spaces. To change it, set hidden, encoder or memory.",
+    "batch_size": "Set minibatches, which is num_envs × rollout_steps divided by that size.",
+    "log_std_init": "Set initial_std, which is its exponential, in half-widths of the Box.",
+}
+_is_reopening = ContextVar("is_reopening", default=False)
 
 
 class UsageError(ValueError):
@@ -27,6 +45,9 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that isn't among `known`, offering the nearest one."""
     by_lower_case = {option.lower(): option for option in known}
     typed = str(name).lower()
+    advice = _ADVICE.get(typed.lstrip("-").replace("-", "_").partition(".")[0])
+    if advice and by_lower_case.keys() & {"minibatches", "--minibatches"}:
+        return UsageError(f"Unknown {kind} {name!r}. {advice}")
     for theirs, ours in _SYNONYMS.items():
         for spell in (str, lambda word: f"--{word.replace('_', '-')}"):
             if typed == spell(theirs) and spell(ours) in by_lower_case:
@@ -39,6 +60,26 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     choices = ", ".join(by_lower_case.values())
     fix = f"Choose from: {choices}." if choices else "There are none to choose from."
     return UsageError(f"Unknown {kind} {name!r}. {fix}")
+
+
+def refuse_unless_stored(message: str) -> None:
+    """For what would train the wrong thing. A run that was stored with it still opens."""
+    if not _is_reopening.get():
+        raise UsageError(message)
+
+
+def is_reopening() -> bool:
+    return _is_reopening.get()
+
+
+@contextmanager
+def reopening() -> Iterator[None]:
+    """Around the rebuilding of a stored run's environments and trainers."""
+    token = _is_reopening.set(True)
+    try:
+        yield
+    finally:
+        _is_reopening.reset(token)
 
 
 def require_extra(package: str, extra: str, user: str) -> None:

@@ -118,7 +118,7 @@ def _is_unset(value: Any) -> bool:
 
 def _numbers(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
     try:
-        array = np.asarray(value)
+        array = np.asarray([*map(kind.as_number, value)] if kind.is_sequence(value) else value)
     except (ValueError, TypeError):
         raise kind.invalid(name, value, wanted) from None
     if not (array.dtype.kind in "biuf" and array.ndim and array.size and np.isfinite(array).all()):

@@ -34,6 +34,18 @@ class Table(dict[str, Any]):
     __setitem__ = __delitem__ = update = pop = popitem = clear = setdefault = _refuse
 
 
+class Usual(int):
+    """A count that the user hasn't chosen, so that another setting may."""
+
+
+def as_number(value: Any) -> Any:
+    """YAML 1.1 reads 3e-4 and 1e6 as text. Any other value comes back as it is."""
+    is_number = isinstance(value, str) and re.fullmatch(
+        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value
+    )
+    return float(value) if is_number else value
+
+
 def is_sequence(value: Any) -> bool:
     """A list, a tuple, or a look-alike such as Hydra's. Text and named tuples aren't."""
     is_one_thing = isinstance(value, str | bytes) or hasattr(type(value), "_fields")
@@ -103,6 +115,7 @@ def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
     """A whole number, which may be written as a float such as 1e7."""
 
     def parse(name: str, value: Any) -> int:
+        value = as_number(value)
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number and minimum <= value <= maximum and float(value).is_integer()):
             is_open = maximum >= 2**20 and not (is_number and value > maximum)
@@ -110,6 +123,23 @@ def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
             raise invalid(name, value, f"a whole number {limit}")
         return int(value)
 
+    return _taking_whole_numbers(parse)
+
+
+def count_or_usual(maximum: int = _LARGEST_COUNT) -> Parser:
+    """A count from 1, or "auto" for the usual one."""
+    counted = whole(1, maximum)
+    return _taking_whole_numbers(
+        lambda name, x: x if isinstance(x, Usual) else Usual() if x == "auto" else counted(name, x)
+    )
+
+
+def takes_whole_numbers(parse: Parser) -> bool:
+    return getattr(parse, "is_whole", False)
+
+
+def _taking_whole_numbers(parse: Any) -> Parser:
+    parse.is_whole = True
     return parse
 
 
@@ -121,6 +151,12 @@ def number(wanted: str, accepts: Callable[[Any], Any]) -> Parser:
 
         if isinstance(value, jax.core.Tracer):
             return value
+        if callable(value) or is_reference(value):
+            raise UsageError(
+                f"{name} must be a number. To change it over the run, give schedule.{name} a list "
+                "such as [3e-4, 0], or a function of the progress, which rises from 0 to 1."
+            )
+        value = as_number(value)
         is_array = isinstance(value, jax.Array | np.ndarray)
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not ((is_array or is_number) and np.all(accepts(np.asarray(value, np.float64)))):
@@ -142,6 +178,7 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
+@_taking_whole_numbers
 def widths(name: str, value: Any) -> tuple[int, ...]:
     entries = value if is_sequence(value) else [value]
     try:
@@ -180,4 +217,8 @@ def code(options: Sequence[str] = ()) -> Parser:
 
 def optional(parse: Parser) -> Parser:
     """TOML has no null, so "none" stands for it."""
-    return lambda name, value: None if value is None or value == "none" else parse(name, value)
+
+    def unless_none(name: str, value: Any) -> Any:
+        return None if value is None or value == "none" else parse(name, value)
+
+    return _taking_whole_numbers(unless_none) if takes_whole_numbers(parse) else unless_none

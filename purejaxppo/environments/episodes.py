@@ -13,7 +13,7 @@ from flax import struct
 
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.info import Info, of_agent, scalars
+from purejaxppo.environments.info import Info, additions, of_agent, scalars
 from purejaxppo.environments.vector import Start, VectorEnv, select
 
 # From the observations before a step, its result and the agents present: where it can't be trusted.
@@ -113,11 +113,7 @@ def step(
         steps=steps,
         returns={agent: each.episode_return for agent, each in outcomes.items()},
         present={agent: ~(each.terminated | each.truncated) for agent, each in outcomes.items()},
-        info_sums=jax.tree.map(
-            lambda total, x: total + x.astype(jnp.float32),
-            episodes.info_sums,
-            scalars(dict(result.info)),
-        ),
+        info_sums=jax.tree.map(jnp.add, episodes.info_sums, additions(dict(result.info))),
     ), outcomes
 
 

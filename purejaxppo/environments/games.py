@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, refuse_unless_stored
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.info import conform, scalars
 from purejaxppo.environments.spaces import MASK_KEY
 from purejaxppo.environments.vector import select, strongly_typed
 
@@ -53,7 +55,8 @@ class Table(NamedTuple):
     totals: jax.Array  # each player's reward so far
     paid: jax.Array  # how much of ours the steps have reported
     is_over: jax.Array
-    info: dict[str, Any]  # the game's own, from the last move
+    info: dict[str, Any]  # the game's own: the sums over the moves that no step has reported
+    last_info: Any = None  # within a step, that of the last move
 
 
 class Seat(Adapter):
@@ -79,6 +82,11 @@ class Seat(Adapter):
         return Seat(self.game, opponent)
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[Table, PyTree]:
+        table, move_key = self._deal(key, params)
+        table = self._until_our_turn(move_key, table, params)
+        return table, table.obs
+
+    def _deal(self, key: jax.Array, params: PyTree) -> tuple[Table, jax.Array]:
         game_key, seat_key, memory_key, move_key = jax.random.split(key, 4)
         state, obs = self.game.reset(game_key, params)
         # A loop needs the types that a move leaves, and `info` before the first one.
@@ -95,25 +103,47 @@ class Seat(Adapter):
             totals=jnp.zeros(self.players, jnp.float32),
             paid=jnp.zeros((), jnp.float32),
             is_over=jnp.array(False),
-            info=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), dict(result.info)),
+            info=jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), dict(result.info)),
         )
-        table = self._until_our_turn(move_key, table, params)
-        return table, table.obs
+        return table, move_key
 
     def step(
         self, key: jax.Array, table: Table, action: jax.Array, params: PyTree
     ) -> tuple[Table, TimeStep]:
         own_key, their_key = jax.random.split(key)
+        moved = self._move(own_key, table._replace(last_info=table.info), action, params)
         # A game may have ended before our first turn. This step then only reports that.
-        table = select(table.is_over, table, self._move(own_key, table, action, params))
+        last = jax.tree.map(lambda x, like: x.astype(like.dtype), table.info, moved.last_info)
+        table = select(table.is_over, table._replace(last_info=last), moved)
         table = self._until_our_turn(their_key, table, params)
 
         ours = table.totals[table.seat]
         lead = ours - table.totals.at[table.seat].set(-jnp.inf).max()
         results = {"win": lead > 0, "draw": lead == 0, "loss": lead < 0}
-        info = {name: x & table.is_over for name, x in results.items()} | table.info
+        info = {name: x & table.is_over for name, x in results.items()} | table.last_info
+        info |= {f"{name}/sum": x for name, x in scalars(conform(table.info, ()), 0).items()}
         result = TimeStep(table.obs, ours - table.paid, table.is_over, info=info)
-        return table._replace(paid=ours), result
+        zeros = jax.tree.map(jnp.zeros_like, table.info)
+        return table._replace(paid=ours, info=zeros, last_info=None), result
+
+    def check_turns(self) -> None:
+        """Play some games at random, and refuse a `to_move` that names no player."""
+
+        def turns(key: jax.Array) -> jax.Array:
+            def move(table: Table, key: jax.Array) -> tuple[Table, jax.Array]:
+                player = jnp.where(table.is_over, 0, self.game.to_move(table.game))
+                action, _ = RandomOpponent(self.action_space).act(table.obs, None, key)
+                return select(table.is_over, table, self._move(key, table, action, params)), player
+
+            return jax.lax.scan(move, self._deal(key, params)[0], jax.random.split(key, 256))[1]
+
+        params = strongly_typed(self.default_params)
+        found = np.unique(jax.jit(jax.vmap(turns))(jax.random.split(jax.random.key(0), 8)))
+        for player in sorted(set(found.tolist()) - set(range(self.players))):
+            refuse_unless_stored(
+                f"{type(self.game).__name__}.to_move gave {player}, but with players = "
+                f"{self.players} it must be a whole number from 0 to {self.players - 1}."
+            )
 
     def _until_our_turn(self, key: jax.Array, table: Table, params: PyTree) -> Table:
         def is_theirs(carry: tuple[jax.Array, Table]) -> jax.Array:
@@ -139,7 +169,10 @@ class Seat(Adapter):
             obs=result.obs,
             totals=table.totals + result.reward.astype(jnp.float32),
             is_over=(result.terminated | result.truncated).astype(bool),
-            info=dict(result.info),
+            info=jax.tree.map(
+                lambda a, b: a + b.astype(jnp.float32), table.info, dict(result.info)
+            ),
+            last_info=None if table.last_info is None else dict(result.info),
         )
 
     def _game_step(

@@ -1,12 +1,14 @@
 """The environment's own numbers: `TimeStep.info`.
 
 In its checked form, `info` maps flat names to arrays, or to dicts of arrays by agent.
+Where one step is several of a simulator's, `NAME/sum` beside `NAME` is their total.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
@@ -37,7 +39,14 @@ def scalars(info: Info, leading: int = 1) -> Info:
         name: value
         for name, value in info.items()
         if all(len(x.shape) == leading for x in jax.tree.leaves(value))
+        and not (name.endswith("/sum") and name.removesuffix("/sum") in info)
     }
+
+
+def additions(info: Info) -> Info:
+    """What a step adds to each logged entry's sum. A number that isn't finite adds nothing."""
+    totals = {name: info.get(f"{name}/sum", x) for name, x in scalars(info).items()}
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32), totals)
 
 
 def of_agent(info: Info, agent: str) -> dict[str, jax.Array]:

@@ -25,7 +25,7 @@ def checked_changes(setting: str, defaults: PyTree, changes: Mapping[str, Any]) 
     for name, value in changes.items():
         if name not in params:
             raise unknown_name(f"parameter in {setting}:", name, params)
-        old, new = np.asarray(params[name]), np.asarray(value)
+        old, new = np.asarray(params[name]), np.asarray(settings.as_number(value))
         if new.dtype.kind not in "biuf" or new.shape != old.shape or np.isnan(new).any():
             wanted = f"numbers of shape {old.shape}" if old.shape else "a number"
             raise settings.invalid(f"{setting}.{name}", value, wanted)

@@ -35,7 +35,8 @@ class RandomizedVectorEnv(JaxVectorEnv):
             self._label, is_translated = "randomize", False
         else:
             own = resolve(randomize)
-            self._randomize = env.randomizer(own) if isinstance(env, Adapter) else own
+            adapter = _adapter_within(env, params)
+            self._randomize = adapter.randomizer(own) if adapter else own
             self._label = f"randomize = {getattr(own, '__name__', 'a function')}"
             is_translated = self._randomize is not own
         if not is_translated:
@@ -45,27 +46,39 @@ class RandomizedVectorEnv(JaxVectorEnv):
     def around(self, env: Any) -> "RandomizedVectorEnv":
         return RandomizedVectorEnv(env, self._source)
 
+    def replaces(self, name: str) -> bool:
+        """Whether the draws are the same whatever the value of this parameter."""
+        if isinstance(self._source, Mapping):
+            return name in self._source
+        with jax.core.eval_context():
+            params = strongly_typed(self.default_params)
+            old = named_parts(params)[name]
+            changed = with_parts(params, {name: ~old if old.dtype == bool else 2 * old + 1})
+            seeds = jnp.arange(16, dtype=jnp.uint32).reshape(-1, 2)
+            draws = (jax.vmap(self.drawn, (0, None))(seeds, x) for x in (params, changed))
+            return all(jax.tree.leaves(jax.tree.map(np.array_equal, *draws)))
+
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         seed_key, reset_key = jax.random.split(key)
         seed = jax.random.bits(seed_key, (2,), jnp.uint32)
-        state, obs = super()._checked_reset(reset_key, self._drawn(seed, params))
+        state, obs = super()._checked_reset(reset_key, self.drawn(seed, params))
         return (state, seed), obs
 
     def _checked_step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         state, seed = state
-        state, result = super()._checked_step(key, state, actions, self._drawn(seed, params))
+        state, result = super()._checked_step(key, state, actions, self.drawn(seed, params))
         return (state, seed), result
 
-    def _drawn(self, seed: jax.Array, params: PyTree) -> PyTree:
+    def drawn(self, seed: jax.Array, params: PyTree) -> PyTree:
         # Under `vmap`, the rbg generator would draw by the first copy's key alone.
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         with blaming(self._label):
             return self._randomize(key, jax.tree.map(lambda x: x, params))
 
     def _check(self, env: Any, params: PyTree) -> None:
-        drawn = self._drawn(jnp.zeros(2, jnp.uint32), params)
+        drawn = self.drawn(jnp.zeros(2, jnp.uint32), params)
         shapes = [jax.tree.map(jnp.shape, x) for x in (params, drawn)]
         if not same_structure(params, drawn) or shapes[0] != shapes[1]:
             raise UsageError(
@@ -75,6 +88,14 @@ class RandomizedVectorEnv(JaxVectorEnv):
         limits = [env.max_steps_for(x) for x in (params, drawn)] if isinstance(env, Adapter) else []
         if limits and isinstance(limits[1], jax.Array) and limits[0] is not limits[1]:
             raise UsageError(f"{self._label} changes the time limit, which all episodes share.")
+
+
+def _adapter_within(env: Any, params: PyTree, depth: int = 8) -> Adapter | None:
+    """The library's environment that `env` is, or that it wraps and hands its parameters to."""
+    if isinstance(env, Adapter):
+        return env if same_structure(env.default_params, params) else None
+    inner = (x for x in getattr(env, "__dict__", {}).values() if depth and hasattr(x, "step"))
+    return next(filter(None, (_adapter_within(x, params, depth - 1) for x in inner)), None)
 
 
 def _draw_all(

@@ -104,8 +104,12 @@ def adapt(env: Any) -> Any:
         return _adapter("jaxmarl" if hasattr(env, "agents") else "gymnax").adapt(env)
     if hasattr(env, "to_move") and getattr(env, "players", None) != 1:
         from purejaxppo.environments.games import Seat
+        from purejaxppo.environments.vector import vectorise
 
-        return Seat(env)
+        seat = Seat(env)
+        vectorise(seat)  # mistakes in its shapes have clearer messages there
+        seat.check_turns()
+        return seat
     return env
 
 

@@ -27,10 +27,6 @@ class Grid(spaces.Box):
     """A Box that its adapter knows to be [rows, columns, channels], however few the rows."""
 
 
-class AddedMask(spaces.MultiBinary):
-    """A mask that the environment gives apart from its observation, and its adapter has added."""
-
-
 def as_tree(space: Any, path: str) -> Any:
     """A space as nested dicts and tuples of parts, to be mapped beside its values."""
     if isinstance(space, spaces.Dict):

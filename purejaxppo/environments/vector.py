@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, refuse_unless_stored
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
@@ -115,6 +115,10 @@ class VectorEnv:
         step = jax.make_jaxpr(lambda state: self.step(key, state, actions, params))(state)
         return reset.jaxpr, step.jaxpr
 
+    def renamed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """A program's metrics, under the names that users know."""
+        return dict(metrics)
+
     def release(self, state: PyTree) -> None:
         """Free whatever `state` holds outside JAX."""
 
@@ -158,6 +162,14 @@ class JaxVectorEnv(VectorEnv):
                 "It needs reset(key, params) and step(key, state, action, params), with jnp.where "
                 "for `if`, jax.numpy for NumPy, and shapes that don't depend on params."
             ) from error
+        shows_masks = any(
+            isinstance(x, dict) and spaces.MASK_KEY in x for x in self.obs_spaces.values()
+        )
+        if not shows_masks and (spaces.MASK_KEY in self.info_types or hasattr(env, "action_masks")):
+            refuse_unless_stored(
+                f"{type(env).__name__} offers a mask that nothing would obey. Make the observation "
+                f"a Dict, with the mask under {spaces.MASK_KEY!r}."
+            )
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
         state, obs = self._reset_all(params, consecutive_keys(key, count))

@@ -1,4 +1,4 @@
-"""Experiment files: TOML, with code named as `file.py:Name` or `package.module:Name`."""
+"""Experiment files: TOML or YAML, with code named as `file.py:Name` or `package.module:Name`."""
 
 import re
 import sys
@@ -18,6 +18,7 @@ from purejaxppo.config.options import OPTION_FIELDS
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.projects import PREFIX
 
+YAML_SUFFIXES = (".yaml", ".yml")
 _FILE_REFERENCE = re.compile(r"(.+\.py):(\w+)")
 # What stands in a file for a value that TOML can't hold.
 _OBJECT = re.compile(r"<object: (.*)>")
@@ -27,7 +28,8 @@ _NONE = "<None>"
 def read_file(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        stored = tomllib.loads(text)
+        is_yaml = path.suffix.lower() in YAML_SUFFIXES
+        stored = _read_yaml(text, path) if is_yaml else tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except RecursionError:
@@ -48,6 +50,27 @@ def read_file(path: Path) -> dict[str, Any]:
     return map_values(
         stored, lambda value: None if value == _NONE else _anchored(value, path.parent)
     )
+
+
+def _read_yaml(text: str, path: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            names = [key.value for key, _ in node.value]
+            for name in (name for name in names if names.count(name) > 1):
+                raise UsageError(f"{path} sets {name} twice. Remove one.")
+            return super().construct_mapping(node, deep)
+
+    try:
+        stored = yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise UsageError(f"{path} isn't valid YAML: {cause}") from None
+    if not (isinstance(stored, dict) and all(isinstance(name, str) for name in stored)):
+        raise UsageError(f"{path} must hold settings by name, with lines such as `lr: 3e-4`.")
+    kind.check_depth(str(path), stored)
+    return map_values(stored, kind.as_number)
 
 
 def storable(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,6 +132,12 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     if kind.is_sequence(value):
         return [map_values(entry, change) for entry in value]
     return change(value)
+
+
+def with_text_replaced(table: dict[str, Any], replacements: Mapping[str, str]) -> dict[str, Any]:
+    if not replacements:
+        return table
+    return map_values(table, lambda x: replacements.get(x, x) if isinstance(x, str) else x)
 
 
 def values_in(value: Any) -> list[Any]:

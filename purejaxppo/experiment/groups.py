@@ -1,5 +1,6 @@
 """Members that can share one compiled program, with the inputs that tell them apart."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,13 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Hyper, settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, refuse_unless_stored
+from purejaxppo.config.ranking import Ranking
 from purejaxppo.environments import spaces
 from purejaxppo.environments.env import Env, PyTree
+from purejaxppo.environments.host.simulators import HostAdapter
 from purejaxppo.environments.params import checked_changes, with_parts
+from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
 from purejaxppo.ppo.state import TrainState
@@ -45,7 +49,8 @@ class MemberGroup:
 class Trainers:
     """Builds each environment and each `PPO` once, however many members use it."""
 
-    def __init__(self, prng_impl: str | None = None) -> None:
+    def __init__(self, prng_impl: str | None = None, ranking: Ranking = Ranking()) -> None:  # noqa: B008
+        self._ranking = ranking
         self._prng_impl = prng_impl or jax.config.jax_default_prng_impl
         self._envs: dict[Hashable, Env] = {}
         self._trainers: dict[Hashable, PPO] = {}
@@ -65,7 +70,7 @@ class Trainers:
         groups = []
         for key, own in alike.items():
             if key[0] not in self._envs:
-                self._envs[key[0]] = build_env(own[0].env, own[0].env_options)
+                self._envs[key[0]] = build_env(own[0].env, own[0].env_options, self._ranking)
             if key not in self._trainers:
                 self._trainers[key] = PPO(self._envs[key[0]], own[0].config)
             inputs = [_inputs(self._trainers[key], member) for member in own]
@@ -98,6 +103,12 @@ def _inputs(ppo: PPO, member: Member) -> PyTree:
             raise settings.invalid(name, value, "one number, or a sweep for several")
     defaults = ppo.envs.default_params
     env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
+    for name in member.env_params if isinstance(ppo.envs, RandomizedVectorEnv) else ():
+        if f"env_params.{name}" not in member.swept and ppo.envs.replaces(name):  # type: ignore[attr-defined]
+            refuse_unless_stored(
+                f"randomize replaces env_params.{name}, which would have no effect. Drop one, or "
+                "for evaluation alone, set eval_env_params."
+            )
     if member.env_params:
         _check_action_space(ppo.env, env_params, member)
     return np.uint32(member.seed), member.hyper, env_params
@@ -144,9 +155,10 @@ def _has_effect(name: str, group: MemberGroup) -> bool:
     )
 
 
-def build_env(env: Any, options: Mapping[str, Any]) -> Env:
-    if isinstance(env, str):
-        return make(env, **options)
-    if options:
+def build_env(env: Any, options: Mapping[str, Any], ranking: Ranking) -> Env:
+    if options and not isinstance(env, str):
         raise UsageError("env_options can't change an environment that is already built.")
-    return adapt(env)
+    built = make(env, **options) if isinstance(env, str) else adapt(env)
+    if isinstance(built, HostAdapter):
+        built.numbers.make_room(re.findall(r"^info/(.+?)(?:/sum)?$", ranking.metric))
+    return built

@@ -14,7 +14,13 @@ from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.options import OPTION_FIELDS, SEED, Options
 from purejaxppo.config.paths import local_path
 from purejaxppo.experiment import sweeps
-from purejaxppo.experiment.files import read_file, refuse_missing_objects
+from purejaxppo.experiment.files import (
+    YAML_SUFFIXES,
+    read_file,
+    refuse_missing_objects,
+    values_in,
+    with_text_replaced,
+)
 from purejaxppo.experiment.members import Member, assign, expand, merged
 from purejaxppo.experiment.presets import PRESETS
 
@@ -27,6 +33,8 @@ class Experiment:
     sweep: dict[str, sweeps.Axis]
     seeds: list[int]
     options: Options
+    # Where a run's own copy of some code stands in: by the copy's name, the original's.
+    copies: Mapping[str, str] = kind.Table()
 
     @cached_property
     def members(self) -> list[Member]:
@@ -56,15 +64,19 @@ class Experiment:
         table: dict[str, Any] = {"env": None, "env_options": {}, "env_params": {}} | self.settings
         for name, field in SETTINGS.items():
             given = table.pop(name, field.default_factory())
-            table[name] = given if name in self.sweep else field.metadata["parse"](name, given)
+            is_kept = name in self.sweep or (isinstance(given, str) and given == "auto")
+            table[name] = given if is_kept else field.metadata["parse"](name, given)
+        sweep = {name: sweeps.as_written(axis) for name, axis in self.sweep.items()}
+        if "a2c" in (x for x in values_in([table, sweep]) if isinstance(x, str)):
+            table |= {name: "auto" for name, x in table.items() if isinstance(x, kind.Usual)}
         for name in self.sweep.keys() & table.keys():
             if not isinstance(table[name], Mapping):  # a swept table adds to the fixed one
                 del table[name]
         first, count = self.seeds[0], len(self.seeds)
         is_count = self.seeds == list(range(first, first + count))
         seeds = {"seeds": count, "seed": first} if is_count else {"seeds": self.seeds}
-        sweep = {name: sweeps.as_written(axis) for name, axis in self.sweep.items()}
-        return table | seeds | vars(self.options) | {"sweep": sweep}
+        whole = table | seeds | vars(self.options) | {"sweep": sweep}
+        return with_text_replaced(whole, self.copies)
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
@@ -112,7 +124,8 @@ def _read_source(source: Any) -> dict[str, Any]:
     if name in PRESETS:
         return read_file(PRESETS[name])
     # Unlike `Path`, these take text that is too long to be a path.
-    if ".toml" in name.lower() or (os.path.isfile(name) and not name.endswith(".py")):  # noqa: PTH113
+    is_named_so = ".toml" in name.lower() or name.lower().endswith(YAML_SUFFIXES)
+    if is_named_so or (os.path.isfile(name) and not name.endswith(".py")):  # noqa: PTH113
         return read_file(local_path(name))
     if os.path.isfile(Path(name, "experiment.toml")):  # noqa: PTH113
         raise UsageError(f"{name} is a run. Use resume, or train {Path(name, 'experiment.toml')}.")

@@ -8,14 +8,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from purejaxppo.config import SETTINGS
 from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.ranges import read_range
 
-_WHOLE_SETTINGS = (
-    "total_steps", "num_envs", "rollout_steps", "epochs", "minibatches", "hidden", "memory_size",
-    "window",
-)  # fmt: skip
 _MOST_REDRAWS = 100
 
 
@@ -61,7 +58,8 @@ def read_sweep(sweep: Any) -> dict[str, Axis]:
             listed = distinct(f"sweep.{name}", values)
             axes[name] = [*map(Choice, listed, _labels(listed))]
         else:
-            whole = kind.own_name(name) in _WHOLE_SETTINGS
+            declared = SETTINGS.get(kind.own_name(name))
+            whole = bool(declared and kind.takes_whole_numbers(declared.metadata["parse"]))
             axes[name] = Range(values, *read_range(f"sweep.{name}", values, whole))
     return axes
 
@@ -110,6 +108,7 @@ def is_list(value: Any) -> bool:
 def distinct(name: str, values: Any) -> list[Any]:
     """A repeated value would train the same member twice, and pass for a second sample."""
     listed = [kind.freeze(x.tolist() if hasattr(x, "tolist") else x) for x in values]
+    listed = [*map(kind.as_number, listed)]
     if not listed:
         raise kind.invalid(name, [], "at least one value")
     value, count = Counter(map(repr, listed)).most_common(1)[0]

@@ -56,13 +56,14 @@ class Lagrangian:
             self._value(state, x, context) for x in (rollout.obs, rollout.next_obs)
         )
         # In units of the limit, so that the critic's loss is about as large as PPO's own.
-        cost = jnp.where(rollout.valid, rollout.info[self.cost] / unit, value)
+        cost = rollout.info.get(f"{self.cost}/sum", rollout.info[self.cost])
+        cost = jnp.where(rollout.valid, cost / unit, value)
         advantage, target = pj.gae(
             cost, value, next_value, rollout.terminated | ~rollout.valid, rollout.truncated,
             gamma=hyper.gamma, gae_lambda=hyper.gae_lambda,
         )  # fmt: skip
-        advantage -= context.mean(advantage, rollout.valid)
-        advantage /= jnp.sqrt(context.mean(advantage**2, rollout.valid) + 1e-12)
+        # Centred, but not standardised: where costs hardly differ, they mustn't outweigh rewards.
+        advantage = unit * (advantage - context.mean(advantage, rollout.valid))
         rollout = rollout.replace(extra={self.cost: (advantage, target)})
         state = state | {"integral": integral, "multiplier": multiplier}
         return state, rollout, {f"lagrangian/{self.cost}/multiplier": multiplier}

@@ -46,7 +46,6 @@ class Prediction:
         targets = {"next_obs": context.flatten_obs(minibatch.next_obs), "reward": minibatch.reward}
         targets |= {f"info/{name}": value for name, value in minibatch.info.items()}
         target = targets[self.target].reshape(len(minibatch.valid), -1)
-        target = jnp.where(minibatch.valid[:, None], target, 0.0)
         inputs = jnp.hstack([outputs.features, context.flatten_action(minibatch.action)])
         predicted: Any = self._head(target.shape[1]).apply(state["params"], inputs)
         error = jnp.mean((predicted - target) ** 2, axis=1)

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 class RND:
     """A bonus for reaching observations on which a predictor hasn't learned a random network.
 
-    `extra.rnd_bonus` (1) is its weight, in raw reward for each standard deviation of the error.
-    The bonus joins the reward, so one critic values both. The paper has a second one.
+    The bonus has a critic of its own, and its return goes on through the ends of episodes, so that
+    reaching a goal doesn't forfeit it. It is scaled by that return's standard deviation.
+    `extra.rnd_bonus` (0.5) weighs its advantage beside the reward's, and `extra.rnd_gamma` (0.99)
+    discounts it.
 
     Args:
-        hidden: The width of both networks.
+        hidden: The width of its networks.
         outputs: How many random features there are to predict.
     """
 
@@ -30,31 +32,60 @@ class RND:
         self.predictor = nn.Sequential(
             [nn.Dense(hidden), nn.relu, nn.Dense(hidden), nn.relu, nn.Dense(outputs)]
         )
+        self.critic = nn.Sequential(
+            [nn.Dense(hidden), nn.tanh, nn.Dense(hidden), nn.tanh, nn.Dense(1)]
+        )
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
-        (target_key, predictor_key), obs = jax.random.split(key), jnp.zeros((1, spaces.obs_size))
+        target_key, predictor_key, critic_key = jax.random.split(key, 3)
+        obs = jnp.zeros((1, spaces.obs_size))
         return {
-            "params": self.predictor.init(predictor_key, obs),
+            "params": {
+                **self.predictor.init(predictor_key, obs),
+                "critic": self.critic.init(critic_key, obs),
+            },
             "target": self.target.init(target_key, obs),
-            "rollouts": 0.0,
-            "variance": 0.0,  # of the error, averaged over those rollouts
+            "rows": 0.0,  # the discounted sum of the errors so far
+            "moments": jnp.zeros(3),  # of those sums: the rollouts seen, the mean, the mean square
         }
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        hyper, gamma = context.hyper, context.hyper.extra.get("rnd_gamma", 0.99)
         error = self._error(state, context.flatten_obs(rollout.next_obs))
-        variance = context.mean((error - context.mean(error, rollout.valid)) ** 2, rollout.valid)
-        rollouts = state["rollouts"] + 1
-        variance = state["variance"] + (variance - state["variance"]) / rollouts
-        bonus = context.hyper.extra.get("rnd_bonus", 1.0) * error / jnp.sqrt(variance + 1e-8)
-        state = state | {"rollouts": rollouts, "variance": variance}
-        return state, rollout.replace(reward=rollout.reward + bonus), {"rnd/bonus": bonus}
+        error = jnp.where(rollout.valid, error, 0.0)
+        rows, sums = jax.lax.scan(lambda total, x: (gamma * total + x,) * 2, state["rows"], error)
+        seen = state["moments"][0] + 1
+        latest = jnp.stack([context.mean(sums), context.mean(sums**2)])
+        mean, square = state["moments"][1:] + (latest - state["moments"][1:]) / seen
+        bonus = error / jnp.sqrt(jnp.maximum(square - mean**2, 1e-4 * square) + 1e-20)
+
+        # The next step's observation, which after an ending is the next episode's first.
+        value = self._value(state, rollout.obs, context)
+        last = self._value(state, jax.tree.map(lambda x: x[-1:], rollout.next_obs), context)
+        never = jnp.zeros_like(rollout.valid)
+        advantage, target = pj.gae(
+            bonus, value, jnp.concatenate([value[1:], last]), never, never,
+            gamma=gamma, gae_lambda=hyper.gae_lambda,
+        )  # fmt: skip
+        added = rollout.added_advantage + hyper.extra.get("rnd_bonus", 0.5) * advantage
+        rollout = rollout.replace(added_advantage=added, extra={"rnd": target})
+        state = state | {"rows": rows, "moments": jnp.stack([seen, mean, square])}
+        return state, rollout, {"rnd/bonus": bonus}
 
     def loss(
         self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
     ) -> tuple[Any, ...]:
         error = self._error(state, context.flatten_obs(minibatch.next_obs))
-        return error, {"rnd/loss": error}
+        value_loss = (
+            0.5 * (self._value(state, minibatch.obs, context) - minibatch.extra["rnd"]) ** 2
+        )
+        total = error + context.hyper.value_coef * value_loss
+        return total, {"rnd/loss": error, "rnd/value_loss": value_loss}
 
     def _error(self, state: Any, obs: jax.Array) -> jax.Array:
-        predicted: Any = self.predictor.apply(state["params"], obs)
+        predicted: Any = self.predictor.apply({"params": state["params"]["params"]}, obs)
         return jnp.mean((predicted - self.target.apply(state["target"], obs)) ** 2, axis=-1)
+
+    def _value(self, state: Any, obs: Any, context: Context) -> jax.Array:
+        values: Any = self.critic.apply(state["params"]["critic"], context.flatten_obs(obs))
+        return values[..., 0]

@@ -25,10 +25,8 @@ def dense_layer(
 
     `norm` is the LayerNorm's scale and shift, if there is one. `activation` is a name in Flax.
     """
-    may_be_native = (
-        target.on_cpu() and target.current().native and dtype in ("float32", jnp.float32)
-    )
-    if not (may_be_native and x.size and kernel.size and native.is_available()):
+    is_native = target.on_cpu() and target.current().native and native.is_available()
+    if not (is_native and x.size and kernel.size):
         return _layer(activation, x.astype(dtype), kernel, (bias, *norm))
     x = x if x.dtype == jnp.uint8 else x.astype(dtype)
     return native.layer(_REFERENCES[activation], activation, x, kernel, jnp.stack([bias, *norm]))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config.types import PyTree
-from purejaxppo.kernels import target
+from purejaxppo.kernels import native, target
 
 # With fewer rows, the copies of the weights cost as much as the launches that they save.
 _FEWEST_ROWS = 256
@@ -16,10 +16,16 @@ _WIDEST_COPIED = 64
 
 
 def are_worth_stacking(first: PyTree, second: PyTree, rows: int) -> bool:
-    """Only in an update, since acting doesn't wait for the critic. A CPU gains nothing."""
+    """Only in an update, since acting doesn't wait for the critic.
+
+    An accelerator saves launches. In C++, each network gets a core, and stays in that one's cache.
+    """
     shapes = [jax.tree.map(jnp.shape, tree) for tree in (first, second)]
-    is_update = target.on_accelerator() and target.current().in_gradient
-    return is_update and rows >= _FEWEST_ROWS and shapes[0] == shapes[1]
+    if not (target.current().in_gradient and shapes[0] == shapes[1]):
+        return False
+    if target.on_cpu():
+        return target.current().native and native.cores_of_a_device() > 1 and native.is_available()
+    return target.on_accelerator() and rows >= _FEWEST_ROWS
 
 
 def stacked(function: Callable[..., Any], first: tuple, second: tuple) -> tuple[Any, Any]:

@@ -213,8 +213,12 @@ def _clip(part: Any, value: jax.Array) -> jax.Array:
     if not isinstance(part, Box):
         return value
     value = value if spaces.is_real(part) else jnp.round(value)
-    low, high = (jnp.broadcast_to(x.astype(np.float32), value.shape) for x in spaces.bounds(part))
-    return jnp.clip(value, low, high).astype(spaces.dtype_of(part))
+    low, high = (bound.astype(np.float32) for bound in spaces.bounds(part))
+    # As float32, a bound such as 0.3 may lie just outside a float64 Box.
+    low = np.where(low < part.low, np.nextafter(low, high), low)
+    high = np.where(high > part.high, np.nextafter(high, low), high)
+    bounds = (jnp.broadcast_to(x, value.shape) for x in (low, high))
+    return jnp.clip(value, *bounds).astype(spaces.dtype_of(part))
 
 
 def _share_out(tree: PyTree, mask: PyTree, leading: tuple[int, ...], path: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """From observations to one row of features each, with an encoder for each part of the space."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,14 @@ from purejaxppo.environments import spaces
 from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen
 from purejaxppo.networks.nature_cnn import SMALLEST_SIDE, NatureCNN
-from purejaxppo.networks.scaling import Scaling, as_read, has_channels_first, is_image, shorter_side
+from purejaxppo.networks.scaling import (
+    Scaling,
+    as_read,
+    has_channels_first,
+    is_image,
+    part_weights,
+    shorter_side,
+)
 
 
 class Encoder(nn.Module):
@@ -27,6 +35,7 @@ class Encoder(nn.Module):
     plan: tuple[Any, ...]
     scalings: tuple[Scaling, ...]
     dtype: DTypeLike = jnp.float32
+    is_balanced: bool = False  # each part has its say, whatever its width
 
     @nn.compact
     def __call__(self, obs: PyTree) -> jax.Array:
@@ -42,10 +51,18 @@ class Encoder(nn.Module):
                 features.append(_divided(value, scaling).reshape(len(value), -1))
             elif choice == "nature_cnn":
                 nature = NatureCNN(has_channels_first(part.shape), self.dtype, name=f"part_{i}")
-                features.append(nature(_divided(value, scaling)))
+                features.append(nature(_divided(value, scaling).reshape(len(value), *part.shape)))
             else:
                 cnn = ConvNet(choice == "cnn_channels_first", self.dtype, name=f"part_{i}")
-                features.append(cnn(_divided(value, scaling)))
+                features.append(cnn(_divided(value, scaling).reshape(len(value), *part.shape)))
+        if self.is_balanced and len(features) > 1:
+            in_use = [
+                math.prod(part.shape) if choice == "one_hot" else x.shape[1]
+                for part, choice, x in zip(self.parts, self.plan, features, strict=True)
+            ]
+            features = [
+                x * weight for x, weight in zip(features, part_weights(in_use), strict=True)
+            ]
         return jnp.concatenate(features, axis=-1)
 
     @nn.nowrap
@@ -105,4 +122,8 @@ def _one_hot(part: Any, value: jax.Array) -> jax.Array:
 
 def _divided(value: jax.Array, scaling: Scaling) -> jax.Array:
     value, divisor = value.astype(jnp.float32), np.float32(scaling.divisor)
-    return value if np.all(divisor == 1) else value / jnp.broadcast_to(divisor, value.shape)
+    if np.all(divisor == 1):
+        return value
+    return value / jnp.broadcast_to(
+        divisor.reshape(value.shape[1:] if divisor.ndim else ()), value.shape
+    )

@@ -1,6 +1,7 @@
 """One policy's network, joined to the spaces it reads and acts in."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -22,7 +23,7 @@ from purejaxppo.networks.custom import as_linen
 from purejaxppo.networks.encoders import Encoder, plan_encoders
 from purejaxppo.networks.memory import memory_layer
 from purejaxppo.networks.own_distribution import OwnActionSpace
-from purejaxppo.networks.scaling import Scaling, choose_scaling
+from purejaxppo.networks.scaling import Scaling, as_read, choose_scaling
 
 
 class Inputs(NamedTuple):
@@ -90,6 +91,7 @@ class Model:
             num_outputs=self.actions.num_outputs,
             num_stds=self.actions.num_stds,
         )
+        self._identity = _identity(*self.__reduce__()[1])
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
@@ -127,7 +129,8 @@ class Model:
 
         obs, critic_obs, _ = jax.tree.map(as_batch, self.spaces, inputs)
         carry = carry.get() if isinstance(carry, Deferred) else carry
-        with target.choosing(native=self.config.kernels != "plain"):
+        is_native = self.config.kernels != "plain" and self.config.compute_dtype == "float32"
+        with target.choosing(native=is_native):
             result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
         carry, heads = result
         distribution = self.actions.distribution(heads.policy, heads.log_std, inputs.mask)
@@ -193,6 +196,26 @@ class Model:
         config = self.config.replace(**{name: getattr(usual, name) for name in trains})
         return Model, (config, self.obs_space, self.actions.tree, self.joint_space)
 
+    def __eq__(self, other: object) -> bool:
+        """Policies of equal trainers have one structure as pytrees, and share compiled programs."""
+        with suppress(ValueError):  # arrays among a module's options
+            return self is other or (isinstance(other, Model) and self._identity == other._identity)
+        return False
+
+    def __hash__(self) -> int:
+        return hash(self.config.hidden)
+
+
+def _identity(config: Config, *trees: PyTree) -> Any:
+    """Code as it is now, since a file may be edited, and bounds exactly, unlike a Box's `==`."""
+    code = config.network, config.encoder, config.memory, config.activation, config.distribution
+    modules = [x for each in code for x in (each.values() if isinstance(each, Mapping) else [each])]
+    parts = [
+        (path, type(part), part.shape, part.dtype, *(x.tobytes() for x in spaces.bounds(part)))
+        for path, part in spaces.named_parts(trees).items()
+    ]
+    return config, [*map(resolve, modules)], parts
+
 
 def _action_space(config: Config, tree: PyTree) -> ActionSpace:
     is_own = config.distribution not in DISTRIBUTIONS
@@ -221,7 +244,9 @@ def _bodies(config: Config, inputs: Inputs) -> tuple[nn.Module, dict[str, Any], 
     def built_in(tree: PyTree, plan: dict[str, Any]) -> Encoder:
         parts, choices = tuple(jax.tree.leaves(tree)), tuple(plan.values())
         scalings = (choose_scaling(*pair, config) for pair in zip(parts, choices, strict=True))
-        return Encoder(parts, choices, tuple(scalings), config.compute_dtype)
+        read = tuple(as_read(part, config) for part in parts)
+        is_balanced = config.scaling == "by_part"
+        return Encoder(read, choices, tuple(scalings), config.compute_dtype, is_balanced)
 
     actor_wishes = critic_wishes = config.encoder
     if isinstance(config.encoder, Mapping):

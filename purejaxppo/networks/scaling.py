@@ -1,5 +1,7 @@
 """How each part of an observation is brought to a size that a network can learn from."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from purejaxppo.environments import spaces
 
 _SMALLEST_IMAGE_SIDE = 5
 LARGEST_GRID_SIDE = 12  # beyond it an image is a picture, and its elements are pixels
+_FEATURES_OF_A_PART = 16  # what each counts as, unless all are narrower
 _PIXEL_RANGES = ((0, 255), (0, 1), (-1, 1))
 
 
@@ -40,10 +43,28 @@ def choose_scaling(part: Any, encoder: Any, config: Config) -> Scaling:
     return Scaling(divisor=float(bounds.max()) if bounds.min() == bounds.max() else bounds)
 
 
+def part_weights(widths: Sequence[int]) -> list[float]:
+    """Factors on the features of parts that are read together, given how many each has in use.
+
+    A layer hears each feature alike, so a wide part would drown out a narrow one.
+    """
+    each = min(max(widths), _FEATURES_OF_A_PART)
+    return [math.sqrt(each / width) for width in widths]
+
+
 def as_read(part: Any, config: Config) -> Any:
-    """Runs of format 1 guessed a grid's layout from its shape, and their weights fit the guess."""
-    is_guessed = config.scaling == "by_type" and isinstance(part, spaces.Grid)
-    return Box(part.low, part.high) if is_guessed else part
+    """The part as the encoders take it. Earlier rules read some shapes otherwise."""
+    if config.scaling == "by_type" and isinstance(part, spaces.Grid):
+        return Box(part.low, part.high)
+    if config.scaling == "by_part" and isinstance(part, Box) and _has_stack_last(part.shape):
+        low, high = (bound.reshape(*part.shape[:2], -1) for bound in (part.low, part.high))
+        return spaces.Grid(low, high, dtype=low.dtype.type)
+    return part
+
+
+def _has_stack_last(shape: tuple[int, ...]) -> bool:
+    """Height and width, and then both colours and frames, as in (84, 84, 3, 4)."""
+    return len(shape) == 4 and min(shape[:2]) > max(*shape[2:], _SMALLEST_IMAGE_SIDE - 1)
 
 
 def is_image(part: Any) -> bool:

@@ -10,7 +10,7 @@ from purejaxppo.environments import spaces
 from purejaxppo.networks.custom import NnxModule
 from purejaxppo.networks.encoders import Encoder
 from purejaxppo.networks.model import Model
-from purejaxppo.networks.scaling import Scaling
+from purejaxppo.networks.scaling import Scaling, as_read
 
 _OVER_A_BOX = {"normal": "Gaussian, clipped", "tanh_normal": "Gaussian, squashed", "beta": "Beta"}
 
@@ -21,7 +21,7 @@ def describe_model(model: Model) -> str:
     for audience, tree in ("", inputs.actor), (", critic only", inputs.critic):
         for path, part in spaces.named_parts(tree).items():
             scaling = "" if model.plan[path] == "one_hot" else f"{model.scaling(path)}, "
-            reader = _encoder(part, model.plan[path])
+            reader = _encoder(as_read(part, config), model.plan[path])
             lines.append(f"{_name('obs', path)}: {_space(part)} -> {scaling}{reader}{audience}")
     if inputs.mask is not None:
         lines.append(f"obs.{spaces.MASK_KEY}: masks actions")

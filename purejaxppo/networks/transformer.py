@@ -14,6 +14,7 @@ from purejaxppo.config.errors import UsageError, unknown_name
 
 _OPTIONS = {"layers": 2, "heads": 4}
 _GATE_BIAS = 2.0  # each layer begins near the identity, so the policy begins near reactive
+_LONGEST_WINDOW = 8192
 _MASKED = -1e9
 
 
@@ -127,6 +128,13 @@ def transformer(
     )
     if size % heads:
         raise UsageError(f"memory_size = {size} must be a multiple of the {heads} heads.")
+    if window > _LONGEST_WINDOW:
+        scores = 2 * window**2 * heads * layers * 4 / 1e9
+        raise UsageError(
+            f"The transformer's attention over window = {window:,} steps would take "
+            f"{scores:,.0f} GB for each sequence. Set window to {_LONGEST_WINDOW:,} or less, or "
+            "use mingru."
+        )
     return Transformer(size, window, layers, heads, dtype)
 
 

@@ -27,7 +27,9 @@ def iteration(
     experience = decisions, feedback, envs.metrics(state.episodes)
 
     # For each policy, call `learn` with its `Learner` and its own entry of each argument.
-    learn_now = partial(learn, hyper=state.hyper, iteration=state.iteration)
+    learn_now = partial(
+        learn, hyper=state.hyper, iteration=state.iteration, progress=state.progress
+    )
     learner_states, running_returns, metrics = each_policy(
         learn_now, state.learners, state.discounted_returns, *experience, update_keys
     )
@@ -46,6 +48,7 @@ def learn(
     key: jax.Array,
     hyper: Hyper,
     iteration: jax.Array,
+    progress: jax.Array,
 ) -> tuple[LearnerState, jax.Array, Metrics]:
     """From one policy's rollout to its next parameters."""
     if learner.config.frozen:
@@ -56,7 +59,7 @@ def learn(
     rollout = learner.postprocess(rollout, hyper)
     extension_metrics: Metrics = {}
     if learner.extensions:
-        context = extension_context(learner, state, key, hyper, iteration, scores)
+        context = extension_context(learner, state, key, hyper, progress, scores)
         state, rollout, extension_metrics = learner.extensions.on_rollout(state, rollout, context)
         learner = dataclasses.replace(
             learner, extension_loss=learner.extensions.loss(state, context)
@@ -68,6 +71,8 @@ def learn(
         state, rollout = state.replace(return_stats=return_stats), rollout.replace(reward=reward)
 
     advantages, targets = estimate_advantages(rollout, hyper, learner.config.bootstrap_truncation)
+    if learner.extensions:
+        advantages += rollout.added_advantage
     samples = make_samples(learner, rollout, advantages, targets)
     update = learner.fused_epochs or run_epochs  # a GPU may have it as one kernel
     state, metrics = update(learner, state, samples, hyper, key)
@@ -75,9 +80,8 @@ def learn(
 
     # Only now, so that acting and learning saw the same inputs, and the first ratio was 1.
     obs_stats = update_obs_stats(state.obs_stats, samples.inputs, samples.valid, learner.axis_name)
-    value_errors = samples.advantage  # = target − old value
     metrics["explained_variance"] = explained_variance(
-        value_errors, samples.target, samples.valid, learner.axis_name
+        samples.target - samples.old_value, samples.target, samples.valid, learner.axis_name
     )
     metrics |= schedule_metrics | extension_metrics
     return state.replace(obs_stats=obs_stats), running_return, metrics
@@ -88,8 +92,7 @@ def extension_context(
     state: LearnerState,
     key: jax.Array,
     hyper: Hyper,
-    iteration: jax.Array,
+    progress: jax.Array,
     scores: Metrics,
 ) -> Context:
-    progress = schedules.progress(learner.config, iteration)
     return Context(key, hyper, progress, scores, learner.model, state.obs_stats, learner.axis_name)

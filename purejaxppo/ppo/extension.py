@@ -47,7 +47,7 @@ class Minibatch(NamedTuple):
 
     Attributes:
         reward: After reward scaling.
-        advantage: Before it is standardised.
+        advantage: With any `added_advantage`, and before it is standardised.
         target: What the critic is trained towards.
         extra: What extensions put into `rollout.extra`.
     """
@@ -75,7 +75,7 @@ class Context:
     Attributes:
         key: A random key, for this call alone.
         hyper: The policy's numbers as this iteration uses them, with your own in `hyper.extra`.
-        progress: 0 in the first iteration, and 1 in the last.
+        progress: 0 in the first iteration, and 1 in the last. It never goes back.
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
             if none ended. It is empty in `env_params`, which comes before the rollout.
@@ -92,13 +92,17 @@ class Context:
     def mean(self, x: jax.Array, where: jax.Array | None = None) -> jax.Array:
         """The mean on all of the member's devices together, or 0 of nothing.
 
+        Samples that aren't finite are left out.
+
         Args:
             x: An array, of which each device holds its own environments' share.
             where: Flags such as `rollout.valid`. The mean is over their axes, and where they are
                 true. Without them, it is over all of `x`.
         """
         x = jnp.asarray(x, jnp.float32)
-        return moments(x, jnp.ones_like(x, bool) if where is None else where, self._axis_name)[1]
+        where = jnp.ones_like(x, bool) if where is None else where
+        where &= jnp.isfinite(x).reshape(*where.shape, -1).all(-1)
+        return moments(x, where, self._axis_name)[1]
 
     def sum(self, x: PyTree) -> PyTree:
         """The sum of each device's `x`, in the same shape. It is for counts."""

@@ -26,6 +26,7 @@ def gae(
         A[t] = δ[t] + γλ · A[t+1] · (neither terminated[t] nor truncated[t])
 
     So a truncated step bootstraps from V', and a terminated one doesn't. Both end the sum.
+    A δ that isn't finite spoils its own step alone: the step before bootstraps.
 
     Args:
         rewards: r. Like the next four, it has shape [steps, ...].
@@ -44,9 +45,10 @@ def gae(
     chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
 
     deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
-    advantages = discounted_sums(
-        deltas, gamma * gae_lambda, cut=terminated | truncated, reverse=True
-    )
+    is_sound = jnp.isfinite(deltas)
+    cut = terminated | truncated | ~is_sound
+    sums = discounted_sums(jnp.where(is_sound, deltas, 0.0), gamma * gae_lambda, cut, reverse=True)
+    advantages = jnp.where(is_sound, sums, deltas)
     return advantages, advantages + values
 
 

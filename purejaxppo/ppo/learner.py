@@ -46,12 +46,12 @@ class Learner:
         if self.extensions:
             trained, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
             params = {**params, "extensions": trained} if trained else params
-        by_type = self.config.scaling == "by_type"
+        rule = self.config.scaling
         return LearnerState(
             params=params,
             opt_state=self.make_optimizer(1.0).init(ravel_pytree(params)[0]),
-            obs_stats=start_obs_stats(self.model.spaces, self.model.normalised_parts(), by_type),
-            return_stats=Moments.start(by_type=by_type),
+            obs_stats=start_obs_stats(self.model.spaces, self.model.normalised_parts(), rule),
+            return_stats=Moments.start(rule=rule),
             lr_multiplier=jnp.ones((), jnp.float32),
             kl_multiplier=jnp.ones((), jnp.float32),
             extensions=extension_states,

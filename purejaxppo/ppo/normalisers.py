@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 OBS_CLIP = 10.0
 # A spread below this share of the mean is float32's rounding, and one below `_TINY` is none at all.
-_RESOLUTION, _TINY = 1e-6, 1e-15
+_RESOLUTION, _TINY = 1e-6, 1e-18
+_TINY_BY_VALUES = 1e-15
 _LARGEST_MEAN_RETURN = 5.0  # after scaling
 _EPSILON_BY_TYPE = 1e-8
 # float32 stops counting at 2^24 and int32 at 2^31, so a count is kept as two digits of this base.
@@ -31,18 +32,31 @@ class Moments(struct.PyTreeNode):
     mean: jax.Array
     var: jax.Array
     count: jax.Array  # int32 [high, low]
-    # With `scaling = "by_type"`, a fixed ε hides whatever varies by less than 1e-4.
-    by_type: bool = struct.field(pytree_node=False, default=False)
+    rule: str = struct.field(pytree_node=False, default="by_part")  # the setting `scaling`
 
     @classmethod
-    def start(cls, shape: tuple[int, ...] = (), by_type: bool = False) -> Self:
+    def start(cls, shape: tuple[int, ...] = (), rule: str = "by_part") -> Self:
         zeros = jnp.zeros(shape, jnp.float32)
-        return cls(mean=zeros, var=zeros + 1, count=jnp.zeros(2, jnp.int32), by_type=by_type)
+        return cls(mean=zeros, var=zeros + 1, count=jnp.zeros(2, jnp.int32), rule=rule)
 
     @property
     def std(self) -> jax.Array:
-        floor = _EPSILON_BY_TYPE if self.by_type else (_RESOLUTION * self.mean) ** 2 + _TINY**2
-        return jnp.sqrt(self.var + floor)
+        if self.rule == "by_type":
+            return jnp.sqrt(self.var + _EPSILON_BY_TYPE)
+        return jnp.sqrt(self.var + ((_RESOLUTION * self.mean) ** 2 + _TINY_BY_VALUES**2))
+
+    @property
+    def divisor(self) -> jax.Array:
+        """For an input. One that has never varied has no scale, so a change isn't amplified."""
+        if self.rule != "by_part":
+            return self.std
+        has_varied = self.var > (0.01 * _RESOLUTION * self.mean) ** 2 + _TINY**2
+        variance = self.var + (_RESOLUTION * self.mean) ** 2
+        return jnp.sqrt(jnp.where(has_varied, variance, jnp.maximum(self.mean**2, 1.0)))
+
+    def frozen_if_empty(self) -> Self:
+        """For weights that were fitted to inputs as they came. No later rollout moves it."""
+        return self.replace(count=jnp.where(self.count.any(), self.count, jnp.array([2**30, 0])))
 
     def update(self, x: jax.Array, valid: jax.Array, axis_name: AxisName = ()) -> Self:
         """Pool in the samples `x` [*valid.shape, ...] (Chan, Golub and LeVeque 1979)."""
@@ -51,11 +65,25 @@ class Moments(struct.PyTreeNode):
         total = high.astype(jnp.float32) * _COUNT_BASE + low
         share = count / jnp.maximum(total, 1)
         shift = mean - self.mean
+        count = jnp.stack([high + low // _COUNT_BASE, low % _COUNT_BASE])
+        # Late in a run, `1 - share` is rounded by as much as `share` itself.
+        change = share * (var - self.var + (1 - share) * shift**2)
+        pooled = (1 - share) * (self.var + share * shift**2) + share * var
         return self.replace(
-            mean=self.mean + share * shift,
-            var=(1 - share) * (self.var + share * shift**2) + share * var,
-            count=jnp.stack([high + low // _COUNT_BASE, low % _COUNT_BASE]),
+            mean=_add_on_average(self.mean, share * shift, count),
+            var=jnp.where(share < 1e-3, _add_on_average(self.var, change, count), pooled),
+            count=count,
         )
+
+
+def _add_on_average(x: jax.Array, change: jax.Array, count: jax.Array) -> jax.Array:
+    """`x + change`. A change that float32 would lose is made whole, that share of the time."""
+    step = jax.lax.stop_gradient(jnp.abs(x)) * 2.0**-20
+    is_small = jnp.abs(change) < 8 * step
+    hashed = (count[0] * _COUNT_BASE + count[1]).astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
+    chance = ((hashed ^ (hashed >> 15)) * jnp.uint32(0x85EBCA6B)).astype(jnp.float32) / 2.0**32
+    whole_steps = jnp.floor(change / jnp.where(is_small, step, 1.0) + chance)
+    return x + jnp.where(is_small, whole_steps * step, change)
 
 
 def scale_rewards(
@@ -79,7 +107,7 @@ def scale_rewards(
 
 def reward_scale(return_stats: Moments) -> jax.Array:
     """Where returns hardly vary, their deviation alone would push every reward into the clip."""
-    if return_stats.by_type:
+    if return_stats.rule == "by_type":
         return return_stats.std
     return jnp.maximum(return_stats.std, jnp.abs(return_stats.mean) / _LARGEST_MEAN_RETURN)
 
@@ -105,9 +133,9 @@ class ObsStats(NamedTuple):
     mask: PyTree
 
 
-def start_obs_stats(spaces: Inputs, normalised: Inputs, by_type: bool) -> ObsStats:
+def start_obs_stats(spaces: Inputs, normalised: Inputs, rule: str) -> ObsStats:
     def start(space: PyTree, is_normalised: bool) -> Moments | None:
-        return Moments.start(space.shape, by_type) if is_normalised else None
+        return Moments.start(space.shape, rule) if is_normalised else None
 
     return ObsStats(*jax.tree.map(start, spaces, normalised))
 
@@ -116,7 +144,7 @@ def normalise_obs(stats: ObsStats, inputs: Inputs) -> Inputs:
     def normalise(x: jax.Array, seen: Moments | None) -> jax.Array:
         if seen is None:
             return x
-        mean, std = (jnp.broadcast_to(each, x.shape) for each in (seen.mean, seen.std))
+        mean, std = (jnp.broadcast_to(each, x.shape) for each in (seen.mean, seen.divisor))
         return jnp.clip((x - mean) / std, -OBS_CLIP, OBS_CLIP)
 
     return jax.tree.map(normalise, inputs, Inputs(*stats))

@@ -74,6 +74,8 @@ class Rollout(struct.PyTreeNode):
         value: The critic's value of `obs`, in units of scaled reward.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
+        added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
+            the advantages after GAE, and leaves the critic's targets alone.
         extra: Arrays that extensions add, by name, to find them again in `minibatch.extra`.
     """
 
@@ -92,6 +94,7 @@ class Rollout(struct.PyTreeNode):
     carry: PyTree
     joint_obs: PyTree
     info: dict[str, jax.Array] = struct.field(default_factory=dict)
+    added_advantage: PyTree = None
     extra: dict[str, PyTree] = struct.field(default_factory=dict)
 
 
@@ -181,4 +184,5 @@ def add_values(
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,
         info=feedback.info,
+        added_advantage=jnp.zeros_like(value) if learner.extensions else None,
     )

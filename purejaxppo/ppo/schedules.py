@@ -13,7 +13,7 @@ from purejaxppo.config.types import Number
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import Samples
 from purejaxppo.ppo.normalisers import normalise_obs
-from purejaxppo.ppo.state import LearnerState, Metrics
+from purejaxppo.ppo.state import LearnerState, Metrics, TrainState
 from purejaxppo.ppo.statistics import moments
 
 
@@ -33,20 +33,30 @@ KL_COEF_RULES = {
 LR_RULE = Rule(band=2.0, if_high=1 / 1.5, if_low=1.5, reach=100.0)
 
 
-def progress(config: Config, iteration: jax.Array) -> jax.Array:
-    """0 in the first iteration, and 1 from the last."""
-    return jnp.minimum(iteration / max(config.iterations - 1, 1), 1.0).astype(jnp.float32)
+def progress(config: Config, state: TrainState) -> jax.Array:
+    """0 in the first iteration, and 1 from the last. In a run that was extended, it waits."""
+    share = jnp.minimum(state.iteration / max(config.iterations - 1, 1), 1.0)
+    return jnp.maximum(share.astype(jnp.float32), state.progress)
+
+
+def anneals(learner: Learner, hyper: Hyper) -> bool:
+    """A schedule takes the place of annealing, for the policies whose rate it sets."""
+    scheduled = learner.config.schedule
+    follows_the_runs = "lr" in scheduled and "lr" not in hyper.policies.get(learner.name, {})
+    is_scheduled = follows_the_runs or f"policies.{learner.name}.lr" in scheduled
+    return learner.config.anneal_lr and not is_scheduled
 
 
 def current_hyper(
     learner: Learner, state: LearnerState, hyper: Hyper, iteration: jax.Array
 ) -> Hyper:
     """The numbers that this policy uses in this iteration."""
+    is_annealed = anneals(learner, hyper)
     own: dict[str, Any] = dict(hyper.policies.get(learner.name, {}))
     own["extra"] = hyper.extra | own.get("extra", {})
     hyper = hyper.replace(**own, policies={})
     lr = hyper.lr
-    if learner.config.anneal_lr:  # linearly, to 0 just after the last iteration
+    if is_annealed:  # linearly, to 0 just after the last iteration
         lr *= jnp.maximum(1 - iteration / learner.config.iterations, 0.0).astype(jnp.float32)
     return hyper.replace(lr=lr * state.lr_multiplier, kl_coef=hyper.kl_coef * state.kl_multiplier)
 

@@ -39,6 +39,7 @@ class TrainState(struct.PyTreeNode):
 
     key: jax.Array  # never changes: each iteration's keys derive from it and `iteration`
     iteration: jax.Array
+    progress: jax.Array  # as schedules last saw it
     hyper: Hyper
     env_params: PyTree
     learners: dict[str, LearnerState]  # by policy

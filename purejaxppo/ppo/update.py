@@ -95,7 +95,7 @@ def apply_gradient(
     updates, opt_state = optimizer.update(grads, carry.opt_state, carry.params)
 
     is_counted = ~carry.early_stopped & (minibatch.num_valid > 0)
-    measured = {**metrics._asdict(), "grad_norm": grad_norm, "steps": 1.0}
+    measured = {**metrics._asdict(), "grad_norm": grad_norm, "lost_share": 0.0, "steps": 1.0}
     totals = {
         name: jnp.where(is_counted, x + measured[name], x) for name, x in carry.totals.items()
     }
@@ -104,7 +104,9 @@ def apply_gradient(
     if learner.config.kl_stop:
         early_stopped |= ~(metrics.approx_kl <= _KL_STOP_MARGIN * hyper.kl_target)
     # A compiled loop can't break, so a step that mustn't be taken is computed and dropped.
-    accepted = is_counted & ~early_stopped & learner.is_finite(measured)
+    is_finite = learner.is_finite(measured)
+    totals["lost_share"] += (is_counted & ~is_finite).astype(jnp.float32)
+    accepted = is_counted & ~early_stopped & is_finite
     params, opt_state = optax.tree.where(
         accepted, (carry.params + updates, opt_state), (carry.params, carry.opt_state)
     )
@@ -112,7 +114,7 @@ def apply_gradient(
 
 
 def start_update(state: LearnerState) -> UpdateState:
-    names = (*LossMetrics._fields, "grad_norm", "steps")
+    names = (*LossMetrics._fields, "grad_norm", "lost_share", "steps")
     totals = dict.fromkeys(names, jnp.zeros((), jnp.float32))
     return UpdateState(ravel_pytree(state.params)[0], state.opt_state, jnp.array(False), totals)
 

@@ -21,7 +21,7 @@ from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
 
 Arrays = dict[str, np.ndarray]
 _KEPT = 2
-_ARRAYS, _CHECKSUMS = "arrays.npz", "crc32.json"
+_ARRAYS, _CHECKSUMS, _MEMBERS = "arrays.npz", "crc32.json", "members.json"
 
 
 class Checkpoint(NamedTuple):
@@ -35,11 +35,14 @@ class Checkpoints:
     A batch that is split to fit a smaller machine becomes new batches with higher numbers.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, size: int = 0) -> None:
+        """With the run's `size`, it can do without one of the lists of members."""
         self._folder, self._has_read_back = folder, False
         batches = _numbered(folder) if folder.is_dir() else []
-        lists = [path for batch in batches if (path := batch / "members.json").exists()]
-        self._batches: dict[Path, list[int]] = {path.parent: read_json(path) for path in lists}
+        lists = {batch: _read_members(batch) for batch in batches}
+        self._batches: dict[Path, list[int]] = {batch: own for batch, own in lists.items() if own}
+        for batch in (batch for batch, own in lists.items() if not own and _numbered(batch)):
+            self._batches[batch] = self._unclaimed(batch, size)
         self._damaged: set[Path] = set()
 
     def together(self, members: Sequence[int]) -> list[list[int]]:
@@ -85,12 +88,13 @@ class Checkpoints:
         batch = next((path for path, own in self._batches.items() if own == list(members)), None)
         if batch is None:
             batch = self._folder / str(1 + max((int(p.name) for p in self._batches), default=-1))
-            write_json(batch / "members.json", list(members))
             self._batches[batch] = list(members)
+        if _read_list(batch / _MEMBERS) is None or not _numbered(batch):
+            write_json(batch / _MEMBERS, list(members))
         path = batch / str(checkpoint.iteration)
         with writing(path):
             if not path.exists():
-                _write(path, checkpoint.arrays, read_back=not self._has_read_back)
+                _write(path, checkpoint.arrays, members, read_back=not self._has_read_back)
                 self._has_read_back = True
             for old in _numbered(batch)[:-_KEPT]:
                 # Renamed first, it can't be found half deleted. One that is being read can wait.
@@ -104,6 +108,30 @@ class Checkpoints:
             path.rename(path.with_suffix(".damaged"))
         self._damaged.clear()
 
+    def _unclaimed(self, batch: Path, size: int) -> list[int]:
+        """The members of a batch whose list is lost, if they can only be the remaining ones."""
+        rest = sorted(set(range(size)).difference(*self._batches.values()))
+        sound = (path for path in _numbered(batch) if not _find_damage(path))
+        if not any(len(_read(path)["state.key"]) == len(rest) for path in sound):
+            raise UsageError(
+                f"{batch / _MEMBERS} is damaged. Write into it the numbers of the members that "
+                "trained there together, as in [0, 1, 2]."
+            )
+        return rest
+
+
+def _read_members(batch: Path) -> list[int] | None:
+    """Each checkpoint holds a copy of the list."""
+    lists = (_read_list(folder / _MEMBERS) for folder in (batch, *_numbered(batch)))
+    return next(filter(None, lists), None)
+
+
+def _read_list(path: Path) -> list[int] | None:
+    with suppress(UsageError):
+        found = read_json(path)
+        return found if isinstance(found, list) and found and {*map(type, found)} == {int} else None
+    return None
+
 
 def _numbered(folder: Path) -> list[Path]:
     """Without such copies as a sync tool's `0 (1)`."""
@@ -115,7 +143,7 @@ def _sweep_up(batch: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _write(path: Path, arrays: Arrays, read_back: bool) -> None:
+def _write(path: Path, arrays: Arrays, members: Sequence[int], read_back: bool) -> None:
     unfinished = path.with_suffix(".new-tmp")
     _sweep_up(path.parent)
     unfinished.mkdir()
@@ -129,6 +157,7 @@ def _write(path: Path, arrays: Arrays, read_back: bool) -> None:
             np.savez(file, **stored)
             file.flush()
             os.fsync(file.fileno())
+        write_json(unfinished / _MEMBERS, list(members))
         write_json(unfinished / _CHECKSUMS, {_ARRAYS: _checksum(unfinished / _ARRAYS)})
         if read_back:
             _read(unfinished)

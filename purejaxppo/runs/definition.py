@@ -1,7 +1,9 @@
 """An experiment as its folder keeps it, and the check that a later use hasn't changed it."""
 
+import dataclasses
+import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.options import ADJUSTABLE
 from purejaxppo.config.projects import local_files
 from purejaxppo.experiment import files as experiment_file
+from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.files import code_name, copy_of, map_values, source_file
 from purejaxppo.experiment.plan import Experiment, plan_table
 from purejaxppo.runs.files import write_file
@@ -27,17 +30,32 @@ def describe(experiment: Experiment) -> dict[str, Any]:
 
 def keep(experiment: Experiment, folder: Path) -> None:
     table = experiment_file.storable(experiment.table())
-    for source in _sources(table):
-        home = copy_of(source, folder).parent
-        for file in local_files(source):
-            if not (copy := home / file.relative_to(source.parent)).exists():
-                write_file(copy, file.read_bytes())
+    for copy, file in _to_copy(experiment, folder):
+        if copy.exists():  # the code that earlier steps were trained with
+            earlier = (copy.with_name(f"{copy.name}.{n}") for n in itertools.count(1))
+            write_file(next(path for path in earlier if not path.exists()), copy.read_bytes())
+        write_file(copy, file.read_bytes())
     write_file(folder / _FILE, experiment_file.as_toml(table, _COMMENT))
+
+
+def has_edits(experiment: Experiment, folder: Path) -> bool:
+    return any(_to_copy(experiment, folder))
+
+
+def _to_copy(experiment: Experiment, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """The files in use that the folder has no equal copy of, each after its copy's place."""
+    unused = {source_file(original) for original in experiment.copies.values()}
+    for source in _sources(experiment_file.storable(experiment.table())) - unused:
+        for file in local_files(source):
+            copy = copy_of(source, folder).parent / file.relative_to(source.parent)
+            if not copy.exists() or copy.read_bytes() != file.read_bytes():
+                yield copy, file
 
 
 def reopen(folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
     """`changes` may extend the run, and give again the objects and code that it names."""
-    stored = experiment_file.read_file(folder / _FILE)
+    stored, changes = experiment_file.read_file(folder / _FILE), dict(changes)
+    uses_edits = settings.switch("use_edits", changes.pop("use_edits", False))
     described = with_defaults_of_its_day(described)
     stored = {name: x for name, x in described.items() if name in _FORMAT_1_SETTINGS} | stored
     experiment = plan_table(stored, changes)
@@ -55,18 +73,39 @@ def reopen(folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any
                 f"{folder} was trained with {name} = {before!r}, which can't become "
                 f"{now.get(name)!r}. To go on with other settings, train with init_from."
             )
-    for source in _sources(now):
-        copy = copy_of(source, folder)
-        for kept in sorted(local_files(copy)):
-            file = source.parent / kept.relative_to(copy.parent)
-            if not file.is_file() or file.read_bytes() != kept.read_bytes():
-                warnings.warn(
-                    f"{file} has changed since this run began, and is used as it is now. For the "
-                    f"same results as before, name the run's copy of {source.name}: {copy}",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-    return experiment
+    edited = set() if uses_edits else _sources(now) - _sources(experiment_file.storable(changes))
+    return _with_own_copies(experiment, {x for x in edited if _has_changed(x, folder)}, folder)
+
+
+def _has_changed(source: Path, folder: Path) -> bool:
+    copy = copy_of(source, folder)
+    pairs = ((source.parent / kept.relative_to(copy.parent), kept) for kept in local_files(copy))
+    return any(not file.is_file() or file.read_bytes() != kept.read_bytes() for file, kept in pairs)
+
+
+def _with_own_copies(experiment: Experiment, edited: set[Path], folder: Path) -> Experiment:
+    """A job that is requeued mustn't go on with code that was edited for the next experiment."""
+    if not edited:
+        return experiment
+    warnings.warn(
+        f"{', '.join(map(str, sorted(edited)))} or what it imports has changed since this run "
+        "began, so the run uses its own copy. To take the edit, add --use-edits or use_edits=True.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    table = experiment.table()
+    copies = {
+        name: f"{copy_of(source, folder)}:{code_name(name)}"
+        for name in experiment_file.values_in(table)
+        if (source := source_file(name)) in edited
+    }
+    changed = plan_table(experiment_file.with_text_replaced(table, copies), {})
+    sweep = dict(changed.sweep)
+    for name, axis in experiment.sweep.items():
+        if isinstance(axis, list):  # the members keep their labels, which name the originals
+            values = sweeps.as_written(sweep[name])
+            sweep[name] = [old._replace(value=x) for old, x in zip(axis, values, strict=True)]
+    return dataclasses.replace(changed, sweep=sweep, copies={x: name for name, x in copies.items()})
 
 
 def with_defaults_of_its_day(described: Mapping[str, Any]) -> dict[str, Any]:

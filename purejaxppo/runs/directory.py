@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 MANIFEST = "run.json"
 # A run that trains adds rows every few seconds.
 _QUIET_SECONDS = 60
+# Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN and
+# were left out. A summary has them only where they aren't 0.
+SHARES = ("eval_cut_share", "eval_nonfinite_share")
 _UNTRAINED = {"steps": 0, "diverged": False}
 
 
@@ -50,7 +53,11 @@ class RunDirectory:
 
     @cached_property
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints")
+        return self.read_checkpoints()
+
+    def read_checkpoints(self) -> Checkpoints:
+        """As they are now, since another process may be saving more."""
+        return Checkpoints(self.path / "checkpoints", self.size)
 
     @cached_property
     def metric_files(self) -> "MetricFiles":
@@ -94,6 +101,7 @@ class RunDirectory:
         import pandas as pd
 
         table = pd.DataFrame(outcomes or [self.outcome(member) for member in range(self.size)])
+        table = table.fillna(dict.fromkeys(SHARES, 0.0))
         returns = [name for name in table if name.endswith("eval_return") or "eval_info/" in name]
         return pd.DataFrame(self.labels).join(table.astype(dict.fromkeys(returns, float)))
 

@@ -38,7 +38,10 @@ def export_policy(
 
     if path.suffix.lower() == ".onnx":
         if not greedy:
-            raise UsageError("ONNX takes greedy policies. Export to a .jax file.")
+            raise UsageError(
+                "ONNX takes greedy policies, but this one samples. Export to a .jax file, or ask "
+                "for the likeliest actions with --greedy, or greedy=True."
+            )
         opset = whole(1)("opset", _ONNX_OPSET if opset is None else opset)
         return _as_onnx(act, space, [blank] * bool(blank.size), opset)
     if opset is not None:

@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import re
+import shlex
 import shutil
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from purejaxppo.config.paths import local_path
 
 Folder = str | os.PathLike[str]
 
-FORMAT = 2  # every earlier one opens too
+FORMAT = 3  # every earlier one opens too
 _LOCK = ".lock"
 _RESULTS = ("metrics", "checkpoints", "trials.jsonl")
 # What a process may have written if it was killed before its folder's manifest.
@@ -108,6 +110,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def how_to_resume(path: Path) -> str:
+    """To be pasted into a terminal or a notebook."""
+    if "ipykernel" in sys.modules:
+        return f"pj.resume({str(path)!r})"
+    return f"purejaxppo resume {shlex.quote(str(path))}"
+
+
 def unused_folder(name: str) -> Path:
     """Make a folder with this name and the time in it, under `runs` or $PUREJAXPPO_RUNS."""
     parent = local_path(os.environ.get("PUREJAXPPO_RUNS", "runs"))
@@ -187,5 +196,5 @@ def _refuse_unless_empty(path: Path) -> None:
         is_run = {"run.json", "study.json"} & set(names)
         raise UsageError(
             f"{path} already exists, and is never overwritten. Choose another out"
-            + (f", or go on with: purejaxppo resume {path}" if is_run else ".")
+            + (f", or go on with: {how_to_resume(path)}" if is_run else ".")
         )

@@ -41,7 +41,7 @@ class MetricFiles:
     def flush(self) -> None:
         if not self._newest:
             return
-        table = pa.concat_tables(self._newest).combine_chunks()
+        table = pa.concat_tables(self._newest, promote_options="permissive").combine_chunks()
         try:
             _write(self._folder / f"{self._number:06}.parquet", table)
         except InUse:  # it keeps the rows that it has, and the rest begin the next file

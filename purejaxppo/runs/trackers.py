@@ -6,14 +6,14 @@ Where they send it is up to their own settings, such as WANDB_MODE and MLFLOW_TR
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from purejaxppo.config.errors import require_extra
 from purejaxppo.config.options import Options
 
-Row = dict[str, Any]  # `step`, and the metrics that are known at it
+Row = dict[str, Any]  # `step`, and each metric, or None where it isn't known
 _PROJECT = "purejaxppo"
 _MLFLOW_BATCH = 1000
 
@@ -25,7 +25,9 @@ class Tracker(Protocol):
 
     def log(self, rows: Sequence[Row]) -> None: ...
 
-    def finish(self, outcome: Mapping[str, float], is_complete: bool) -> None: ...
+    def finish(self, outcome: Row, is_complete: bool) -> None: ...
+
+    def fail(self) -> None: ...
 
 
 class WandbRun:
@@ -50,11 +52,30 @@ class WandbRun:
 
     def log(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            self._run.log(row)
+            self._run.log({name: x for name, x in row.items() if x is not None})
 
-    def finish(self, outcome: Mapping[str, float], is_complete: bool) -> None:
+    def finish(self, outcome: Row, is_complete: bool) -> None:
         self._run.summary.update(dict(outcome))
         self._run.finish(exit_code=int(not is_complete))
+
+    def fail(self) -> None:
+        self._run.finish(exit_code=1)
+
+
+class WandbSweepRun(WandbRun):
+    """`wandb agent` allows one run, which the program may have begun to read its config."""
+
+    def __init__(self, folder: Path, name: str, settings: Row, known_id: str | None) -> None:
+        import wandb
+
+        # It ends with the process, since other members may train after these.
+        self._run = wandb.run or wandb.init(dir=folder, settings=wandb.Settings(console="off"))
+        self._run.config.setdefaults(settings)
+        self.id = self._run.id
+        self._run.define_metric("*", step_metric="step")
+
+    def finish(self, outcome: Row, is_complete: bool) -> None:
+        self.log([dict(outcome)])  # a sweep reads its metric from the history
 
 
 class MlflowRun:
@@ -71,26 +92,39 @@ class MlflowRun:
         experiment = known.experiment_id if known else self._client.create_experiment(project)
         run = self._client.create_run(experiment, run_name=name, tags={"group": folder.name})
         self.id = run.info.run_id
-        params = [self._entities.Param(_mlflow_name(k), str(x)) for k, x in settings.items()]
-        self._client.log_batch(self.id, params=params)
+        params = [
+            self._entities.Param(_mlflow_name(k, settings), str(x)) for k, x in settings.items()
+        ]
+        try:
+            self._client.log_batch(self.id, params=params)
+        except Exception:
+            self.fail()
+            raise
 
     def log(self, rows: Sequence[Row]) -> None:
         now = round(1000 * time.time())
         points = [
-            self._entities.Metric(_mlflow_name(name), float(value), now, row["step"])
+            self._entities.Metric(_mlflow_name(name, row), float(value), now, row["step"])
             for row in rows
             for name, value in row.items()
-            if name != "step"
+            if name != "step" and value is not None
         ]
         for start in range(0, len(points), _MLFLOW_BATCH):
             self._client.log_batch(self.id, metrics=points[start : start + _MLFLOW_BATCH])
 
-    def finish(self, outcome: Mapping[str, float], is_complete: bool) -> None:
+    def finish(self, outcome: Row, is_complete: bool) -> None:
         self.log([{"step": int(outcome["steps"])} | {f"final/{k}": x for k, x in outcome.items()}])
         self._client.set_terminated(self.id, "FINISHED" if is_complete else "KILLED")
 
+    def fail(self) -> None:
+        self._client.set_terminated(self.id, "FAILED")
+
 
 TRACKERS: dict[str, Callable[..., Tracker]] = {"wandb": WandbRun, "mlflow": MlflowRun}
+
+
+def takes_one_run(service: str) -> bool:
+    return service == "wandb" and bool(os.environ.get("WANDB_SWEEP_ID"))
 
 
 def chosen(options: Options) -> list[str]:
@@ -102,5 +136,7 @@ def check_trackers(options: Options) -> None:
         require_extra(name, name, f"{name} = true")
 
 
-def _mlflow_name(name: str) -> str:
+def _mlflow_name(name: str, beside: Collection[str]) -> str:
+    """Its file store takes names for paths, so `info/x` can't be the folder of `info/x/sum`."""
+    name = re.sub("/", lambda slash: "." if name[: slash.start()] in beside else "/", name)
     return re.sub(r"[^\w./ -]", "_", name)

@@ -6,18 +6,14 @@ import numpy as np
 
 from purejaxppo.runs.directory import RunDirectory
 
-# By metric: what a count above zero means, and whether the member then counts as diverged.
+# By metric: what a count above zero means.
 _SIGNS = {
-    "nonfinite_steps": ("the environment gave NaN or infinity; the step was left out", True),
-    "discarded": ("an update wasn't finite, and was skipped", True),
-    "empty_masks": ("an action mask allowed nothing, and was ignored", False),
+    "nonfinite_steps": "the environment or an extension gave NaN or infinity; the step was lost",
+    "discarded": "an update wasn't finite, and was skipped; if that goes on, lower lr",
+    "empty_masks": "an action mask allowed nothing, and was ignored",
 }
 _OF_EVERY_POLICY = ("episodes", "episode_return", "episode_length", "nonfinite_steps")
 _MOST_SENTENCES = 20
-
-
-def marks_divergence(metric: str, logged: Collection[str]) -> bool:
-    return _is_sign(metric, logged) and _SIGNS[metric.rpartition("/")[2]][1]
 
 
 def _is_sign(metric: str, logged: Collection[str]) -> bool:
@@ -41,6 +37,8 @@ def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
     for member, outcome in enumerate(directory.summary["members"]):
         if outcome.get("eval_return", 0) is None and directory.option("eval_episodes") != 0:
             yield member, ", evaluation: the environment or the policy gave NaN or infinity"
+        elif share := outcome.get("eval_nonfinite_share"):
+            yield member, f", evaluation: {share:.0%} of the episodes gave NaN, and were left out"
     logged = directory.metric_files.columns()
     names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])
@@ -55,4 +53,4 @@ def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
         for member, first, count in zip(*found, strict=True):
             when = f"iteration {iterations[rows[first]]}"
             when += f" and {count - 1} more" if count > 1 else ""
-            yield int(member), f"{policy and f', policy {policy}'}, {when}: {_SIGNS[metric][0]}"
+            yield int(member), f"{policy and f', policy {policy}'}, {when}: {_SIGNS[metric]}"

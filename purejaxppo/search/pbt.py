@@ -81,6 +81,7 @@ class PBT:
             for name in ("episodes", self._options.ranking.metric)
         )
         means = self._options.ranking.sign * means
+        episodes = np.where(np.isfinite(means), episodes, 0)
         totals = np.stack([np.where(episodes > 0, means * episodes, 0.0), episodes], axis=-1)
         count = totals.shape[1]
         for iteration in range(count):  # in order, so that chunking can't change the rounding
@@ -123,12 +124,14 @@ def _play_round(batch: MemberBatch) -> np.ndarray:
         means = ranking.sign * batch.evaluate()[ranking.eval_metric][:, None].astype(float)
     agents = np.array([len(group.agents) for group in programs.ppo.groups.values()])
     scores = np.full(programs.placement.slots, np.nan)
-    scores[: batch.size] = np.where(stats["diverged"], -np.inf, (means * agents).sum(1))
+    is_unfit = stats["diverged"] | stats["is_failing"]
+    scores[: batch.size] = np.where(is_unfit, -np.inf, (means * agents).sum(1))
 
     placed = transfer.place({"": scores}, _abstract_scores(programs))
     batch.state, parents = programs.compiled["evolve"](batch.state, placed)
     parents = hosts.gather(parents)[: batch.size]
-    stats["diverged"], stats["pbt_means"] = stats["diverged"][parents], means[parents]
+    stats |= {name: stats[name][parents] for name in ("diverged", "is_failing", "patience")}
+    stats["pbt_means"] = means[parents]
     stats["pbt_totals"] = np.zeros_like(stats["pbt_totals"])
     return parents
 

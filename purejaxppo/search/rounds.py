@@ -45,7 +45,7 @@ class Rounds:
     ) -> None:
         self._experiment, self._trials_at_once = experiment, trials_at_once
         self._options = experiment.options.for_playing()
-        self._trainers = Trainers(prng_impl)
+        self._trainers = Trainers(prng_impl, experiment.options.ranking)
         self._programs: dict[Hashable, Programs] = {}
 
     def check(self) -> None:

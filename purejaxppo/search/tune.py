@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, reopening
 from purejaxppo.config.options import ADJUSTABLE
 from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.members import with_point
@@ -74,7 +74,7 @@ def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> dict[str, Any]
         "checkpoint_seconds",
     }:
         raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
-    with files.locked(folder):
+    with files.locked(folder), reopening():
         manifest = files.read_manifest(folder / MANIFEST)
         manifest["format"] = files.FORMAT
         trials = changes.pop("trials", manifest["search"]["trials"])
@@ -102,7 +102,7 @@ def _tune(
         raise UsageError(f"None of the {len(ranking)} trials finished. Narrow the sweep.")
 
     settings = with_point(experiment.settings, study.point(best["trial"]))
-    table = dataclasses.replace(experiment, settings=settings, sweep={}).table()
+    table = dataclasses.replace(experiment, settings=settings, sweep={}, copies={}).table()
     kept = {n: value for n, value in table.items() if n not in ("seed", "seeds", "sweep")}
     first = (max(experiment.seeds) + 1) % (2**32 - MOST_MEMBERS)
     seeds = list(range(first, first + search["check_seeds"]))

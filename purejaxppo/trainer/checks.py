@@ -160,3 +160,12 @@ def check_one_member(state: TrainState) -> None:
             f"This state holds {state.iteration.size} members. Use jax.vmap, or pick one with "
             "jax.tree.map(lambda x: x[0], state)."
         )
+
+
+def check_within_the_run(state: TrainState, config: Config) -> None:
+    is_known = not isinstance(state.iteration, jax.core.Tracer) and not jnp.ndim(state.iteration)
+    if is_known and int(jax.device_get(state.iteration)) >= config.iterations:
+        raise UsageError(
+            f"This state has trained all of total_steps = {config.total_steps:,}, and its learning "
+            "rate has been annealed to 0. Raise total_steps, or set anneal_lr = False."
+        )

@@ -27,6 +27,7 @@ class Scores(NamedTuple):
 
     returns: dict[str, jax.Array]  # raw, by agent
     info: dict[str, jax.Array]  # `info/NAME` and `info/NAME/sum`, as means over the agents
+    is_cut: jax.Array  # by the limit on an evaluation's steps, before it had ended
 
 
 class _Progress(NamedTuple):
@@ -34,7 +35,7 @@ class _Progress(NamedTuple):
     under_way: Episodes
     carries: dict[str, PyTree]
     playing: jax.Array  # still in its first episode
-    scores: Scores
+    scores: tuple[dict[str, jax.Array], dict[str, jax.Array]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Player:
             space = group.model.actions
             noise = space.noise(own_key, obs.first.shape)
             action = distribution.mode() if self.greedy else distribution.sample(noise)
-            actions |= group.from_rows(space.clip(action))
+            actions |= group.from_rows(space.clip(guards.made_finite(action)))
         stepped, outcomes = episodes.step(
             self.envs, under_way, actions, keys[0], params, guards.step_guard()
         )
@@ -89,7 +90,7 @@ class Player:
         """From one episode in each of `count` new environments, or its first `max_steps`.
 
         Taking each environment's first episode, not the first to end, favours no length.
-        An episode with a broken step returns NaN.
+        An episode with a broken step returns NaN, and so do all if a parameter isn't finite.
         """
         reset_key, play_key = jax.random.split(key)
         limit = self.envs.time_limit(params)
@@ -110,7 +111,7 @@ class Player:
                 lambda new, old: jnp.where(
                     loop.playing, guards.mark(new, outcomes[agents[0]].broken), old
                 ),
-                Scores(stepped.returns, episodes.info_metrics(stepped, outcomes, agents)),
+                (stepped.returns, episodes.info_metrics(stepped, outcomes, agents)),
                 loop.scores,
             )
             # No later episode counts, so each replays its first start, which costs no reset.
@@ -119,7 +120,9 @@ class Player:
             return _Progress(loop.step + 1, restarted, carries, playing, scores)
 
         info = dict.fromkeys(metric_names(first.info_sums), jnp.zeros(count, jnp.float32))
-        start = _Progress(0, first, carries, jnp.ones(count, bool), Scores(first.returns, info))
+        start = _Progress(0, first, carries, jnp.ones(count, bool), (first.returns, info))
         end = jax.lax.while_loop(is_unfinished, play_step, start)
         self.envs.release(end.under_way.env_state)
-        return end.scores
+        is_sound = guards.are_finite([own.params for own in learners.values()])
+        returns, info = jax.tree.map(lambda x: guards.mark(x, ~is_sound), end.scores)
+        return Scores(returns, info, end.playing)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from purejaxppo.config.errors import blaming
 from purejaxppo.config.types import PyTree
-from purejaxppo.environments.vector import strongly_typed
+from purejaxppo.environments.vector import select, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks.model import Model, Outputs
 from purejaxppo.ppo.extension import Context, ExtensionLoss, Minibatch, Spaces
@@ -25,6 +25,9 @@ from purejaxppo.trainer import checks, extension_checks, guards
 # Until the trainer has checked that the names are free, the extensions' metrics stand under this.
 METRIC_PREFIX = "extension:"
 DROPPED = METRIC_PREFIX  # the count of samples that they spoilt
+SPOILT_SHARE = f"{METRIC_PREFIX}:"  # and the share whose losses weren't finite
+
+Owned = tuple[str, str]  # a policy, and one of its extensions
 
 
 class PolicyExtensions:
@@ -38,6 +41,7 @@ class PolicyExtensions:
             self.by_name[f"{name}_{len(self.by_name)}" if name in self.by_name else name] = (
                 extension
             )
+        self.entries = dict(zip(self.by_name, entries, strict=True))
         self.param_shapes, _ = jax.eval_shape(lambda: self._init(jax.random.key(0)))
 
     def having(self, method: str) -> dict[str, Any]:
@@ -70,13 +74,8 @@ class PolicyExtensions:
         return state, rollout, metrics | {DROPPED: dropped}
 
     def loss(self, state: LearnerState, context: Context) -> ExtensionLoss | None:
-        def total(
-            params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: jax.Array
-        ) -> tuple[jax.Array, Metrics]:
-            shape, count = minibatch.valid.shape, minibatch.valid.size
-            given = outputs._replace(carry=None), checks.as_given(self._model, minibatch)
-            given = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), given)
-            key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
+        def each_sample(params: PyTree, given: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
+            count = len(given[1].valid)
             losses, metrics = jnp.zeros(count, jnp.float32), {}
             for name in self.having("loss"):
                 owner, own = f"{name}.loss", _whole(name, params, state.extensions)
@@ -87,20 +86,46 @@ class PolicyExtensions:
                 losses += extension_checks.losses(owner, more, count)
                 for metric, x in extension_checks.metrics(owner, measured, (count,)).items():
                     metrics[f"{METRIC_PREFIX}{owner}:{metric}"] = x
+            return losses, metrics
 
-            def of_valid(x: jax.Array) -> jax.Array:
-                return jnp.where(minibatch.valid, jnp.broadcast_to(x, count).reshape(shape), 0.0)
+        def total(
+            params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: jax.Array
+        ) -> tuple[jax.Array, Metrics]:
+            shape, count, valid = (
+                minibatch.valid.shape,
+                minibatch.valid.size,
+                minibatch.valid.ravel(),
+            )
+            given = outputs._replace(carry=None), checks.as_given(self._model, minibatch)
+            given = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), given)
+            key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
+            # A NaN would reach the gradient whatever its weight, so a first pass finds such
+            # samples, and a sound one stands in for them.
+            trial, _ = each_sample(*jax.lax.stop_gradient((params, given)), key)
+            is_sound = jnp.isfinite(trial) | guards.is_debugging()
+            stand_in = jnp.argmax(is_sound)
 
-            return jax.tree.map(of_valid, (losses, metrics))
+            def replaced(x: jax.Array) -> jax.Array:
+                return select(is_sound, x, jnp.broadcast_to(x[stand_in], x.shape))
+
+            outputs, minibatch = jax.tree.map(replaced, given)
+            counts = valid & is_sound
+            found = each_sample(params, (outputs, minibatch._replace(valid=counts)), key)
+            losses, metrics = jax.tree.map(
+                lambda x: jnp.where(counts, x, 0.0).reshape(shape), found
+            )
+            return losses, metrics | {
+                SPOILT_SHARE: (valid & ~is_sound).reshape(shape).astype(jnp.float32)
+            }
 
         return total if self.having("loss") else None
 
-    def env_params(self, state: LearnerState, params: PyTree, context: Context) -> PyTree:
-        for name in self.having("env_params"):
-            own = _whole(name, state.params, state.extensions)
-            changed = self._call(name, "env_params", context, own, params)
-            params = extension_checks.alike(f"{name}.env_params", "params", params, changed, False)
-        return params
+    def env_params(
+        self, name: str, state: LearnerState, params: PyTree, context: Context
+    ) -> PyTree:
+        own = _whole(name, state.params, state.extensions)
+        changed = self._call(name, "env_params", context, own, params)
+        return extension_checks.alike(f"{name}.env_params", "params", params, changed, False)
 
     def _call(self, name: str, method: str, context: Context, *arguments: PyTree) -> Any:
         key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
@@ -122,6 +147,30 @@ class PolicyExtensions:
                 params[name] = own.pop("params")
             states[name] = own
         return params, states
+
+
+def sharing_the_environment(groups: Mapping[str, Any]) -> dict[Owned, Owned]:
+    """An extension that sets the one environment acts once, however many policies list it.
+
+    So for each later policy's, this gives the first policy's, whose state it takes.
+    """
+    setting = [
+        ((policy, name), group.extensions.entries[name])
+        for policy, group in groups.items()
+        for name in (group.extensions.having("env_params") if group.extensions else ())
+    ]
+    firsts = {own: next(x for x, other in setting if other == entry) for own, entry in setting}
+    return {own: first for own, first in firsts.items() if first[0] != own[0]}
+
+
+def with_one_state(state: TrainState, sharing: Mapping[Owned, Owned]) -> TrainState:
+    learners = dict(state.learners)
+    for (policy, name), (first, its_name) in sharing.items():
+        own, theirs = learners[policy].extensions, learners[first].extensions.get(its_name)
+        # State that is shaped by a policy's own spaces stays its own.
+        if name in own and jax.tree.map(jnp.shape, own[name]) == jax.tree.map(jnp.shape, theirs):
+            learners[policy] = learners[policy].replace(extensions=own | {name: theirs})
+    return state.replace(learners=learners)
 
 
 def with_rows(state: TrainState) -> TrainState:

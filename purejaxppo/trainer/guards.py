@@ -69,6 +69,10 @@ def is_finite(scalars: PyTree) -> jax.Array:
     return jnp.isfinite(sum(jax.tree.leaves(scalars))) | is_debugging()
 
 
+def are_finite(tree: PyTree) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
+
+
 def mark(returns: jax.Array, broken: jax.Array) -> jax.Array:
     """For evaluation: an episode with a broken step has no return."""
     return returns if is_debugging() else jnp.where(broken, jnp.nan, returns)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import sys
-import warnings
 from typing import Any
 
 import jax
@@ -30,7 +29,7 @@ def scores_in_rounds(
     rounds = math.ceil(count / min(simulators, envs.env.size or simulators))
     width = math.ceil(count / rounds)
     is_unbounded = not (max_steps or envs.env.has_time_limit)
-    watcher = _Progress(envs, rounds * width, is_unbounded)
+    watcher = _Progress(envs, rounds * width)
     member = sum(x.ravel()[0].astype(jnp.float32) for x in jax.tree.leaves(learners) if x.size)
 
     def play(number: jax.Array) -> Scores:
@@ -42,10 +41,10 @@ def scores_in_rounds(
 
 
 class _Progress(Watcher):
-    """A bar, once evaluation has taken a second, and a warning if episodes never end."""
+    """A bar, once evaluation has taken a second."""
 
-    def __init__(self, envs: Any, episodes: int, is_unbounded: bool) -> None:
-        self._envs, self._episodes, self._is_unbounded = envs, episodes, is_unbounded
+    def __init__(self, envs: Any, episodes: int) -> None:
+        self._envs, self._episodes = envs, episodes
 
     def began(self, number: int, members: int) -> None:
         if number == 0:
@@ -55,7 +54,7 @@ class _Progress(Watcher):
                 total=self._episodes * members, disable=not show, bar_format=_LAYOUT, leave=False,
                 delay=_QUIET_SECONDS, miniters=0,
             )  # fmt: skip
-            self._done = self._cut_short = 0
+            self._done = 0
         self._steps = 0
 
     def stepped(self, playing: np.ndarray) -> None:
@@ -66,15 +65,5 @@ class _Progress(Watcher):
 
     def ended(self, is_last: bool, playing: np.ndarray) -> None:
         self._done += playing.size
-        if self._is_unbounded and self._steps == LONGEST_EPISODE:
-            self._cut_short += int(playing.sum())
-        if not is_last:
-            return
-        self._bar.close()
-        if self._cut_short:
-            warnings.warn(
-                f"Evaluation stopped {self._cut_short} episodes after {LONGEST_EPISODE:,} steps, "
-                "since the environment shows no time limit. eval_max_steps sets another.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        if is_last:
+            self._bar.close()

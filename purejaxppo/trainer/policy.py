@@ -30,6 +30,7 @@ class Policy(struct.PyTreeNode):
     reward_scale: jax.Array
     _model: Model = struct.field(pytree_node=False)
     _agents: tuple[str, ...] = struct.field(pytree_node=False)
+    _needs_mask: bool = struct.field(pytree_node=False, default=True)
 
     def act(
         self, obs: PyTree, carry: PyTree = None, key: jax.Array | None = None
@@ -80,7 +81,7 @@ class Policy(struct.PyTreeNode):
     def fit_normalizer(self, obs: PyTree) -> "Policy":
         """A copy whose normaliser has also seen these observations.
 
-        Call it before cloning behaviour, so that training goes on with the same inputs.
+        Call it before cloning behaviour. Otherwise training leaves the inputs unscaled.
 
         Args:
             obs: A batch of observations, each part with a leading axis.
@@ -92,16 +93,17 @@ class Policy(struct.PyTreeNode):
         return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
 
     def _conform(self, obs: PyTree) -> PyTree:
-        return spaces.conform(self._model.obs_space, self._with_mask(obs), "obs")
-
-    def _with_mask(self, obs: PyTree) -> PyTree:
-        """Where a simulator gives its mask apart, an observation without one allows everything."""
         space = self._model.obs_space
-        mask = space.get(spaces.MASK_KEY) if isinstance(space, dict) else None
-        if not isinstance(mask, spaces.AddedMask):
-            return obs
-        parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
-        return {spaces.MASK_KEY: jnp.ones(mask.shape, mask.dtype), **parts}
+        has_mask = isinstance(obs, Mapping) and spaces.MASK_KEY in obs
+        if isinstance(space, dict) and spaces.MASK_KEY in space and not has_mask:
+            if self._needs_mask:
+                raise UsageError(
+                    f"This policy was trained with masks, so obs must be a dict of {list(space)}. "
+                    "Without the mask, it would take illegal actions."
+                )
+            parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
+            obs = {spaces.MASK_KEY: np.ones(space[spaces.MASK_KEY].shape, bool), **parts}
+        return spaces.conform(space, obs, "obs")
 
     def _for_actor(self, obs: PyTree) -> PyTree:
         space = self._model.obs_space
@@ -128,6 +130,12 @@ def first_carry(policy: Policy) -> PyTree:
     return jax.tree.map(lambda x: x[0], model.blank_carry(1)) if model.config.memory else None
 
 
+def scaling_of(policy: Any) -> str | None:
+    """The rule that its weights were trained with."""
+    own = next(iter(policy._policies.values())) if isinstance(policy, JointPolicy) else policy
+    return own._model.config.scaling if isinstance(own, Policy) else None
+
+
 def has_spaces_of(policy: Policy, model: Model) -> bool:
     own = policy._model
     return bool((own.obs_space, own.actions.tree) == (model.obs_space, model.actions.tree))
@@ -135,7 +143,7 @@ def has_spaces_of(policy: Policy, model: Model) -> bool:
 
 def _as_numpy(part: Any, action: jax.Array) -> Any:
     array = np.array(action, part.dtype)
-    return array if isinstance(part, Box) else array[()]
+    return np.asarray(array.clip(part.low, part.high)) if isinstance(part, Box) else array[()]
 
 
 @jax.jit

@@ -33,8 +33,6 @@ class PolicyGroup:
         self.name, self.agents = name, agents
         static, self.own_hyper = split_settings(config.policies.get(name, {}))
         self.config = config = config.replace(**static)
-        if config.schedule.keys() & {"lr", f"policies.{name}.lr"}:
-            self.config = config = config.replace(anneal_lr=False)
         checks.check_group(name, agents, envs, config)
         joint_space = envs.obs_spaces if config.central_critic else None
         own_spaces = envs.obs_spaces[agents[0]], envs.action_spaces[agents[0]]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import HYPER_FIELDS, Hyper
-from purejaxppo.config.errors import UsageError, blaming, unknown_name
+from purejaxppo.config.errors import UsageError, blaming, refuse_unless_stored, unknown_name
 from purejaxppo.config.references import resolve
+from purejaxppo.config.settings import own_name
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
@@ -33,6 +34,14 @@ class Schedule:
                 self._check_shape(name, np.shape(line)[1:])
                 for value in line if name in known else ():
                     HYPER_FIELDS[known[name]].metadata["parse"](f"schedule.{name}", value)
+            elif "hyper" not in inspect.signature(line).parameters:
+                _check_its_argument(name, line)
+
+    @property
+    def written_params(self) -> dict[str, str]:
+        return {
+            name.removeprefix(_PARAMS): "schedule" for name in self._lines if name in self._params
+        }
 
     def values(self, progress: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
         return {name: self._value(name, progress, hyper) for name in self._lines}
@@ -56,6 +65,29 @@ class Schedule:
         wanted = np.shape(self._params.get(name, 0.0))
         if shape != wanted:
             raise UsageError(f"The schedule of {name} gives values of shape {shape}, not {wanted}.")
+
+
+def _check_its_argument(name: str, line: Any) -> None:
+    """Other libraries count down the progress that remains, or count up gradient steps."""
+    argument = next(iter(inspect.signature(line).parameters), "")
+    try:
+        values = [float(line(jnp.float32(x))) for x in (0, *np.logspace(0, 10, 11))]
+    # Tracing it will name the cause, if it fails within the run too.
+    except Exception:
+        return
+    first, last, *_, far, farther = values
+    is_slow = 0.2 if argument in ("count", "step", "steps") else 0.01
+    fault = None
+    if "remaining" in argument or (own_name(name) == "lr" and first == 0 < last < far < farther):
+        fault = "seems to take the progress that remains, as in Stable-Baselines3"
+    elif far == farther and abs(last - first) < is_slow * np.ptp(values):
+        fault = "seems to count steps, and would hardly move"
+    if fault:
+        refuse_unless_stored(
+            f"The schedule of {name} {fault}. Ours get the progress, which rises from 0 to 1: "
+            "write [3e-4, 0], `lambda progress: 3e-4 * (1 - progress)`, or "
+            "optax.cosine_decay_schedule(3e-4, decay_steps=1)."
+        )
 
 
 def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:

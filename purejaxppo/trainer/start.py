@@ -1,6 +1,5 @@
 """Starting from a given policy, as after behaviour cloning."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.spaces import named_parts
-from purejaxppo.ppo.normalisers import start_obs_stats
+from purejaxppo.ppo.normalisers import Moments, start_obs_stats
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.trainer.policy import JointPolicy, Policy
 from purejaxppo.trainer.policy_groups import PolicyGroup
@@ -36,7 +35,7 @@ def starting_weights(given: Any, group: PolicyGroup) -> dict[str, PyTree]:
         )
     policy, model = given if isinstance(given, Policy) else given[group.name], group.model
     obs_stats = jax.eval_shape(
-        lambda: start_obs_stats(model.spaces, model.normalised_parts(), False)
+        lambda: start_obs_stats(model.spaces, model.normalised_parts(), model.config.scaling)
     )
     ours, theirs = (
         {
@@ -56,18 +55,12 @@ def starting_weights(given: Any, group: PolicyGroup) -> dict[str, PyTree]:
                 f"The policy to start from needs the same network, but {name} is "
                 f"{theirs.get(name, 'absent')} in it, and {ours.get(name, 'absent')} here."
             )
-    counts = [x for name, x in named_parts(policy.obs_stats).items() if name.endswith("count")]
-    if any(not isinstance(x, jax.core.Tracer) and not x.any() for x in counts):
-        warnings.warn(
-            "The policy to start from has seen no observations, so its inputs will jump after the "
-            "first rollout. Call policy.fit_normalizer(obs) before cloning, or turn off "
-            "normalize_obs.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+    obs_stats = jax.tree.map(
+        Moments.frozen_if_empty, policy.obs_stats, is_leaf=lambda x: isinstance(x, Moments)
+    )
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(policy.params))
     if not group.config.normalize_reward and "critic_head" in params:
         params["critic_head"] = jax.tree.map(
             lambda x: x * policy.reward_scale, params["critic_head"]
         )
-    return {"params": params, "obs_stats": policy.obs_stats}
+    return {"params": params, "obs_stats": obs_stats}

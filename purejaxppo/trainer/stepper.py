@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import Config, Hyper
+from purejaxppo.config.errors import refuse_unless_stored
 from purejaxppo.config.extra import Extra, Reads
-from purejaxppo.config.settings import own_name
+from purejaxppo.config.settings import Table, own_name
 from purejaxppo.config.types import AxisName, PyTree
 from purejaxppo.environments import episodes
+from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.ppo import schedules
@@ -33,7 +35,9 @@ class Stepper:
     def __init__(self, envs: VectorEnv, groups: Mapping[str, PolicyGroup], config: Config) -> None:
         self._envs, self._groups, self._config, self._reads = envs, groups, config, Reads()
         self._schedule = Schedule(config.schedule, envs.default_params, list(groups))
+        self._sharing = extensions.sharing_the_environment(groups)
         self.opponents = Opponents(envs, list(groups.values()), config)
+        self._check_writers(self._schedule.written_params)
 
     def first_state(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         run_key, env_key, *policy_keys = jax.random.split(key, 2 + len(self._groups))
@@ -43,6 +47,7 @@ class Stepper:
             TrainState(
                 key=run_key,
                 iteration=jnp.zeros((), jnp.int32),
+                progress=jnp.zeros((), jnp.float32),
                 hyper=hyper,
                 env_params=strongly_typed(env_params),
                 learners={
@@ -83,7 +88,7 @@ class Stepper:
         }
         for name, played in envs.metrics(state.episodes).items():
             own = played | learned[name]
-            own["nonfinite_steps"] += dropped.get(name, 0) + own.pop(extensions.DROPPED, 0)
+            own = self._with_losses_counted(own, name, dropped.get(name, 0))
             prefix = f"{name}/" if self._envs.is_multi_agent else ""
             metrics |= {
                 prefix + n: x for n, x in named_freely(own, extensions.METRIC_PREFIX).items()
@@ -91,13 +96,18 @@ class Stepper:
         after = state.replace(
             episodes=state.episodes.episodes, hyper=before.hyper, env_params=before.env_params
         )
-        return extensions.without_rows(after), metrics
+        return extensions.with_one_state(extensions.without_rows(after), self._sharing), metrics
 
     def final_env_params(self, state: TrainState) -> PyTree:
         if not any(name.startswith("env_params.") for name in self._config.schedule):
             return state.env_params
         values = self._schedule.values(jnp.ones((), jnp.float32), self._noting_reads(state.hyper))
         return scheduled_params(state.env_params, values)
+
+    def has_no_rate_left(self, hyper: Hyper, progress: float) -> bool:
+        """Whether a schedule has brought a learning rate to 0 for good."""
+        values = self._schedule.values(jnp.float32(progress), hyper) if progress >= 1 else {}
+        return any(own_name(name) == "lr" and x == 0 for name, x in values.items())
 
     def extra_names(self, hyper: Hyper) -> set[str]:
         own = map(own_name, (*named_parts(hyper), *self._config.schedule))
@@ -119,17 +129,45 @@ class Stepper:
     ) -> tuple[TrainState, Metrics]:
         """The state with the numbers and parameters of its iteration, and the scheduled values."""
         state, hyper = extensions.with_rows(state), self._noting_reads(state.hyper)
-        values = self._schedule.values(schedules.progress(self._config, state.iteration), hyper)
+        progress = schedules.progress(self._config, state)
+        values = self._schedule.values(progress, hyper)
         hyper, params = scheduled_hyper(hyper, values), scheduled_params(state.env_params, values)
+        writers = self._schedule.written_params
         for i, (name, group) in enumerate(self._groups.items()):
-            if group.extensions and group.extensions.having("env_params"):
-                learner, own = learners[name], state.learners[name]
+            for extension in group.extensions.having("env_params") if group.extensions else ():
+                if (name, extension) in self._sharing:
+                    continue
+                learner, own, before = learners[name], state.learners[name], named_parts(params)
                 # Without the device's number, so that all devices get the same parameters.
                 key = jax.random.fold_in(jax.random.fold_in(state.key, state.iteration), 2**30 + i)
                 numbers = schedules.current_hyper(learner, own, hyper, state.iteration)
-                context = extension_context(learner, own, key, numbers, state.iteration, {})
-                params = group.extensions.env_params(own, params, context)
-        return state.replace(hyper=hyper, env_params=params), values
+                context = extension_context(learner, own, key, numbers, progress, {})
+                assert group.extensions
+                params = group.extensions.env_params(extension, own, params, context)
+                written = {
+                    n: extension for n, x in named_parts(params).items() if x is not before[n]
+                }
+                self._check_writers(written, writers)
+                writers |= written
+        return state.replace(progress=progress, hyper=hyper, env_params=params), values
+
+    def _check_writers(self, new: Mapping[str, str], earlier: Mapping[str, str] = Table()) -> None:
+        """By each of `env_params` that they write: who does."""
+        for name, writer in new.items():
+            is_drawn = isinstance(self._envs, RandomizedVectorEnv) and self._envs.replaces(name)
+            if other := earlier.get(name, "randomize" * is_drawn):
+                refuse_unless_stored(
+                    f"{writer} and {other} both set env_params.{name}, so one would have no effect "
+                    "or a false log. Drop one, or let a function in randomize scale the parameter."
+                )
+
+    def _with_losses_counted(self, own: Metrics, policy: str, dropped: Any) -> Metrics:
+        """`lost_share` is of the steps or of the updates, whichever lost more to bad numbers."""
+        own, steps = dict(own), self._config.batch_steps * len(self._groups[policy].agents)
+        in_losses = jnp.round(own.pop(extensions.SPOILT_SHARE, 0.0) * steps).astype(jnp.int32)
+        own["nonfinite_steps"] += dropped + own.pop(extensions.DROPPED, 0) + in_losses
+        of_steps = own["nonfinite_steps"].astype(jnp.float32) / steps
+        return own | {"lost_share": jnp.minimum(jnp.fmax(own.get("lost_share", 0.0), of_steps), 1)}
 
     def _noting_reads(self, hyper: Hyper) -> Hyper:
         return hyper.replace(extra=Extra(hyper.extra, self._reads))

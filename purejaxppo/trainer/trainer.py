@@ -1,7 +1,6 @@
 """The trainer."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, overload
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import Config, Hyper, settings
-from purejaxppo.config.errors import unknown_name
+from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.types import AxisName, PyTree
 from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.randomized import RandomizedVectorEnv
@@ -20,6 +19,7 @@ from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
 from purejaxppo.kernels.target import choosing, for_each_platform
 from purejaxppo.networks.summary import describe_model
 from purejaxppo.ppo.normalisers import reward_scale
+from purejaxppo.ppo.schedules import anneals
 from purejaxppo.ppo.state import Metrics, TrainState
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.evaluation import Player, Scores
@@ -115,9 +115,13 @@ class PPO:
         Returns:
             The next state, and each metric by name as a scalar.
         """
-        result = self.step_across_devices(state.replace(hyper=self._complete(state.hyper)), ())
+        state = state.replace(hyper=self._complete(state.hyper))
+        learners = [group.learner for group in self.groups.values() if not group.config.frozen]
+        if any(anneals(learner, state.hyper) for learner in learners):
+            checks.check_within_the_run(state, self.config)
+        result = self.step_across_devices(state, ())
         for sentence in self.stepper.unread_extras(result[0].hyper).values():
-            warnings.warn(sentence, RuntimeWarning, stacklevel=2)
+            raise UsageError(sentence)
         return result
 
     @own_errors()

@@ -58,7 +58,7 @@ class GroupedEnvs:
             name: jnp.zeros((len(_counted(group)), self.rows[name]), jnp.float32)
             for name, group in self._groups.items()
         }
-        shape = 1 + 2 * len(under_way.info_sums), self._count
+        shape = 2, 2 * len(under_way.info_sums), self._count
         logging = self._groups if under_way.info_sums else ()
         info = {name: jnp.zeros(shape, jnp.float32) for name in logging}
         return ScoredEpisodes(under_way, statistics, info)
@@ -85,7 +85,9 @@ class GroupedEnvs:
     ) -> tuple[ScoredEpisodes, dict[str, Feedback]]:
         actions: dict[str, PyTree] = {}
         for name, group in self._groups.items():
-            actions |= group.from_rows(group.model.actions.clip(decisions[name].action))
+            # A policy that gives NaN has its updates discarded. The environment isn't to blame.
+            action = guards.made_finite(decisions[name].action)
+            actions |= group.from_rows(group.model.actions.clip(action))
         stepped, outcomes = episodes.step(
             self._envs,
             scored.episodes,
@@ -122,9 +124,8 @@ class GroupedEnvs:
                 for metric, total in totals.items()
             }
         for name, by_env in scored.info.items():
-            finished, *info_totals = jax.lax.psum(by_env.sum(1), self._axis_name)
-            named = zip(metric_names(scored.episodes.info_sums), info_totals, strict=True)
-            metrics[name] |= {metric: ratio_or_nan(total, finished) for metric, total in named}
+            means = ratio_or_nan(*jax.lax.psum(by_env.sum(-1), self._axis_name))
+            metrics[name] |= dict(zip(metric_names(scored.episodes.info_sums), means, strict=True))
         return metrics
 
     @jax.named_scope("environment")
@@ -155,11 +156,12 @@ def _count(group: PolicyGroup, outcome: Outcome, obs: Observation) -> jax.Array:
 
 
 def _count_info(group: PolicyGroup, stepped: Episodes, outcomes: dict[str, Outcome]) -> jax.Array:
-    """Whole episodes that end here, and their `info` metrics, for each environment.
+    """The finite `info` metrics of whole episodes that end here, and which those are.
 
     An episode counts when its last agent leaves, since only then is a team's win known.
     """
     finished = episodes.has_ended(stepped) & episodes.any_of(x.finished for x in outcomes.values())
     metrics = episodes.info_metrics(stepped, outcomes, group.agents)
-    values = [metrics[name] for name in metric_names(stepped.info_sums)]
-    return jnp.stack([finished, *(jnp.where(finished, x, 0.0) for x in values)], dtype=jnp.float32)
+    values = jnp.stack([metrics[name] for name in metric_names(stepped.info_sums)])
+    counts = finished[None] & jnp.isfinite(values)
+    return jnp.stack([jnp.where(counts, values, 0.0), counts.astype(jnp.float32)])

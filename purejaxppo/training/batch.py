@@ -11,13 +11,14 @@ from purejaxppo.environments import spaces
 from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.runs.checkpoints import Arrays
-from purejaxppo.runs.warnings import marks_divergence
+from purejaxppo.runs.directory import SHARES
 from purejaxppo.training import hosts, transfer
 from purejaxppo.training.placement import MOST_ITERATIONS_A_CALL
 from purejaxppo.training.programs import Programs
 
 # Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
+_PATIENCE = 3  # a member has diverged while its last so many iterations are mostly lost
 HOST_STATS = "ledger"  # their prefix in a checkpoint
 
 
@@ -33,7 +34,12 @@ class MemberBatch:
     ) -> None:
         self.programs, self.size, self._chunk = programs, len(rows), 1
         self._compiled, self.began = programs.compiled, time.perf_counter()
-        self.host_stats = {"diverged": np.zeros(self.size, bool), "seconds": np.zeros(self.size)}
+        self.host_stats = {
+            "diverged": np.zeros(self.size, bool),
+            "is_failing": np.zeros(self.size, bool),  # its last iteration was mostly lost
+            "patience": np.ones(self.size, np.int32),  # a bad first iteration is all there is
+            "seconds": np.zeros(self.size),
+        }
         self.best: Arrays = {}
         self.state: PyTree = None
         if saved is None or "state.key" not in saved or programs.ppo.envs.on_host:
@@ -71,11 +77,19 @@ class MemberBatch:
     def train_chunk(self, most: int) -> Arrays:
         """Train for a moment, up to `most` iterations. Each metric is [members, iterations]."""
         count, started = min(self._chunk, most), time.perf_counter()
-        self.state, metrics = self._compiled["advance"](self.state, np.int32(count))
+        state, metrics = self._compiled["advance"](self.state, np.int32(count))
         found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
-        for name, counts in found.items():
-            if marks_divergence(name, found):
-                self.host_stats["diverged"] = self.host_stats["diverged"] | counts.any(1)
+        self.state, ppo = state, self.programs.ppo
+        prefixes = [f"{name}/" if ppo.envs.is_multi_agent else "" for name in ppo.groups]
+        lost = np.max([found[f"{prefix}lost_share"] for prefix in prefixes], axis=0)
+        for is_mostly_lost in (lost > 0.5).T:
+            patience = np.where(is_mostly_lost, self.host_stats["patience"] - 1, _PATIENCE)
+            self.host_stats |= {
+                "patience": patience.clip(0).astype(np.int32),
+                "is_failing": is_mostly_lost,
+                "diverged": patience <= 0,
+            }
+        found = ppo.envs.renamed(found)
         fitting = round(count * _CHUNK_SECONDS / (time.perf_counter() - started))
         [self._chunk] = hosts.highest([min(max(fitting, 1), MOST_ITERATIONS_A_CALL)])
         return found
@@ -107,7 +121,10 @@ def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> 
         return {}
     play = partial(programs.compiled["evaluate"], state, np.uint32(seed))
     found = transfer.fetch(interruptibly(play) if programs.ppo.envs.on_host else play(), members)
-    return {
-        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan"))
-        for name in programs.evaluation.names
+    names = programs.evaluation.names
+    scores = {
+        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan")) for name in names
+    }
+    return programs.evaluation.envs.renamed(scores) | {
+        n: found[n] for n in SHARES if found[n].any()
     }

@@ -28,10 +28,10 @@ def with_action_bounds(policy: Arrays, old: Layout, new: Layout) -> Arrays:
     }
 
 
-def in_raw_rewards(policy: Arrays, by_type: bool) -> Arrays:
+def in_raw_rewards(policy: Arrays, rule: str) -> Arrays:
     """The critic's head takes over the scale that `normalize_reward` had found."""
     mean, var, count = (policy[f"return_stats.{name}"] for name in ("mean", "var", "count"))
-    stats, blank = Moments(mean, var, count, by_type), Moments.start()  # type: ignore[arg-type]
+    stats, blank = Moments(mean, var, count, rule), Moments.start()  # type: ignore[arg-type]
     scale = np.asarray(reward_scale(stats))
     head = {name: x * scale for name, x in policy.items() if name.startswith("params.critic_head.")}
     reset = {f"return_stats.{n}": np.asarray(getattr(blank, n)) for n in ("mean", "var", "count")}

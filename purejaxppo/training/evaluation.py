@@ -7,20 +7,24 @@ import jax.numpy as jnp
 from gymnasium.spaces import Box
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.errors import UsageError, refuse_unless_stored, unknown_name
 from purejaxppo.config.options import Options
+from purejaxppo.config.types import PyTree
 from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
 from purejaxppo.experiment.groups import MemberGroup, build_env
 from purejaxppo.ppo.state import Metrics, TrainState
+from purejaxppo.ppo.statistics import ratio_or_nan
+from purejaxppo.runs.directory import SHARES
 
 
 class Evaluation:
-    """Called with one member's state and a key, it gives the columns `names`."""
+    """Called with one member's state and a key, it gives the columns `names` and `SHARES`."""
 
-    def __init__(self, group: MemberGroup, options: Options, greedy: bool = True) -> None:
-        self._ppo, self._options, self._greedy = group.ppo, options, greedy
+    def __init__(self, group: MemberGroup, options: Options, greedy: bool | None = None) -> None:
+        self._ppo, self._options = group.ppo, options
+        self.greedy = not options.eval_sampled if greedy is None else greedy
         self._is_rebuilt = options.eval_env is not None or bool(options.eval_env_options)
         self.envs = group.ppo.fixed_envs if options.eval_env_params else group.ppo.envs
         self._kept: set[str] = set()  # parameters that the members changed, and so still do
@@ -31,7 +35,7 @@ class Evaluation:
                 self._kept = {name for each in group.members for name in each.env_params}
                 scheduled = (x for x in member.config.schedule if x.startswith("env_params."))
                 self._kept |= {name.removeprefix("env_params.") for name in scheduled}
-            self.envs = vectorise(build_env(env, arguments))
+            self.envs = vectorise(build_env(env, arguments, options.ranking))
             _check_alike(group.ppo.envs, self.envs)
         self._changes = checked_changes(
             "eval_env_params", self.envs.default_params, options.eval_env_params
@@ -44,24 +48,47 @@ class Evaluation:
     def episodes(self) -> int:
         return self._options.eval_episodes
 
-    def __call__(self, state: TrainState, key: jax.Array) -> Metrics:
+    @property
+    def max_steps(self) -> int | None:
+        return self._options.eval_max_steps
+
+    def params(self, state: TrainState) -> PyTree:
         params = self._ppo.final_env_params(state)
         if self._is_rebuilt:
             kept = {name: x for name, x in named_parts(params).items() if name in self._kept}
             params = with_parts(self.envs.default_params, kept)
-        params = strongly_typed(with_parts(params, self._changes))
-        how = self.episodes, self._greedy, self._options.eval_max_steps
-        returns, info = jax.tree.map(jnp.mean, self._ppo.play(self.envs, state, params, key, *how))
-        found: dict[str, Any] = {"eval_return": sum(returns[agent] for agent in self.envs.agents)}
+        return strongly_typed(with_parts(params, self._changes))
+
+    def __call__(self, state: TrainState, key: jax.Array) -> Metrics:
+        how = self.episodes, self.greedy, self.max_steps
+        returns, info, is_cut = self._ppo.play(self.envs, state, self.params(state), key, *how)
+        total = sum(returns[agent] for agent in self.envs.agents)
+        found: dict[str, Any] = {"eval_return": total}
         found |= {f"{agent}/eval_return": x for agent, x in returns.items()}
         found |= {f"eval_{name}": x for name, x in info.items()}
-        return {name: found[name] for name in self.names}
+        means = {name: _mean_of_finite(found[name]) for name in self.names}
+        return means | dict(zip(SHARES, (is_cut.mean(), jnp.isnan(total).mean()), strict=True))
+
+
+def _mean_of_finite(x: jax.Array) -> jax.Array:
+    is_finite = jnp.isfinite(x)
+    return ratio_or_nan(jnp.where(is_finite, x, 0.0).sum(), is_finite.sum())
+
+
+def check_simulators(options: Options, trained: VectorEnv, played: VectorEnv) -> None:
+    if options.eval_every and played is trained and trained.on_host and trained.env.is_sole:
+        refuse_unless_stored(
+            "With eval_every, each evaluation would take training's only simulators, and cut its "
+            "episodes short. Pass a function that builds the environment, or set eval_env."
+        )
 
 
 def check_ranking(options: Options, envs: VectorEnv) -> None:
     known = ["episode_return", *envs.metric_names]
     if options.ranking.metric not in known:
-        raise unknown_name("metric in rank_by:", options.ranking.metric, known)
+        raise unknown_name(
+            "metric in rank_by:", options.ranking.metric, envs.renamed(dict.fromkeys(known))
+        )
 
 
 def _check_alike(trained: VectorEnv, other: VectorEnv) -> None:

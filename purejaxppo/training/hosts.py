@@ -29,6 +29,10 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     highest([0])  # connects them
 
 
+def are_several() -> bool:
+    return jax.distributed.is_initialized()
+
+
 def is_writer() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 

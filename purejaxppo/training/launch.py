@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, reopening
 from purejaxppo.config.options import is_given_policy
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs import definition, files
@@ -48,7 +48,10 @@ class Launch(NamedTuple):
 
     def _keep_changes(self) -> None:
         described = definition.describe(self.experiment)
-        if hosts.is_writer() and described != self.directory.manifest["experiment"]:
+        is_changed = described != self.directory.manifest["experiment"]
+        if hosts.is_writer() and (
+            is_changed or definition.has_edits(self.experiment, self.directory.path)
+        ):
             definition.keep(self.experiment, self.directory.path)
             self.directory.manifest["experiment"] = described
             self.directory.save_manifest()
@@ -87,7 +90,8 @@ def resuming(path: files.Folder, changes: Mapping[str, Any]) -> Iterator[Launch]
             if hosts.is_writer():
                 held.enter_context(files.locked(path))
         directory = RunDirectory(path)  # as its last writer left it
-        yield Launch(reopened(directory, changes), directory)
+        with reopening():
+            yield Launch(reopened(directory, changes), directory)
 
 
 def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
@@ -97,9 +101,15 @@ def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
 def _with_the_sources_scaling(experiment: Experiment) -> Experiment:
     """The weights of `init_from` need the rules that they were trained with."""
     init_from = experiment.options.init_from
-    if not init_from or is_given_policy(init_from) or "scaling" in experiment.sweep:
+    if not init_from or "scaling" in experiment.sweep:
         return experiment
-    source = RunDirectory(init_from).manifest["experiment"]
-    if definition.with_defaults_of_its_day(source).get("scaling") != "by_type":
+    if is_given_policy(init_from):
+        from purejaxppo.trainer.policy import scaling_of
+
+        rule = scaling_of(init_from)
+    else:
+        source = RunDirectory(init_from).manifest["experiment"]
+        rule = definition.with_defaults_of_its_day(source).get("scaling")
+    if rule in (None, "by_part"):
         return experiment
-    return dataclasses.replace(experiment, settings=experiment.settings | {"scaling": "by_type"})
+    return dataclasses.replace(experiment, settings=experiment.settings | {"scaling": rule})

@@ -1,15 +1,22 @@
 """The host's loop: one batch, trained in chunks, with all that happens between them."""
 
+import copy
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+from purejaxppo.config.errors import UsageError
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint
+from purejaxppo.runs.directory import SHARES
+from purejaxppo.runs.files import how_to_resume
 from purejaxppo.training import hosts, interrupts
 from purejaxppo.training.batch import MemberBatch
 from purejaxppo.training.programs import Programs
@@ -24,9 +31,11 @@ Callback = Callable[["pd.DataFrame"], object]
 
 def column_types(programs: Programs) -> dict[str, DTypeLike]:
     """What the loop logs for these programs."""
-    types = dict(programs.metric_types)
+    types = programs.ppo.envs.renamed(programs.metric_types)
     if programs.options.eval_every and programs.evaluation:
-        types |= dict.fromkeys(programs.evaluation.names, np.float32)
+        types |= programs.evaluation.envs.renamed(
+            dict.fromkeys(programs.evaluation.names, np.float32)
+        )
     if programs.scheduler:
         types |= programs.scheduler.column_types
     return types | {"seconds": np.float32}
@@ -41,34 +50,27 @@ class Loop:
         self._batch, self._members, self._recorder = batch, members, recorder
         self._config, self._options = batch.programs.ppo.config, batch.programs.options
         self._scheduler = batch.programs.scheduler
-        self._iteration = self._saved_iteration = iteration
+        self._iteration = self._logged_iteration = self._saved_iteration = iteration
         self._saved_at = self._logged_at = batch.began
 
     def train(self, progress: Progress, callback: Callback | None) -> None:
-        stopped, failure, programs = False, None, self._batch.programs
+        programs = self._batch.programs
         if programs.evaluation:
             programs.evaluation.envs.show_progress = progress.is_shown
         with interrupts.held_back() as signals:
-            while self._iteration < self._config.iterations and not stopped:
-                rows = self._train_chunk(progress)
-                try:
-                    if callback and rows:
-                        stopped = _asks_to_stop(callback(rows.drop(["seconds"]).to_pandas()))
-                except Exception as error:
-                    stopped, failure = True, error
-                is_due = time.perf_counter() - self._saved_at >= self._options.checkpoint_seconds
-                agreed = hosts.highest([is_due, stopped, max(signals, default=0)])
-                signals += [agreed[2]] if agreed[2] else []
-                stopped = bool(agreed[1] or agreed[2])
-                if agreed[0] or stopped or self._iteration == self._config.iterations:
-                    self._save()
-            if signals and hosts.is_writer():
-                progress.close()
-                path = self._recorder.directory.path
-                print(f"Saved. Go on with: purejaxppo resume {path}", file=sys.stderr, flush=True)
-        with hosts.together():
-            if failure:
-                raise failure
+            try:
+                self._train_until_stopped(progress, callback, signals)
+            except BaseException:
+                # Processes can save only together, and a second Ctrl-C doesn't wait.
+                if self._can_save and not hosts.are_several() and signal.SIGINT not in signals[1:]:
+                    with suppress(UsageError):  # the disk may be what failed
+                        self._save()
+                        self._say_how_to_resume(progress)
+                if not signals:  # or else one has reached the simulators' processes too
+                    raise
+            else:
+                if signals:
+                    self._say_how_to_resume(progress)
         programs.ppo.envs.release_all()  # so that evaluation's simulators are the only ones open
         # Having an `eval_return`, even an empty one, is what marks a member as finished.
         outcomes = self._outcomes(self._batch.evaluate())
@@ -76,14 +78,54 @@ class Loop:
         with hosts.together():
             self._recorder.summarise(self._members, outcomes, 0, 0.0)
 
+    def _train_until_stopped(
+        self, progress: Progress, callback: Callback | None, signals: list[int]
+    ) -> None:
+        stopped, failure = False, None
+        while self._iteration < self._config.iterations and not stopped:
+            rows = self._train_chunk(progress)
+            is_due = time.perf_counter() - self._saved_at >= self._options.checkpoint_seconds
+            if hosts.highest([is_due])[0] or self._iteration == self._config.iterations:
+                self._save()
+            try:
+                if callback and rows:
+                    stopped = _asks_to_stop(callback(rows.drop(["seconds"]).to_pandas()))
+            except Exception as error:
+                stopped, failure = True, error
+            agreed = hosts.highest([stopped, max(signals, default=0)])
+            signals += [agreed[1]] if agreed[1] and not signals else []
+            stopped = any(agreed)
+        self._save()
+        with hosts.together():
+            if failure:
+                raise failure
+
+    @property
+    def _can_save(self) -> bool:
+        """A program that failed on the device may have used up the state that it was given."""
+        is_whole = not any(x.is_deleted() for x in jax.tree.leaves(self._batch.state))
+        return is_whole and self._iteration == self._logged_iteration > 0
+
+    def _say_how_to_resume(self, progress: Progress) -> None:
+        if hosts.is_writer():
+            progress.close()
+            command = how_to_resume(self._recorder.directory.path)
+            with suppress(OSError):  # the terminal may have hung up
+                print(f"Saved. Go on with: {command}", file=sys.stderr, flush=True)
+
     def _train_chunk(self, progress: Progress) -> pa.Table | None:
         batch, options, start = self._batch, self._options, self._iteration
         periods = [options.eval_every] if options.eval_every else []
-        if self._scheduler:
-            self._scheduler.before_chunk(batch, start)
-            periods.append(self._scheduler.every)
-        left = min([self._config.iterations - start, *(every - start % every for every in periods)])
-        metrics = batch.train_chunk(left)
+        before = batch.state, copy.deepcopy(batch.host_stats)
+        try:
+            if self._scheduler:
+                self._scheduler.before_chunk(batch, start)
+                periods.append(self._scheduler.every)
+            left = min([self._config.iterations - start, *(n - start % n for n in periods)])
+            metrics = batch.train_chunk(left)
+        except BaseException:
+            batch.state, batch.host_stats = before
+            raise
         count = next(iter(metrics.values())).shape[1]
         self._iteration += count
         steps = np.arange(start + 1, start + count + 1, dtype=np.int64) * self._config.batch_steps
@@ -91,23 +133,34 @@ class Loop:
         if self._scheduler:
             metrics |= self._scheduler.after_chunk(batch, metrics)
         is_last = self._iteration == self._config.iterations
-        if options.eval_every and (is_last or self._iteration % options.eval_every == 0):
-            returns = batch.evaluate()
-            batch.keep_best(returns, steps[-1])
-            for name, values in returns.items():
-                metrics[name] = np.full((batch.size, count), np.nan, np.float32)
-                metrics[name][:, -1] = values
+        try:
+            if options.eval_every and (is_last or self._iteration % options.eval_every == 0):
+                returns = batch.evaluate()
+                batch.keep_best(returns, steps[-1])
+                for name in returns.keys() - set(SHARES):
+                    metrics[name] = np.full((batch.size, count), np.nan, np.float32)
+                    metrics[name][:, -1] = returns[name]
+        except BaseException:
+            if not hosts.are_several():
+                self._log(steps, metrics, progress)
+            raise
+        return self._log(steps, metrics, progress)
 
+    def _log(self, steps: np.ndarray, metrics: Arrays, progress: Progress) -> pa.Table | None:
+        batch, count = self._batch, len(steps)
         now = time.perf_counter()
         elapsed = np.arange(1, count + 1) / count * (now - self._logged_at)
         seconds = batch.host_stats["seconds"][:, None] + elapsed
         batch.host_stats["seconds"], self._logged_at = seconds[:, -1], now
         progress.update(batch.size * count * self._config.batch_steps, elapsed[-1], metrics)
         metrics["seconds"] = seconds.astype(np.float32)
+        self._logged_iteration = self._iteration
         with hosts.together():
             return self._recorder.add(self._members, steps, metrics)
 
     def _save(self) -> None:
+        if self._iteration == self._saved_iteration:
+            return
         checkpoint, outcomes = Checkpoint(self._iteration, self._batch.arrays()), self._outcomes({})
         iterations = self._iteration - self._saved_iteration
         steps = self._batch.size * iterations * self._config.batch_steps

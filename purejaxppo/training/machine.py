@@ -56,6 +56,12 @@ def _own_memory() -> float:
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
+    with suppress(KeyError, ValueError):  # in megabytes
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])
+    with suppress(KeyError, ValueError):
+        limits.append(
+            int(os.environ["SLURM_MEM_PER_CPU"]) * 2**20 * devices.count_cores() or limits[0]
+        )
     # The other half is for the compiler, and for the copy that a checkpoint is written from.
     return 0.5 * min(limits)
 

@@ -67,7 +67,7 @@ class Placement:
         )
         self.advance = jax.jit(
             on_mesh(self._advance, in_specs=(layout, _SHARED), out_specs=(layout, _BY_MEMBER)),
-            donate_argnums=0,
+            donate_argnums=() if ppo.envs.on_host else 0,  # after a simulator fails, it is saved
         )
 
         def evaluate(state: TrainState, seed: jax.Array, evaluation: Evaluation) -> Metrics:

@@ -16,7 +16,7 @@ from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.trainer.trainer import PPO
 from purejaxppo.training import devices, machine
-from purejaxppo.training.evaluation import Evaluation, check_ranking
+from purejaxppo.training.evaluation import Evaluation, check_ranking, check_simulators
 from purejaxppo.training.placement import Placement
 from purejaxppo.training.scheduler import Scheduler
 
@@ -55,10 +55,10 @@ class Programs:
             scheduler=scheduler,
             available=available,
         )
-        greedy = not options.eval_sampled if greedy is None else greedy
         self.evaluation = Evaluation(group, options, greedy) if options.eval_episodes else None
         if self.evaluation and trains:
             check_ranking(options, self.evaluation.envs)
+            check_simulators(options, group.ppo.envs, self.evaluation.envs)
         in_turn = devices.are_cores(self.available)
         placement = Placement(group.ppo, self.size, self.available, in_turn)
         if len(placement.devices) == 1 and _has_small_operations(group.ppo, self.size):
@@ -73,6 +73,7 @@ class Programs:
         with compiling_for(platform), jax.default_prng_impl(group.prng_impl):
             init = placement.init.trace(*self.inputs)
             self.abstract_state = state = placement.placed(init.out_info)
+            self._refuse_too_many_episodes()
             if self.evaluation:
                 self._traced["evaluate"] = placement.evaluate.trace(
                     state, np.uint32(0), self.evaluation
@@ -135,6 +136,23 @@ class Programs:
         least = one * (self.size if self.scheduler else 1) / len(self.available)
         if least > machine.memory_limit(self.available, self.options.max_memory_gb):
             raise self._too_large(least, self.available)
+
+    def _refuse_too_many_episodes(self) -> None:
+        episodes, config = jax.tree.leaves(self.abstract_state.episodes), self.ppo.config
+        held = sum(x.size * x.dtype.itemsize for x in episodes)
+        each = held / self.placement.slots / config.num_envs
+        limit = machine.memory_limit(self.available, self.options.max_memory_gb)
+        limit *= machine.sharing_memory(self.available)
+        for name, count in (
+            ("reset_pool", config.reset_pool),
+            ("eval_episodes", self.options.eval_episodes),
+        ):
+            if count and count > config.num_envs and count * each > limit:
+                raise UsageError(
+                    f"{name} = {count:,} needs at least {count * each / 1e9:.3g} GB for one "
+                    f"member, but the limit is {limit / 1e9:.3g} GB. Lower {name}, or set "
+                    "max_memory_gb."
+                )
 
     def _limit(self) -> float:
         return machine.memory_limit(self.placement.devices, self.options.max_memory_gb)

@@ -90,6 +90,8 @@ class Recorder:
             return None
         rows = self._labels.take(np.repeat(members, len(steps)))
         rows = rows.add_column(2, "step", pa.array(np.tile(steps, len(members))))
+        late = sorted(metrics.keys() - self._columns.keys())  # a simulator's own numbers
+        self._columns |= {name: (name, pa.float32()) for name in late}
         for name, (column, kind) in self._columns.items():
             values = metrics[name].ravel() if name in metrics else pa.nulls(len(rows), kind)
             rows = rows.append_column(column, pa.array(values, kind))

@@ -1,5 +1,6 @@
 """Fitting a checkpoint to the state of today's code, which may have gained parts since."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,17 @@ def complete(
     """
     stored, essential = transfer.under("state", arrays), _essential(abstract_state)
     missing = []
+    params = {name: named_parts(own.params) for name, own in abstract_state.learners.items()}
+    for policy, parts in params.items():
+        prefix = f"learners.{policy}."
+        # An extension of ours may have gained parameters since.
+        new = [
+            n for n in parts if n.startswith("extensions.") and f"{prefix}params.{n}" not in stored
+        ]
+        if new:
+            essential = [name for name in essential if not name.endswith(tuple(new))]
+            stored |= _with_room_for(new, parts, stored, f"{prefix}opt_state.")
+    arrays = arrays | transfer.with_prefix("state", stored)
     for name, like in named_parts(abstract_state).items():
         # On the host, episodes begin anew.
         if not like.size or (group.ppo.envs.on_host and name.startswith("episodes.")):
@@ -60,6 +72,21 @@ def prng_impl(manifest: Mapping[str, Any], checkpoints: Iterable[Checkpoint | No
         return data.shape == saved.arrays["state.key"].shape[1:]
 
     return next(filter(fits, (default, "threefry2x32", "rbg")), default)
+
+
+def _with_room_for(
+    new: Sequence[str], parts: Mapping[str, Any], stored: Arrays, prefix: str
+) -> Arrays:
+    """The optimiser's vectors under `prefix`, with zeros in the places of the `new` parameters."""
+    is_old = np.concatenate(
+        [np.full(math.prod(x.shape[1:]), name not in new) for name, x in parts.items()]
+    )
+    widened = {}
+    for name, x in stored.items():
+        if name.startswith(prefix) and x.shape[1:] == (is_old.sum(),):
+            widened[name] = np.zeros((len(x), len(is_old)), x.dtype)
+            widened[name][:, is_old] = x
+    return widened
 
 
 def _essential(state: TrainState) -> Collection[str]:

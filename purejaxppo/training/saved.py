@@ -1,7 +1,6 @@
 """A run's trained members, rebuilt from its checkpoints. This runs the code that the run names."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, reopening
 from purejaxppo.config.options import SEED
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.spaces import named_parts
@@ -19,11 +18,12 @@ from purejaxppo.experiment.groups import MemberGroup, Trainers
 from purejaxppo.experiment.members import Member
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.ppo.state import TrainState
-from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
+from purejaxppo.runs.checkpoints import Arrays, Checkpoint
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.trainer import PPO
 from purejaxppo.training import layouts, restore, transfer
 from purejaxppo.training.batch import HOST_STATS, evaluate
+from purejaxppo.training.evaluation import Evaluation
 from purejaxppo.training.programs import Programs
 
 
@@ -32,7 +32,7 @@ class SavedMembers:
         self._directory, self._options = directory, experiment.options.for_playing()
         self._members = [*map(_without_extensions, experiment.members)]
         prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
-        self._trainers = Trainers(prng_impl)
+        self._trainers = Trainers(prng_impl, self._options.ranking)
         self._last_read: tuple[tuple[list[int], list[Path]], Checkpoint] | None = None
 
     def choose(self, member: int | str) -> int:
@@ -44,16 +44,17 @@ class SavedMembers:
             raise UsageError("No member has a sound evaluation to be the best by. Give a number.")
         return best
 
-    def warn_if_scored_otherwise(self, greedy: bool) -> None:
-        """Where a run samples, its likeliest actions may well get stuck, and look like a fault."""
-        if greedy and self._options.eval_sampled:
-            warnings.warn(
-                "This run is scored on sampled actions (eval_sampled), but these are greedy. "
-                "To play as it was scored, give greedy=False, or --sample on the command line.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+    def is_greedy(self, asked: bool | None) -> bool:
+        """Unless asked otherwise, a run acts as it was scored."""
+        return not self._options.eval_sampled if asked is None else settings.switch("greedy", asked)
 
+    @reopening()
+    def evaluation(self, member: int, greedy: bool | None = None) -> Evaluation:
+        """What the member was scored on."""
+        [group] = self._trainers.group([self._members[member]])
+        return Evaluation(group, self._options, self.is_greedy(greedy))
+
+    @reopening()
     def state(self, member: int, best: bool) -> tuple[PPO, TrainState, int]:
         """One member's trainer, its state less the optimiser and episodes, and its steps."""
         [group] = self._trainers.group([self._members[member]])
@@ -71,18 +72,21 @@ class SavedMembers:
         # Through the host, it is tied to no device, and can be used beside arrays on any.
         return group.ppo, state.replace(learners=_untied(state.learners)), steps[0]
 
+    @reopening()
     def evaluate(
-        self, *, episodes: int, greedy: bool, seed: int, best: bool, **changes: Any
+        self, *, episodes: int, greedy: bool | None, seed: int, best: bool, **changes: Any
     ) -> list[dict[str, Any]]:
         """`steps`, the scores and `diverged` for each member. `changes` are `eval_` options."""
-        seed, greedy, outcomes = SEED("seed", seed), settings.switch("greedy", greedy), {}
+        seed, greedy, outcomes = SEED("seed", seed), self.is_greedy(greedy), {}
         if "eval_env" in changes:
             changes = {"eval_env_options": {}, "eval_env_params": {}} | changes
         changes["eval_episodes"] = settings.whole(1)("episodes", episodes)
         options = dataclasses.replace(self._options, **changes)
         for group in self._trainers.group(self._members):
             layouts.check_unchanged(self._directory.manifest, group)
-            parts = self._checkpoints().together([member.index for member in group.members])
+            parts = self._directory.read_checkpoints().together(
+                [member.index for member in group.members]
+            )
             self._arrays(parts[0][:1], best)  # whatever is wrong with them shows before compiling
             programs = Programs(group, options, trains=False, greedy=greedy).fitted(
                 len(group.members)
@@ -100,12 +104,8 @@ class SavedMembers:
                         outcomes[member] = {"steps": steps[row]} | own
         return [outcomes[member] for member in sorted(outcomes)]
 
-    def _checkpoints(self) -> Checkpoints:
-        """As they are now: the run may still be training."""
-        return Checkpoints(self._directory.path / "checkpoints")
-
     def _arrays(self, members: Sequence[int], best: bool) -> tuple[Arrays, list[int]]:
-        checkpoints = self._checkpoints()
+        checkpoints = self._directory.read_checkpoints()
         batches = checkpoints.together(range(self._directory.size))
         batch = next(part for part in batches if members[0] in part)
         key = batch, checkpoints.stored(batch)

@@ -11,7 +11,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.options import is_given_policy
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
 from purejaxppo.experiment.plan import Experiment
-from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
+from purejaxppo.runs.checkpoints import Arrays, Checkpoint
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.trackers import check_trackers
 from purejaxppo.training import devices, hosts, layouts, restore
@@ -35,11 +35,9 @@ class _Job(NamedTuple):
             self.programs, self.group.inputs, self.group.rows_of(self.members), arrays
         )
 
-    def resume(self, saved: Checkpoint) -> MemberBatch:
+    def resume(self, arrays: Arrays) -> MemberBatch:
         rows = self.group.rows_of(self.members)
-        return self.batch(
-            restore.complete(saved.arrays, self.programs.abstract_state, self.group, rows)
-        )
+        return self.batch(restore.complete(arrays, self.programs.abstract_state, self.group, rows))
 
 
 class Training:
@@ -49,9 +47,10 @@ class Training:
         self, experiment: Experiment, directory: RunDirectory, scheduler: Scheduler | None
     ) -> None:
         self._directory, self._options = directory, experiment.options
+        self._planned_steps = directory.option("total_steps")  # before this launch
         check_trackers(self._options)
         self._prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
-        self._groups = Trainers(self._prng_impl).group(experiment.members)
+        self._groups = Trainers(self._prng_impl, self._options.ranking).group(experiment.members)
         check_sweep(self._groups)
         for group in self._groups:
             layouts.check_unchanged(directory.manifest, group)
@@ -98,17 +97,29 @@ class Training:
 
             checkpoints = self._directory.checkpoints
             if not hosts.is_writer():  # to see what the first has just saved
-                checkpoints = Checkpoints(self._directory.path / "checkpoints")
+                checkpoints = self._directory.read_checkpoints()
             for job in jobs:
                 saved = checkpoints.load(job.members)
                 iteration = saved.iteration if saved else 0
                 members = [job.group.members[row] for row in job.group.rows_of(job.members)]
                 with (
-                    closing(job.resume(saved) if saved else job.batch(None)) as batch,
+                    closing(
+                        job.resume(self._with_progress(saved, job.group))
+                        if saved
+                        else job.batch(None)
+                    ) as batch,
                     recorder.tracking(members),
                 ):
                     del saved
                     Loop(batch, job.members, iteration, recorder).train(progress, callback)
+
+    def _with_progress(self, saved: Checkpoint, group: MemberGroup) -> Arrays:
+        """Formats 1 and 2 didn't store how far the schedules had come."""
+        config = group.ppo.config
+        planned = (self._planned_steps or config.total_steps) // config.batch_steps
+        progress = np.clip((saved.iteration - 1) / max(planned - 1, 1), 0, 1)
+        rows = len(next(iter(saved.arrays.values())))
+        return {"state.progress": np.full(rows, progress, np.float32)} | saved.arrays
 
     def _count_agents(self) -> dict[str, list[int]]:
         """How many agents follow each policy [members], which readers can't ask the environment."""
@@ -150,6 +161,13 @@ class Training:
                 raise UsageError(
                     f"total_steps = {config.total_steps}, but the run has already trained {steps}."
                 )
+            if saved and iteration < config.iterations:
+                progress = self._with_progress(saved, group)["state.progress"][0]
+                if group.ppo.stepper.has_no_rate_left(group.members[0].hyper, progress):
+                    raise UsageError(
+                        "The schedule of lr has reached 0, and never goes back, so more steps "
+                        "would learn nothing. Train a new run, with init_from set to this one."
+                    )
             is_summed_up = all("eval_return" in x and x["steps"] == steps for x in outcomes)
             if iteration < config.iterations or not is_summed_up:
                 unfinished.append(members)

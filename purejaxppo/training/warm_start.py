@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.errors import UsageError, reopening, unknown_name
 from purejaxppo.config.options import Options
 from purejaxppo.config.references import is_reference
 from purejaxppo.environments import spaces
@@ -105,7 +105,7 @@ class WarmStart:
         if any(layouts.differences(old, new)):
             arrays = conversion.with_action_bounds(arrays, old, new)
         if not policy.config.normalize_reward:
-            arrays = conversion.in_raw_rewards(arrays, policy.config.scaling == "by_type")
+            arrays = conversion.in_raw_rewards(arrays, policy.config.scaling)
         return arrays
 
     def _layouts(self, origin: int) -> dict[str, layouts.Layout]:
@@ -121,7 +121,8 @@ class WarmStart:
                 stacklevel=2,
             )
             return {}
-        [group] = self._trainers.group([self._experiment.members[origin]])
+        with reopening():
+            [group] = self._trainers.group([self._experiment.members[origin]])
         return layouts.describe([group])[0]["policies"]
 
     @cached_property

@@ -45,13 +45,24 @@ def read_baselines(given: Any) -> Baselines | None:
             raise UsageError(f"{where} has too many cells. Quote a task that has a comma.")
         if task in found:
             raise UsageError(f"{where} names {task} a second time. Remove one.")
-        # Where semicolons part the cells, a comma marks decimals and a point may mark thousands.
-        if delimiter == ";" and any(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", x) for x in pair):
-            raise UsageError(
-                f"{where} has {pair}, whose point may mark thousands. Part the cells with commas."
-            )
-        found[task] = _pair(where, [cell.replace("−", "-") for cell in pair])
+        found[task] = _pair(where, [_with_point(where, cell, delimiter) for cell in pair])
     return found
+
+
+def _with_point(where: str, cell: str, delimiter: str) -> str:
+    """Where semicolons part the cells, a comma marks decimals and a point may mark thousands."""
+    cell = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3})", "", cell.replace("−", "-"))
+    unclear = r"\." if delimiter == ";" else ","
+    if re.fullmatch(rf"-?[1-9]\d{{0,2}}{unclear}\d{{3}}", cell):
+        raise UsageError(
+            f"{where} has {cell}, whose mark may part thousands or decimals. Write it as "
+            f"{re.sub('[.,]', '', cell)}, or with another number of decimals."
+        )
+    if re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+", cell):
+        return cell.replace(",", "")
+    if re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?", cell):
+        return cell.replace(".", "").replace(",", ".")
+    return cell
 
 
 def _pair(where: str, pair: Any) -> tuple[float, float]:

@@ -146,7 +146,7 @@ def _findings(run: RunTables, adviser: _Adviser) -> list[str]:
     sentences = []
     if diverged := np.flatnonzero(run.summary.diverged).tolist():
         sentences.append(
-            f"Training diverged in {_who(diverged, run)}: the environment or an update gave NaN or "
+            f"Training diverged in {_who(diverged, run)}: most steps or updates gave NaN or "
             "infinity. They are left out of means and intervals, and their settings rank last."
         )
     curves = member_curves(run, {sign.metric for sign in _SIGNS}, _POINTS)

@@ -45,7 +45,9 @@ class Previews:
         # The very settings that would be used are checked, so no later edit slips past.
         experiment = definition.reopen(directory.path, directory.manifest["experiment"], {})
         listed = [as_written(axis) for axis in experiment.sweep.values() if isinstance(axis, list)]
-        values = experiment_file.values_in([experiment.settings, listed])
+        values = experiment_file.values_in(
+            [experiment.settings, listed, vars(experiment.options) | {"init_from": None}]
+        )
         if not self._run_code and any(map(is_reference, values)):
             raise UsageError(
                 "This run names code of its own, which a replay would execute. If you trust it, "
@@ -65,15 +67,15 @@ class Previews:
         key = repr((identity(directory), experiment.table()))
         if self._saved.get(directory.path, [None])[0] != key:
             self._saved[directory.path] = key, SavedMembers(directory, experiment)
-        ppo, state, steps = self._saved[directory.path][1].state(member, best=False)
-        greedy = not experiment.options.eval_sampled
-        played = replay.record(ppo, state, ".webp", greedy=greedy, seconds=_SECONDS)
+        saved = self._saved[directory.path][1]
+        (ppo, state, steps), evaluation = saved.state(member, best=False), saved.evaluation(member)
+        played = replay.record(ppo, state, evaluation, ".webp", seconds=_SECONDS)
         # A population's members have left the settings that they began with.
         swept = [] if experiment.options.pbt_every else experiment.sweep
         labels = [f"{name} = {as_text(directory.labels[name][member])}" for name in swept]
         labels.append(f"seed {directory.labels['seed'][member]}")
         who = f"Member {member} ({', '.join(labels)})"
-        how = "playing greedily" if greedy else "sampling its actions"
+        how = "playing greedily" if evaluation.greedy else "sampling its actions"
         return {
             "member": member,
             "image": data_address(played.content, ".webp"),

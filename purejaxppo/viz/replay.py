@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import jax
 
 from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, reopening
 from purejaxppo.config.options import SEED
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes
 from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.host.vector import Round, Watcher
-from purejaxppo.environments.vector import SOLE_AGENT
+from purejaxppo.environments.randomized import RandomizedVectorEnv
+from purejaxppo.environments.vector import SOLE_AGENT, VectorEnv
 from purejaxppo.ppo.state import TrainState
 from purejaxppo.trainer.evaluation import Player
 from purejaxppo.trainer.trainer import PPO
+from purejaxppo.training.evaluation import Evaluation
 from purejaxppo.viz import video
 from purejaxppo.viz.renderers import USUAL_RATE, renderer_for
 
@@ -37,18 +39,25 @@ class Replay(NamedTuple):
 def record(
     ppo: PPO,
     state: TrainState,
+    evaluation: Evaluation,
     suffix: str,
     *,
     seed: int = 0,
-    greedy: bool = True,
     steps: int = 1000,
     seconds: float = math.inf,
 ) -> Replay:
     """At the environment's own pace, and for at most `steps` and `seconds`."""
     video.check_format(suffix)
     key, steps = jax.random.key(SEED("seed", seed)), settings.whole(1)("steps", steps)
-    state = state.replace(env_params=ppo.final_env_params(state))
-    stage = _on_host if ppo.envs.on_host else _in_jax
+    steps, scored_in = min(steps, evaluation.max_steps or steps), evaluation.envs
+    params = evaluation.params(state)
+    if isinstance(scored_in, RandomizedVectorEnv):
+        params = scored_in.drawn(
+            jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32"), params
+        )
+        scored_in = ppo.fixed_envs
+    state = state.replace(env_params=params)
+    stage = _on_host if scored_in.on_host else _in_jax
     played = Replay(b"", 0, 0.0)
 
     def pictures(player: Player, draw: Callable[[Episodes], Any]) -> Iterator[tuple[Any, str]]:
@@ -58,10 +67,10 @@ def record(
             if step % stride == 0 or step == last or episodes.has_ended(moment)[0]:
                 yield draw(moment), f"step {step}    return {played.episode_return:.5g}"
 
-    with stage(ppo, state) as (envs, draw, rate):
+    with stage(ppo, scored_in, state) as (envs, draw, rate):
         stride = math.ceil(rate / _MOST_FRAMES_A_SECOND)
         last = int(min(steps, seconds * rate))
-        frames = pictures(Player(envs, ppo.groups, greedy), draw)
+        frames = pictures(Player(envs, ppo.groups, evaluation.greedy), draw)
         content = video.encode(frames, suffix, rate / stride)
     return played._replace(content=content)
 
@@ -86,8 +95,8 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
 
 
 @contextmanager
-def _in_jax(ppo: PPO, state: TrainState) -> Iterator[Any]:
-    envs: Any = ppo.stepper.opponents.fixed(ppo.fixed_envs)
+def _in_jax(ppo: PPO, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
+    envs: Any = ppo.stepper.opponents.fixed(scored_in)
     params = jax.device_get(state.env_params)
 
     def draw(moment: Episodes) -> Any:
@@ -96,17 +105,18 @@ def _in_jax(ppo: PPO, state: TrainState) -> Iterator[Any]:
         env_state, obs = jax.tree.map(lambda x: x[0, ...], copies)
         return renderer.draw(env_state, params, obs)
 
-    with renderer_for(ppo.env) as renderer:
+    with renderer_for(scored_in.env) as renderer:
         yield envs, draw, renderer.steps_a_second
 
 
 @contextmanager
-def _on_host(ppo: PPO, state: TrainState) -> Iterator[Any]:
+def _on_host(ppo: PPO, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")
-    source = ppo.env.for_video()
-    pooled: Any = ppo.envs if source is ppo.env else source.vectorise()
+    with reopening():
+        source = scored_in.env.for_video()
+    pooled: Any = scored_in if source is scored_in.env else source.vectorise()
     envs = Round(pooled, Watcher())
 
     def draw(moment: Episodes) -> Any:

@@ -1,15 +1,17 @@
 """Atari games in ALE's vector environment, which does the standard preprocessing in C++."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import ale_py
 import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.errors import UsageError, refuse_unless_stored, unknown_name
 from purejaxppo.config.references import check_options
+from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
 _FRAMES_A_SECOND = 60
@@ -67,11 +69,32 @@ class _Games(Vector):
 
 
 def from_function(build: Callable[..., Any], first: Any) -> AtariSource:
-    return AtariSource(build, first)
+    """ALE keeps its options to itself, so they are read on their way in."""
+    interface = ale_py.ALEVectorInterface
+
+    def checking(**options: Any) -> Any:
+        _check(options)
+        return interface(**options)
+
+    vars(ale_py)["ALEVectorInterface"] = checking
+    try:
+        return AtariSource(build, build())
+    finally:
+        vars(ale_py)["ALEVectorInterface"] = interface
 
 
 def adapt(envs: Any) -> AtariSource:
+    refuse_unless_stored(
+        "An AtariVectorEnv doesn't show whether it clips rewards, as it does by default, so its "
+        "scores may be false. Pass ale/NAME, or a function that builds it with "
+        "reward_clipping=False."
+    )
     return AtariSource(lambda: envs, envs, is_sole=True)
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    for option in filter(options.get, ("reward_clipping", "episodic_life", "life_loss_info")):
+        refuse_partial_games(f"{option}=True")
 
 
 def make(name: str, /, **options: Any) -> AtariSource:
@@ -80,5 +103,6 @@ def make(name: str, /, **options: Any) -> AtariSource:
     for option in options.keys() & _OURS.keys():
         raise UsageError(f"ale/{name} takes no option {option}. {_OURS[option]}")
     check_options(partial(AtariVectorEnv, name, 1), options, f"ale/{name}")
+    _check(options)
     options.setdefault("reward_clipping", False)
     return _SizedSource(partial(AtariVectorEnv, name, **options))

@@ -1,6 +1,5 @@
 """EnvPool's environments, through their Gymnasium interface."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
 _NO_LIMIT = 2**31 - 1
@@ -20,13 +20,8 @@ class EnvPoolSource(VectorSource):
         config = first.unwrapped.config
         if config["max_num_players"] > 1 or first.unwrapped.is_async:
             raise UsageError("EnvPool must step together, with one player: leave out batch_size.")
-        if config.get("episodic_life") or config.get("reward_clip"):
-            warnings.warn(
-                "With episodic_life or reward_clip, returns aren't the scores of whole games. "
-                "Leave them off: the atari extension does the same for learning alone.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        for option in filter(config.get, ("episodic_life", "reward_clip")):
+            refuse_partial_games(option)
         super().__init__(build, first, is_sole)
         self.has_time_limit = config["max_episode_steps"] < _NO_LIMIT
 

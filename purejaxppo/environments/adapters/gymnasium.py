@@ -1,7 +1,6 @@
 """Gymnasium environments, which the host steps one after another."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, is_reopening, refuse_unless_stored
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host import values
@@ -19,7 +18,12 @@ from purejaxppo.environments.host.own_numbers import OwnNumbers
 from purejaxppo.environments.host.randomness import GlobalGenerators, seed_own_generators
 from purejaxppo.environments.host.simulators import HostAdapter, Stepped
 
-_NORMALISERS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
+# The setting that does each one's job, and the attribute that holds its statistics.
+NORMALISERS = {
+    "NormalizeObservation": ("normalize_obs", "obs_rms"),
+    "NormalizeReward": ("normalize_reward", "return_rms"),
+}
+_NOT_WHOLE_GAMES = ("ClipReward", "ClipRewardEnv", "EpisodicLifeEnv")
 _NUMBERS = float, int, np.number, np.bool_
 
 
@@ -38,7 +42,7 @@ class GymnasiumEnv(HostAdapter):
         self.obs_tree = spaces.as_tree(first.observation_space, "observation_space")
         self.frames_a_second = first.metadata.get("render_fps")
         self.has_time_limit = has_time_limit(first)
-        warn_of_normalisers(first)
+        refuse_wrappers_that_distort(first)
 
         with GlobalGenerators(0):
             obs, info = first.reset(seed=0)
@@ -49,6 +53,7 @@ class GymnasiumEnv(HostAdapter):
             self.observation_space = values.with_mask_space(
                 first.observation_space, self.action_space
             )
+        self.refuses_masks = not (values.shows_mask(self.observation_space) or is_reopening())
         self.numbers = OwnNumbers()
         self.numbers.try_out(_Copies(self, 1, [first]), values.RandomActions(self.action_space))
         self.info_names = self.numbers.names
@@ -80,7 +85,7 @@ class _Copies:
     def __init__(self, source: GymnasiumEnv, size: int, envs: list[gymnasium.Env]) -> None:
         self._source, self.size, self._envs = source, size, envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
-        self._no, self._noted = np.zeros(size, bool), tuple[str, ...]()
+        self._no, self._noted = np.zeros(size, bool), set[Any]()
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._generators = GlobalGenerators(seeds[0])
@@ -103,15 +108,14 @@ class _Copies:
             obs = self._observed()
         _, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
         ends = _column(terminated, "terminated", bool), _column(truncated, "truncated", bool)
-        if self._source.numbers.is_trying:
-            self._note(infos[0])
-        info = _info_columns(infos, self._source.numbers.names)
+        for own_info in filter(None, infos):
+            self._note(own_info)
+        info = _info_columns(infos, self._source.numbers.keys)
         return Stepped(obs, _column(rewards, "reward", np.float32), *ends, self._no, info)
 
     def restart(self, rows: np.ndarray) -> PyTree:
         with self._generators:
             for row in np.flatnonzero(rows):
-                self._note(self._latest[row][4])
                 self._latest[row] = _as_step(*self._envs[row].reset())
             return self._observed()
 
@@ -134,9 +138,17 @@ class _Copies:
         return values.with_mask(obs, masks)
 
     def _note(self, info: Any) -> None:
-        if (names := tuple(info)) != self._noted or self._source.numbers.is_trying:
-            flat, self._noted = values.flat_numbers(info), names
+        names = _names_in(info)
+        if names not in self._noted or self._source.numbers.is_trying:
+            if spaces.MASK_KEY in info and self._source.refuses_masks:
+                raise values.late_mask_error()
+            flat = values.flat_numbers(info)
+            self._noted.add(names)
             self._source.numbers.note(flat, [name for name, x in flat.items() if np.ndim(x)])
+
+
+def _names_in(info: Any) -> tuple[Any, ...]:
+    return *info, *(_names_in(x) for x in info.values() if type(x) is dict)
 
 
 def _as_step(obs: Any, info: Any) -> tuple[Any, ...]:
@@ -186,16 +198,30 @@ def has_time_limit(env: Any) -> bool:
     )
 
 
-def warn_of_normalisers(env: Any) -> None:
-    for name in {kind.__name__ for layer in layers(env) for kind in type(layer).__mro__}:
-        if name in _NORMALISERS:
-            warnings.warn(
-                f"The {name} wrapper keeps statistics that no checkpoint holds, so evaluation and "
-                f"the saved policy won't agree with training. Drop it: {_NORMALISERS[name]}, "
-                "which is on by default, does its job.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+def refuse_wrappers_that_distort(env: Any) -> None:
+    """Those that a saved policy would lack, or that make returns other than a game's scores."""
+    is_atari = hasattr(env.unwrapped, "ale")
+    for layer in layers(env):
+        for name in {kind.__name__ for kind in type(layer).__mro__}:
+            if name in NORMALISERS and getattr(layer, "update_running_mean", True):
+                refuse_normaliser(name)
+            if is_atari and (name in _NOT_WHOLE_GAMES or vars(layer).get("terminal_on_life_loss")):
+                refuse_partial_games(type(layer).__name__)
+
+
+def refuse_normaliser(name: str) -> None:
+    refuse_unless_stored(
+        f"The {name} wrapper keeps statistics that no checkpoint holds, so evaluation and the "
+        f"saved policy wouldn't agree with training. Drop it: {NORMALISERS[name][0]}, which is on "
+        "by default, does its job."
+    )
+
+
+def refuse_partial_games(cause: str) -> None:
+    refuse_unless_stored(
+        f"With {cause}, returns wouldn't be the scores of whole games. Leave it out: the atari "
+        "extension clips rewards and ends at a lost life, for learning alone."
+    )
 
 
 def takes_render_mode(build: Callable[..., Any]) -> bool:

@@ -1,14 +1,17 @@
 """Gymnasium's vector environments, in each of their three modes of autoreset."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import wait
+from signal import Signals
 from typing import Any
 
 import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, is_reopening
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters import gymnasium as single
@@ -33,7 +36,9 @@ class VectorSource(HostAdapter):
         self.frames_a_second = first.metadata.get("render_fps")
         self.has_time_limit = _has_time_limit(first)
         for env in first, *getattr(first.unwrapped, "envs", ())[:1]:
-            single.warn_of_normalisers(env)
+            single.refuse_wrappers_that_distort(env)
+        if isinstance(first.unwrapped, AsyncVectorEnv):
+            _check_workers_wrappers(first.unwrapped)
 
         self.numbers, self.is_masked = OwnNumbers(), False
         _, info = first.reset()
@@ -46,6 +51,8 @@ class VectorSource(HostAdapter):
                 self.observation_space, self.action_space
             )
             self.is_masked = True
+        self.is_stored = is_reopening()
+        self.refuses_masks = not (values.shows_mask(self.observation_space) or self.is_stored)
         self.numbers.try_out(self.wrap(first), values.RandomActions(self.action_space))
         self.info_names = self.numbers.names
 
@@ -84,25 +91,27 @@ class Vector:
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._waiting = self._ended = np.zeros(self.size, bool)
-        self.obs = self._observed(*self.reset_all(seeds))
+        self.obs = self._observed(*self._ask(self.reset_all, seeds))
         return self.obs
 
     def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
-        obs, reward, terminated, truncated, info = self.envs.step(
-            values.in_own_dtypes(self._action_tree, actions)
+        obs, reward, terminated, truncated, info = self._ask(
+            self.envs.step, values.in_own_dtypes(self._action_tree, actions)
         )
         terminated, truncated = (np.array(x, bool).reshape(-1) for x in (terminated, truncated))
         # The next step of a row that had ended is its restart. One that was given up plays on.
         idle, self._waiting = self._waiting, self._waiting & ~self._ended
-        self._ended = terminated | truncated
+        restarts, self._ended = self._ended, terminated | truncated
         self.obs = final = self._observed(obs, info)
         numbers = self._numbers(info)
+        reward = np.array(reward, np.float32).reshape(self.size)
+        self._check_mode(info, terminated, truncated, reward[idle & restarts])
         if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            final = self._with_final_obs(info["final_obs"])
+            if "final_obs" in info:
+                final = self._with_final_obs(info["final_obs"])
             if "final_info" in info:
                 last = self._numbers(info["final_info"])
                 numbers = _merged(self._ended, last, self._numbers(info))
-        reward = np.array(reward, np.float32).reshape(self.size)
         return Stepped(final, reward, terminated, truncated, idle, numbers)
 
     def restart(self, rows: np.ndarray) -> PyTree:
@@ -111,7 +120,7 @@ class Vector:
         if not rows.any():
             return self.obs
         if self._mode is AutoresetMode.DISABLED or self.resets_rows():
-            self.obs = _merged(rows, self._observed(*self.reset_rows(rows)), self.obs)
+            self.obs = _merged(rows, self._observed(*self._ask(self.reset_rows, rows)), self.obs)
         else:
             self._waiting = self._waiting | rows
         return self.obs
@@ -121,7 +130,8 @@ class Vector:
 
     def close(self) -> None:
         if not self.source.is_sole:
-            self.envs.close()
+            with suppress(UsageError):  # a dead worker has nothing left to lose
+                self._ask(self.envs.close)
 
     def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
         takes_list = isinstance(self.envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -136,12 +146,49 @@ class Vector:
     def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
         return self.envs.reset(options={"reset_mask": rows.copy()})
 
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except BaseException as error:
+            if isinstance(self.envs.unwrapped, AsyncVectorEnv):
+                _end_workers(self.envs.unwrapped, error)
+            raise
+
+    def _check_mode(
+        self, info: Any, terminated: np.ndarray, truncated: np.ndarray, on_restarts: np.ndarray
+    ) -> None:
+        """`on_restarts` has the rewards of the steps that should have been nothing but resets."""
+        if self._mode is AutoresetMode.SAME_STEP:
+            if "final_obs" not in info and (truncated & ~terminated).any():
+                raise UsageError(
+                    "An episode was truncated, but info has no final_obs, which its value is "
+                    "bootstrapped from. With autoreset_mode SAME_STEP, give it there."
+                )
+            return
+        has_final = "final_obs" in info or "final_observation" in info
+        is_paid = on_restarts.any() and self.envs is self.envs.unwrapped  # a wrapper may add to it
+        if (has_final or is_paid) and not self.source.is_stored:
+            sign = (
+                "gives a final observation in info"
+                if has_final
+                else "pays for the step after an ending"
+            )
+            raise UsageError(
+                f"The vector environment's autoreset_mode is {self._mode.name}, but it {sign}. If "
+                'it restarts within the step, set metadata["autoreset_mode"] to SAME_STEP.'
+            )
+
     def _observed(self, obs: Any, info: Any) -> PyTree:
         obs = values.as_stored(self.source.obs_tree, obs)
         if not self.source.is_masked:
+            if spaces.MASK_KEY in info and self.source.refuses_masks:
+                raise values.late_mask_error()
             return obs
         flags = np.ones((self.size, *self.source.observation_space[spaces.MASK_KEY].shape), bool)
-        masks, given = self.source.masks(self.envs, info), info.get(f"_{spaces.MASK_KEY}")
+        masks, given = (
+            self._ask(self.source.masks, self.envs, info),
+            info.get(f"_{spaces.MASK_KEY}"),
+        )
         for row in range(self.size) if masks is not None else ():
             if given is None or given[row]:
                 flags[row] = values.flat_mask(masks[row])
@@ -162,7 +209,7 @@ class Vector:
         }
         self.source.numbers.note(columns)
         numbers = np.zeros((self.size, len(self.source.numbers.names)), np.float32)
-        for i, name in enumerate(self.source.numbers.names):
+        for i, name in enumerate(self.source.numbers.keys):
             numbers[:, i] = columns.get(name, 0)
         return numbers
 
@@ -171,6 +218,36 @@ def _merged(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(
         lambda a, b: np.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, other
     )
+
+
+def _end_workers(envs: AsyncVectorEnv, error: BaseException) -> None:
+    """After a failure Gymnasium's `close` waits for ever, for answers that it has already had."""
+    is_cut_off = isinstance(error, EOFError | ConnectionError)
+    if is_cut_off:
+        by_sentinel = {worker.sentinel: worker for worker in envs.processes}
+        for sentinel in wait(list(by_sentinel), timeout=1):
+            by_sentinel[sentinel].join()  # its pipes close a moment before it has a status
+    ended = {i: code for i, worker in enumerate(envs.processes) if (code := worker.exitcode)}
+    for worker in envs.processes:
+        worker.kill()
+    envs.closed = True
+    if is_cut_off:
+        causes = [
+            f"worker {i} " + (f"was killed by {Signals(-x).name}" if x < 0 else f"exited with {x}")
+            for i, x in ended.items()
+        ]
+        raise UsageError(f"The vector environment's {', and '.join(causes) or 'workers are gone'}.")
+
+
+def _check_workers_wrappers(envs: AsyncVectorEnv) -> None:
+    def has(attribute: str) -> bool:
+        return envs.call("has_wrapper_attr", attribute)[0]
+
+    for name, (_, statistics) in single.NORMALISERS.items():
+        if has(statistics) and has("update_running_mean") and envs.call("update_running_mean")[0]:
+            single.refuse_normaliser(name)
+    if has("terminal_on_life_loss") and envs.call("terminal_on_life_loss")[0]:
+        single.refuse_partial_games("terminal_on_life_loss")
 
 
 def _has_mask_method(envs: Any) -> bool:

@@ -9,8 +9,8 @@ from gymnasium import spaces as gym_spaces
 
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapters.copies import without
-from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.jaxmarl import JaxMarlEnv
+from purejaxppo.environments.adapters.repeats import step_with_info
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.spaces import Grid
 
@@ -89,9 +89,12 @@ class MaBrax(JaxMarlEnv):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         before, steps = state
-        obs, after, *_ = self._raw.step_env(key, before, action)
+        after, info = step_with_info(
+            self._raw, before, lambda env, x: env.step_env(key, x, action)[1]
+        )
+        obs = self._raw.get_obs(after)
         truncated = after.info["truncation"] > 0
-        terminated, info = (after.done > 0) & ~truncated, numbers(after.metrics)
+        terminated = (after.done > 0) & ~truncated
         return (after, steps + 1), TimeStep(obs, after.reward, terminated, truncated, info)
 
 

@@ -13,8 +13,8 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import copy_with
-from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
+from purejaxppo.environments.adapters.repeats import step_with_info
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.spaces import CRITIC_KEY
 from purejaxppo.environments.vector import strongly_typed
@@ -54,10 +54,11 @@ class PhysicsEnv(Adapter):
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        state = self.env_for(params).step(state, action)
+        state, info = step_with_info(
+            self.env_for(params), state, lambda env, x: env.step(x, action)
+        )
         truncated = state.info.get("truncation", 0) > 0  # set by brax's EpisodeWrapper
         terminated = jax.numpy.where(truncated, False, state.done > 0)
-        info = numbers(state.metrics)
         return state, TimeStep(observe(state), state.reward, terminated, truncated, info)
 
     def env_for(self, params: PyTree) -> Any:

@@ -1,7 +1,7 @@
 """What an adapter gives the pool: simulators that step together, and a way to open them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class HostAdapter(Adapter):
     size: int | None = None  # of what `open` gives, where that can't be chosen
     is_sole = False  # `open` always gives the same simulators, which are the user's own
     info_names: Sequence[str] = ()
+    numbers: Any  # the `OwnNumbers` that holds them
     has_time_limit = False  # as far as can be told from outside
     frames_a_second: float | None = None
 

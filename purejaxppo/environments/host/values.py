@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from gymnasium import spaces as gym
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, refuse_unless_stored
 from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters.foreign_info import numbers
@@ -33,7 +33,9 @@ def as_stored(tree: PyTree, batch: Any) -> PyTree:
 
 def in_own_dtypes(tree: PyTree, actions: PyTree) -> PyTree:
     if isinstance(actions, np.ndarray):
-        return np.array(actions, tree.dtype)
+        own = np.array(actions, tree.dtype)
+        is_wide = isinstance(tree, gym.Box) and own.dtype.itemsize > 4
+        return own.clip(tree.low, tree.high) if is_wide else own  # for bounds that float32 lacks
     return jax.tree.map(in_own_dtypes, tree, actions)
 
 
@@ -56,12 +58,10 @@ def flat_numbers(info: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def mask_length(action_space: Any) -> int | None:
-    """How many flags a mask has, where the actions are all discrete."""
+def mask_length(action_space: Any) -> int:
+    """A flag for each choice of each discrete element."""
     parts = jax.tree.leaves(spaces.as_tree(action_space, "action_space"))
-    if any(isinstance(part, gym.Box) for part in parts):
-        return None
-    return sum(int(spaces.choice_counts(part).sum()) for part in parts)
+    return sum(int(spaces.choice_counts(x).sum()) for x in parts if not isinstance(x, gym.Box))
 
 
 def flat_mask(mask: Any) -> np.ndarray:
@@ -71,16 +71,32 @@ def flat_mask(mask: Any) -> np.ndarray:
     return np.concatenate([np.ravel(part) for part in jax.tree.leaves(mask)]) != 0
 
 
+def shows_mask(obs_space: Any) -> bool:
+    return isinstance(obs_space, gym.Dict) and spaces.MASK_KEY in obs_space.spaces
+
+
 def takes_mask(obs_space: Any, action_space: Any, mask: Any) -> bool:
     """Whether `mask` names the legal actions, and the observation doesn't already."""
-    if mask is None or (isinstance(obs_space, gym.Dict) and spaces.MASK_KEY in obs_space.spaces):
+    if mask is None or shows_mask(obs_space):
         return False
-    return len(flat_mask(mask)) == mask_length(action_space)
+    given, needed = len(flat_mask(mask)), mask_length(action_space)
+    if given != needed:
+        refuse_unless_stored(
+            f"The action mask has {given} flags, but {action_space} needs shape ({needed},): one "
+            "for each choice of each discrete element, so for a bit, whether it may be 0 and 1."
+        )
+    return given == needed
+
+
+def late_mask_error() -> UsageError:
+    return UsageError(
+        f"step's info has an {spaces.MASK_KEY}, but reset's has none. Give it there too."
+    )
 
 
 def with_mask_space(obs_space: Any, action_space: Any) -> gym.Dict:
     parts = obs_space.spaces if isinstance(obs_space, gym.Dict) else {spaces.BARE_KEY: obs_space}
-    return gym.Dict({**parts, spaces.MASK_KEY: spaces.AddedMask(mask_length(action_space) or 0)})
+    return gym.Dict({**parts, spaces.MASK_KEY: gym.MultiBinary(mask_length(action_space))})
 
 
 def with_mask(obs: PyTree, mask: Any) -> PyTree:

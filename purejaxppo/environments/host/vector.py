@@ -1,7 +1,7 @@
 """The pool as the compiled program sees it. An environment's state is a ticket for its share."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,6 +94,9 @@ class HostVectorEnv(VectorEnv):
 
     def render(self, state: PyTree) -> np.ndarray:
         return self.pool.render(np.asarray(_ticket(state)))
+
+    def renamed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return self.env.numbers.renamed(metrics)
 
     def release_all(self) -> None:
         self.pool.close()

@@ -29,6 +29,12 @@ def is_available() -> bool:
     return jax.default_backend() == "cpu" and build.registered() is not None
 
 
+def cores_of_a_device() -> int:
+    """The devices of a `shard_map` share the cores."""
+    devices = max(jax.sharding.get_abstract_mesh().size // jax.process_count(), 1)
+    return max(target.count_cores() // devices, 1)
+
+
 def layer(
     reference: Reference,
     activation: str | None,
@@ -49,10 +55,7 @@ def layer(
 def _call(name: str, kind: int, shapes: Sequence[tuple[int, ...]], *arrays: jax.Array) -> Any:
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     call = jax.ffi.ffi_call(f"{build.registered()}_{name}", results, vmap_method="expand_dims")
-    # The devices of a `shard_map` share the cores.
-    devices = max(jax.sharding.get_abstract_mesh().size // jax.process_count(), 1)
-    cores = max(target.count_cores() // devices, 1)
-    return tuple(call(*arrays, activation=np.int64(kind), cores=np.int64(cores)))
+    return tuple(call(*arrays, activation=np.int64(kind), cores=np.int64(cores_of_a_device())))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

@@ -7,7 +7,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Result = ffi::Result<Floats>;
 
-constexpr long LEAST_WORK = 1 << 15;  // vectors of work that are worth handing to another thread
+constexpr long LEAST_WORK = 1 << 14;  // vectors of work that are worth handing to another thread
 
 // Every buffer is [*members, rows, columns]. Where the members share it, that axis has length 1.
 struct Call {
