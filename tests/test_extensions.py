@@ -153,6 +153,13 @@ def test_rnds_bonus_fades_as_its_predictor_learns():
     assert (metrics["episode_return"] == 4).all()
 
 
+@pytest.mark.optimised
+def test_rnd_still_walks_to_a_goal_that_ends_the_episode():
+    config = pj.Config(total_steps=60_000, extensions=["rnd"])
+    ppo = pj.PPO("xminigrid/MiniGrid-Empty-6x6", config)
+    assert ppo.evaluate(ppo.train(KEY)[0], KEY).mean() > 0.8
+
+
 def test_the_lagrangian_follows_its_rule_and_avoids_the_costly_action():
     ppo = pj.PPO(Dial(), small(30, num_envs=16, extensions=[Lagrangian("right", hidden=4)]))
 
@@ -164,7 +171,7 @@ def test_the_lagrangian_follows_its_rule_and_avoids_the_costly_action():
     metrics = jax.vmap(train)(jnp.array([0.0, 4.0]))
     cost, multiplier = metrics["info/right/sum"], metrics["lagrangian/right/multiplier"]
     excess = np.minimum(cost[0], 1)
-    np.testing.assert_allclose(multiplier[0], 0.02 * np.cumsum(excess) + 5 * excess, 1e-4)
+    np.testing.assert_allclose(multiplier[0], 0.5 * np.cumsum(excess) + 5 * excess, 1e-4)
     assert not multiplier[1].any()
     assert cost[0, 0] > 1 and cost[0, -5:].mean() < 0.4
 

@@ -18,8 +18,8 @@ class Lagrangian:
     """Keeps an episode's mean total of `info[cost]` within a limit, by a multiplier λ on cost.
 
     For the name `cost`, the limit is `extra.cost_limit`. Each iteration adds
-    `extra.cost_integral` (0.02) times the excess to λ, which also holds `extra.cost_proportional`
-    (0.5) times the present excess. The excess is a share of the limit, if that is above 1.
+    `extra.cost_integral` (0.5) times the excess to λ, which also holds `extra.cost_proportional`
+    (8) times the present excess. The excess is a share of the limit, if that is above 1.
     The cost critic reads the present observation alone. See arXiv:2007.03964.
 
     Args:
@@ -47,9 +47,9 @@ class Lagrangian:
         is_known = (context.metrics["episodes"] > 0) & jnp.isfinite(excess)
         excess = jnp.where(is_known, excess, 0.0)
         integral = nn.relu(
-            state["integral"] + hyper.extra.get(f"{self.cost}_integral", 0.02) * excess
+            state["integral"] + hyper.extra.get(f"{self.cost}_integral", 0.5) * excess
         )
-        multiplier = nn.relu(integral + hyper.extra.get(f"{self.cost}_proportional", 0.5) * excess)
+        multiplier = nn.relu(integral + hyper.extra.get(f"{self.cost}_proportional", 8.0) * excess)
         multiplier = jnp.where(is_known, multiplier, state["multiplier"])
 
         value, next_value = (

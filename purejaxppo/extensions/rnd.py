@@ -19,7 +19,7 @@ class RND:
 
     The bonus has a critic of its own, and its return goes on through the ends of episodes, so that
     reaching a goal doesn't forfeit it. It is scaled by that return's standard deviation.
-    `extra.rnd_bonus` (0.5) weighs its advantage beside the reward's, and `extra.rnd_gamma` (0.99)
+    `extra.rnd_bonus` (1) weighs its advantage beside the reward's, and `extra.rnd_gamma` (0.99)
     discounts it.
 
     Args:
@@ -67,7 +67,7 @@ class RND:
             bonus, value, jnp.concatenate([value[1:], last]), never, never,
             gamma=gamma, gae_lambda=hyper.gae_lambda,
         )  # fmt: skip
-        added = rollout.added_advantage + hyper.extra.get("rnd_bonus", 0.5) * advantage
+        added = rollout.added_advantage + hyper.extra.get("rnd_bonus", 1.0) * advantage
         rollout = rollout.replace(added_advantage=added, extra={"rnd": target})
         state = state | {"rows": rows, "moments": jnp.stack([seen, mean, square])}
         return state, rollout, {"rnd/bonus": bonus}

@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from purejaxppo.config import Hyper
 from purejaxppo.ppo import schedules
@@ -11,7 +12,7 @@ from purejaxppo.ppo.extension import Context
 from purejaxppo.ppo.gae import estimate_advantages
 from purejaxppo.ppo.learner import EachPolicy, Learner
 from purejaxppo.ppo.minibatches import make_samples
-from purejaxppo.ppo.normalisers import scale_rewards, update_obs_stats
+from purejaxppo.ppo.normalisers import reward_scale, scale_rewards, update_obs_stats
 from purejaxppo.ppo.rollout import Decision, Feedback, TrainingEnvs, add_values, collect_rollout
 from purejaxppo.ppo.state import LearnerState, Metrics, TrainState
 from purejaxppo.ppo.statistics import explained_variance
@@ -72,7 +73,9 @@ def learn(
 
     advantages, targets = estimate_advantages(rollout, hyper, learner.config.bootstrap_truncation)
     if learner.extensions:
-        advantages += rollout.added_advantage
+        # Where scaling magnifies tiny rewards, such as a step's cost, they mustn't drown a bonus.
+        scale = reward_scale(state.return_stats) if learner.config.normalize_reward else 1.0
+        advantages += rollout.added_advantage / jnp.clip(scale, 1e-3, 1.0)
     samples = make_samples(learner, rollout, advantages, targets)
     update = learner.fused_epochs or run_epochs  # a GPU may have it as one kernel
     state, metrics = update(learner, state, samples, hyper, key)

@@ -75,7 +75,8 @@ class Rollout(struct.PyTreeNode):
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
-            the advantages after GAE, and leaves the critic's targets alone.
+            the advantages after GAE, and leaves the critic's targets alone. Where rewards are
+            scaled up, so is it.
         extra: Arrays that extensions add, by name, to find them again in `minibatch.extra`.
     """
 
