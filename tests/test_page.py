@@ -369,10 +369,11 @@ def test_a_population_shows_ancestry_and_schedules_and_no_interval(visit, tmp_pa
 @pytest.mark.filterwarnings("ignore:.*has changed since")
 def test_a_report_runs_a_runs_own_code_only_when_asked(tmp_path, capsys):
     source, marker = tmp_path / "mine.py", tmp_path / "imported"
-    source.write_text((ROOT / "envs/corridor.py").read_text())
+    source.write_text((ROOT / "envs/corridor.py").read_text() + f"\nopen({str(marker)!r}, 'w')\n")
     run = pj.run(f"{source}:Corridor", **tiny(2, seeds=1), out=tmp_path / "run")
     gif = run.video(tmp_path / "member-0.gif").path
-    source.write_text(f"{source.read_text()}\nopen({str(marker)!r}, 'w')\n")
+    marker.unlink()
+    source.unlink()  # so the run's own copy, which has never run, is all there is
 
     def report(*flags):
         assert cli.main(["report", str(tmp_path), *flags]) == 0
