@@ -33,7 +33,8 @@ COMMANDS = {
     "recurrent": f"train CartPole-v1 --seeds 2 --memory gru --total-steps 3e5 {_WRITES}",
     "agents": f"train jaxmarl/MPE_simple_speaker_listener_v4 --seeds 2 --total-steps 6e5 {_WRITES}",
     "pbt": f"train CartPole-v1 --samples 4 --sweep lr=log:1e-5..1e-3 --pbt-every 5 {_WRITES}",
-    "workers": f"train {__spec__.name}:workers --num-envs 2 --total-steps 2e4 --eval-episodes 0",
+    "workers": f"train {__spec__.name}:workers --num-envs 2 --total-steps 1e4 --eval-episodes 0 "
+    "--checkpoint-seconds 0",
     "study": "tune Pendulum-v1 --trials 24 --batch 4 --seeds 1 --check-seeds 2 --total-steps 2e5",
 }
 _START_UP_SECONDS = 5
