@@ -140,7 +140,7 @@ def test_a_callback_sees_every_row_once(run):
 
 
 def test_nothing_is_overwritten_and_there_is_one_writer(run, tmp_path):
-    with pytest.raises(pj.UsageError, match=r"never overwritten.*purejaxppo resume"):
+    with pytest.raises(pj.UsageError, match=r"never overwritten.*resume"):
         pj.run(NOISE, out=run.path)
     (tmp_path / "experiment.toml").write_text("mine")
     for taken in tmp_path, tmp_path / "experiment.toml":
