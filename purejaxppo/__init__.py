@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     from purejaxppo.api.compare import Comparison, compare
     from purejaxppo.api.results import Run
     from purejaxppo.api.run import load, resume, run
-    from purejaxppo.config import Config, Hyper
-    from purejaxppo.config.errors import UsageError
+    from purejaxppo.config import Config, Hyper, UsageError
     from purejaxppo.environments.env import Env, TimeStep
     from purejaxppo.environments.registry import make
     from purejaxppo.ppo.gae import gae

@@ -58,14 +58,14 @@ def freed_programs():
 def four_cores():
     """The same programs on any machine."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("purejaxppo.training.devices.count_cores", lambda: 4)
+        patch.setattr("purejaxppo.runner.devices.count_cores", lambda: 4)
         yield
 
 
 @pytest.fixture
 def single_steps(monkeypatch):
     """Chunks of one iteration, so that a run can be stopped after any."""
-    monkeypatch.setattr("purejaxppo.training.batch._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("purejaxppo.runner.batch._CHUNK_SECONDS", 0)
 
 
 @pytest.fixture

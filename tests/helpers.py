@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import re
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -20,11 +22,12 @@ from purejaxppo.experiment.groups import Trainers
 from purejaxppo.experiment.plan import plan
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.ppo.rollout import add_values, collect_rollout
+from purejaxppo.runner.evaluation import Evaluation
+from purejaxppo.runs.checkpoints import Checkpoint
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.policy_groups import each_policy
 from purejaxppo.trainer.training_envs import GroupedEnvs
-from purejaxppo.training.evaluation import Evaluation
-from purejaxppo.viz.replay import record
+from purejaxppo.viz.video.replay import record
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -130,6 +133,22 @@ def assert_same_run(first, second):
     pd.testing.assert_frame_equal(first.metrics, second.metrics, check_exact=True)
     pd.testing.assert_frame_equal(first.summary, second.summary, check_exact=True)
     np.testing.assert_equal(final_state(first), final_state(second))
+
+
+def rewrite_checkpoint(path, change):
+    checkpoints = RunDirectory(path).checkpoints
+    saved = checkpoints.require([0, 1, 2])
+    shutil.rmtree(path / f"checkpoints/0/{saved.iteration}")
+    checkpoints.save([0, 1, 2], Checkpoint(saved.iteration, change(saved.arrays)))
+
+
+def without(pattern):
+    def change(arrays):
+        kept = {name: x for name, x in arrays.items() if not re.search(pattern, name)}
+        assert len(kept) < len(arrays)
+        return kept
+
+    return change
 
 
 def stop_at(steps):

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from experiments.benchmarks.browser import CHROMIUM, chromium, wait_until_drawn
-from purejaxppo.viz.dashboard import Dashboard
-from purejaxppo.viz.report import write_report
+from purejaxppo.viz.page.dashboard import Dashboard
+from purejaxppo.viz.page.report import write_report
 
 ODD = "</script><b>&amp;$x$ %{y} {{style}}"
 

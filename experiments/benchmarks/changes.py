@@ -13,7 +13,7 @@ from typing import Any
 
 import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, ROOT, record
-from purejaxppo.training import machine
+from purejaxppo.runner import machine
 
 _GRID = {"num_envs": 64, "rollout_steps": 64, "minibatches": 8, "activation": "relu"}
 _MANY_ENVS = {"num_envs": 256, "rollout_steps": 8, "minibatches": 8}

@@ -34,9 +34,9 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     from purejaxppo.config.options import Options
     from purejaxppo.experiment.groups import Trainers
     from purejaxppo.experiment.plan import plan
-    from purejaxppo.training import machine
-    from purejaxppo.training.batch import MemberBatch
-    from purejaxppo.training.programs import Programs
+    from purejaxppo.runner import machine
+    from purejaxppo.runner.batch import MemberBatch
+    from purejaxppo.runner.programs import Programs
 
     machine.configure()
     members = plan(work.env, work.settings() | settings).members

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from purejaxppo.experiment.plan import plan
-from purejaxppo.training import launch
-from purejaxppo.training.recorder import Recorder
+from purejaxppo.runner import launch
+from purejaxppo.runner.recorder import Recorder
 
 _LEVELS = {
     "entropy": 0.5, "approx_kl": 0.01, "clip_fraction": 0.1, "explained_variance": 0.7,

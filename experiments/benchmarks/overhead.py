@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.hardware import RESULTS, ROOT, peak_megabytes, record
-from purejaxppo.training.devices import count_cores
+from purejaxppo.runner.devices import count_cores
 
 # Small rollouts, which give many rows of metrics for the work done.
 SETTINGS: dict[str, Any] = {"num_envs": 4, "rollout_steps": 128}

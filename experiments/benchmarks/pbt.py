@@ -11,7 +11,7 @@ from typing import Any
 
 import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, record
-from purejaxppo.training import machine
+from purejaxppo.runner import machine
 
 TASKS = {"Pendulum-v1": 200_000, "Acrobot-v1": 100_000, "CartPole-v1": 50_000}
 RANGES = {

@@ -64,7 +64,7 @@ def _traced_events(call: Callable[[], Any]) -> Any:
 
 def peak_gigaflops() -> float:
     """Large float32 products on all devices at once: the best of several tries."""
-    from purejaxppo.training import devices  # kept out of the peers' processes
+    from purejaxppo.runner import devices  # kept out of the peers' processes
 
     side = _SIDE if _on_cpu() else 8 * _SIDE
     chain = jax.jit(lambda x: jax.lax.fori_loop(0, _PRODUCTS, lambda _, y: y @ x, x))

@@ -15,7 +15,7 @@ import numpy as np
 from experiments.benchmarks.browser import chromium, wait_until_drawn
 from experiments.benchmarks.hardware import RESULTS, record
 from experiments.benchmarks.invented_run import invent_run
-from purejaxppo.viz.report import write_report
+from purejaxppo.viz.page.report import write_report
 
 _GRID = {"lr": np.geomspace(1e-4, 1e-2, 10), "clip": np.linspace(0.1, 0.5, 5), "gamma": [0.9, 0.99]}
 _RANGES = {"lr": "log:1e-4..1e-2", "clip": "0.1..0.5", "gamma": "0.9..0.99"}

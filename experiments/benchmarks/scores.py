@@ -17,12 +17,12 @@ import numpy as np
 
 import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, ROOT, record
+from purejaxppo.analysis.curves import member_curves
+from purejaxppo.analysis.tables import RunTables, read_tables
 from purejaxppo.environments.params import with_parts
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.viz.curves import member_curves
-from purejaxppo.viz.tables import RunTables, read_tables
 
 
 class Goal(NamedTuple):

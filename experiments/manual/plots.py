@@ -10,7 +10,7 @@ from matplotlib.ticker import EngFormatter
 
 from experiments.benchmarks.scores import GOALS
 from experiments.manual.results import current_scores
-from purejaxppo.viz.statistics import estimate
+from purejaxppo.analysis.statistics import estimate
 from purejaxppo.viz.style import COLOURS
 
 _COLUMNS = 4

@@ -8,7 +8,7 @@ import numpy as np
 
 from experiments.benchmarks.hardware import RESULTS
 from experiments.benchmarks.scores import written_settings
-from purejaxppo.viz.statistics import estimate
+from purejaxppo.analysis.statistics import estimate
 
 Entries = dict[str, dict[str, Any]]
 

@@ -11,19 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from purejaxppo.analysis import formats, sheets
+from purejaxppo.analysis.baselines import read_baselines
+from purejaxppo.analysis.benchmark import Benchmark, method_choices
+from purejaxppo.analysis.comparison import EVERYTHING, FOLDER, NOTHING, RUN, EnvComparison
+from purejaxppo.analysis.scores import check_rank_by
+from purejaxppo.analysis.statistics import STATISTICS
+from purejaxppo.analysis.tables import RunTables, by_environment, find_directories, read_tables
 from purejaxppo.api.results import Run
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.paths import local_path
+from purejaxppo.config import UsageError, local_path, settings, unknown_name
 from purejaxppo.runs.files import Folder, write_output
-from purejaxppo.viz import formats, sheets
-from purejaxppo.viz.baselines import read_baselines
-from purejaxppo.viz.benchmark import Benchmark, method_choices
-from purejaxppo.viz.comparison import EVERYTHING, FOLDER, NOTHING, RUN, EnvComparison
 from purejaxppo.viz.overview import as_html
-from purejaxppo.viz.scores import check_rank_by
-from purejaxppo.viz.statistics import STATISTICS
-from purejaxppo.viz.tables import RunTables, by_environment, find_directories, read_tables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

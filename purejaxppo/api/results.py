@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from purejaxppo.config.paths import local_path
+from purejaxppo.analysis.summary import return_last, shortened
+from purejaxppo.analysis.tables import read_tables
+from purejaxppo.config import local_path
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import write_output
-from purejaxppo.viz.summary import return_last, shortened
-from purejaxppo.viz.tables import read_tables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from purejaxppo.runner.saved import SavedMembers
     from purejaxppo.trainer.policy import JointPolicy, Policy
-    from purejaxppo.training.saved import SavedMembers
-    from purejaxppo.viz.video import Video
+    from purejaxppo.viz.video.encoding import Video
 
 
 class Run:
@@ -216,8 +216,8 @@ class Run:
         Returns:
             The video, with its `path`, `steps` and `episode_return`. It plays in a notebook.
         """
-        from purejaxppo.viz.replay import record
-        from purejaxppo.viz.video import Video
+        from purejaxppo.viz.video.encoding import Video
+        from purejaxppo.viz.video.replay import record
 
         number = self._saved.choose(member)
         name = f"member-{number}{'-best' * best}.gif"
@@ -231,7 +231,7 @@ class Run:
 
     @cached_property
     def _saved(self) -> "SavedMembers":
-        from purejaxppo.training.saved import SavedMembers
+        from purejaxppo.runner.saved import SavedMembers
 
         return SavedMembers(self._directory, self._experiment())
 

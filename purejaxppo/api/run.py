@@ -8,12 +8,12 @@ import pandas as pd
 
 from purejaxppo.api.results import Run
 from purejaxppo.config import settings as kind
+from purejaxppo.experiment import definition
 from purejaxppo.experiment.plan import plan
-from purejaxppo.runs import definition
+from purejaxppo.runner import launch
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder
 from purejaxppo.runs.warnings import describe_warnings
-from purejaxppo.training import launch
 
 Callback = Callable[[pd.DataFrame], object]
 

@@ -15,19 +15,16 @@ from purejaxppo.cli.output import (
     print_summary,
     quiet_stdout,
 )
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.paths import local_path
-from purejaxppo.config.references import is_reference
+from purejaxppo.config import UsageError, is_reference, local_path, settings, unknown_name
+from purejaxppo.experiment import definition
 from purejaxppo.experiment.files import code_name, is_object
 from purejaxppo.experiment.members import assign, merged
 from purejaxppo.experiment.plan import Experiment, plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
-from purejaxppo.runs import definition
 from purejaxppo.runs.directory import RunDirectory
 
 if TYPE_CHECKING:
-    from purejaxppo.training.launch import Launch
+    from purejaxppo.runner.launch import Launch
 
 
 def train(
@@ -42,7 +39,7 @@ def train(
     folder = None if out is None else local_path(out)
     planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
     _configure(planned, cluster)
-    from purejaxppo.training import launch
+    from purejaxppo.runner import launch
 
     with launch.starting(planned, folder, definition.short_name(experiment)) as started:
         _train(started, as_json, report)
@@ -50,8 +47,8 @@ def train(
 
 def resume(run: str, as_json: bool, report: bool, **changes: Any) -> None:
     cluster, path = _take_cluster(changes), local_path(run)
+    from purejaxppo.runner import launch
     from purejaxppo.search import tune
-    from purejaxppo.training import launch
 
     if (path / tune.MANIFEST).exists():
         if cluster or report:
@@ -76,7 +73,7 @@ def evaluate(
     played = _take_evaluation(changes, RunDirectory(run))
     directory, experiment = _open(run, changes)
     with quiet_stdout():
-        from purejaxppo.training.saved import SavedMembers
+        from purejaxppo.runner.saved import SavedMembers
 
         saved = SavedMembers(directory, experiment)
         outcomes = saved.evaluate(episodes=episodes, greedy=greedy, seed=seed, best=best, **played)
@@ -120,7 +117,7 @@ def compare(runs: list[str], show: str, metric: str, out: str | None, **choices:
 
 
 def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **scoring: Any) -> None:
-    from purejaxppo.viz.report import write_report
+    from purejaxppo.viz.page.report import write_report
 
     _keep_off_accelerators()
     with quiet_stdout():
@@ -129,7 +126,7 @@ def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **sco
 
 
 def dashboard(folder: str, run_code: bool, port: int = 8350, **scoring: Any) -> None:
-    from purejaxppo.viz.dashboard import Dashboard
+    from purejaxppo.viz.page.dashboard import Dashboard
 
     _keep_off_accelerators()
     if hasattr(os, "nice"):
@@ -153,7 +150,7 @@ def benchmark(experiment: str, as_json: bool, sweep: list[str], **arguments: Any
     planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
     _configure(planned)
     with quiet_stdout():
-        from purejaxppo.training.benchmark import benchmark
+        from purejaxppo.runner.benchmark import benchmark
 
         result = benchmark(planned, print)
     print_benchmark(result, as_json)
@@ -204,12 +201,12 @@ def _take_evaluation(changes: dict[str, Any], directory: RunDirectory) -> dict[s
 
 def _configure(experiment: Experiment, cluster: list[Any] | None = None) -> None:
     _ = experiment.members  # a mistake in a setting shows before JAX's slow import
-    from purejaxppo.training import hosts, machine
+    from purejaxppo.runner import machine, processes
 
     machine.configure(is_cluster=bool(cluster))
     if cluster:
         with quiet_stdout():
-            hosts.join(*cluster)
+            processes.join(*cluster)
 
 
 def _keep_off_accelerators() -> None:
@@ -230,9 +227,9 @@ def _open(
 
 
 def _train(held: "Launch", as_json: bool, report: bool) -> None:
+    from purejaxppo.runner import processes
     from purejaxppo.runs.warnings import describe_warnings
     from purejaxppo.search import pbt
-    from purejaxppo.training import hosts
 
     def announce(path: str) -> None:
         count = f"{held.directory.size} member{'s' * (held.directory.size > 1)}"
@@ -240,7 +237,7 @@ def _train(held: "Launch", as_json: bool, report: bool) -> None:
 
     with quiet_stdout():
         held.train(pbt.scheduler_for(held.experiment), announce=announce)
-    if not hosts.is_writer():
+    if not processes.is_writer():
         return
     directory = RunDirectory(held.directory.path)
     for sentence in describe_warnings(directory):
@@ -254,7 +251,7 @@ def _train(held: "Launch", as_json: bool, report: bool) -> None:
         print_summary(directory.summary_table(), directory.ranking)
         print(f"{speed:,.0f} steps/s; compiled in {compiling:.1f} s.")
     if report:
-        from purejaxppo.viz.report import write_report
+        from purejaxppo.viz.page.report import write_report
 
         with quiet_stdout():
             # Its code has just been run for training.

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from purejaxppo.cli.parser import parse
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 
 
 def program() -> int:
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    cache = sys.modules.get("purejaxppo.training.compilation_cache")
+    cache = sys.modules.get("purejaxppo.runner.compilation_cache")
     if not (cache and cache.mends(str(message))):
         print(f"Warning: {message}", file=sys.stderr)
 

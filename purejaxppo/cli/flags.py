@@ -7,10 +7,8 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from purejaxppo.config import CONFIG_FIELDS, HYPER_FIELDS
+from purejaxppo.config import CONFIG_FIELDS, HYPER_FIELDS, OPTION_FIELDS, UsageError
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.options import OPTION_FIELDS
 from purejaxppo.config.ranges import is_range
 
 ENV_HELP = {

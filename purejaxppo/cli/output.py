@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from purejaxppo.config import settings
-from purejaxppo.config.ranking import Ranking, read_ranking
+from purejaxppo.config import Ranking, read_ranking, settings
 from purejaxppo.experiment.plan import Experiment
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def print_table(table: "pd.DataFrame") -> None:
 
 
 def print_summary(summary: "pd.DataFrame", ranking: Ranking) -> None:
-    from purejaxppo.viz.summary import shortened
+    from purejaxppo.analysis.summary import shortened
 
     table, notes = shortened(summary, ranking, "--json")
     print_table(table.drop(columns="eval_return") if _is_unevaluated(table) else table)
@@ -63,7 +62,7 @@ def _is_unevaluated(summary: "pd.DataFrame") -> bool:
 
 
 def print_sheet(table: "pd.DataFrame") -> None:
-    from purejaxppo.viz.formats import as_cells
+    from purejaxppo.analysis.formats import as_cells
 
     with contextlib.suppress(BrokenPipeError):  # `| head` has all that it wants
         print(as_cells(table).to_string(index=False), flush=True)
@@ -100,7 +99,7 @@ def print_benchmark(result: Mapping[str, Any], as_json: bool) -> None:
         return
     import pandas as pd
 
-    from purejaxppo.training.benchmark import as_flags
+    from purejaxppo.runner.benchmark import as_flags
 
     rows = [
         x["settings"]

@@ -7,9 +7,7 @@ from typing import Any, NoReturn
 
 from purejaxppo import __version__
 from purejaxppo.cli import commands, flags
-from purejaxppo.config import CONFIG_FIELDS
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.options import ADJUSTABLE, OPTION_FIELDS
+from purejaxppo.config import ADJUSTABLE, CONFIG_FIELDS, OPTION_FIELDS, UsageError, unknown_name
 
 _ENV_IDS = (
     "CartPole-v1, brax/hopper, jaxmarl/MPE_simple_spread_v3, playground/CartpoleBalance, "

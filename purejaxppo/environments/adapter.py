@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from gymnasium import spaces
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 
 if TYPE_CHECKING:
     from purejaxppo.environments.vector import VectorEnv

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 
 
 class _Result(NamedTuple):

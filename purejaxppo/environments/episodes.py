@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.info import Info, additions, of_agent, scalars
 from purejaxppo.environments.vector import Start, VectorEnv, select

@@ -12,9 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, refuse_unless_stored
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, refuse_unless_stored, settings
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.info import conform, scalars

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments.spaces import as_array
 
 Info = dict[str, PyTree]

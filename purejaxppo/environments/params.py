@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, settings, unknown_name
 from purejaxppo.environments.spaces import named_parts
 
 

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config.errors import UsageError, blaming
+from purejaxppo.config import PyTree, UsageError, blaming, resolve
 from purejaxppo.config.ranges import read_range
-from purejaxppo.config.references import resolve
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.params import checked_changes, with_parts

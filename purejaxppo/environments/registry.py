@@ -9,8 +9,7 @@ from typing import Any
 
 import gymnasium
 
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.references import check_options, is_reference, resolve
+from purejaxppo.config import UsageError, check_options, is_reference, resolve, unknown_name
 
 # By the prefix of an id: the package that it needs and the extra that installs it.
 _LIBRARIES = {

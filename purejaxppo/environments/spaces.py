@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 
 Part = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 

@@ -10,9 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, refuse_unless_stored
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, refuse_unless_stored, settings
 from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep

@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 import tomlkit
 
-from purejaxppo.config import SETTINGS
+from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, local_path
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.options import OPTION_FIELDS
-from purejaxppo.config.paths import local_path
 from purejaxppo.config.projects import PREFIX
 
 YAML_SUFFIXES = (".yaml", ".yml")

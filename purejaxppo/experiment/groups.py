@@ -8,9 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config import Hyper, settings
-from purejaxppo.config.errors import UsageError, refuse_unless_stored
-from purejaxppo.config.ranking import Ranking
+from purejaxppo.config import Hyper, Ranking, UsageError, refuse_unless_stored, settings
 from purejaxppo.environments import spaces
 from purejaxppo.environments.env import Env, PyTree
 from purejaxppo.environments.host.simulators import HostAdapter

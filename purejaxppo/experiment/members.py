@@ -4,10 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from purejaxppo.config import CONFIG_FIELDS, HYPER_FIELDS, SETTINGS, Config, Hyper, split_settings
+from purejaxppo.config import (
+    CONFIG_FIELDS,
+    HYPER_FIELDS,
+    OPTION_FIELDS,
+    SETTINGS,
+    Config,
+    Hyper,
+    UsageError,
+    split_settings,
+    unknown_name,
+)
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.options import OPTION_FIELDS
 from purejaxppo.experiment.sweeps import Point
 
 ENV_SETTINGS = ("env", "env_options", "env_params")

@@ -8,11 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.config import CONFIG_FIELDS, SETTINGS, Config
+from purejaxppo.config import (
+    CONFIG_FIELDS,
+    OPTION_FIELDS,
+    SEED,
+    SETTINGS,
+    Config,
+    Options,
+    UsageError,
+    local_path,
+    unknown_name,
+)
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.options import OPTION_FIELDS, SEED, Options
-from purejaxppo.config.paths import local_path
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.files import (
     YAML_SUFFIXES,

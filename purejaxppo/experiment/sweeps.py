@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from purejaxppo.config import SETTINGS
+from purejaxppo.config import SETTINGS, UsageError
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError
 from purejaxppo.config.ranges import read_range
 
 _MOST_REDRAWS = 100

@@ -6,7 +6,7 @@ A copy for each step of a rollout would take `window` times the memory.
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels.scan import Deferred
 
 

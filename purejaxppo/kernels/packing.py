@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
 
 # Beyond this many numbers a row, copying an array into a pack costs more than a launch.

@@ -9,8 +9,7 @@ import numpy as np
 from flax import struct
 from gymnasium.spaces import Box
 
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.kernels.keys import consecutive_keys
 from purejaxppo.kernels.short_axes import sum_last

@@ -9,9 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import ACTIVATIONS, Config
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import ACTIVATIONS, Config, PyTree, UsageError
 from purejaxppo.kernels import twins
 from purejaxppo.networks.custom import apply_custom, as_features
 from purejaxppo.networks.dense import NormWeights, dense

@@ -9,9 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.errors import UsageError, blaming
-from purejaxppo.config.references import check_options, resolve
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
 from purejaxppo.environments.vector import select
 from purejaxppo.networks.custom import NnxModule, apply_custom, as_linen
 

@@ -9,9 +9,7 @@ import flax.errors
 import flax.linen as nn
 import jax
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.references import check_options, resolve
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, check_options, resolve
 
 
 class NnxModule(nn.Module):

@@ -11,9 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from jax.typing import DTypeLike
 
-from purejaxppo.config import Config
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Config, PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen

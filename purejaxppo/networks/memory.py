@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.config.config import MEMORIES, Config
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.networks.cells import cell_memory
 from purejaxppo.networks.dense import Dense

@@ -9,11 +9,8 @@ import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from purejaxppo.config import ENCODERS, Config
+from purejaxppo.config import ENCODERS, Config, PyTree, UsageError, resolve
 from purejaxppo.config.config import DISTRIBUTIONS, MEMORIES
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.references import resolve
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.kernels import history, target
 from purejaxppo.kernels.scan import Deferred

@@ -9,8 +9,7 @@ import numpy as np
 from flax import struct
 from gymnasium.spaces import Box
 
-from purejaxppo.config.errors import UsageError, blaming
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, blaming
 from purejaxppo.environments import spaces
 from purejaxppo.networks.actions import ActionSpace, output_size
 from purejaxppo.networks.distributions import FORBIDDEN_LOGIT, as_key, key_noise

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config import UsageError, settings, unknown_name
 
 _OPTIONS = {"layers": 2, "heads": 4}
 _GATE_BIAS = 2.0  # each layer begins near the identity, so the policy begins near reactive

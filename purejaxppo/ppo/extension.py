@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.types import AxisName, PyTree
+from purejaxppo.config import AxisName, Hyper, PyTree
 from purejaxppo.networks.model import Model, Outputs, sort_inputs
 from purejaxppo.ppo.normalisers import ObsStats, normalise_obs
 from purejaxppo.ppo.state import LearnerState, Metrics

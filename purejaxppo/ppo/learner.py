@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import Config, Hyper
-from purejaxppo.config.types import AxisName, Number, PyTree
+from purejaxppo.config import AxisName, Config, Hyper, Number, PyTree
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks.model import Model, Outputs, sort_inputs
 from purejaxppo.ppo.extension import ExtensionLoss, Extensions

@@ -11,8 +11,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Hyper, PyTree
 from purejaxppo.kernels.short_axes import weighted_sums
 from purejaxppo.networks.actions import ActionDistribution
 from purejaxppo.ppo.learner import Learner

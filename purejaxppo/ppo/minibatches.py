@@ -9,8 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Config, PyTree
 from purejaxppo.kernels.packing import take_rows
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.networks.actions import ActionDistribution

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.types import AxisName, Number, PyTree
+from purejaxppo.config import AxisName, Hyper, Number, PyTree
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.networks.model import Inputs
 from purejaxppo.ppo.statistics import moments

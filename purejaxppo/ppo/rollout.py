@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels.batching import map_rows, map_rows_where
 from purejaxppo.kernels.scan import lean_scan
 from purejaxppo.networks.actions import ActionDistribution

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config, Hyper
-from purejaxppo.config.types import Number
+from purejaxppo.config import Config, Hyper, Number
 from purejaxppo.ppo.learner import Learner
 from purejaxppo.ppo.minibatches import Samples
 from purejaxppo.ppo.normalisers import normalise_obs

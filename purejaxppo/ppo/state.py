@@ -6,8 +6,7 @@ import jax
 import optax
 from flax import struct
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Hyper, PyTree
 from purejaxppo.environments.episodes import Episodes
 from purejaxppo.ppo.normalisers import Moments, ObsStats
 

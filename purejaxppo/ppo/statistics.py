@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.types import AxisName
+from purejaxppo.config import AxisName
 
 
 def moments(

@@ -16,7 +16,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
 
 Arrays = dict[str, np.ndarray]

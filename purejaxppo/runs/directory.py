@@ -9,10 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.paths import local_path
-from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
+from purejaxppo.config import Ranking, UsageError, local_path, read_ranking, settings
+from purejaxppo.config.ranking import rank_by
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
 

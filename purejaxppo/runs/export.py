@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config.errors import UsageError, require_extra
+from purejaxppo.config import PyTree, UsageError, require_extra
 from purejaxppo.config.settings import whole
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.trainer.policy import JointPolicy, Policy
 from purejaxppo.trainer.trainer import PPO

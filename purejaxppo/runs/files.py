@@ -16,8 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.paths import local_path
+from purejaxppo.config import UsageError, local_path
 
 Folder = str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 from purejaxppo.runs.files import InUse, write_file
 
 # Few enough that writing the newest file again takes milliseconds.

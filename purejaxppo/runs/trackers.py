@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from purejaxppo.config.errors import require_extra
-from purejaxppo.config.options import Options
+from purejaxppo.config import Options, require_extra
 
 Row = dict[str, Any]  # `step`, and each metric, or None where it isn't known
 _PROJECT = "purejaxppo"

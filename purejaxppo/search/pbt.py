@@ -12,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from purejaxppo.config import HYPER_FIELDS, Hyper
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import HYPER_FIELDS, Hyper, UsageError
 from purejaxppo.config.settings import own_name
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.plan import Experiment
 from purejaxppo.ppo.state import TrainState
+from purejaxppo.runner import processes, transfer
+from purejaxppo.runner.batch import MemberBatch
+from purejaxppo.runner.evaluation import check_ranking
+from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays
-from purejaxppo.training import hosts, transfer
-from purejaxppo.training.batch import MemberBatch
-from purejaxppo.training.evaluation import check_ranking
-from purejaxppo.training.programs import Programs
 
 # What matters about these is their distance from 1, which sets a horizon.
 _NEAR_ONE = ("gamma", "gae_lambda")
@@ -129,7 +128,7 @@ def _play_round(batch: MemberBatch) -> np.ndarray:
 
     placed = transfer.place({"": scores}, _abstract_scores(programs))
     batch.state, parents = programs.compiled["evolve"](batch.state, placed)
-    parents = hosts.gather(parents)[: batch.size]
+    parents = processes.gather(parents)[: batch.size]
     stats |= {name: stats[name][parents] for name in ("diverged", "is_failing", "patience")}
     stats["pbt_means"] = means[parents]
     stats["pbt_totals"] = np.zeros_like(stats["pbt_totals"])

@@ -11,15 +11,15 @@ from contextlib import closing
 import jax
 import numpy as np
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
 from purejaxppo.experiment.members import Member, expand
 from purejaxppo.experiment.plan import Experiment
+from purejaxppo.runner import restore
+from purejaxppo.runner.batch import MemberBatch
+from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays
-from purejaxppo.training import restore
-from purejaxppo.training.batch import MemberBatch
-from purejaxppo.training.programs import Programs
 
 _ROUNDS = 4
 _POINTS_TRIED_FIRST = 32

@@ -13,15 +13,15 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import UsageError
 from purejaxppo.config.settings import plain
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.files import code_name
 from purejaxppo.experiment.plan import Experiment
+from purejaxppo.runner import restore
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.runs.files import write_file, writing
 from purejaxppo.search.rounds import Rounds, RunningTrial
-from purejaxppo.training import restore
 
 _NAME = "purejaxppo"
 _HALVING_ROUNDS = (1, 2)

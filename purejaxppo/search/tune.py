@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from purejaxppo.config import ADJUSTABLE, UsageError, reopening
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError, reopening
-from purejaxppo.config.options import ADJUSTABLE
+from purejaxppo.experiment import definition
 from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.members import with_point
 from purejaxppo.experiment.plan import MOST_MEMBERS, Experiment, plan, plan_table
-from purejaxppo.runs import definition, files
+from purejaxppo.runner import launch, machine
+from purejaxppo.runs import files
 from purejaxppo.runs.directory import MANIFEST as RUN_MANIFEST
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.training import launch, machine
 
 MANIFEST = "study.json"
 Say = Callable[[str], object]

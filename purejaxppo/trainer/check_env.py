@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings
 from purejaxppo.environments import episodes, spaces
 from purejaxppo.environments.registry import adapt
 from purejaxppo.environments.vector import (

@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config, Hyper
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Config, Hyper, PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host.vector import HostVectorEnv
 from purejaxppo.environments.vector import VectorEnv, same_structure

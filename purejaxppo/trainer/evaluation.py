@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names

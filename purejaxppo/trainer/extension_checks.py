@@ -7,10 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.errors import UsageError, blaming
+from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
 from purejaxppo.config.parsers import EXTENSIONS
-from purejaxppo.config.references import check_options, resolve
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments.vector import same_structure
 
 _METHODS = ("init", "on_rollout", "loss", "env_params")

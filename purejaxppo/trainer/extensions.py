@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.errors import blaming
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, blaming
 from purejaxppo.environments.vector import select, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks.model import Model, Outputs

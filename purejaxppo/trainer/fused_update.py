@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Hyper, PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.kernels.fused.backend import narrowest_safe_type
 from purejaxppo.kernels.fused.distributions import PaddedCategoricals, PaddedElements

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purejaxppo.config import Hyper
-from purejaxppo.config.types import AxisName, PyTree
+from purejaxppo.config import AxisName, Hyper, PyTree
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.episodes import FindBroken, any_of
 from purejaxppo.ppo.learner import Learner

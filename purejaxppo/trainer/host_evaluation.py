@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.environments.host.vector import Round, Watcher
 from purejaxppo.trainer.evaluation import Player, Scores
 

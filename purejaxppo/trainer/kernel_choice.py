@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import ACTIVATIONS, Hyper
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config import ACTIVATIONS, Hyper, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.kernels import native, target
 from purejaxppo.kernels.batching import by_member_count

@@ -9,10 +9,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import Number
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.references import resolve
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Number, PyTree, UsageError, resolve, unknown_name
 
 MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 

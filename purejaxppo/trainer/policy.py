@@ -9,8 +9,7 @@ import numpy as np
 from flax import struct
 from gymnasium.spaces import Box
 
-from purejaxppo.config.errors import UsageError, require_extra, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, require_extra, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.environments.vector import same_structure
 from purejaxppo.networks.model import Model, Outputs, sort_inputs

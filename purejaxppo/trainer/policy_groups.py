@@ -9,10 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config, split_settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.references import resolve
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Config, PyTree, UsageError, resolve, split_settings, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.environments.info import of_agent
 from purejaxppo.environments.vector import VectorEnv

@@ -8,11 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import HYPER_FIELDS, Hyper
-from purejaxppo.config.errors import UsageError, blaming, refuse_unless_stored, unknown_name
-from purejaxppo.config.references import resolve
+from purejaxppo.config import (
+    HYPER_FIELDS,
+    Hyper,
+    PyTree,
+    UsageError,
+    blaming,
+    refuse_unless_stored,
+    resolve,
+    unknown_name,
+)
 from purejaxppo.config.settings import own_name
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
 

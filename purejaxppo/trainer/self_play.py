@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.references import resolve
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import Config, PyTree, UsageError, resolve
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.ppo.state import TrainState

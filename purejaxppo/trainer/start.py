@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.ppo.normalisers import Moments, start_obs_stats
 from purejaxppo.ppo.state import TrainState

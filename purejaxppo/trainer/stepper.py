@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config, Hyper
-from purejaxppo.config.errors import refuse_unless_stored
+from purejaxppo.config import AxisName, Config, Hyper, PyTree, refuse_unless_stored
 from purejaxppo.config.extra import Extra, Reads
 from purejaxppo.config.settings import Table, own_name
-from purejaxppo.config.types import AxisName, PyTree
 from purejaxppo.environments import episodes
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.spaces import named_parts

@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import Config, Hyper, settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import AxisName, PyTree
+from purejaxppo.config import AxisName, Config, Hyper, PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config
-from purejaxppo.config.types import AxisName, PyTree
+from purejaxppo.config import AxisName, Config, PyTree
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names

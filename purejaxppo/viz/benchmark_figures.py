@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.viz.benchmark import MOST_DRAWN, Benchmark
+from purejaxppo.analysis.benchmark import MOST_DRAWN, Benchmark
+from purejaxppo.analysis.titles import AGGREGATE_TITLES
+from purejaxppo.config import UsageError
 from purejaxppo.viz.figure import PLAIN, add_legend_below, dress, new_figure
-from purejaxppo.viz.style import AGGREGATE_TITLES, COLOURS
+from purejaxppo.viz.style import COLOURS
 
 
 def aggregates(benchmark: Benchmark, ax: Any) -> Any:

@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib.ticker import EngFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import EVERYTHING, Band, EnvComparison, Group
-from purejaxppo.viz.ranking import rank
-from purejaxppo.viz.statistics import STATISTICS
-from purejaxppo.viz.style import COLOURS, STATISTIC_TITLES, TITLES, TOTAL
-from purejaxppo.viz.tables import RunTables
+from purejaxppo.analysis import sheets
+from purejaxppo.analysis.comparison import EVERYTHING, Band, EnvComparison, Group
+from purejaxppo.analysis.ranking import rank
+from purejaxppo.analysis.statistics import STATISTICS
+from purejaxppo.analysis.tables import RunTables
+from purejaxppo.analysis.titles import STATISTIC_TITLES, TITLES, TOTAL
+from purejaxppo.config import UsageError, settings, unknown_name
+from purejaxppo.viz.style import COLOURS
 
 PLAIN: Any = {"parse_math": False}  # a dollar in a name is no formula
 _DASHES = ("-", "--", ":", "-.")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import EVERYTHING, EnvComparison
-from purejaxppo.viz.findings import findings
-from purejaxppo.viz.formats import as_cells
-from purejaxppo.viz.tables import RunTables, by_environment
+from purejaxppo.analysis import sheets
+from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
+from purejaxppo.analysis.findings import findings
+from purejaxppo.analysis.formats import as_cells
+from purejaxppo.analysis.tables import RunTables, by_environment
 
 _MOST_ROWS = 10  # for each environment
 

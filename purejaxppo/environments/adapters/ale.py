@@ -9,8 +9,7 @@ import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
-from purejaxppo.config.errors import UsageError, refuse_unless_stored, unknown_name
-from purejaxppo.config.references import check_options
+from purejaxppo.config import UsageError, check_options, refuse_unless_stored, unknown_name
 from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 

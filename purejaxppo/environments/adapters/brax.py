@@ -10,9 +10,7 @@ from typing import Any
 
 import jax
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.copies import without
 from purejaxppo.environments.adapters.physics import PhysicsEnv

@@ -15,9 +15,7 @@ import numpy as np
 from craftax.craftax_env import make_craftax_env_from_name
 from gymnasium import spaces
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT
 from purejaxppo.environments.adapters.foreign_spaces import convert

@@ -8,7 +8,7 @@ import envpool
 import jax
 import numpy as np
 
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config import UsageError, unknown_name
 from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 

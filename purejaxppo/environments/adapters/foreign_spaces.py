@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
 
 
 def convert(space: Any, example: PyTree = None) -> spaces.Space:

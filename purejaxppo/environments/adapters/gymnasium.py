@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from purejaxppo.config.errors import UsageError, is_reopening, refuse_unless_stored
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
+from purejaxppo.config.errors import is_reopening
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host import values
 from purejaxppo.environments.host.copies import copier

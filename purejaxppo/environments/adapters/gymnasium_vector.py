@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from purejaxppo.config.errors import UsageError, is_reopening
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
+from purejaxppo.config.errors import is_reopening
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters import gymnasium as single
 from purejaxppo.environments.host import values

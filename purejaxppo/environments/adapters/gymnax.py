@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.config.settings import invalid
-from purejaxppo.config.types import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.deferred import deferring
 from purejaxppo.environments.adapters.foreign_info import numbers

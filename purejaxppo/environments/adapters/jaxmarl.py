@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces as gym_spaces
 
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with
 from purejaxppo.environments.adapters.foreign_info import numbers

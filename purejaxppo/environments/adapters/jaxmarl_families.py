@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.environments.adapters.copies import without
 from purejaxppo.environments.adapters.jaxmarl import JaxMarlEnv
 from purejaxppo.environments.adapters.repeats import step_with_info

@@ -14,9 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with, without
 from purejaxppo.environments.adapters.foreign_info import numbers

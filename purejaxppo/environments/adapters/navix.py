@@ -7,8 +7,7 @@ import navix
 import numpy as np
 from navix.environments.wrappers import ToGymnax
 
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments.adapters.gymnax import GymnaxEnv
 from purejaxppo.environments.env import TimeStep
 

@@ -10,9 +10,7 @@ import resvg_py
 from gymnasium import spaces
 from PIL import Image
 
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.references import check_options
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, check_options, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.games import Seat

@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import copy_with
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like

@@ -13,9 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.brax import unbatched
 from purejaxppo.environments.adapters.copies import copy_with

@@ -16,9 +16,7 @@ from xminigrid.core.goals import MAX_GOAL_ENCODING_LEN
 from xminigrid.core.rules import MAX_RULE_ENCODING_LEN
 from xminigrid.types import RuleSet
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import without
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
 
 _raised: list[BaseException] = []  # the latest error of a callback

@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments.host.simulators import HostAdapter, Simulators, Stepped
 from purejaxppo.environments.host.values import RandomActions
 

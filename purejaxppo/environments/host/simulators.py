@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.vector import VectorEnv
 

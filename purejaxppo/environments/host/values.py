@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from gymnasium import spaces as gym
 
-from purejaxppo.config.errors import UsageError, refuse_unless_stored
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters.foreign_info import numbers
 

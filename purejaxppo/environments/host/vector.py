@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config.errors import UsageError
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.host.callback import call_host

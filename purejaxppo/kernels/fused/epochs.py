@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels.fused import backend
 from purejaxppo.kernels.fused.gradient import Chosen, Data, Network, add_tiles, as_vector
 from purejaxppo.kernels.fused.layers import Weights

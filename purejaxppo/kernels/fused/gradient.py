@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels.fused import backend
 from purejaxppo.kernels.fused.backend import Ref
 from purejaxppo.kernels.fused.layers import Layer, Weights, affine, affine_backward, spans, trunk

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from purejaxppo.config.types import PyTree
+from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
 from purejaxppo.kernels.lanes.interpreter import evaluate
 from purejaxppo.kernels.lanes.rules import Value

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from purejaxppo.config import settings
-from purejaxppo.config.errors import UsageError
-from purejaxppo.viz import formats, sheets, style
-from purejaxppo.viz.baselines import Baselines
-from purejaxppo.viz.benchmark import Benchmark, defines_task, method_choices
-from purejaxppo.viz.comparison import EnvComparison
+from purejaxppo.analysis import formats, sheets, titles
+from purejaxppo.analysis.baselines import Baselines
+from purejaxppo.analysis.benchmark import Benchmark, defines_task, method_choices
+from purejaxppo.analysis.comparison import EnvComparison
+from purejaxppo.config import UsageError, settings
+from purejaxppo.viz import style
 
 
 def page_content(
@@ -22,10 +22,10 @@ def page_content(
         "pages": [],
         "tasks": None,
         "colours": style.COLOURS,
-        "returns": [*style.RETURNS.items()],
-        "diagnostics": [*style.DIAGNOSTICS.items()],
-        "aggregates": [*style.AGGREGATE_TITLES.items()],
-        "total": style.TOTAL,
+        "returns": [*titles.RETURNS.items()],
+        "diagnostics": [*titles.DIAGNOSTICS.items()],
+        "aggregates": [*titles.AGGREGATE_TITLES.items()],
+        "total": titles.TOTAL,
     }
 
 

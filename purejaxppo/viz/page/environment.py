@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from purejaxppo.analysis import ancestry, sheets
+from purejaxppo.analysis.comparison import EnvComparison, Group, as_numbers, as_text
+from purejaxppo.analysis.curves import MOST_POINTS, Curves
+from purejaxppo.analysis.findings import findings
+from purejaxppo.analysis.ranking import beats, best_of_each_run, rank, verdict
+from purejaxppo.analysis.schedules import schedules
+from purejaxppo.analysis.statistics import STATISTICS
+from purejaxppo.analysis.tables import RunTables, Series
+from purejaxppo.analysis.titles import RETURNS
 from purejaxppo.config import settings
-from purejaxppo.search import ancestry
-from purejaxppo.viz import sheets
-from purejaxppo.viz.comparison import EnvComparison, Group, as_numbers, as_text
-from purejaxppo.viz.curves import MOST_POINTS, Curves
-from purejaxppo.viz.findings import findings
 from purejaxppo.viz.page.content import as_files, as_table
-from purejaxppo.viz.ranking import beats, best_of_each_run, rank, verdict
-from purejaxppo.viz.schedules import schedules
-from purejaxppo.viz.statistics import STATISTICS
-from purejaxppo.viz.style import RETURNS
-from purejaxppo.viz.tables import RunTables, Series
 
 # Numbers in all curves together, which make about 7 MB. Many members get shorter curves.
 _BUDGET, _FEWEST_POINTS = 1_300_000, 20

@@ -1,0 +1,124 @@
+"""An experiment as its folder keeps it, and the check that a later use hasn't changed it."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from purejaxppo.config import ADJUSTABLE, UsageError, settings
+from purejaxppo.config.projects import local_files
+from purejaxppo.experiment import files as experiment_file
+from purejaxppo.experiment import sweeps
+from purejaxppo.experiment.files import code_name, copy_of, map_values, source_file
+from purejaxppo.experiment.plan import Experiment, plan_table
+from purejaxppo.runs.files import write_file
+
+# What a run of format 1 means by the settings that it lacks, where that isn't their default.
+_FORMAT_1_SETTINGS = {"scaling": "by_type"}
+_FILE = "experiment.toml"
+_COMMENT = "Every setting, resolved. To change some, train a copy of this file, or add flags."
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    """For the folder's manifest."""
+    return settings.plain(experiment_file.storable(experiment.table()))
+
+
+def keep(experiment: Experiment, folder: Path) -> None:
+    table = experiment_file.storable(experiment.table())
+    for copy, file in _to_copy(experiment, folder):
+        if copy.exists():  # the code that earlier steps were trained with
+            earlier = (copy.with_name(f"{copy.name}.{n}") for n in itertools.count(1))
+            write_file(next(path for path in earlier if not path.exists()), copy.read_bytes())
+        write_file(copy, file.read_bytes())
+    write_file(folder / _FILE, experiment_file.as_toml(table, _COMMENT))
+
+
+def has_edits(experiment: Experiment, folder: Path) -> bool:
+    return any(_to_copy(experiment, folder))
+
+
+def _to_copy(experiment: Experiment, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """The files in use that the folder has no equal copy of, each after its copy's place."""
+    unused = {source_file(original) for original in experiment.copies.values()}
+    for source in _sources(experiment_file.storable(experiment.table())) - unused:
+        for file in local_files(source):
+            copy = copy_of(source, folder).parent / file.relative_to(source.parent)
+            if not copy.exists() or copy.read_bytes() != file.read_bytes():
+                yield copy, file
+
+
+def reopen(folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
+    """`changes` may extend the run, and give again the objects and code that it names."""
+    stored, changes = experiment_file.read_file(folder / _FILE), dict(changes)
+    uses_edits = settings.switch("use_edits", changes.pop("use_edits", False))
+    described = with_defaults_of_its_day(described)
+    stored = {name: x for name, x in described.items() if name in _FORMAT_1_SETTINGS} | stored
+    experiment = plan_table(stored, changes)
+    now = describe(experiment)
+    for name, before in described.items():
+        was, has = (map_values(x, code_name) for x in (before, now.get(name)))
+        if name == "sweep":
+            was, has = [*was.items()], [*has.items()]  # its order numbers the members
+        # An environment may come back inside one of its library's wrappers, or outside it.
+        is_free = name in ("total_steps", "kernels", "physics", *ADJUSTABLE) or (
+            name == "env" and experiment_file.is_object(before)
+        )
+        if was != has and not is_free:
+            raise UsageError(
+                f"{folder} was trained with {name} = {before!r}, which can't become "
+                f"{now.get(name)!r}. To go on with other settings, train with init_from."
+            )
+    edited = set() if uses_edits else _sources(now) - _sources(experiment_file.storable(changes))
+    return _with_own_copies(experiment, {x for x in edited if _has_changed(x, folder)}, folder)
+
+
+def _has_changed(source: Path, folder: Path) -> bool:
+    copy = copy_of(source, folder)
+    pairs = ((source.parent / kept.relative_to(copy.parent), kept) for kept in local_files(copy))
+    return any(not file.is_file() or file.read_bytes() != kept.read_bytes() for file, kept in pairs)
+
+
+def _with_own_copies(experiment: Experiment, edited: set[Path], folder: Path) -> Experiment:
+    """A job that is requeued mustn't go on with code that was edited for the next experiment."""
+    if not edited:
+        return experiment
+    warnings.warn(
+        f"{', '.join(map(str, sorted(edited)))} or what it imports has changed since this run "
+        "began, so the run uses its own copy. To take the edit, add --use-edits or use_edits=True.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    table = experiment.table()
+    copies = {
+        name: f"{copy_of(source, folder)}:{code_name(name)}"
+        for name in experiment_file.values_in(table)
+        if (source := source_file(name)) in edited
+    }
+    changed = plan_table(experiment_file.with_text_replaced(table, copies), {})
+    sweep = dict(changed.sweep)
+    for name, axis in experiment.sweep.items():
+        if isinstance(axis, list):  # the members keep their labels, which name the originals
+            values = sweeps.as_written(sweep[name])
+            sweep[name] = [old._replace(value=x) for old, x in zip(axis, values, strict=True)]
+    return dataclasses.replace(changed, sweep=sweep, copies={x: name for name, x in copies.items()})
+
+
+def with_defaults_of_its_day(described: Mapping[str, Any]) -> dict[str, Any]:
+    lacking = {n: x for n, x in _FORMAT_1_SETTINGS.items() if n not in described["sweep"]}
+    return lacking | dict(described)
+
+
+def short_name(source: Any) -> str:
+    """For a new folder: the preset, file or environment."""
+    if not isinstance(source, str | Path):
+        source = getattr(source, "env_source", source)
+    text = str(source) if isinstance(source, str | Path) else type(source).__name__
+    return Path(text.rpartition(":")[2]).stem
+
+
+def _sources(table: Mapping[str, Any]) -> set[Path]:
+    named = map(source_file, experiment_file.values_in(table))
+    return {source for source in named if source and source.is_file()}

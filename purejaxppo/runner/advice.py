@@ -1,0 +1,43 @@
+"""What a run says about its own speed before it trains."""
+
+from collections.abc import Iterator, Sequence
+
+from purejaxppo.experiment.members import Member
+from purejaxppo.kernels.cost import count_operations
+from purejaxppo.runner import devices
+from purejaxppo.runner.programs import Programs
+
+# Below this many steps' worth, a pool of starts wouldn't halve the time.
+_COSTLY_RESET = 3
+_FEWEST_OPERATIONS = 2000  # of a reset that is worth a word, whatever a step costs
+
+
+def describe_path(programs: Sequence[Programs]) -> str:
+    """Such as "2 CPU cores, as 2 JAX devices, with dense layers in C++"."""
+    used = max((each.placement.devices for each in programs), key=len)
+    platform = devices.platform_of(used[0])
+    updates = {
+        group.kernels.describe(platform, each.placement.members_a_device, each.placement.axis_name)
+        for each in programs
+        for group in each.ppo.groups.values()
+    }
+    return f"{devices.describe(used)}, with {' and '.join(sorted(updates))}"
+
+
+def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Iterator[str]:
+    device = programs[0].placement.devices[0]
+    if device.platform == "cpu":
+        return
+    if devices.is_tiny(members[0].config, len(members)):
+        yield (
+            f"One member this small leaves the {device.device_kind} waiting for its launches, and "
+            "a CPU is likely faster: set JAX_PLATFORMS=cpu, or add seeds or environments."
+        )
+    trainers = (each.ppo for each in programs if not each.ppo.config.reset_pool)
+    for envs in {id(ppo.env): ppo.envs for ppo in trainers if not ppo.envs.on_host}.values():
+        reset, step = map(count_operations, envs.trace())
+        if reset >= max(_COSTLY_RESET * step, _FEWEST_OPERATIONS):
+            yield (
+                f"A reset of this environment costs about {reset / step:.0f} steps, and an "
+                "accelerator computes one for every step. Set reset_pool, such as to 256."
+            )

@@ -1,0 +1,130 @@
+"""Members that train together: their state on the devices, and what the host tracks of them."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from purejaxppo.config import PyTree
+from purejaxppo.environments import spaces
+from purejaxppo.environments.host.callback import interruptibly, own_errors
+from purejaxppo.ppo.state import TrainState
+from purejaxppo.runner import processes, transfer
+from purejaxppo.runner.placement import MOST_ITERATIONS_A_CALL
+from purejaxppo.runner.programs import Programs
+from purejaxppo.runs.checkpoints import Arrays
+from purejaxppo.runs.directory import SHARES
+
+# Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
+_CHUNK_SECONDS = 0.5
+_PATIENCE = 3  # a member has diverged while its last so many iterations are mostly lost
+HOST_STATS = "ledger"  # their prefix in a checkpoint
+
+
+class MemberBatch:
+    """Begins at the start of training, or with `saved`, where `arrays` left off.
+
+    `host_stats` and `best` hold host arrays [members, ...], and are saved with the state.
+    """
+
+    @own_errors()
+    def __init__(
+        self, programs: Programs, inputs: PyTree, rows: Sequence[int], saved: Arrays | None = None
+    ) -> None:
+        self.programs, self.size, self._chunk = programs, len(rows), 1
+        self._compiled, self.began = programs.compiled, time.perf_counter()
+        self.host_stats = {
+            "diverged": np.zeros(self.size, bool),
+            "is_failing": np.zeros(self.size, bool),  # its last iteration was mostly lost
+            "patience": np.ones(self.size, np.int32),  # a bad first iteration is all there is
+            "seconds": np.zeros(self.size),
+        }
+        self.best: Arrays = {}
+        self.state: PyTree = None
+        if saved is None or "state.key" not in saved or programs.ppo.envs.on_host:
+            own = {name: x[list(rows)] for name, x in spaces.named_parts(inputs).items()}
+            self.state = self._compiled["init"](*transfer.place(own, programs.inputs))
+            saved = saved and self.arrays() | saved
+        if saved:
+            self.load(saved)
+
+    def load(self, arrays: Arrays) -> None:
+        self.host_stats |= transfer.under(HOST_STATS, arrays)
+        self.best = transfer.under("best", arrays)
+        state = transfer.under("state", arrays)
+        if self.programs.ppo.envs.on_host:  # its simulators weren't saved: episodes begin anew
+            under_way = {field: getattr(self.state, field) for field in TrainState.BY_ENV}
+            state |= transfer.fetch(under_way, self.size)
+        self.state = None  # frees the devices first
+        self.state = transfer.place(state, self.programs.abstract_state)
+
+    def close(self) -> None:
+        """Free the devices, and any simulators, for the next batch."""
+        self.state = None
+        self.programs.ppo.envs.release_all()
+        if self.programs.evaluation:
+            self.programs.evaluation.envs.release_all()
+
+    def arrays(self) -> Arrays:
+        return (
+            transfer.with_prefix("state", transfer.fetch(self.state, self.size))
+            | transfer.with_prefix(HOST_STATS, self.host_stats)
+            | transfer.with_prefix("best", self.best)
+        )
+
+    @own_errors()
+    def train_chunk(self, most: int) -> Arrays:
+        """Train for a moment, up to `most` iterations. Each metric is [members, iterations]."""
+        count, started = min(self._chunk, most), time.perf_counter()
+        state, metrics = self._compiled["advance"](self.state, np.int32(count))
+        found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
+        self.state, ppo = state, self.programs.ppo
+        prefixes = [f"{name}/" if ppo.envs.is_multi_agent else "" for name in ppo.groups]
+        lost = np.max([found[f"{prefix}lost_share"] for prefix in prefixes], axis=0)
+        for is_mostly_lost in (lost > 0.5).T:
+            patience = np.where(is_mostly_lost, self.host_stats["patience"] - 1, _PATIENCE)
+            self.host_stats |= {
+                "patience": patience.clip(0).astype(np.int32),
+                "is_failing": is_mostly_lost,
+                "diverged": patience <= 0,
+            }
+        found = ppo.envs.renamed(found)
+        fitting = round(count * _CHUNK_SECONDS / (time.perf_counter() - started))
+        [self._chunk] = processes.highest([min(max(fitting, 1), MOST_ITERATIONS_A_CALL)])
+        return found
+
+    def evaluate(self) -> Arrays:
+        return evaluate(self.programs, self.state, self.size)
+
+    def keep_best(self, scores: Arrays, steps: int) -> None:
+        """Remember the policies whose `scores` [members] from `evaluate` are their best yet."""
+        ranking = self.programs.options.ranking
+        best = self.host_stats.get(f"best_{ranking.eval_metric}", np.full(self.size, np.nan))
+        better = (ranking.sign * (scores[ranking.eval_metric] - best) > 0) | np.isnan(best)
+        if not better.any():
+            return
+        now = transfer.fetch(transfer.learner_parts(self.state.learners), self.size)
+        self.best = self.best or now
+        for name, array in now.items():
+            self.best[name][better] = array[better]
+        found = {name: scores[name].astype(float) for name in ("eval_return", ranking.eval_metric)}
+        for name, values in (found | {"steps": np.full(self.size, steps)}).items():
+            before = self.host_stats.get(f"best_{name}", values)
+            self.host_stats[f"best_{name}"] = np.where(better, values, before)
+
+
+@own_errors()
+def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> Arrays:
+    """The evaluation's columns [members], with NaN for any score that isn't finite."""
+    if not programs.evaluation:
+        return {}
+    play = partial(programs.compiled["evaluate"], state, np.uint32(seed))
+    found = transfer.fetch(interruptibly(play) if programs.ppo.envs.on_host else play(), members)
+    names = programs.evaluation.names
+    scores = {
+        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan")) for name in names
+    }
+    return programs.evaluation.envs.renamed(scores) | {
+        n: found[n] for n in SHARES if found[n].any()
+    }

@@ -1,0 +1,115 @@
+"""Starting and resuming a run in its folder, for the command and for Python alike."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+
+from purejaxppo.config import UsageError, reopening, settings
+from purejaxppo.config.options import is_given_policy
+from purejaxppo.experiment import definition
+from purejaxppo.experiment.plan import Experiment
+from purejaxppo.runner import processes
+from purejaxppo.runner.scheduler import Scheduler
+from purejaxppo.runs import files
+from purejaxppo.runs.directory import RunDirectory
+
+if TYPE_CHECKING:
+    from purejaxppo.runner.loop import Callback
+
+
+class Launch(NamedTuple):
+    """A run whose folder this process, or the first of several, holds for writing."""
+
+    experiment: Experiment
+    directory: RunDirectory
+
+    def train(
+        self,
+        scheduler: Scheduler | None,
+        progress: bool | None = None,
+        callback: "Callback | None" = None,
+        announce: Callable[[str], None] = lambda path: None,
+    ) -> None:
+        """`announce` is told the devices and kernels in use, once the settings have passed."""
+        # These are slow to import, and the folder comes first.
+        from purejaxppo.runner import advice
+        from purejaxppo.runner.training import Training
+
+        training = Training(self.experiment, self.directory, scheduler)
+        if processes.is_writer():
+            announce(advice.describe_path(training.programs))
+            for sentence in advice.warnings_for(self.experiment.members, training.programs):
+                warnings.warn(sentence, RuntimeWarning, stacklevel=4)
+        training.run(progress if processes.is_writer() else False, callback, self._keep_changes)
+
+    def _keep_changes(self) -> None:
+        described = definition.describe(self.experiment)
+        is_changed = described != self.directory.manifest["experiment"]
+        if processes.is_writer() and (
+            is_changed or definition.has_edits(self.experiment, self.directory.path)
+        ):
+            definition.keep(self.experiment, self.directory.path)
+            self.directory.manifest["experiment"] = described
+            self.directory.save_manifest()
+
+
+@contextmanager
+def starting(experiment: Experiment, out: files.Folder | None, name: str) -> Iterator[Launch]:
+    experiment = _with_the_sources_scaling(experiment)
+    members = experiment.members
+    labels = {"member": [m.index for m in members], "seed": [m.seed for m in members]}
+    labels |= {name: [m.swept[name] for m in members] for name in experiment.sweep}
+    manifest = {
+        "format": files.FORMAT,
+        "launches": [],
+        "experiment": definition.describe(experiment),
+        "members": settings.plain(labels),
+    }
+    if out is None and jax.distributed.is_initialized():
+        raise UsageError("Several processes need one folder that all can read. Name it with out.")
+    with ExitStack() as held:
+        with processes.together():
+            path = held.enter_context(files.claimed(out, name)) if processes.is_writer() else out
+            assert path is not None
+            directory = RunDirectory(path, manifest)
+            if processes.is_writer():
+                definition.keep(experiment, directory.path)
+                directory.save_manifest()
+        yield Launch(experiment, directory)
+
+
+@contextmanager
+def resuming(path: files.Folder, changes: Mapping[str, Any]) -> Iterator[Launch]:
+    with ExitStack() as held:
+        with processes.together():
+            path = RunDirectory(path).path
+            if processes.is_writer():
+                held.enter_context(files.locked(path))
+        directory = RunDirectory(path)  # as its last writer left it
+        with reopening():
+            yield Launch(reopened(directory, changes), directory)
+
+
+def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
+    return definition.reopen(directory.path, directory.manifest["experiment"], changes)
+
+
+def _with_the_sources_scaling(experiment: Experiment) -> Experiment:
+    """The weights of `init_from` need the rules that they were trained with."""
+    init_from = experiment.options.init_from
+    if not init_from or "scaling" in experiment.sweep:
+        return experiment
+    if is_given_policy(init_from):
+        from purejaxppo.trainer.policy import scaling_of
+
+        rule = scaling_of(init_from)
+    else:
+        source = RunDirectory(init_from).manifest["experiment"]
+        rule = definition.with_defaults_of_its_day(source).get("scaling")
+    if rule in (None, "by_part"):
+        return experiment
+    return dataclasses.replace(experiment, settings=experiment.settings | {"scaling": rule})

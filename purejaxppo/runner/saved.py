@@ -1,0 +1,159 @@
+"""A run's trained members, rebuilt from its checkpoints. This runs the code that the run names."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purejaxppo.config import SEED, PyTree, UsageError, reopening, settings
+from purejaxppo.environments.spaces import named_parts
+from purejaxppo.experiment.groups import MemberGroup, Trainers
+from purejaxppo.experiment.members import Member
+from purejaxppo.experiment.plan import Experiment
+from purejaxppo.ppo.state import TrainState
+from purejaxppo.runner import layouts, restore, transfer
+from purejaxppo.runner.batch import HOST_STATS, evaluate
+from purejaxppo.runner.evaluation import Evaluation
+from purejaxppo.runner.programs import Programs
+from purejaxppo.runs.checkpoints import Arrays, Checkpoint
+from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.trainer.trainer import PPO
+
+
+class SavedMembers:
+    def __init__(self, directory: RunDirectory, experiment: Experiment) -> None:
+        self._directory, self._options = directory, experiment.options.for_playing()
+        self._members = [*map(_without_extensions, experiment.members)]
+        prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
+        self._trainers = Trainers(prng_impl, self._options.ranking)
+        self._last_read: tuple[tuple[list[int], list[Path]], Checkpoint] | None = None
+
+    def choose(self, member: int | str) -> int:
+        """A member's number from that number, or from "best"."""
+        if member != "best":
+            return settings.whole(0, self._directory.size - 1)("member", member)
+        best = self._directory.best_member()
+        if best is None:
+            raise UsageError("No member has a sound evaluation to be the best by. Give a number.")
+        return best
+
+    def is_greedy(self, asked: bool | None) -> bool:
+        """Unless asked otherwise, a run acts as it was scored."""
+        return not self._options.eval_sampled if asked is None else settings.switch("greedy", asked)
+
+    @reopening()
+    def evaluation(self, member: int, greedy: bool | None = None) -> Evaluation:
+        """What the member was scored on."""
+        [group] = self._trainers.group([self._members[member]])
+        return Evaluation(group, self._options, self.is_greedy(greedy))
+
+    @reopening()
+    def state(self, member: int, best: bool) -> tuple[PPO, TrainState, int]:
+        """One member's trainer, its state less the optimiser and episodes, and its steps."""
+        [group] = self._trainers.group([self._members[member]])
+        layouts.check_unchanged(self._directory.manifest, group)
+        shapes = jax.eval_shape(group.init, *group.inputs_of(0))
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        abstract_state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype, sharding=here),
+            _for_playing(shapes),
+        )
+        arrays, steps = self._arrays([member], best)
+        arrays = restore.complete(arrays, abstract_state, group, [0])
+        state = transfer.place(transfer.under("state", arrays), abstract_state)
+        state = jax.tree.map(lambda x: x[0], state)
+        # Through the host, it is tied to no device, and can be used beside arrays on any.
+        return group.ppo, state.replace(learners=_untied(state.learners)), steps[0]
+
+    @reopening()
+    def evaluate(
+        self, *, episodes: int, greedy: bool | None, seed: int, best: bool, **changes: Any
+    ) -> list[dict[str, Any]]:
+        """`steps`, the scores and `diverged` for each member. `changes` are `eval_` options."""
+        seed, greedy, outcomes = SEED("seed", seed), self.is_greedy(greedy), {}
+        if "eval_env" in changes:
+            changes = {"eval_env_options": {}, "eval_env_params": {}} | changes
+        changes["eval_episodes"] = settings.whole(1)("episodes", episodes)
+        options = dataclasses.replace(self._options, **changes)
+        for group in self._trainers.group(self._members):
+            layouts.check_unchanged(self._directory.manifest, group)
+            parts = self._directory.read_checkpoints().together(
+                [member.index for member in group.members]
+            )
+            self._arrays(parts[0][:1], best)  # whatever is wrong with them shows before compiling
+            programs = Programs(group, options, trains=False, greedy=greedy).fitted(
+                len(group.members)
+            )
+            for part in parts:
+                for start in range(0, len(part), programs.size):
+                    members = part[start : start + programs.size]
+                    arrays, steps = self._arrays(members, best)
+                    state = _placed(arrays, programs.abstract_state, group, members)
+                    returns = evaluate(programs, state, len(members), seed)
+                    for row, member in enumerate(members):
+                        own = settings.plain({name: x[row].item() for name, x in returns.items()})
+                        diverged = self._directory.outcome(member)["diverged"]
+                        own["diverged"] = diverged or own["eval_return"] is None
+                        outcomes[member] = {"steps": steps[row]} | own
+        return [outcomes[member] for member in sorted(outcomes)]
+
+    def _arrays(self, members: Sequence[int], best: bool) -> tuple[Arrays, list[int]]:
+        checkpoints = self._directory.read_checkpoints()
+        batches = checkpoints.together(range(self._directory.size))
+        batch = next(part for part in batches if members[0] in part)
+        key = batch, checkpoints.stored(batch)
+        # A loop over members reads their checkpoint once.
+        if self._last_read is None or self._last_read[0] != key:
+            if not key[1]:
+                checkpoints.require(members)
+            self._last_read = key, checkpoints.require(batch)
+        iteration, arrays = self._last_read[1]
+        rows = [batch.index(member) for member in members]
+        arrays = {name: x[rows] for name, x in arrays.items()}
+        if not best:
+            config = self._members[members[0]].config
+            return arrays, [iteration * config.batch_steps] * len(members)
+        if f"{HOST_STATS}.best_steps" not in arrays:
+            raise UsageError("There is no best policy: a run keeps one once eval_every evaluates.")
+        arrays |= transfer.with_prefix("state", transfer.under("best", arrays))
+        return arrays, arrays[f"{HOST_STATS}.best_steps"].tolist()
+
+
+def _without_extensions(member: Member) -> Member:
+    """They only train, so a policy still opens once its teacher is gone."""
+    own = {
+        name: {key: x for key, x in values.items() if key != "extensions"}
+        for name, values in member.config.policies.items()
+    }
+    return dataclasses.replace(member, config=member.config.replace(extensions=(), policies=own))
+
+
+def _for_playing(state: TrainState) -> TrainState:
+    """The rest is laid out by optax and the environment, and may change with their versions."""
+    learners = {name: own.replace(opt_state=None) for name, own in state.learners.items()}
+    return state.replace(learners=learners, **dict.fromkeys(TrainState.BY_ENV))
+
+
+def _placed(
+    arrays: Arrays, abstract_state: TrainState, group: MemberGroup, members: Sequence[int]
+) -> TrainState:
+    """A whole state for the compiled evaluation, with zeros for all that playing doesn't read."""
+    playing = _for_playing(abstract_state)
+    arrays = restore.complete(arrays, playing, group, group.rows_of(members))
+    read = named_parts(playing)
+    unread = {name: x for name, x in named_parts(abstract_state).items() if name not in read}
+    zeros = {
+        name: np.zeros((1, *x.shape[1:]), x.dtype)
+        for name, x in jax.eval_shape(
+            partial(jax.tree.map, transfer.without_key_type), unread
+        ).items()
+    }
+    return transfer.place(transfer.under("state", arrays) | zeros, abstract_state)
+
+
+def _untied(tree: PyTree) -> PyTree:
+    return jax.device_put(jax.device_get(tree))
