@@ -1,4 +1,4 @@
-"""PPO as one pure JAX function. The names in `__all__` are the whole public API."""
+"""Reinforcement learning as one pure JAX function."""
 
 import os
 from importlib import import_module
@@ -9,14 +9,13 @@ if TYPE_CHECKING:
     from purejaxppo.api.results import Run
     from purejaxppo.api.run import load, resume, run
     from purejaxppo.config import Config, Hyper, UsageError
+    from purejaxppo.core import Rollout, gae
+    from purejaxppo.core.state import TrainState
     from purejaxppo.environments.env import Env, TimeStep
     from purejaxppo.environments.registry import make
-    from purejaxppo.ppo.gae import gae
-    from purejaxppo.ppo.rollout import Rollout
-    from purejaxppo.ppo.state import TrainState
     from purejaxppo.trainer.check_env import check_env
     from purejaxppo.trainer.policy import Policy
-    from purejaxppo.trainer.trainer import PPO
+    from purejaxppo.trainer.trainer import PPO, Trainer
 
 # XLA queues helpers for its library's loops. With a pool of one thread none runs before the program
 # ends, and a long one fills the memory with them.
@@ -24,48 +23,24 @@ if (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu
     os.environ.setdefault("PJRT_NPROC", "2")
 
 __version__ = "0.2.0"
-__all__ = [
-    "PPO",
-    "Comparison",
-    "Config",
-    "Env",
-    "Hyper",
-    "Policy",
-    "Rollout",
-    "Run",
-    "TimeStep",
-    "TrainState",
-    "UsageError",
-    "check_env",
-    "compare",
-    "gae",
-    "load",
-    "make",
-    "resume",
-    "run",
-]
 
-# Imported on first use, so that `purejaxppo --help` doesn't wait for flax and pandas.
-_HOMES = {
-    "PPO": "trainer.trainer",
-    "Comparison": "api.compare",
-    "Config": "config",
-    "Env": "environments.env",
-    "Hyper": "config",
-    "Policy": "trainer.policy",
-    "Rollout": "ppo.rollout",
-    "TrainState": "ppo.state",
-    "Run": "api.results",
-    "TimeStep": "environments.env",
-    "UsageError": "config.errors",
-    "check_env": "trainer.check_env",
-    "compare": "api.compare",
-    "gae": "ppo.gae",
-    "load": "api.run",
-    "make": "environments.registry",
-    "resume": "api.run",
-    "run": "api.run",
+# Each is imported on first use, so that `purejaxppo --help` doesn't wait for flax and pandas.
+_NAMES = {
+    "api.compare": ("Comparison", "compare"),
+    "api.results": ("Run",),
+    "api.run": ("load", "resume", "run"),
+    "config": ("Config", "Hyper", "UsageError"),
+    "core": ("Rollout", "gae"),
+    "core.state": ("TrainState",),
+    "environments.env": ("Env", "TimeStep"),
+    "environments.registry": ("make",),
+    "trainer.check_env": ("check_env",),
+    "trainer.policy": ("Policy",),
+    "trainer.trainer": ("PPO", "Trainer"),
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -75,4 +50,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "__version__"]

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -17,19 +16,20 @@ import pytest
 from gymnasium import spaces as gym
 
 import purejaxppo as pj
+from purejaxppo.config import settings_of
+from purejaxppo.core.rollout import add_values, collect_rollout
 from purejaxppo.environments import spaces
 from purejaxppo.experiment.groups import Trainers
 from purejaxppo.experiment.plan import plan
 from purejaxppo.kernels.target import compiling_for
-from purejaxppo.ppo.rollout import add_values, collect_rollout
 from purejaxppo.runner.evaluation import Evaluation
 from purejaxppo.runs.checkpoints import Checkpoint
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.trainer.policy_groups import each_policy
-from purejaxppo.trainer.training_envs import GroupedEnvs
+from purejaxppo.trainer.training_envs import TeamEnvs
 from purejaxppo.viz.video.replay import record
 
 ROOT = Path(__file__).parent.parent
+SETTINGS = {name: x for name, x in settings_of("ppo").items() if not x.is_stored_only}
 KEY = jax.random.key(0)
 NOISE = f"{__file__}:Noise"
 needs_opengl = pytest.mark.skipif(
@@ -53,18 +53,17 @@ def exact_jit(function):
 
 def record_of(ppo, state):
     """One rollout's decisions and feedback, by policy."""
-    envs = GroupedEnvs(ppo.envs, ppo.groups, ppo.config, state.env_params, ppo.config.num_envs)
-    each = partial(each_policy, {name: group.learner for name, group in ppo.groups.items()})
-    return collect_rollout(
-        each, envs, state.replace(episodes=envs.begin_scoring(state.episodes)), KEY
-    )[1:]
+    envs = TeamEnvs(ppo.envs, ppo.teams, ppo.config, state.env_params, ppo.config.num_envs)
+    learners = {name: team.learner for name, team in ppo.teams.items()}
+    hypers, start = dict.fromkeys(learners, state.hyper), envs.begin_scoring(state.episodes)
+    return collect_rollout(learners, state.learners, hypers, envs, (start, state.carries), KEY)[1:]
 
 
 def rollout_of(ppo, state=None, policy="agent", platform="cpu"):
     @compiling_for(platform)
     def gather(state):
         halves = (half[policy] for half in record_of(ppo, state))
-        return add_values(ppo.groups[policy].learner, state.learners[policy], *halves)
+        return add_values(ppo.teams[policy].learner, state.learners[policy], *halves)
 
     return jax.device_get(jax.jit(gather)(ppo.init(KEY) if state is None else state))
 
@@ -115,7 +114,7 @@ def film(env, suffix=".gif", greedy=None, settings=(), **how):
     experiment = plan(env, tiny(1, seeds=1, **dict(settings)))
     [group] = Trainers().group(experiment.members)
     evaluation = Evaluation(group, experiment.options, greedy)
-    return record(group.ppo, group.ppo.init(KEY), evaluation, suffix, **how)
+    return record(group.trainer, group.trainer.init(KEY), evaluation, suffix, **how)
 
 
 def as_flags(settings):
@@ -126,7 +125,7 @@ def final_state(run):
     """Every array of the newest checkpoints but the clock, with a row for each member."""
     checkpoints = RunDirectory(run.path).checkpoints
     each = [checkpoints.require([member]).arrays for member in run.summary.member]
-    return {n: np.concatenate([x[n] for x in each]) for n in each[0] if n != "ledger.seconds"}
+    return {n: np.concatenate([x[n] for x in each]) for n in each[0] if n != "host.seconds"}
 
 
 def assert_same_run(first, second):

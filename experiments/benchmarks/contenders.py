@@ -56,9 +56,9 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     if json.dumps(work) in map(json.dumps, [*CPU.values(), *ACCELERATOR.values()]):
         batch = new_batch()
         facts |= profile.time_shares(programs.compiled["advance"], lambda: batch.train_chunk(1))
-    [policy_group, *_] = group.ppo.groups.values()
-    if work.more is None and not group.ppo.envs.on_host:
-        facts["flops_a_step"] = profile.flops_a_step(policy_group.model.param_shapes, EPOCHS)
+    [team, *_] = group.trainer.teams.values()
+    if work.more is None and not group.trainer.envs.on_host:
+        facts["flops_a_step"] = profile.flops_a_step(team.model.param_shapes, EPOCHS)
     answer(facts)
 
 

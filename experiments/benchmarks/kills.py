@@ -90,7 +90,7 @@ def finish(command: str, folder: Path) -> None:
 def final_arrays(run: pj.Run) -> list[Any]:
     checkpoints = RunDirectory(run.path).checkpoints
     saved = [checkpoints.require([member]).arrays for member in run.summary.member]
-    return [{name: x for name, x in each.items() if name != "ledger.seconds"} for each in saved]
+    return [{name: x for name, x in each.items() if name != "host.seconds"} for each in saved]
 
 
 def assert_equal(calm: Path, killed: Path) -> None:

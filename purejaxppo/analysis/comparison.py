@@ -20,7 +20,7 @@ _NOT_COMPARED = (
     "seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", "rank_by", *ADJUSTABLE,
 )  # fmt: skip
 _STORED_DEFAULTS = settings.plain(
-    storable({name: x.default_factory() for name, x in (SETTINGS | OPTION_FIELDS).items()})
+    storable({name: x.default for name, x in (SETTINGS | OPTION_FIELDS).items()})
 )
 _MOST_LEVELS, _RANGES = 12, 5
 _MOST_NAMED = 4

@@ -11,7 +11,7 @@ import pandas as pd
 from purejaxppo.analysis.summary import return_last, shortened
 from purejaxppo.analysis.tables import read_tables
 from purejaxppo.config import local_path
-from purejaxppo.experiment.plan import Experiment
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import write_output
 
@@ -64,11 +64,8 @@ class Run:
         Returns:
             A `Policy`, or with several agents a `JointPolicy`, as from `PPO.policy`.
         """
-        ppo, state, _ = self._saved.state(self._saved.choose(member), best)
-        policy: Any = ppo.policy(state)
-        if self._directory.manifest["format"] < 3 and ppo.envs.on_host:
-            policy = policy.replace(_needs_mask=False)  # it acted without one when it was stored
-        return policy
+        trainer, state, _ = self._saved.state(self._saved.choose(member), best)
+        return trainer.policy(state)
 
     def evaluate(
         self,
@@ -94,7 +91,7 @@ class Run:
 
         Args:
             episodes: How many each member plays.
-            greedy: Take the most likely action, or with `False`, sample. Without it, as the run
+            greedy: Take the deterministic action, or with `False`, sample. Without it, as the run
                 was scored.
             seed: Chooses the episodes. 0 gives those behind `summary`, which chose the best.
             best: Take the policy that scored best during training, and not the last. The run
@@ -140,7 +137,7 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
-            greedy: Take the most likely action. With `False`, the policy samples, and takes a
+            greedy: Take the deterministic action. With `False`, the policy samples, and takes a
                 uint32 seed for each row as its last argument. Without it, as the run was scored.
             opset: The version of ONNX's operators, for a runtime that lacks the usual 23.
 
@@ -150,9 +147,12 @@ class Run:
         from purejaxppo.runs.export import export_policy
 
         path = local_path(path)
-        ppo, state, _ = self._saved.state(self._saved.choose(member), best)
+        trainer, state, _ = self._saved.state(self._saved.choose(member), best)
         write_output(
-            path, export_policy(ppo, ppo.policy(state), path, self._saved.is_greedy(greedy), opset)
+            path,
+            export_policy(
+                trainer, trainer.policy(state), path, self._saved.is_greedy(greedy), opset
+            ),
         )
         return path
 
@@ -208,7 +208,7 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
-            greedy: Take the most likely action. With `False`, actions are sampled. Without it, as
+            greedy: Take the deterministic action. With `False`, actions are sampled. Without it, as
                 the run was scored.
             seed: Chooses the episode.
             steps: The most steps to play.
@@ -222,9 +222,14 @@ class Run:
         number = self._saved.choose(member)
         name = f"member-{number}{'-best' * best}.gif"
         path = self.path / "videos" / name if path is None else local_path(path)
-        ppo, state, _ = self._saved.state(number, best)
+        trainer, state, _ = self._saved.state(number, best)
         played = record(
-            ppo, state, self._saved.evaluation(number, greedy), path.suffix, seed=seed, steps=steps
+            trainer,
+            state,
+            self._saved.evaluation(number, greedy),
+            path.suffix,
+            seed=seed,
+            steps=steps,
         )
         write_output(path, played.content)
         return Video(path, played.steps, played.episode_return, played.content)

@@ -15,11 +15,12 @@ from purejaxppo.cli.output import (
     print_summary,
     quiet_stdout,
 )
-from purejaxppo.config import UsageError, is_reference, local_path, settings, unknown_name
+from purejaxppo.config import UsageError, local_path, settings, unknown_name
+from purejaxppo.config.algorithms import BUILT_IN, FOLDER
 from purejaxppo.experiment import definition
-from purejaxppo.experiment.files import code_name, is_object
-from purejaxppo.experiment.members import assign, merged
-from purejaxppo.experiment.plan import Experiment, plan
+from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.experiment.members import merged
+from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
 from purejaxppo.runs.directory import RunDirectory
 
@@ -37,8 +38,8 @@ def train(
 ) -> None:
     cluster = _take_cluster(arguments)
     folder = None if out is None else local_path(out)
+    _configure(cluster)
     planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
-    _configure(planned, cluster)
     from purejaxppo.runner import launch
 
     with launch.starting(planned, folder, definition.short_name(experiment)) as started:
@@ -56,7 +57,7 @@ def resume(run: str, as_json: bool, report: bool, **changes: Any) -> None:
         with quiet_stdout():
             result = tune.resume(path, changes, print)
         return print_study(result, as_json)
-    _configure(launch.reopened(RunDirectory(path), changes), cluster)
+    _configure(cluster)
     with launch.resuming(path, changes) as resumed:
         return _train(resumed, as_json, report)
 
@@ -70,7 +71,7 @@ def evaluate(
     seed: int = 1,
     **changes: Any,
 ) -> None:
-    played = _take_evaluation(changes, RunDirectory(run))
+    played = _take_evaluation(changes)
     directory, experiment = _open(run, changes)
     with quiet_stdout():
         from purejaxppo.runner.saved import SavedMembers
@@ -148,7 +149,7 @@ def tune(
 
 def benchmark(experiment: str, as_json: bool, sweep: list[str], **arguments: Any) -> None:
     planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
-    _configure(planned)
+    _configure()
     with quiet_stdout():
         from purejaxppo.runner.benchmark import benchmark
 
@@ -166,18 +167,26 @@ def presets(name: str | None) -> None:
         raise unknown_name("preset", name, PRESETS)
 
 
+def algorithms(name: str | None) -> None:
+    texts = {x: (FOLDER / f"{x}.py").read_text(encoding="utf-8") for x in BUILT_IN}
+    if name is None:
+        print("\n".join(f"{x}  {text.splitlines()[0].strip(chr(34))}" for x, text in texts.items()))
+    else:  # as bytes, since Python reads its files as UTF-8 whatever the terminal's encoding
+        sys.stdout.buffer.write(texts[settings.choice(BUILT_IN)("algorithm", name)].encode())
+
+
 def check_env(env: str, steps: int = 200, seed: int = 0, **changes: Any) -> None:
-    from purejaxppo import PPO, Config, check_env, make
+    from purejaxppo import Trainer, check_env, make
 
     arguments: dict[str, Any] = {}
     for name, value in changes.items():
-        arguments = assign(arguments, name, value)
+        arguments = merged(arguments, name, value)
     built = make(env, **settings.table("env_options", arguments.pop("env_options", {})))
     for name in arguments:
         raise UsageError(f"check-env takes no {name}. See purejaxppo check-env --help.")
     check_env(built, steps=steps, seed=seed)
     print(f"{env} passed {steps} steps. The default network for it:")
-    print(PPO(built, Config()).describe())
+    print(Trainer(built).describe())
 
 
 def _take_cluster(arguments: dict[str, Any]) -> list[Any] | None:
@@ -186,21 +195,16 @@ def _take_cluster(arguments: dict[str, Any]) -> list[Any] | None:
     return cluster if is_asked else None
 
 
-def _take_evaluation(changes: dict[str, Any], directory: RunDirectory) -> dict[str, Any]:
-    """The flags that say what to play, as `eval_` options. One that names moved code stays."""
-    stored, taken = settings.dotted(directory.manifest["experiment"]), dict[str, Any]()
-    for name, value in list(changes.items()):
-        own, before = name.removeprefix("eval_"), stored.get(name)
-        has_moved = is_object(before) or (
-            is_reference(value) and code_name(value) == code_name(before)
-        )
-        if own.partition(".")[0] in (*flags.ENV_HELP, "max_steps") and not has_moved:
-            taken = merged(taken, f"eval_{own}", changes.pop(name))
+def _take_evaluation(changes: dict[str, Any]) -> dict[str, Any]:
+    """The flags that say what to play, as `eval_` options. `--env` names code that has moved."""
+    taken: dict[str, Any] = {}
+    for name in [x for x in changes if x.removeprefix("eval_").startswith(("env", "max_steps"))]:
+        if name != "env":
+            taken = merged(taken, f"eval_{name.removeprefix('eval_')}", changes.pop(name))
     return taken
 
 
-def _configure(experiment: Experiment, cluster: list[Any] | None = None) -> None:
-    _ = experiment.members  # a mistake in a setting shows before JAX's slow import
+def _configure(cluster: list[Any] | None = None) -> None:
     from purejaxppo.runner import machine, processes
 
     machine.configure(is_cluster=bool(cluster))
@@ -222,7 +226,7 @@ def _open(
         _keep_off_accelerators()
     directory = RunDirectory(run)
     experiment = definition.reopen(directory.path, directory.manifest["experiment"], changes)
-    _configure(experiment)
+    _configure()
     return directory, experiment
 
 

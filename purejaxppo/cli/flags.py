@@ -5,18 +5,21 @@ import contextlib
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
-from purejaxppo.config import CONFIG_FIELDS, HYPER_FIELDS, OPTION_FIELDS, UsageError
+from purejaxppo.config import SETTINGS, UsageError, algorithms, local_path, settings_of
 from purejaxppo.config import settings as kind
+from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import is_range
+from purejaxppo.config.references import names_code
+from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, values_in
 
 ENV_HELP = {
     "env": "The environment's id. As a flag, it replaces the experiment's.",
     "env_options": "Arguments that build the environment, as in --env-options.backend spring.",
     "env_params": "Its traced parameters, as in --env-params.gravity 5.",
 }
-SETTING_NAMES = (*CONFIG_FIELDS, *HYPER_FIELDS, *OPTION_FIELDS, *ENV_HELP, "seeds", "seed", "sweep")
 _WORDS = {"true": True, "false": False}
 
 
@@ -28,17 +31,26 @@ def add_flag(group: Any, name: str, **how: Any) -> None:
         group.add_argument(f"--{name}", **how | {"help": argparse.SUPPRESS})
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    titles = "settings that shape the program", "numbers, which a sweep varies in one compilation"
-    for title, fields in zip(titles, (CONFIG_FIELDS, HYPER_FIELDS), strict=True):
-        add_fields(parser.add_argument_group(title), fields)
+def add_settings(parser: argparse.ArgumentParser, chosen: Sequence[str]) -> None:
+    """Those that the algorithms share, and then each one's own."""
+    shown = {name: x for name, x in SETTINGS.items() if not x.is_stored_only}
+    titles = "settings that shape the program", "hyperparameters, which sweep in one compilation"
+    for is_traced, title in enumerate(titles):
+        own = {name: x for name, x in shown.items() if x.is_traced == is_traced}
+        add_fields(parser.add_argument_group(title), own)
+    for algorithm in chosen:
+        own = {
+            name: x for name, x in settings_of(algorithm).items() if name not in shown | SETTINGS
+        }
+        add_fields(parser.add_argument_group(f"for {algorithms.label(algorithm)}"), own)
+        shown |= own
 
 
-def add_fields(group: Any, fields: Mapping[str, Any]) -> None:
+def add_fields(group: Any, fields: Mapping[str, Setting]) -> None:
     for name, each in fields.items():
-        default = shown_default(each.default_factory())
-        text = f"{each.metadata['help']} {default and f'[{default}]'}"
-        if each.metadata["parse"] is kind.switch:
+        default = shown_default(each.default)
+        text = f"{each.help} {default and f'[{default}]'}".replace("%", "%%")
+        if each.parse is kind.switch:
             add_flag(group, name, nargs="?", const=True, metavar="true|false", help=text)
             hidden: Any = {"action": "store_false", "default": argparse.SUPPRESS}
             group.add_argument(
@@ -47,6 +59,27 @@ def add_fields(group: Any, fields: Mapping[str, Any]) -> None:
         else:
             # A folder named 2026 is still text.
             add_flag(group, name, help=text, type=str if name == "init_from" else read_value)
+
+
+def algorithms_in(argv: Sequence[str]) -> list[str]:
+    """Ours, and the files that a flag, a sweep or an experiment file names."""
+    words = [part for word in argv for part in word.split("=", 1)]
+    typed = [x for before, x in pairwise(words) if before.lstrip("-") == "algorithm"]
+    named = [part.strip() for text in typed for part in text.split(",")]
+    for word in (x for x in words if x.lower().endswith((".toml", *YAML_SUFFIXES))):
+        with contextlib.suppress(UsageError):  # planning will name the cause
+            named += values_in(read_file(local_path(word)).get("algorithm"))
+            named += values_in(kind.dotted(read_file(local_path(word))).get("sweep.algorithm"))
+    files = (algorithms.parse("algorithm", x) for x in named if str(x).endswith(".py"))
+    return [*dict.fromkeys([*algorithms.BUILT_IN, *files])]
+
+
+def add_moved_code(parser: Any, argv: Sequence[str]) -> None:
+    """Any setting that names code can name it again."""
+    words = [part for word in argv for part in word.split("=", 1)]
+    for flag, value in pairwise(words):
+        if re.fullmatch(r"--[\w-]+", flag) and names_code(value) and flag not in parser.flags():
+            add_flag(parser, _setting_name(flag[2:]), help=argparse.SUPPRESS)
 
 
 def add_dotted(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -104,11 +137,11 @@ def read_sweep(entries: Sequence[str]) -> dict[str, Any]:
 def _setting_name(typed: str) -> str:
     """Hyphens stand for underscores, except in the names that users chose."""
     parts = typed.split(".")
-    ours = [0, 2] if parts[0] == "policies" else [0]
+    ours = [0, 2] if parts[0] in ("policies", "algorithms") else [0]
     return ".".join(part.replace("-", "_") if i in ours else part for i, part in enumerate(parts))
 
 
 def shown_default(default: Any) -> str:
-    if default is None or default == {}:
+    if default is None or default in ({}, ()):
         return ""
     return ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.config import Ranking, read_ranking, settings
-from purejaxppo.experiment.plan import Experiment
+from purejaxppo.experiment.experiment import Experiment
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,17 +7,20 @@ from typing import Any, NoReturn
 
 from purejaxppo import __version__
 from purejaxppo.cli import commands, flags
-from purejaxppo.config import ADJUSTABLE, CONFIG_FIELDS, OPTION_FIELDS, UsageError, unknown_name
+from purejaxppo.config import (
+    OPTION_FIELDS,
+    SETTINGS,
+    UsageError,
+    algorithms,
+    settings_of,
+    unknown_name,
+)
 
 _ENV_IDS = (
     "CartPole-v1, brax/hopper, jaxmarl/MPE_simple_spread_v3, playground/CartpoleBalance, "
     "gymnasium/Acrobot-v1 or file.py:Class"
 )
-_CODE_SETTINGS = (
-    "env", "network", "encoder", "activation", "objective", "optimizer", "postprocess", "policy_of",
-)  # fmt: skip
 _PLAYED_HELP = {
-    "env": "Play in another environment, with the same spaces.",
     "env_options": flags.ENV_HELP["env_options"],
     "env_params": "Play with other parameters, as in --env-params.gravity 20.",
     "max_steps": "Stop each episode after so many steps.",
@@ -29,8 +32,8 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 
-    def hyphenated_flags(self) -> list[str]:
-        return [flag for flag in self._option_string_actions if "_" not in flag]
+    def flags(self) -> list[str]:
+        return [*self._option_string_actions]
 
 
 def parse(argv: Sequence[str]) -> Callable[[], None]:
@@ -46,7 +49,11 @@ def parse(argv: Sequence[str]) -> Callable[[], None]:
 
 
 def _build_parser(argv: Sequence[str]) -> _Parser:
-    parser = _Parser(prog="purejaxppo", description="PPO, compiled.", allow_abbrev=False)
+    parser = _Parser(
+        prog="purejaxppo",
+        description="Reinforcement learning, compiled with JAX.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -64,8 +71,8 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     resume = command("resume", commands.resume, "Go on with a run or a study, or extend it.")
     flags.add_flag(resume, "total_steps", metavar="N", help="Extend a run to this many steps.")
     flags.add_flag(resume, "trials", metavar="N", help="Extend a study to this many trials.")
-    flags.add_fields(resume, {name: OPTION_FIELDS[name] for name in ADJUSTABLE})
-    flags.add_fields(resume, {name: CONFIG_FIELDS[name] for name in ("kernels", "physics")})
+    free = {name: x for name, x in (OPTION_FIELDS | SETTINGS).items() if x.may_change}
+    flags.add_fields(resume, {name: x for name, x in free.items() if name != "total_steps"})
     _add_json(resume)
     _add_run(resume, argv)
     _add_launch(resume)
@@ -75,6 +82,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(
         evaluate, "seed", metavar="N", help="0 gives the episodes of the run's summary. [1]"
     )
+    flags.add_flag(evaluate, "eval_env", help="Play in another environment, with the same spaces.")
     for name, text in _PLAYED_HELP.items():
         flags.add_flag(evaluate, name, help=text)
         flags.add_flag(evaluate, f"eval_{name}", help=argparse.SUPPRESS)  # as `train` spells it
@@ -110,6 +118,11 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
 
     presets = command("presets", commands.presets, "List the presets, or print one as a file.")
     presets.add_argument("name", nargs="?")
+
+    listing = command(
+        "algorithms", commands.algorithms, "List the algorithms, or print one to edit."
+    )
+    listing.add_argument("name", nargs="?")
 
     check = command("check-env", commands.check_env, "Play at random, and report what is wrong.")
     check.add_argument("env", help=f"An id such as {_ENV_IDS}.")
@@ -187,7 +200,8 @@ def _add_experiment(
     _add_json(parser)
     for name, text in flags.ENV_HELP.items():
         flags.add_flag(parser, name, help=text)
-    flags.add_settings(parser)
+    if parser.prog.split()[-1] in argv[:1]:  # or there is no need to wait for their imports
+        flags.add_settings(parser, flags.algorithms_in(argv))
     flags.add_fields(parser.add_argument_group("the run as a whole"), options)
     flags.add_dotted(parser, argv)
 
@@ -200,9 +214,7 @@ def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         help="Run edited files as they are now, not the run's copies.",
     )
     parser.epilog = "Where code has moved, name it again: --env new/place.py:Class."
-    for name in _CODE_SETTINGS:
-        if parser.get_default(name) is None:  # or it has that flag already
-            flags.add_flag(parser, name, help=argparse.SUPPRESS)
+    flags.add_moved_code(parser, argv if parser.prog.split()[-1] in argv[:1] else ())
     flags.add_dotted(parser, argv)
 
 
@@ -213,7 +225,7 @@ def _add_policy(
         flags.add_flag(parser, "member", metavar="N", help="Its number, or best, by rank_by. [0]")
     parser.add_argument("--best", action="store_true", help="The best policy, not the last.")
     how = parser.add_mutually_exclusive_group()
-    for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "The likeliest"):
+    for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "Deterministic"):
         text = f"{what} actions, however the run was scored."
         how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
     _add_run(parser, argv)
@@ -245,10 +257,12 @@ def _names(text: str) -> list[str]:
 def _stray(word: str, parser: _Parser) -> UsageError:
     if not word.startswith("-"):
         return UsageError(f"Unexpected {word!r}. Join a list with commas, as in --hidden 64,64.")
-    known = parser.hyphenated_flags()
-    flag = word.partition("=")[0]
+    flag, declared = word.partition("=")[0], settings_of(algorithms.DEFAULT) | OPTION_FIELDS
+    known = {x: declared.get(x[2:].replace("-", "_")) for x in parser.flags() if "_" not in x}
     if flag in known:
         return UsageError(f"{flag} goes after `{parser.prog}`.")
-    if flag[2:].replace("-", "_") in flags.SETTING_NAMES:
+    if flag == "--env" and parser.prog.endswith("eval"):
+        return UsageError("--env names code that has moved. To play another, use --eval-env.")
+    if flag[2:].replace("-", "_") in (*declared, *flags.ENV_HELP, "seeds", "seed", "sweep"):
         return UsageError(f"`{parser.prog}` takes no {flag}: it goes with `purejaxppo train`.")
     return unknown_name("flag", flag, known)

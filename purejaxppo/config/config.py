@@ -1,278 +1,116 @@
-"""Every setting: `Config` holds those that shape the program, `Hyper` the other numbers."""
+"""`Config` and `Hyper`: what a user names, and an algorithm's defaults for the rest."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
+from types import ModuleType
+from typing import Any, Self, TypeVar
 
-from purejaxppo.config import parsers
+from purejaxppo.config import algorithms
 from purejaxppo.config import settings as kind
-from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.declarations import Setting
+from purejaxppo.config.errors import ADVICE, UsageError, unknown_name
 from purejaxppo.config.extra import Extra
-from purejaxppo.config.parsers import ENCODERS, EXTENSIONS
-from purejaxppo.config.settings import setting
-from purejaxppo.config.types import Number
+from purejaxppo.config.options import OPTION_FIELDS
+from purejaxppo.config.shared import SETTINGS, NetworkConfig, SharedHyper, TrainingConfig
 
-ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
-DISTRIBUTIONS = ("normal", "tanh_normal", "beta")
-MEMORIES = ("gru", "lstm", "mingru", "transformer")
-OBJECTIVES = ("clip", "adaptive_kl", "clip_kl", "a2c", "dpo", "spo")
-# All policies act in the same environments, so none can have its own value of these.
-RUN_WIDE = (
-    "total_steps",
-    "num_envs",
-    "rollout_steps",
-    "stagger",
-    "reset_pool",
-    "physics",
-    "schedule",
-    "randomize",
-    "policy_of",
-    "policies",
-    "opponent",
-    "self_play",
-    "opponent_pool",
-    "past_share",
-)
+T = TypeVar("T")
 
 
-def _overrides(name: str, value: Any, allowed: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    parsed: dict[str, dict[str, Any]] = {}
-    for policy, own in kind.table(name, value).items():
-        parsed[policy] = {}
-        for key, entry in kind.table(f"{name}.{policy}", own).items():
-            if key in RUN_WIDE:
-                raise UsageError(f"{name}.{policy}.{key}: {key} is the same for all policies.")
-            if key not in allowed:
-                raise unknown_name(f"setting in {name}.{policy}:", key, allowed)
-            parsed[policy][key] = allowed[key].metadata["parse"](f"{name}.{policy}.{key}", entry)
-    return parsed
+class _NotRead(UsageError):
+    """Another algorithm may read it."""
 
 
-class _Settings:
-    """Checks each field on construction, and answers an unknown one with the nearest."""
-
-    def __new__(cls, *args: Any, **given: Any) -> Self:
-        own = [each.name for each in fields(cls)]  # type: ignore[arg-type]
-        for name in given:
-            if name not in SETTINGS:
-                raise unknown_name("setting", name, SETTINGS)
-            if name not in own:
-                home = "Hyper" if name in HYPER_FIELDS else "Config"
-                raise UsageError(f"{name} belongs in {home}, not in {cls.__name__}.")
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        for each in fields(self):  # type: ignore[arg-type]
-            parsed = each.metadata["parse"](each.name, getattr(self, each.name))
-            object.__setattr__(self, each.name, parsed)
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+def settings_of(algorithm: str) -> dict[str, Setting]:
+    """All that an algorithm reads, with its own defaults."""
+    module = algorithms.load(algorithm)
+    return {name: x for name, x in _declared(module).items() if name not in module.LACKS}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config(_Settings):
+def check_read(algorithm: str, name: str, also_known: Mapping[str, Any] = kind.Table()) -> None:
+    if name in (declared := settings_of(algorithm)):
+        return
+    readers = [each for each in algorithms.BUILT_IN if name in settings_of(each)]
+    if readers and not (name in ADVICE and "minibatches" in declared):
+        raise _NotRead(
+            f"{algorithms.label(algorithm)} doesn't use {name}, which is for "
+            f"{' and '.join(readers)}. Drop it, or choose another algorithm."
+        )
+    raise _NotRead(
+        *unknown_name(
+            "setting",
+            name,
+            {n: x for n, x in declared.items() if not x.is_stored_only} | dict(also_known),
+        ).args
+    )
+
+
+def split_settings(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    """Sort one flat set of settings into those of `Config` and those of `Hyper`."""
+    traced = {name for name, each in settings_of(algorithm).items() if each.is_traced}
+    return tuple({n: x for n, x in given.items() if (n in traced) == side} for side in (0, 1))
+
+
+def implied_defaults(algorithm: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    implying = ((x.implies, values.get(name)) for name, x in settings_of(algorithm).items())
+    chosen = (implies.get(x, {}) for implies, x in implying if isinstance(x, str))
+    return {name: default for own in chosen for name, default in own.items()}
+
+
+class Config(TrainingConfig, NetworkConfig):
     """Settings that change a shape or the program. Each distinct `Config` compiles once.
 
     It takes keywords alone, such as `Config(num_envs=64, hidden=(128, 128))`, checks them at once,
-    and can't be changed afterwards. The settings reference lists them all.
+    and can't be changed afterwards. What it doesn't name takes the algorithm's default.
+    The settings reference lists them all.
     """
 
-    total_steps: int = setting(
-        500_000,
-        kind.whole(1, 2**62),
-        "Environment steps for each member, rounded down to whole rollouts.",
-    )
-    num_envs: int = setting(16, kind.whole(1), "Environments stepped in parallel for each member.")
-    rollout_steps: int = setting(64, kind.whole(1), "Steps in each environment between updates.")
-    epochs: int = setting(
-        kind.Usual(4),
-        kind.count_or_usual(2**20),
-        "Passes over each rollout. For a2c, 1 unless set.",
-    )
-    minibatches: int = setting(
-        kind.Usual(4), kind.count_or_usual(), "Gradient steps in each pass. For a2c, 1 unless set."
-    )
-    reset_pool: int | None = setting(
-        None,
-        kind.optional(kind.whole(1, 2**30)),
-        "Each rollout restarts its episodes from this many starts, drawn anew for it. For costly "
-        "resets. Without it, each episode has its own.",
-    )
-    kernels: str = setting(
-        "auto",
-        kind.choice(("auto", "plain", "fused")),
-        "What runs the dense layers. auto: C++ on a CPU with a compiler, and otherwise plain JAX. "
-        "plain: JAX everywhere. fused: one kernel for the update, on an NVIDIA GPU.",
-    )
-    physics: str = setting(
-        "auto",
-        kind.choice(("auto", "vmap", "lanes")),
-        "How a JAX environment is batched. vmap: environments on the first axis. lanes: on the "
-        "last. auto: lanes on a CPU, if the step is mostly arithmetic on short vectors.",
-    )
+    __slots__ = ("given",)
+    given: dict[str, Any]
 
-    hidden: tuple[int, ...] = setting((64, 64), kind.widths, "Widths of the dense layers.")
-    activation: str | Callable[..., Any] = setting(
-        "tanh", kind.code(ACTIVATIONS), f"After each dense layer: {', '.join(ACTIVATIONS)}."
-    )
-    layer_norm: bool = setting(False, kind.switch, "LayerNorm before each of those activations.")
-    compute_dtype: str = setting(
-        "float32",
-        kind.choice(("float32", "bfloat16")),
-        "For the built-in hidden layers: float32 or bfloat16. Parameters and heads stay float32.",
-    )
-    shared: bool = setting(False, kind.switch, "Actor and critic share all but their heads.")
-    initial_std: float = setting(
-        1.0, kind.positive, "First standard deviation of Box actions, in half-widths of the Box."
-    )
-    distribution: str | Callable[..., Any] = setting(
-        "normal",
-        kind.code(DISTRIBUTIONS),
-        f"Of Box actions: {', '.join(DISTRIBUTIONS)}. Or for any actions, a function from the "
-        "network's outputs to a distrax distribution.",
-    )
-    distribution_outputs: int | None = setting(
-        None,
-        kind.optional(kind.whole(1, kind.WIDEST_LAYER)),
-        "How many outputs that function gets. Without it, one for each choice, and two for each "
-        "Box element, or one if it gives an action with no more.",
-    )
-    state_dependent_std: bool = setting(
-        False, kind.switch, "The network gives the standard deviation, beside the mean."
-    )
-    encoder: Any = setting(
-        None,
-        kind.optional(parsers.encoder),
-        f"What turns observations into features: {', '.join(ENCODERS)}, a Flax module, or a "
-        "table of those by part. Without it, each part's space decides.",
-    )
-    encoder_options: Mapping[str, Any] = setting({}, kind.table, "Arguments of an encoder class.")
-    network: Any = setting(
-        None,
-        kind.optional(kind.code()),
-        "A Flax module (Linen or NNX) in place of the encoder and dense layers: file.py:Class.",
-    )
-    network_options: Mapping[str, Any] = setting({}, kind.table, "Arguments of a network class.")
-    memory: Any = setting(
-        None,
-        kind.optional(kind.code(MEMORIES)),
-        f"A recurrent layer: {', '.join(MEMORIES)}, or a Flax cell.",
-    )
-    memory_options: Mapping[str, Any] = setting(
-        {}, kind.table, "Arguments of a cell's class, or the transformer's layers and heads."
-    )
-    memory_size: int = setting(
-        64, kind.whole(1, kind.WIDEST_LAYER), "Width of the recurrent layer."
-    )
-    window: int | None = setting(
-        None,
-        kind.optional(kind.whole(1)),
-        "Steps that gradients flow back through memory, and that the transformer attends over. "
-        "Without it, the whole rollout.",
-    )
+    def __init__(self, **given: Any) -> None:
+        object.__setattr__(self, "given", given)
+        if "algorithm" in given:
+            self._resolve(algorithms.parse("algorithm", given["algorithm"]))
+        else:
+            _for_any_algorithm(self._resolve)
 
-    objective: str | Callable[..., Any] = setting(
-        "clip", kind.code(OBJECTIVES), f"Policy loss: {', '.join(OBJECTIVES)}, or file.py:function."
-    )
-    kl_rule: str = setting(
-        "paper", kind.choice(("paper", "rllib")), "How the KL coefficient adapts: paper or rllib."
-    )
-    kl_stop: bool = setting(
-        False, kind.switch, "End a rollout's updates once the KL passes 1.5 times kl_target."
-    )
-    kl_lr: bool = setting(
-        False, kind.switch, "Raise and lower the learning rate to keep the KL near kl_target."
-    )
-    optimizer: str | Callable[..., Any] = setting(
-        "adam", parsers.optimizer, "An optax optimiser's name, or a function of the learning rate."
-    )
-    anneal_lr: bool = setting(True, kind.switch, "Lower the learning rate linearly towards 0.")
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
+        return type(self)(**self.given | changes)
 
-    normalize_obs: bool = setting(
-        True, kind.switch, "Standardise observations, except flags, categories and pixels."
-    )
-    normalize_reward: bool = setting(
-        True, kind.switch, "Divide rewards by the standard deviation of the discounted return."
-    )
-    scaling: str = setting(
-        "by_part",
-        kind.choice(("by_part", "by_values", "by_type")),
-        "The rules of those two. Runs of formats 2 and 1 keep by_values and by_type.",
-    )
-    normalize_advantage: bool = setting(
-        True, kind.switch, "Standardise advantages within each minibatch."
-    )
-    bootstrap_truncation: bool = setting(
-        True, kind.switch, "Bootstrap at time limits. Turn off if the horizon is part of the task."
-    )
-    stagger: bool = setting(
-        False,
-        kind.switch,
-        "Cut the first episodes to unequal lengths, so that short rollouts see all parts of one.",
-    )
-    postprocess: str | Callable[..., Any] | None = setting(
-        None,
-        kind.optional(kind.code()),
-        "A pure function from rollout to rollout, applied before reward scaling: file.py:function.",
-    )
-    extensions: Sequence[Any] = setting(
-        (),
-        parsers.extensions,
-        f"Additions to the algorithm: {', '.join(EXTENSIONS)}, or file.py:Class. One with "
-        "arguments is a table with its `name`.",
-    )
-    schedule: Mapping[str, Any] = setting(
-        {},
-        parsers.schedule,
-        "By the name of a number or of env_params.NAME: values to pass through over the run, or a "
-        "function of progress.",
-    )
-    randomize: Any = setting(
-        None,
-        kind.optional(parsers.randomize),
-        "Draws env_params for each episode: a table of ranges and lists, or f(key, params).",
-    )
+    def for_network(self) -> NetworkConfig:
+        """What a trained policy needs. It leaves out the functions that only training calls."""
+        own = algorithms.load(self.algorithm).SETTINGS
+        kept = {name: x for name, x in vars(self).items() if name in own and not callable(x)}
+        kept |= {name: getattr(self, name) for name in NetworkConfig.declared()}
+        return NetworkConfig.unchecked(kept | {"window": self.window_length})
 
-    policy_of: str | Mapping[str, str] | Callable[[str], str] = setting(
-        "separate",
-        parsers.policy_of,
-        "Which policy each agent follows: separate, shared, a table by agent, or a function.",
-    )
-    policies: Mapping[str, Mapping[str, Any]] = setting(
-        {},
-        lambda name, value: kind.freeze(_overrides(name, value, SETTINGS)),
-        "Settings for single policies, by policy name.",
-    )
-    central_critic: bool = setting(
-        False, kind.switch, "The critic also sees every agent's observation (MAPPO)."
-    )
-    frozen: bool = setting(False, kind.switch, "The policy acts but doesn't learn.")
+    @property
+    def batch_steps(self) -> int:
+        """Environment steps in one iteration."""
+        return self.num_envs * self.rollout_steps
 
-    opponent: Any = setting(
-        "random",
-        parsers.opponent,
-        "In a game in turns, who evaluation plays against: random, a run's folder, or a policy.",
-    )
-    self_play: bool = setting(
-        True, kind.switch, "Train against the policy and its past selves, and not that opponent."
-    )
-    opponent_pool: int = setting(16, kind.whole(1, 4096), "How many past selves are kept.")
-    past_share: float = setting(
-        0.5,
-        kind.number("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
-        "The share of training games against one of those.",
-    )
+    @property
+    def iterations(self) -> int:
+        return self.total_steps // self.batch_steps
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in "epochs", "minibatches":
-            if isinstance(getattr(self, name), kind.Usual):  # nothing corrects a2c's later steps
-                object.__setattr__(self, name, kind.Usual(1 if self.objective == "a2c" else 4))
+    @property
+    def window_length(self) -> int:
+        """How many consecutive steps the network learns from at once."""
+        return (self.window or self.rollout_steps) if self.memory else 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _config, (self.given,)
+
+    def _resolve(self, algorithm: str) -> None:
+        parsed = _parsed(algorithm, self.given, is_traced=False)
+        declared = _declared(algorithms.load(algorithm)).items()
+        vars(self).clear()
+        vars(self).update({name: x.default for name, x in declared if not x.is_traced})
+        vars(self).update(implied_defaults(algorithm, vars(self) | parsed) | parsed)
+        vars(self)["algorithm"] = algorithm
         if self.total_steps < self.batch_steps:
             raise UsageError(
                 f"total_steps = {self.total_steps} is less than one rollout: num_envs "
@@ -295,81 +133,130 @@ class Config(_Settings):
                 "Shorten the window or lengthen the rollout."
             )
 
-    @property
-    def batch_steps(self) -> int:
-        """Environment steps in one iteration."""
-        return self.num_envs * self.rollout_steps
 
-    @property
-    def iterations(self) -> int:
-        return self.total_steps // self.batch_steps
+class Hyper(SharedHyper):
+    """Hyperparameters. They are traced: change them or `vmap` over them without compiling again.
 
-
-@dataclass(frozen=True, kw_only=True)
-class Hyper(_Settings):
-    """Numbers that are traced: change them or `vmap` over them without compiling again.
-
-    It takes keywords alone, such as `Hyper(lr=3e-4, gamma=0.98)`, and is a pytree. The settings
-    reference lists them all.
+    It takes keywords alone, such as `Hyper(lr=3e-4, gamma=0.98)`, and is a pytree of those. What
+    it doesn't name takes the algorithm's default. The settings reference lists them all.
     """
 
-    lr: Number = setting(1e-3, kind.non_negative, "Learning rate.")
-    gamma: Number = setting(0.99, kind.fraction, "Discount.")
-    gae_lambda: Number = setting(0.95, kind.fraction, "GAE's trade of bias (0) for variance (1).")
-    clip: Number = setting(0.2, kind.positive, "How far the probability ratio may leave 1.")
-    entropy_coef: Number = setting(0.01, kind.non_negative, "Weight of the entropy bonus.")
-    value_coef: Number = setting(0.5, kind.non_negative, "Weight of the value loss.")
-    max_grad_norm: Number = setting(0.5, kind.limit, "Gradients are scaled down to this norm.")
-    kl_target: Number = setting(
-        0.01, kind.positive, "The KL that adaptive_kl, clip_kl, kl_stop and kl_lr aim for."
-    )
-    kl_coef: Number = setting(1.0, kind.non_negative, "First weight of the KL penalty.")
-    value_clip: Number = setting(
-        math.inf, kind.limit, "How far a value may move from the rollout's. inf turns it off."
-    )
-    reward_clip: Number = setting(10.0, kind.limit, "Bound on rewards after normalize_reward.")
-    extra: Mapping[str, Number] = setting(
-        {}, parsers.extra, "Numbers of your own, by name, for extensions and your other functions."
-    )
-    policies: Mapping[str, Mapping[str, Number]] = setting(
-        {},
-        lambda name, value: _overrides(name, value, HYPER_FIELDS),
-        "Values for single policies, by policy name.",
-    )
+    __slots__ = ("algorithm",)
+    algorithm: str | None  # whose defaults have completed it
+    policies: Mapping[str, Mapping[str, Any]]  # values for single policies, by their names
 
-    def __new__(cls, *args: Any, **given: Any) -> Self:
-        _register_hyper()  # here, since unpickling calls nothing else
-        return super().__new__(cls, *args, **given)
+    def __init__(self, **given: Any) -> None:
+        _register_hyper()
+        object.__setattr__(self, "algorithm", None)
+        parsed = _for_any_algorithm(lambda each: _parsed(each, given, is_traced=True))
+        vars(self).update({"extra": {}, "policies": {}} | parsed)
+
+    def replace(self, **changes: Any) -> "Hyper":
+        """A copy with some hyperparameters changed."""
+        if self.algorithm is None:
+            return Hyper(**vars(self) | changes)
+        return self.with_values(**_parsed(self.algorithm, changes, is_traced=True))
+
+    def with_values(self, **changes: Any) -> "Hyper":
+        """As `replace`, without the checks, which would wait for the device."""
+        return _hyper(self.algorithm, vars(self) | changes)
+
+    def completed(self, algorithm: str) -> "Hyper":
+        if self.algorithm == algorithm:
+            return self
+        defaults = {name: x.default for name, x in settings_of(algorithm).items() if x.is_traced}
+        return _hyper(algorithm, defaults | _parsed(algorithm, vars(self), is_traced=True))
+
+    def __getattr__(self, name: str) -> Any:
+        for each in () if name.startswith("_") or self.algorithm else algorithms.BUILT_IN:
+            with suppress(KeyError):
+                return vars(self.completed(each))[name]
+        raise AttributeError(f"This algorithm has no hyperparameter {name!r}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _hyper, (self.algorithm, vars(self))
+
+
+@lru_cache(64)
+def _declared(module: ModuleType) -> dict[str, Setting]:
+    """With those that it lacks, whose defaults the shared code goes by."""
+    for name, each in module.SETTINGS.items():
+        if name in SETTINGS | OPTION_FIELDS or not isinstance(each, Setting):
+            raise UsageError(
+                f"{module.__file__}: SETTINGS[{name!r}] must be a new name, for a core.setting or "
+                "a core.hyperparameter. To change a shared setting's default, use DEFAULTS."
+            )
+    for name in {*module.DEFAULTS, *module.LACKS} - {*SETTINGS, "added_advantage"}:
+        raise unknown_name(f"shared setting in {module.__file__}:", name, SETTINGS)
+    return SETTINGS | module.SETTINGS | {
+        name: dataclasses.replace(SETTINGS[name], default=SETTINGS[name].parse(name, default))
+        for name, default in module.DEFAULTS.items()
+    }  # fmt: skip
+
+
+def _for_any_algorithm(attempt: Callable[[str], T]) -> T:
+    """Until settings meet their algorithm, they are refused only if none could take them."""
+    errors = []
+    for algorithm in list(algorithms.known):
+        try:
+            return attempt(algorithm)
+        except UsageError as error:
+            errors.append(error)
+    of_ours = errors[: len(algorithms.BUILT_IN)]
+    raise next((error for error in of_ours if not isinstance(error, _NotRead)), errors[0])
+
+
+def _parsed(algorithm: str, given: Mapping[str, Any], is_traced: bool) -> dict[str, Any]:
+    declared, parsed = settings_of(algorithm), dict[str, Any]()
+    for name, value in given.items():
+        check_read(algorithm, name)
+        if name == "policies":
+            own = kind.table(name, value).items()
+            by_policy = {key: _overrides(algorithm, key, x, is_traced) for key, x in own}
+            parsed[name] = by_policy if is_traced else kind.freeze(by_policy)
+        elif declared[name].is_traced == is_traced:
+            parsed[name] = declared[name].parse(name, value)
+        else:
+            homes = ("Config", "Hyper") if is_traced else ("Hyper", "Config")
+            raise UsageError(f"{name} belongs in {homes[0]}, not in {homes[1]}.")
+    return parsed
+
+
+def _overrides(algorithm: str, policy: str, given: Any, is_traced: bool) -> dict[str, Any]:
+    """One policy's own values. In a `Config`, they may be hyperparameters too."""
+    declared, place = settings_of(algorithm), f"policies.{policy}"
+    allowed = {name: x for name, x in declared.items() if x.is_traced or not is_traced}
+    for name in kind.table(place, given):
+        if name in declared and declared[name].is_run_wide:
+            raise UsageError(f"{place}.{name}: {name} is the same for all policies.")
+        if name not in allowed:
+            raise _NotRead(*unknown_name(f"setting in {place}:", name, allowed).args)
+    return {name: allowed[name].parse(f"{place}.{name}", x) for name, x in given.items()}
+
+
+def _config(given: Mapping[str, Any]) -> Config:
+    return Config(**given)
+
+
+def _hyper(algorithm: str | None, values: Mapping[str, Any]) -> Hyper:
+    _register_hyper()
+    hyper = Hyper.unchecked(values)
+    object.__setattr__(hyper, "algorithm", algorithm)
+    return hyper
 
 
 @cache
 def _register_hyper() -> None:
-    """Make `Hyper` a pytree. It waits for the first one, so that --help needn't import JAX."""
+    """Make `Hyper` a pytree. It waits for the first one, so that reading runs needs no JAX."""
     import jax
 
-    names = [each.name for each in fields(Hyper)]
+    def flatten(hyper: Hyper) -> tuple[list[tuple[Any, Any]], Any]:
+        names = tuple(sorted(vars(hyper)))
+        children = [(jax.tree_util.GetAttrKey(name), vars(hyper)[name]) for name in names]
+        return children, (hyper.algorithm, names)
 
-    def flatten(hyper: Hyper) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(hyper, name)) for name in names], None
-
-    def unflatten(_: None, values: Any) -> Hyper:
-        # JAX rebuilds pytrees around placeholders, which must not meet the checks.
-        hyper = object.__new__(Hyper)
-        vars(hyper).update(zip(names, values, strict=True))
-        return hyper
+    def unflatten(static: Any, values: Any) -> Hyper:
+        return _hyper(static[0], dict(zip(static[1], values, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(Hyper, flatten, unflatten)
     jax.tree_util.register_pytree_node_class(Extra)
-
-
-CONFIG_FIELDS: dict[str, Any] = {each.name: each for each in fields(Config)}
-HYPER_FIELDS: dict[str, Any] = {
-    each.name: each for each in fields(Hyper) if each.name != "policies"
-}
-SETTINGS: dict[str, Any] = CONFIG_FIELDS | HYPER_FIELDS
-
-
-def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Sort one flat set of settings into the static and the traced."""
-    static = {name: value for name, value in given.items() if name not in HYPER_FIELDS}
-    return static, {name: value for name, value in given.items() if name in HYPER_FIELDS}

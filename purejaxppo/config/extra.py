@@ -1,6 +1,7 @@
 """`hyper.extra` as users' functions get it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any, Self
 
 from purejaxppo.config.errors import UsageError
@@ -11,6 +12,14 @@ class Reads:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
+
+    def refuse_unread(self, given: Iterable[str]) -> None:
+        for name in sorted(set(given) - self.names):
+            nearest = get_close_matches(name, self.names, n=1, cutoff=0.4)
+            fix = (
+                f"Did you mean extra.{nearest[0]}?" if nearest else "Add its extension, or drop it."
+            )
+            raise UsageError(f"Nothing reads extra.{name}. {fix}")
 
 
 class Extra(Mapping[str, Any]):

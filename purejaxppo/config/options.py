@@ -1,19 +1,21 @@
-"""Settings of a run as a whole. They can't be swept, and the pure `PPO` knows nothing of them."""
+"""Settings of a run as a whole. They can't be swept, and the pure trainer knows nothing of them."""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from purejaxppo.config import settings as kind
+from purejaxppo.config.declarations import Settings, setting
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
-from purejaxppo.config.settings import Table, setting
+from purejaxppo.config.settings import Table
 
 SEED = kind.whole(0, 2**32 - 1)
 _COUNT = kind.optional(kind.whole(1))
+_adjustable = partial(setting, may_change=True)
 
 
 def is_given_policy(source: Any) -> bool:
@@ -47,12 +49,11 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Settings):
     samples: int | None = setting(
         None, _COUNT, "Draw this many points of the sweep at random, in place of its grid."
     )
-    sample_seed: int = setting(0, SEED, "The seed of those draws.")
+    sample_seed: int = setting(0, SEED, "The seed of those draws.", needs="samples")
     pbt_every: int | None = setting(
         None, _COUNT, "Population-based training: iterations between rounds of copying."
     )
@@ -60,11 +61,13 @@ class Options:
         0.25,
         kind.number("a number above 0, up to 0.5", lambda x: (x > 0) & (x <= 0.5)),
         "The worst share of the members copies from the best share.",
+        needs="pbt_every",
     )
     pbt_factor: float = setting(
         1.5,
         kind.number("a number from 1 to 100", lambda x: (x >= 1) & (x <= 100)),
-        "A copy's swept numbers are multiplied or divided by this.",
+        "A copy's swept hyperparameters are multiplied or divided by this.",
+        needs="pbt_every",
     )
     eval_every: int | None = setting(
         None, _COUNT, "Evaluate after every so many iterations, and keep each member's best policy."
@@ -76,7 +79,9 @@ class Options:
         None, _COUNT, "Stop each of those episodes after so many steps."
     )
     eval_sampled: bool = setting(
-        False, kind.switch, "Sample those episodes' actions, where the likeliest would get stuck."
+        False,
+        kind.switch,
+        "Evaluate with sampled actions, where deterministic ones would get stuck.",
     )
     eval_env: Any = setting(
         None,
@@ -99,33 +104,43 @@ class Options:
         None,
         kind.optional(_source),
         "Start from the networks and normalisers of this run, of a policy, or of the one that "
-        "file.py:function makes from the PPO.",
+        "file.py:function makes from the trainer.",
     )
     init_member: int | str | None = setting(
         None,
         kind.optional(_member),
         "Its member to start from, or best. Without it, the one with the same seed.",
+        needs="init_from",
     )
     init_policies: tuple[str, ...] | None = setting(
-        None, kind.optional(_names), "The policies to take from it. Without it, all."
+        None,
+        kind.optional(_names),
+        "The policies to take from it. Without it, all.",
+        needs="init_from",
     )
-    checkpoint_seconds: float = setting(60.0, kind.non_negative, "Time between checkpoints.")
-    tensorboard: bool = setting(False, kind.switch, "Also write TensorBoard logs for each member.")
-    wandb: bool = setting(False, kind.switch, "Also log each member as a run in Weights & Biases.")
-    mlflow: bool = setting(False, kind.switch, "Also log each member as a run in MLflow.")
-    max_memory_gb: float | None = setting(
+    checkpoint_seconds: float = _adjustable(60.0, kind.non_negative, "Time between checkpoints.")
+    tensorboard: bool = _adjustable(
+        False,
+        kind.switch,
+        "Also write TensorBoard logs for each member.",
+        aliases=("tensorboard_log",),
+    )
+    wandb: bool = _adjustable(
+        False, kind.switch, "Also log each member as a run in Weights & Biases."
+    )
+    mlflow: bool = _adjustable(False, kind.switch, "Also log each member as a run in MLflow.")
+    max_memory_gb: float | None = _adjustable(
         None,
         kind.optional(kind.positive),
         "Memory to fit within, on each accelerator or on the CPU. More members run in batches.",
     )
 
-    def __post_init__(self) -> None:
+    def __init__(self, **given: Any) -> None:
         for name, each in OPTION_FIELDS.items():
-            object.__setattr__(self, name, each.metadata["parse"](name, getattr(self, name)))
-        for name, needed in _NEEDS.items():
-            is_set = getattr(self, name) != OPTION_FIELDS[name].default_factory()
-            if is_set and getattr(self, needed) is None:
-                raise UsageError(f"{name} has no effect without {needed}. Set that too.")
+            vars(self)[name] = each.parse(name, given.get(name, each.default))
+        for name, each in OPTION_FIELDS.items():
+            if each.needs and vars(self)[name] != each.default and vars(self)[each.needs] is None:
+                raise UsageError(f"{name} has no effect without {each.needs}. Set that too.")
         for name in () if self.eval_episodes else OPTION_FIELDS:
             # Presets set eval_sampled, and their evaluation can still be turned off.
             if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
@@ -145,13 +160,5 @@ class Options:
         )
 
 
-OPTION_FIELDS: dict[str, Any] = {each.name: each for each in fields(Options)}
-_NEEDS = {
-    "sample_seed": "samples",
-    "pbt_fraction": "pbt_every",
-    "pbt_factor": "pbt_every",
-    "init_member": "init_from",
-    "init_policies": "init_from",
-}
-# These change no result, so a resumed run may take other values.
-ADJUSTABLE = ("checkpoint_seconds", "tensorboard", "wandb", "mlflow", "max_memory_gb")
+OPTION_FIELDS = Options.declared()
+ADJUSTABLE = tuple(name for name, each in OPTION_FIELDS.items() if each.may_change)

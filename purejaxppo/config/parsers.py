@@ -34,6 +34,12 @@ def encoder(name: str, value: Any) -> Any:
     return parse(name, value)
 
 
+def scaling(name: str, value: Any) -> Table:
+    if isinstance(value, str):
+        raise UsageError("scaling is no setting any more: a stored run keeps its own. Drop it.")
+    return kind.table(name, value)
+
+
 def optimizer(name: str, value: Any) -> Any:
     if not (isinstance(value, str) or callable(value)):
         raise UsageError(

@@ -1,24 +1,55 @@
-"""A user's Python file and the modules beside it, which no other folder's files share."""
+"""Running a user's Python file, which imports the modules beside it as a script would."""
 
 import ast
-import builtins
 import importlib
 import site
 import sys
-from functools import cache
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import ModuleType
+
+from purejaxppo.config.errors import refuse_unless_stored
 
 PREFIX = "purejaxppo_user_"
+_LIBRARIES = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+_sources: dict[Path, bytes] = {}  # each file, as it was when it last ran
+_files_of: dict[Path, dict[Path, bytes]] = {}  # the same, for each file that was named
+_imported_late: set[Path] = set()  # by a function, which goes by whatever has the name then
 
 
 def run_file(path: Path) -> ModuleType:
     """It runs once, and again after an edit to it or its neighbours, as a notebook needs."""
-    return _project(path.parent).run(path)
+    name = PREFIX + sha256(bytes(path)).hexdigest()[:12]
+    if name in sys.modules and all(_read(file) == seen for file, seen in _files_of[path].items()):
+        return sys.modules[name]
+    files = {file: _read(file) for file in local_files(path)}
+    neighbours = {_module_name(file, path.parent): file for file in files if file != path}
+    _make_room(neighbours, any(_sources.get(file, x) != x for file, x in files.items()))
+    spec = spec_from_file_location(name, path)
+    assert spec
+    module, before = module_from_spec(spec), (list(sys.path), sys.dont_write_bytecode)
+    # A neighbour hides no library. Nor is it cached: a .pyc misses an edit within a second.
+    sys.path[:] = sorted([str(path.parent), *sys.path], key=lambda x: not x.startswith(_LIBRARIES))
+    sys.modules[name], sys.dont_write_bytecode = module, True
+    try:
+        exec(compile(files[path], path, "exec"), vars(module))
+        late = {x for file in files for x in _imported_by(file, path.parent, in_functions=True)}
+        for own in (own for own, file in neighbours.items() if file in late):
+            with suppress(Exception):  # it is for that function to fail, if it is ever called
+                importlib.import_module(own)
+                _imported_late.add(neighbours[own])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        sys.path[:], sys.dont_write_bytecode = before
+    _sources.update(files)
+    _files_of[path] = files
+    return module
 
 
 def local_files(path: Path) -> set[Path]:
@@ -31,115 +62,43 @@ def local_files(path: Path) -> set[Path]:
     return found
 
 
-def _imported_by(file: Path, root: Path) -> list[Path]:
+def _make_room(neighbours: dict[str, Path], is_edited: bool) -> None:
+    """Forget the modules that have their names: another folder's, or these before an edit."""
+    for name, file in neighbours.items():
+        holder = Path(getattr(sys.modules.get(name), "__file__", None) or file).resolve()
+        if holder != file and holder in _imported_late and _sources[holder] != _read(file):
+            refuse_unless_stored(
+                f"A function imports {holder}, and would now get {file}, which has its name. "
+                "Move that import to the top of its file."
+            )
+        if (is_edited or holder != file) and not str(holder).startswith(_LIBRARIES):
+            package = name.partition(".")[0]
+            for own in [own for own in sys.modules if own.partition(".")[0] == package]:
+                del sys.modules[own]
+    importlib.invalidate_caches()
+
+
+def _imported_by(file: Path, root: Path, in_functions: bool = False) -> Iterator[Path]:
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError):  # running it will say so
-        return []
+        return
+    if in_functions:
+        nodes = [x for node in nodes if isinstance(node, ast.FunctionDef) for x in ast.walk(node)]
     modules = [(root, x.name) for n in nodes if isinstance(n, ast.Import) for x in n.names]
     for node in (n for n in nodes if isinstance(n, ast.ImportFrom)):
         base = file.parents[min(node.level, len(file.parents)) - 1] if node.level else root
         modules += [(base, f"{node.module or ''}.{x.name}".lstrip(".")) for x in node.names]
-    candidates = []
     for place, name in modules:
         if place.is_relative_to(root) and name.partition(".")[0] != "purejaxppo":
             for part in name.split("."):
-                candidates += [place / f"{part}.py", place / part / "__init__.py"]
+                yield from (place / f"{part}.py", place / part / "__init__.py")
                 place /= part
-    return candidates
 
 
-class _Project:
-    """A folder as a package of its own. In its files, `import helper` means this folder's."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._package = folder, PREFIX + sha256(bytes(folder)).hexdigest()[:12]
-        self._versions: dict[Path, bytes | None] = {}
-        sys.meta_path.insert(0, self)
-
-    def run(self, path: Path) -> ModuleType:
-        is_edited = any(_version(file) != seen for file, seen in self._versions.items())
-        if is_edited or self._package not in sys.modules:
-            self._begin_anew()
-        name = f"{self._package}.{path.stem.replace('.', '_')}"
-        if name not in sys.modules:
-            spec = spec_from_file_location(name, path, loader=_Loader(name, str(path), self))
-            assert spec and spec.loader
-            known, sys.modules[name] = set(sys.modules), module_from_spec(spec)
-            sys.path.append(str(self._folder))  # for `importlib.import_module`
-            try:
-                spec.loader.exec_module(sys.modules[name])
-            except BaseException:
-                del sys.modules[name]
-                raise
-            finally:
-                sys.path.remove(str(self._folder))
-                for new in [*filter(self._holds, set(sys.modules) - known)]:
-                    del sys.modules[new]
-        return sys.modules[name]
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.startswith(f"{self._package}.") else None
-        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.origin, self)
-        return spec
-
-    def prepare(self, module: ModuleType, path: Path) -> None:
-        self._versions[path] = _version(path)
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> ModuleType:
-        top = name.partition(".")[0]
-        if level or not self._is_neighbour(top):
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{self._package}.{name}", fromlist=fromlist)
-        return module if fromlist else sys.modules[f"{self._package}.{top}"]
-
-    def _is_neighbour(self, name: str) -> bool:
-        """An installed package wins, and so does this same file if the program has imported it."""
-        installed = [*site.getsitepackages(), site.getusersitepackages()]
-        if name in sys.stdlib_module_names or PathFinder.find_spec(name, installed):
-            return False
-        own = PathFinder.find_spec(name, [str(self._folder)])
-        if own and own.origin is None:  # a folder without __init__.py comes last, as in Python
-            return not getattr(find_spec(name), "origin", None)
-        return bool(own) and name != "purejaxppo" and not self._holds(name)
-
-    def _holds(self, name: str) -> bool:
-        """Whether the module that is imported under this name comes from the folder."""
-        file = Path(getattr(sys.modules.get(name), "__file__", None) or "nowhere").resolve()
-        package = name.partition(".")[0]
-        is_here = self._folder / package in (file.with_suffix(""), *file.parents)
-        return is_here and package != "purejaxppo"
-
-    def _begin_anew(self) -> None:
-        for name in [name for name in sys.modules if name.partition(".")[0] == self._package]:
-            del sys.modules[name]
-        self._versions.clear()
-        importlib.invalidate_caches()
-        spec = ModuleSpec(self._package, None, is_package=True)
-        spec.submodule_search_locations = [str(self._folder)]
-        sys.modules[self._package] = module_from_spec(spec)
+def _module_name(file: Path, root: Path) -> str:
+    return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
-_project = cache(_Project)
-
-
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, project: _Project) -> None:
-        super().__init__(name, path)
-        self._project = project
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._project.prepare(module, Path(self.path))
-        super().exec_module(module)
-
-    def get_code(self, fullname: str) -> CodeType:
-        """Not from a .pyc, which misses an edit of the same size within a second."""
-        return self.source_to_code(self.get_data(self.path), self.path)
-
-
-def _version(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,29 @@ from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.projects import run_file
 
+# What stands in a file for a value that TOML can't hold.
+_OBJECT = re.compile(r"<object: (.*)>")
+
 
 def is_reference(value: object) -> bool:
     return isinstance(value, str) and ":" in value
+
+
+def names_code(value: object) -> bool:
+    """An algorithm is named by its file alone."""
+    return is_reference(value) or (isinstance(value, str) and value.endswith(".py"))
+
+
+def is_object(value: Any) -> bool:
+    return isinstance(value, str) and bool(_OBJECT.fullmatch(value))
+
+
+def code_name(value: Any) -> Any:
+    """Code by its name alone, wherever it now lives. Any other value comes back as it is."""
+    if not isinstance(value, str):
+        return value
+    found = _OBJECT.fullmatch(value) or re.fullmatch(r".+:(\w+)|.*?([^/\\]+\.py)", value)
+    return found[found.lastindex or 0] if found else value
 
 
 def resolve(value: Any) -> Any:

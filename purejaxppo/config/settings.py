@@ -1,9 +1,8 @@
-"""How a setting is declared: a default, a parser that checks and tidies its value, and help."""
+"""Parsers, which check and tidy a setting's value, and the tables that settings come in."""
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -32,10 +31,6 @@ class Table(dict[str, Any]):
         raise TypeError("Settings are read-only: use replace().")
 
     __setitem__ = __delitem__ = update = pop = popitem = clear = setdefault = _refuse
-
-
-class Usual(int):
-    """A count that the user hasn't chosen, so that another setting may."""
 
 
 def as_number(value: Any) -> Any:
@@ -101,10 +96,6 @@ def plain(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def setting(default: Any, parse: Parser, description: str) -> Any:
-    return field(default_factory=lambda: default, metadata={"parse": parse, "help": description})
-
-
 def invalid(name: str, value: Any, wanted: str) -> UsageError:
     if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e-?\d+)?|true|false", value):
         wanted += ", without quotes"
@@ -126,14 +117,6 @@ def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
     return _taking_whole_numbers(parse)
 
 
-def count_or_usual(maximum: int = _LARGEST_COUNT) -> Parser:
-    """A count from 1, or "auto" for the usual one."""
-    counted = whole(1, maximum)
-    return _taking_whole_numbers(
-        lambda name, x: x if isinstance(x, Usual) else Usual() if x == "auto" else counted(name, x)
-    )
-
-
 def takes_whole_numbers(parse: Parser) -> bool:
     return getattr(parse, "is_whole", False)
 
@@ -147,7 +130,7 @@ def number(wanted: str, accepts: Callable[[Any], Any]) -> Parser:
     """A real number or an array of them. A traced value has no content to check."""
 
     def parse(name: str, value: Any) -> Any:
-        import jax  # here, so that --help needn't wait for it
+        import jax  # here, so that reading runs needn't wait for it
 
         if isinstance(value, jax.core.Tracer):
             return value
@@ -193,7 +176,7 @@ def table(name: str, value: Any) -> Table:
     return freeze(value)
 
 
-def choice(options: Sequence[str]) -> Parser:
+def choice(options: Collection[str]) -> Parser:
     def parse(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in options:
             raise unknown_name(name, value, options)
@@ -202,7 +185,7 @@ def choice(options: Sequence[str]) -> Parser:
     return parse
 
 
-def code(options: Sequence[str] = ()) -> Parser:
+def code(options: Collection[str] = ()) -> Parser:
     """A callable, a reference to one, or one of the built-in `options`."""
 
     def parse(name: str, value: Any) -> Any:

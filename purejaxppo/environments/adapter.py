@@ -1,15 +1,12 @@
 """What an adapter may tell the trainer about its library's environment, beyond `Env`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from gymnasium import spaces
 
 from purejaxppo.config import PyTree
-
-if TYPE_CHECKING:
-    from purejaxppo.environments.vector import VectorEnv
 
 
 class Adapter:
@@ -34,7 +31,3 @@ class Adapter:
         What it returns goes to `reset` and `step` alone, so it may hold more than `params` does.
         """
         return function
-
-    def vectorise(self) -> "VectorEnv | None":
-        """Its own vectorised form, if `vmap` can't give one."""
-        return None

@@ -1,27 +1,17 @@
 """What the trainer asks of an environment."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from purejaxppo.config import PyTree
 
 
-class _Result(NamedTuple):
-    obs: PyTree
-    reward: PyTree
-    terminated: PyTree
-    truncated: PyTree = False
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class TimeStep(_Result):
+class TimeStep(NamedTuple):
     """What one step gives. With several agents, each field is a dict by agent.
 
     `reward`, `terminated` and `truncated` may also be one value that holds for all agents.
-    It unpacks into those four, without `info`.
 
     Attributes:
         obs: The observation after the step, also where the episode ends with it.
@@ -33,32 +23,11 @@ class TimeStep(_Result):
             logged, and extensions see arrays too. A value may be a dict by agent.
     """
 
-    info: Mapping[str, PyTree] = MappingProxyType({})
-
-    def __new__(
-        cls,
-        obs: PyTree,
-        reward: PyTree,
-        terminated: PyTree,
-        truncated: PyTree = False,
-        info: Mapping[str, PyTree] | None = None,
-    ) -> Self:
-        step = super().__new__(cls, obs, reward, terminated, truncated)
-        step.info = {} if info is None else info
-        return step
-
-    def _replace(self, **changes: Any) -> Self:
-        return type(self)(**{**self._asdict(), "info": dict(self.info), **changes})
-
-    __replace__ = _replace
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], None]:
-        fields = {**self._asdict(), "info": dict(self.info)}
-        return [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, fields: Any) -> Self:
-        return cls(*fields)
+    obs: PyTree
+    reward: PyTree
+    terminated: PyTree
+    truncated: PyTree = False
+    info: Mapping[str, PyTree] = {}
 
 
 class Env(Protocol):

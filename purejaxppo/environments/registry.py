@@ -4,13 +4,24 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
 
-from purejaxppo.config import UsageError, check_options, is_reference, resolve, unknown_name
+from purejaxppo.config import (
+    UsageError,
+    check_options,
+    is_reference,
+    require_extra,
+    resolve,
+    unknown_name,
+)
+from purejaxppo.environments.games import Seat
+from purejaxppo.environments.host.simulators import HostAdapter
+from purejaxppo.environments.host.vector import HostVectorEnv
+from purejaxppo.environments.vector import JaxVectorEnv, VectorEnv
 
+_REQUIRED = ("observation_space", "action_space", "reset", "step")
 # By the prefix of an id: the package that it needs and the extra that installs it.
 _LIBRARIES = {
     "gymnax": ("gymnax", None),
@@ -76,11 +87,7 @@ def make(env_id: str, /, **options: Any) -> Any:
         raise unknown_name("environment library", library, _LIBRARIES)
 
     package, extra = _LIBRARIES[library]
-    if find_spec(package) is None:
-        raise UsageError(
-            f"{env_id} needs the {extra} extra. "
-            f'In a clone of purejaxppo, run: pip install ".[{extra}]"'
-        )
+    require_extra(package, str(extra), env_id)
     return _adapter(library).make(name, **options)
 
 
@@ -102,14 +109,21 @@ def adapt(env: Any) -> Any:
     if callable(getattr(env, "action_space", None)):
         return _adapter("jaxmarl" if hasattr(env, "agents") else "gymnax").adapt(env)
     if hasattr(env, "to_move") and getattr(env, "players", None) != 1:
-        from purejaxppo.environments.games import Seat
-        from purejaxppo.environments.vector import vectorise
-
         seat = Seat(env)
         vectorise(seat)  # mistakes in its shapes have clearer messages there
         seat.check_turns()
         return seat
     return env
+
+
+def vectorise(env: Any) -> VectorEnv:
+    """Check an `Env` against its spaces, without running it, and vectorise it."""
+    if isinstance(env, HostAdapter):
+        return HostVectorEnv(env)
+    missing = [name for name in _REQUIRED if not hasattr(env, name)]
+    if missing:
+        raise UsageError(f"{type(env).__name__} is not an environment: no {', '.join(missing)}.")
+    return JaxVectorEnv(env)
 
 
 def _from_function(build: Callable[..., Any]) -> Any:

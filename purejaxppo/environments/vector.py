@@ -22,17 +22,6 @@ from purejaxppo.kernels.target import as_written
 Start = tuple[PyTree, PyTree]  # the states and first observations of new episodes
 
 SOLE_AGENT = "agent"
-_REQUIRED = ("observation_space", "action_space", "reset", "step")
-
-
-def vectorise(env: Any) -> "VectorEnv":
-    """Check an `Env` against its spaces, without running it, and vectorise it."""
-    if isinstance(env, Adapter) and (own := env.vectorise()):
-        return own
-    missing = [name for name in _REQUIRED if not hasattr(env, name)]
-    if missing:
-        raise UsageError(f"{type(env).__name__} is not an environment: no {', '.join(missing)}.")
-    return JaxVectorEnv(env)
 
 
 def select(rows: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -7,16 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.config import ADJUSTABLE, UsageError, settings
+from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, settings
 from purejaxppo.config.projects import local_files
+from purejaxppo.config.references import code_name, is_object, names_code
 from purejaxppo.experiment import files as experiment_file
-from purejaxppo.experiment import sweeps
-from purejaxppo.experiment.files import code_name, copy_of, map_values, source_file
-from purejaxppo.experiment.plan import Experiment, plan_table
+from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.experiment.files import copy_of, map_values, source_file
+from purejaxppo.experiment.plan import plan_table
 from purejaxppo.runs.files import write_file
 
-# What a run of format 1 means by the settings that it lacks, where that isn't their default.
-_FORMAT_1_SETTINGS = {"scaling": "by_type"}
 _FILE = "experiment.toml"
 _COMMENT = "Every setting, resolved. To change some, train a copy of this file, or add flags."
 
@@ -50,29 +49,41 @@ def _to_copy(experiment: Experiment, folder: Path) -> Iterator[tuple[Path, Path]
                 yield copy, file
 
 
-def reopen(folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
+def reopen(
+    folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any], run_code: bool = True
+) -> Experiment:
     """`changes` may extend the run, and give again the objects and code that it names."""
     stored, changes = experiment_file.read_file(folder / _FILE), dict(changes)
+    if not run_code and any(map(names_code, experiment_file.values_in(stored | {"init_from": 0}))):
+        raise UsageError(
+            "This run names code of its own, which a replay would execute. If you trust it, "
+            "add --run-code, or first write a GIF with purejaxppo video."
+        )
     uses_edits = settings.switch("use_edits", changes.pop("use_edits", False))
-    described = with_defaults_of_its_day(described)
-    stored = {name: x for name, x in described.items() if name in _FORMAT_1_SETTINGS} | stored
-    experiment = plan_table(stored, changes)
-    now = describe(experiment)
-    for name, before in described.items():
+    stored = {name: x for name, x in described.items() if name == "scaling"} | stored
+    edited = set() if uses_edits else _sources(stored) - _sources(experiment_file.storable(changes))
+    experiment = _with_own_copies(
+        stored, changes, {x for x in edited if _has_changed(x, folder)}, folder
+    )
+    now = _fixed(describe(experiment))
+    for name, before in _fixed(described).items():
         was, has = (map_values(x, code_name) for x in (before, now.get(name)))
         if name == "sweep":
             was, has = [*was.items()], [*has.items()]  # its order numbers the members
         # An environment may come back inside one of its library's wrappers, or outside it.
-        is_free = name in ("total_steps", "kernels", "physics", *ADJUSTABLE) or (
-            name == "env" and experiment_file.is_object(before)
-        )
-        if was != has and not is_free:
+        if was != has and not (name == "env" and is_object(before)):
             raise UsageError(
                 f"{folder} was trained with {name} = {before!r}, which can't become "
                 f"{now.get(name)!r}. To go on with other settings, train with init_from."
             )
-    edited = set() if uses_edits else _sources(now) - _sources(experiment_file.storable(changes))
-    return _with_own_copies(experiment, {x for x in edited if _has_changed(x, folder)}, folder)
+    return experiment
+
+
+def _fixed(described: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a run keeps for good."""
+    free = {name for name, each in (SETTINGS | OPTION_FIELDS).items() if each.may_change}
+    own = {key: _fixed(x) for key, x in described.get("algorithms", {}).items()}
+    return {n: x for n, x in described.items() if n not in free} | {"algorithms": own}
 
 
 def _has_changed(source: Path, folder: Path) -> bool:
@@ -81,34 +92,34 @@ def _has_changed(source: Path, folder: Path) -> bool:
     return any(not file.is_file() or file.read_bytes() != kept.read_bytes() for file, kept in pairs)
 
 
-def _with_own_copies(experiment: Experiment, edited: set[Path], folder: Path) -> Experiment:
+def _with_own_copies(
+    stored: dict[str, Any], changes: Mapping[str, Any], edited: set[Path], folder: Path
+) -> Experiment:
     """A job that is requeued mustn't go on with code that was edited for the next experiment."""
-    if not edited:
-        return experiment
-    warnings.warn(
-        f"{', '.join(map(str, sorted(edited)))} or what it imports has changed since this run "
-        "began, so the run uses its own copy. To take the edit, add --use-edits or use_edits=True.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
-    table = experiment.table()
     copies = {
-        name: f"{copy_of(source, folder)}:{code_name(name)}"
-        for name in experiment_file.values_in(table)
+        name: experiment_file.at_place(name, copy_of(source, folder))
+        for name in experiment_file.values_in(stored)
         if (source := source_file(name)) in edited
     }
-    changed = plan_table(experiment_file.with_text_replaced(table, copies), {})
-    sweep = dict(changed.sweep)
-    for name, axis in experiment.sweep.items():
-        if isinstance(axis, list):  # the members keep their labels, which name the originals
-            values = sweeps.as_written(sweep[name])
-            sweep[name] = [old._replace(value=x) for old, x in zip(axis, values, strict=True)]
-    return dataclasses.replace(changed, sweep=sweep, copies={x: name for name, x in copies.items()})
-
-
-def with_defaults_of_its_day(described: Mapping[str, Any]) -> dict[str, Any]:
-    lacking = {n: x for n, x in _FORMAT_1_SETTINGS.items() if n not in described["sweep"]}
-    return lacking | dict(described)
+    experiment = plan_table(experiment_file.with_text_replaced(stored, copies), changes)
+    in_use = experiment_file.values_in(experiment.table())
+    copies = {name: copy for name, copy in copies.items() if copy in in_use}
+    if copies:
+        warnings.warn(
+            f"{', '.join(sorted({str(source_file(x)) for x in copies}))} or what it imports has "
+            "changed since this run began, so the run uses its own copy. To take the edit, add "
+            "--use-edits or use_edits=True.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    originals = {copy: name for name, copy in copies.items()}
+    sweep = {  # the members keep their labels, which name the originals
+        name: [x._replace(label=originals.get(x.label, x.label)) for x in axis]
+        if isinstance(axis, list)
+        else axis
+        for name, axis in experiment.sweep.items()
+    }
+    return dataclasses.replace(experiment, sweep=sweep, copies=originals)
 
 
 def short_name(source: Any) -> str:

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import tomlkit
 
-from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, local_path
+from purejaxppo.config import UsageError, local_path
 from purejaxppo.config import settings as kind
 from purejaxppo.config.projects import PREFIX
+from purejaxppo.config.references import code_name, is_object
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_FILE_REFERENCE = re.compile(r"(.+\.py):(\w+)")
-# What stands in a file for a value that TOML can't hold.
-_OBJECT = re.compile(r"<object: (.*)>")
+_FILE_REFERENCE = re.compile(r"(.+\.py)(:\w+)?")
 _NONE = "<None>"
 
 
@@ -73,7 +72,14 @@ def _read_yaml(text: str, path: Path) -> dict[str, Any]:
 def storable(table: Mapping[str, Any]) -> dict[str, Any]:
     """`table` in TOML's types, meaning the same from any working directory."""
     # Our own settings take the word that users write; an environment's arguments may not.
-    ours = {name: "none" for name in SETTINGS | OPTION_FIELDS if table.get(name, "") is None}
+    ours: dict[str, Any] = {
+        name: "none" for name, x in table.items() if x is None and name != "env"
+    }
+    if "algorithms" in table:
+        ours["algorithms"] = {
+            key: {name: "none" if x is None else x for name, x in own.items()}
+            for key, own in table["algorithms"].items()
+        }
     numbers = {"env_params": map_values(table.get("env_params", {}), _listed)}
     return map_values({**table, **ours, **numbers}, _storable)
 
@@ -93,15 +99,16 @@ def source_file(value: Any) -> Path | None:
     return local_path(found[1]) if found else None
 
 
+def at_place(code: str, file: Path) -> str:
+    """The same code, in another file."""
+    return _FILE_REFERENCE.sub(lambda found: f"{file}{found[2] or ''}", code)
+
+
 def copy_of(source: Path, folder: Path) -> Path:
     """Where a run keeps a Python file that it names."""
     is_copy = re.fullmatch(r"code/[0-9a-f]{8}", "/".join(source.parent.parts[-2:]))
     home = source.parent.name if is_copy else sha256(bytes(source.parent)).hexdigest()[:8]
     return folder / "code" / home / source.name
-
-
-def is_object(value: Any) -> bool:
-    return isinstance(value, str) and bool(_OBJECT.fullmatch(value))
 
 
 def refuse_missing_objects(table: Mapping[str, Any]) -> None:
@@ -113,14 +120,6 @@ def refuse_missing_objects(table: Mapping[str, Any]) -> None:
                     f"Give it again, as in pj.resume(path, {name}=...) or "
                     f"pj.load(path, {name}=...), or name it as file.py:Name."
                 )
-
-
-def code_name(value: Any) -> Any:
-    """Code by its name alone, wherever it now lives. Any other value comes back as it is."""
-    if not isinstance(value, str):
-        return value
-    found = _OBJECT.fullmatch(value) or re.fullmatch(r".+:(\w+)", value)
-    return found[1] if found else value
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -169,4 +168,4 @@ def _anchored(value: Any, folder: Path) -> Any:
         return value
     places = folder / source, source, copy_of(source, folder)
     found = next((place for place in places if place.is_file()), None)
-    return f"{found.resolve()}:{code_name(value)}" if found else value
+    return at_place(value, found.resolve()) if found else value

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Hyper, Ranking, UsageError, refuse_unless_stored, settings
+from purejaxppo.config.extra import Reads
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
 from purejaxppo.environments.env import Env, PyTree
 from purejaxppo.environments.host.simulators import HostAdapter
@@ -16,8 +18,8 @@ from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
-from purejaxppo.ppo.state import TrainState
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.layouts import layout_of
+from purejaxppo.trainer.trainer import Trainer
 
 # Each group is traced before any trains, and compiled apart.
 MOST_GROUPS = 256
@@ -25,7 +27,7 @@ MOST_GROUPS = 256
 
 @dataclass
 class MemberGroup:
-    ppo: PPO
+    trainer: Trainer
     members: list[Member]
     inputs: PyTree  # seeds, hyper and env_params, as host arrays [members, ...]
     prng_impl: str  # JAX's name for the random generator
@@ -38,20 +40,25 @@ class MemberGroup:
     def inputs_of(self, row: int) -> PyTree:
         return jax.tree.map(lambda x: x[row], self.inputs)
 
+    def layouts(self) -> dict[str, Any]:
+        """For the run's manifest."""
+        policies = {name: layout_of(team.model) for name, team in self.trainer.teams.items()}
+        return {"members": [member.index for member in self.members], "policies": policies}
+
     def init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         """One member's first state, from its inputs."""
         with jax.default_prng_impl(self.prng_impl):
-            return self.ppo.init(jax.random.key(seed), hyper, env_params)
+            return self.trainer.init(jax.random.key(seed), hyper, env_params)
 
 
 class Trainers:
-    """Builds each environment and each `PPO` once, however many members use it."""
+    """Builds each environment and each `Trainer` once, however many members use it."""
 
     def __init__(self, prng_impl: str | None = None, ranking: Ranking = Ranking()) -> None:  # noqa: B008
         self._ranking = ranking
         self._prng_impl = prng_impl or jax.config.jax_default_prng_impl
         self._envs: dict[Hashable, Env] = {}
-        self._trainers: dict[Hashable, PPO] = {}
+        self._trainers: dict[Hashable, Trainer] = {}
 
     def group(self, members: Sequence[Member]) -> list[MemberGroup]:
         """Build and check every trainer, so that no mistake waits for an earlier group."""
@@ -70,7 +77,7 @@ class Trainers:
             if key[0] not in self._envs:
                 self._envs[key[0]] = build_env(own[0].env, own[0].env_options, self._ranking)
             if key not in self._trainers:
-                self._trainers[key] = PPO(self._envs[key[0]], own[0].config)
+                self._trainers[key] = Trainer(self._envs[key[0]], own[0].config)
             inputs = [_inputs(self._trainers[key], member) for member in own]
             stacked = jax.tree.map(lambda *xs: np.stack(xs), *inputs)
             groups.append(MemberGroup(self._trainers[key], own, stacked, self._prng_impl))
@@ -87,28 +94,27 @@ def check_sweep(groups: Sequence[MemberGroup]) -> None:
 
 
 def check_extras(groups: Sequence[MemberGroup]) -> None:
-    """Once they have been traced: each number in `extra` must be read in one of the groups."""
-    given = [group.ppo.stepper.extra_names(group.members[0].hyper) for group in groups]
-    unread = [group.ppo.stepper.unread_extras(group.members[0].hyper) for group in groups]
-    read = {name for names, own in zip(given, unread, strict=True) for name in names - own.keys()}
-    for sentence in (text for own in unread for name, text in own.items() if name not in read):
-        raise UsageError(sentence)
+    """Once they have been traced: each name in `extra` must be read in one of the groups."""
+    reads = Reads()
+    reads.names = {name for group in groups for name in group.trainer.reads.names}
+    for group in groups:
+        reads.refuse_unread(group.trainer.extra_names(group.members[0].hyper))
 
 
-def _inputs(ppo: PPO, member: Member) -> PyTree:
+def _inputs(trainer: Trainer, member: Member) -> PyTree:
     for name, value in spaces.named_parts(member.hyper).items():
         if np.ndim(value):
             raise settings.invalid(name, value, "one number, or a sweep for several")
-    defaults = ppo.envs.default_params
+    defaults = trainer.envs.default_params
     env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
-    for name in member.env_params if isinstance(ppo.envs, RandomizedVectorEnv) else ():
-        if f"env_params.{name}" not in member.swept and ppo.envs.replaces(name):  # type: ignore[attr-defined]
+    for name in member.env_params if isinstance(trainer.envs, RandomizedVectorEnv) else ():
+        if f"env_params.{name}" not in member.swept and trainer.envs.replaces(name):  # type: ignore[attr-defined]
             refuse_unless_stored(
                 f"randomize replaces env_params.{name}, which would have no effect. Drop one, or "
                 "for evaluation alone, set eval_env_params."
             )
     if member.env_params:
-        _check_action_space(ppo.env, env_params, member)
+        _check_action_space(trainer.env, env_params, member)
     return np.uint32(member.seed), member.hyper, env_params
 
 
@@ -136,18 +142,16 @@ def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
 def _has_effect(name: str, group: MemberGroup) -> bool:
     """Whether some policy of the group reads the setting with this dotted name."""
     config = group.members[0].config
-    if name in ("opponent_pool", "past_share") and not config.self_play:
-        return False
     drawn = config.randomize if isinstance(config.randomize, Mapping) else {}
     if isinstance(config.schedule.get(name), tuple) or name in [f"env_params.{x}" for x in drawn]:
         return False
     if name.startswith("policies.") and name.count(".") > 1:
         _, policy, name = name.split(".", 2)
-        return group.ppo.groups[policy].reads(name)
+        return group.trainer.teams[policy].reads(name)
     hyper = group.members[0].hyper
     return any(
-        policy_group.reads(name)
-        for policy, policy_group in group.ppo.groups.items()
+        team.reads(name)
+        for policy, team in group.trainer.teams.items()
         if name
         not in {*config.policies.get(policy, {}), *settings.dotted(hyper.policies.get(policy, {}))}
     )

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from purejaxppo.config import SETTINGS, UsageError
+from purejaxppo.config import UsageError
 from purejaxppo.config import settings as kind
+from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import read_range
+from purejaxppo.config.references import code_name
 
 _MOST_REDRAWS = 100
 
@@ -48,7 +50,7 @@ class Range:
 Axis = list[Choice] | Range
 
 
-def read_sweep(sweep: Any) -> dict[str, Axis]:
+def read_sweep(sweep: Any, known: Mapping[str, Setting]) -> dict[str, Axis]:
     axes: dict[str, Axis] = {}
     for name, values in kind.dotted(kind.table("sweep", sweep)).items():
         if name in ("seed", "seeds"):
@@ -57,8 +59,8 @@ def read_sweep(sweep: Any) -> dict[str, Axis]:
             listed = distinct(f"sweep.{name}", values)
             axes[name] = [*map(Choice, listed, _labels(listed))]
         else:
-            declared = SETTINGS.get(kind.own_name(name))
-            whole = bool(declared and kind.takes_whole_numbers(declared.metadata["parse"]))
+            declared = known.get(kind.own_name(name))
+            whole = bool(declared and kind.takes_whole_numbers(declared.parse))
             axes[name] = Range(values, *read_range(f"sweep.{name}", values, whole))
     return axes
 
@@ -124,6 +126,7 @@ def _labels(values: list[Any]) -> list[Any]:
     if all(isinstance(value, int | float) for value in values):
         mixed = len({type(value) for value in values}) > 1
         return [float(value) if mixed else value for value in values]
-    labels = ["none" if value is None else str(kind.plain(value)) for value in values]
+    shown = (code_name(x) if str(x).endswith(".py") else kind.plain(x) for x in values)
+    labels = ["none" if value is None else str(value) for value in shown]
     counts = Counter(labels)
     return [f"{label} #{i}" if counts[label] > 1 else label for i, label in enumerate(labels)]

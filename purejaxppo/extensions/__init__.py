@@ -3,14 +3,14 @@
 Each uses the public API alone, so a copy of its file is a start for your own.
 """
 
+from purejaxppo.core.extension import Context, Minibatch, Spaces
 from purejaxppo.extensions.atari import Atari
 from purejaxppo.extensions.curriculum import Curriculum
 from purejaxppo.extensions.distillation import Distillation
 from purejaxppo.extensions.lagrangian import Lagrangian
 from purejaxppo.extensions.prediction import Prediction
 from purejaxppo.extensions.rnd import RND
-from purejaxppo.networks.model import Outputs
-from purejaxppo.ppo.extension import Context, Minibatch, Spaces
+from purejaxppo.networks import Outputs
 
 __all__ = [
     "RND",

@@ -1,16 +1,12 @@
 """How DQN (Mnih et al. 2015) learns from Atari games, and PPO after it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Spaces
+from purejaxppo.core import Context, Spaces
 
 
 class Atari:

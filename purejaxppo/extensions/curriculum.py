@@ -1,16 +1,12 @@
 """A curriculum that follows results, after OpenAI et al. 2019, arXiv:1910.07113."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Spaces
+from purejaxppo.core import Context, Spaces
 
 
 class Curriculum:

@@ -1,17 +1,13 @@
 """Kickstarting from a teacher (Schmitt et al. 2018, arXiv:1803.03835)."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Distillation:

@@ -1,17 +1,13 @@
 """PPO-Lagrangian (Ray, Achiam and Amodei 2019), with the PI rule of Stooke et al. 2020."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Lagrangian:

@@ -1,18 +1,14 @@
 """An auxiliary prediction task (Shelhamer et al. 2017, arXiv:1612.07307)."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Prediction:

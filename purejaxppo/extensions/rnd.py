@@ -1,17 +1,13 @@
 """Random network distillation (Burda et al. 2019, arXiv:1810.12894)."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
-
-if TYPE_CHECKING:
-    from purejaxppo.extensions import Context, Minibatch, Outputs, Spaces
+from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class RND:

@@ -85,7 +85,7 @@ def as_features(result: Any, batch: int, setting: str) -> jax.Array:
 
 def _not_a_function(cause: str) -> UsageError:
     return UsageError(
-        f"The network uses {cause}. PPO compares probabilities between acting and learning, so a "
+        f"The network uses {cause}. Acting and learning must agree, so a "
         "network must depend on its parameters and one observation alone: "
         "use LayerNorm for BatchNorm, and no dropout."
     )

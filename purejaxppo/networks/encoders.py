@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from jax.typing import DTypeLike
 
-from purejaxppo.config import Config, PyTree, UsageError, unknown_name
+from purejaxppo.config import NetworkConfig, PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
 from purejaxppo.networks.convolution import ConvNet
 from purejaxppo.networks.custom import apply_custom, as_features, as_linen
@@ -72,7 +72,7 @@ class Encoder(nn.Module):
         )
 
 
-def plan_encoders(tree: PyTree, wishes: Any, config: Config) -> dict[str, Any]:
+def plan_encoders(tree: PyTree, wishes: Any, config: NetworkConfig) -> dict[str, Any]:
     """An encoder for each part, by path. `wishes` is None, one name for all, or some by path."""
     parts = {path: as_read(part, config) for path, part in spaces.named_parts(tree).items()}
     options = config.encoder_options

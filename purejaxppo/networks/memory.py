@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from purejaxppo.config import PyTree, UsageError
-from purejaxppo.config.config import MEMORIES, Config
+from purejaxppo.config import MEMORIES, NetworkConfig, PyTree, UsageError
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.networks.cells import cell_memory
 from purejaxppo.networks.dense import Dense
@@ -43,7 +42,7 @@ def _orthogonal_gates(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) 
     return jnp.hstack(jax.lax.map(lambda key: init(key, (size, size), dtype), keys))
 
 
-def memory_layer(config: Config) -> nn.Module | None:
+def memory_layer(config: NetworkConfig) -> nn.Module | None:
     kind, size, dtype = config.memory, config.memory_size, config.compute_dtype
     options = config.memory_options
     if options and kind in (None, "gru", "lstm", "mingru"):
@@ -51,7 +50,7 @@ def memory_layer(config: Config) -> nn.Module | None:
     if kind is None:
         return None
     if kind == "transformer":
-        return transformer(size, config.window or config.rollout_steps, dtype, options)
+        return transformer(size, config.window or 1, dtype, options)
     if kind in MEMORIES:
         return MinGRU(size, dtype) if kind == "mingru" else RNN(kind, size, dtype)
     return cell_memory(kind, size, options)

@@ -9,18 +9,28 @@ import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from purejaxppo.config import ENCODERS, Config, PyTree, UsageError, resolve
-from purejaxppo.config.config import DISTRIBUTIONS, MEMORIES
+from purejaxppo.config import (
+    DISTRIBUTIONS,
+    ENCODERS,
+    MEMORIES,
+    NetworkConfig,
+    PyTree,
+    UsageError,
+    algorithms,
+    resolve,
+)
+from purejaxppo.config.errors import place_of
 from purejaxppo.environments import spaces
-from purejaxppo.kernels import history, target
+from purejaxppo.kernels import history
 from purejaxppo.kernels.scan import Deferred
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
-from purejaxppo.networks.actor_critic import ActorCritic
 from purejaxppo.networks.custom import as_linen
+from purejaxppo.networks.dense import native_if_chosen
 from purejaxppo.networks.encoders import Encoder, plan_encoders
 from purejaxppo.networks.memory import memory_layer
+from purejaxppo.networks.network import Head, Network
 from purejaxppo.networks.own_distribution import OwnActionSpace
-from purejaxppo.networks.scaling import Scaling, as_read, choose_scaling
+from purejaxppo.networks.scaling import Scaling, ScalingRules, as_read, choose_scaling
 
 
 class Inputs(NamedTuple):
@@ -36,14 +46,16 @@ class Outputs(NamedTuple):
 
     Attributes:
         distribution: The policy, with `log_prob(action)`, `entropy()` and `mode()`.
-        value: The critic's, in units of scaled reward.
+        value: Of the observation, in units of scaled reward. None if the algorithm has none.
         features: The actor's last layer before its head, which comes after any memory.
+        heads: The outputs of each of the algorithm's heads, by name.
     """
 
     carry: PyTree  # memory after the last step
     distribution: ActionDistribution
     value: jax.Array
     features: jax.Array
+    heads: dict[str, jax.Array]
 
 
 def sort_inputs(obs: PyTree, joint_obs: PyTree = None) -> Inputs:
@@ -65,9 +77,9 @@ class Model:
     """Holds no parameters: `init` makes them and `apply` takes them."""
 
     def __init__(
-        self, config: Config, obs_space: PyTree, action_space: PyTree, joint_space: PyTree
+        self, config: NetworkConfig, obs_space: PyTree, action_space: PyTree, joint_space: PyTree
     ) -> None:
-        self.config = config
+        self.config, self.rules = config, ScalingRules(**config.scaling)
         self.obs_space, self.joint_space = obs_space, joint_space
         self.spaces = sort_inputs(obs_space, joint_space)
         self.actions = _action_space(config, action_space)
@@ -77,18 +89,22 @@ class Model:
                 "The actor needs at least one observation part (besides action_mask and critic) "
                 "and one action part."
             )
+        algorithm = algorithms.load(config.algorithm)
+        self._interpret = algorithms.function(config.algorithm, algorithm, "interpret")
+        self.heads = algorithms.function(config.algorithm, algorithm, "heads")(config, self.actions)
+        _check_heads(self.heads, algorithm.heads)
         body, self.plan, critic_encoder = _bodies(config, self.spaces)
         activation = resolve(config.activation)
-        self.network = ActorCritic(
+        self.network = Network(
             config=config,
             activation=getattr(nn, activation) if isinstance(activation, str) else activation,
             body=body,
             critic_obs_encoder=critic_encoder,
             make_memory=self.memory and self.memory.copy,
-            num_outputs=self.actions.num_outputs,
-            num_stds=self.actions.num_stds,
+            heads=tuple(self.heads.items()),
+            num_stds=self.actions.num_stds * ("actor" in self.heads),
         )
-        self._identity = _identity(*self.__reduce__()[1])
+        self._identity = algorithm, _identity(*self.__reduce__()[1])
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
@@ -102,7 +118,7 @@ class Model:
         return self.network.init(key, *self._example())["params"]
 
     def blank_carry(self, rows: int) -> PyTree:
-        roles = ["actor"] if self.config.shared else ["actor", "critic"]
+        roles = ["actor", "critic"] if self.network.has_two_trunks else ["actor"]
         return {role: self.memory.blank_carry(rows) if self.memory else () for role in roles}
 
     def recorded(self, carry: PyTree) -> PyTree:
@@ -126,16 +142,29 @@ class Model:
 
         obs, critic_obs, _ = jax.tree.map(as_batch, self.spaces, inputs)
         carry = carry.get() if isinstance(carry, Deferred) else carry
-        is_native = self.config.kernels != "plain" and self.config.compute_dtype == "float32"
-        with target.choosing(native=is_native):
+        with native_if_chosen(self.config):
             result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
         carry, heads = result
-        distribution = self.actions.distribution(heads.policy, heads.log_std, inputs.mask)
-        return Outputs(carry, distribution, heads.value, heads.features.astype(jnp.float32))
+        distribution, value = self.interpret(heads, inputs.mask)
+        own = {name: heads[name] for name in self.heads}
+        return Outputs(carry, distribution, value, heads["features"], own)
 
-    def flatten_obs(self, obs: PyTree) -> jax.Array:
-        """The actor's normalised parts [..., *shape] as vectors, through no weights."""
-        parts = spaces.named_parts(self.spaces.actor)
+    def interpret(self, heads: dict[str, jax.Array], mask: PyTree) -> tuple[Any, Any]:
+        answer, shape = (
+            self._interpret(self.config, heads, self.actions, mask),
+            heads["features"].shape,
+        )
+        is_pair = isinstance(answer, tuple) and len(answer) == 2 and hasattr(answer[0], "log_prob")
+        if not is_pair or not (answer[1] is None or jnp.shape(answer[1]) == shape[:-1]):
+            raise UsageError(
+                f"{place_of(self._interpret)} must return a distribution over actions, and None or "
+                f"a value for each sample, of shape {shape[:-1]}."
+            )
+        return answer
+
+    def flatten_obs(self, obs: PyTree, role: str = "actor") -> jax.Array:
+        """The normalised parts [..., *shape] of one of `Inputs` as vectors, through no weights."""
+        parts = spaces.named_parts(getattr(self.spaces, role))
         is_category = [isinstance(part, Discrete | MultiDiscrete) for part in parts.values()]
         plan = tuple("one_hot" if each else "flatten" for each in is_category)
         encoder = Encoder(tuple(parts.values()), plan, tuple(map(self.scaling, parts)))
@@ -186,12 +215,7 @@ class Model:
         return self.blank_carry(2), obs, critic_obs, jnp.ones((2, 1), bool)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process builds it anew, without the functions that only training calls."""
-        usual = Config()
-        trains: tuple[str, ...] = ("objective", "optimizer", "postprocess", "policy_of", "policies")
-        trains += "extensions", "schedule", "randomize"
-        config = self.config.replace(**{name: getattr(usual, name) for name in trains})
-        return Model, (config, self.obs_space, self.actions.tree, self.joint_space)
+        return Model, (self.config, self.obs_space, self.actions.tree, self.joint_space)
 
     def __eq__(self, other: object) -> bool:
         """Policies of equal trainers have one structure as pytrees, and share compiled programs."""
@@ -203,7 +227,7 @@ class Model:
         return hash(self.config.hidden)
 
 
-def _identity(config: Config, *trees: PyTree) -> Any:
+def _identity(config: NetworkConfig, *trees: PyTree) -> Any:
     """Code as it is now, since a file may be edited, and bounds exactly, unlike a Box's `==`."""
     code = config.network, config.encoder, config.memory, config.activation, config.distribution
     modules = [x for each in code for x in (each.values() if isinstance(each, Mapping) else [each])]
@@ -214,7 +238,19 @@ def _identity(config: Config, *trees: PyTree) -> Any:
     return config, [*map(resolve, modules)], parts
 
 
-def _action_space(config: Config, tree: PyTree) -> ActionSpace:
+def _check_heads(heads: Any, source: Any) -> None:
+    def is_sound(name: Any, head: Any) -> bool:
+        is_free = isinstance(name, str) and name not in ("features", "log_std")
+        return is_free and isinstance(head, Head) and head.trunk in ("actor", "critic")
+
+    if not (isinstance(heads, dict) and all(map(is_sound, heads, heads.values()))):
+        raise UsageError(
+            f'{place_of(source)} must give a dict from names to `Head`s, on the trunk "actor" or '
+            '"critic". The names features and log_std are taken.'
+        )
+
+
+def _action_space(config: NetworkConfig, tree: PyTree) -> ActionSpace:
     is_own = config.distribution not in DISTRIBUTIONS
     if config.distribution_outputs and not is_own:
         raise UsageError("distribution_outputs has no effect without a function in distribution.")
@@ -230,7 +266,9 @@ def _host_zeros(part: Any) -> Any:
     return spaces.bounds(part)[0]
 
 
-def _bodies(config: Config, inputs: Inputs) -> tuple[nn.Module, dict[str, Any], Encoder | None]:
+def _bodies(
+    config: NetworkConfig, inputs: Inputs
+) -> tuple[nn.Module, dict[str, Any], Encoder | None]:
     """The module that reads the actor's parts, what reads each path, and the critic's encoder."""
     if config.network is not None and config.encoder is not None:
         raise UsageError("network replaces the encoder too: set network or encoder, not both.")
@@ -242,7 +280,7 @@ def _bodies(config: Config, inputs: Inputs) -> tuple[nn.Module, dict[str, Any], 
         parts, choices = tuple(jax.tree.leaves(tree)), tuple(plan.values())
         scalings = (choose_scaling(*pair, config) for pair in zip(parts, choices, strict=True))
         read = tuple(as_read(part, config) for part in parts)
-        is_balanced = config.scaling == "by_part"
+        is_balanced = ScalingRules(**config.scaling).balances_parts
         return Encoder(read, choices, tuple(scalings), config.compute_dtype, is_balanced)
 
     actor_wishes = critic_wishes = config.encoder

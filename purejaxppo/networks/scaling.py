@@ -7,13 +7,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from purejaxppo.config import Config
+from purejaxppo.config import NetworkConfig
 from purejaxppo.environments import spaces
 
 _SMALLEST_IMAGE_SIDE = 5
 LARGEST_GRID_SIDE = 12  # beyond it an image is a picture, and its elements are pixels
 _FEATURES_OF_A_PART = 16  # what each counts as, unless all are narrower
 _PIXEL_RANGES = ((0, 255), (0, 1), (-1, 1))
+
+
+class ScalingRules(NamedTuple):
+    """The defaults are today's. A stored run has its own, so that its policy acts as it did."""
+
+    balances_parts: bool = True  # each part has its say, whatever its width
+    reads_stacks: bool = True  # (84, 84, 3, 4) is an image
+    reads_grids: bool = True  # so is a `Grid`, however few its rows
+    standardises_counts: bool = True  # or else a part's largest bound divides it
+    guards_constants: bool = True  # an input that has never varied isn't amplified
+    resolution: float = 1e-6  # a spread below this share of the mean is float32's rounding
+    least_variance: float = 1e-30
+    least_share_of_return: float = 0.2  # of the mean return, as the divisor of rewards
 
 
 class Scaling(NamedTuple):
@@ -28,7 +41,7 @@ class Scaling(NamedTuple):
         return "as it is" if self.divisor == 1 else f"divided by {self.divisor:g}"
 
 
-def choose_scaling(part: Any, encoder: Any, config: Config) -> Scaling:
+def choose_scaling(part: Any, encoder: Any, config: NetworkConfig) -> Scaling:
     """`encoder` is a built-in one's name, or a user's module."""
     part = as_read(part, config)
     is_real_vector = spaces.is_real(part) and not is_image(part)
@@ -36,7 +49,7 @@ def choose_scaling(part: Any, encoder: Any, config: Config) -> Scaling:
         # A user's module may look whole numbers up, or scale pixels itself.
         return Scaling(is_real_vector and config.normalize_obs)
     bounds = np.abs(spaces.finite_range(part)).max(0)
-    if config.scaling == "by_type":
+    if not ScalingRules(**config.scaling).standardises_counts:
         return Scaling(divisor=float(bounds.max()))
     if config.normalize_obs and not (_holds_flags(part) or _holds_pixels(part)):
         return Scaling(is_standardised=True)
@@ -52,11 +65,12 @@ def part_weights(widths: Sequence[int]) -> list[float]:
     return [math.sqrt(each / width) for width in widths]
 
 
-def as_read(part: Any, config: Config) -> Any:
-    """The part as the encoders take it. Earlier rules read some shapes otherwise."""
-    if config.scaling == "by_type" and isinstance(part, spaces.Grid):
+def as_read(part: Any, config: NetworkConfig) -> Any:
+    """The part as the encoders take it."""
+    rules = ScalingRules(**config.scaling)
+    if isinstance(part, spaces.Grid) and not rules.reads_grids:
         return Box(part.low, part.high)
-    if config.scaling == "by_part" and isinstance(part, Box) and _has_stack_last(part.shape):
+    if rules.reads_stacks and isinstance(part, Box) and _has_stack_last(part.shape):
         low, high = (bound.reshape(*part.shape[:2], -1) for bound in (part.low, part.high))
         return spaces.Grid(low, high, dtype=low.dtype.type)
     return part

@@ -29,8 +29,10 @@ def describe_model(model: Model) -> str:
     layers = [f"dense {list(config.hidden)}"] if config.network is None else ["the network"]
     if model.memory:
         layers.append(getattr(model.memory, "label", f"{config.memory} {config.memory_size}"))
-    sharing = "shared" if config.shared or "critic_head" not in model.param_shapes else "separate"
-    lines.append(f"actor and critic ({sharing}): {', '.join(layers)}")
+    has_both = model.network.has_two_trunks and "critic_head" in model.param_shapes
+    owners = f"actor and critic ({'separate' if has_both else 'shared'})"
+    has_critic = any(head.trunk == "critic" for head in model.heads.values())
+    lines.append(f"{owners if has_critic else 'network'}: {', '.join(layers)}")
     for path, part in spaces.named_parts(model.actions.tree).items():
         kind = _OVER_A_BOX[model.actions.kind] if isinstance(part, Box) else "categorical"
         kind = getattr(model.actions, "label", kind)

@@ -17,9 +17,9 @@ def describe_path(programs: Sequence[Programs]) -> str:
     used = max((each.placement.devices for each in programs), key=len)
     platform = devices.platform_of(used[0])
     updates = {
-        group.kernels.describe(platform, each.placement.members_a_device, each.placement.axis_name)
+        team.kernels.describe(platform, each.placement.members_a_device, each.placement.axis_name)
         for each in programs
-        for group in each.ppo.groups.values()
+        for team in each.trainer.teams.values()
     }
     return f"{devices.describe(used)}, with {' and '.join(sorted(updates))}"
 
@@ -33,8 +33,10 @@ def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Ite
             f"One member this small leaves the {device.device_kind} waiting for its launches, and "
             "a CPU is likely faster: set JAX_PLATFORMS=cpu, or add seeds or environments."
         )
-    trainers = (each.ppo for each in programs if not each.ppo.config.reset_pool)
-    for envs in {id(ppo.env): ppo.envs for ppo in trainers if not ppo.envs.on_host}.values():
+    trainers = (each.trainer for each in programs if not each.trainer.config.reset_pool)
+    for envs in {
+        id(trainer.env): trainer.envs for trainer in trainers if not trainer.envs.on_host
+    }.values():
         reset, step = map(count_operations, envs.trace())
         if reset >= max(_COSTLY_RESET * step, _FEWEST_OPERATIONS):
             yield (

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from purejaxppo.config import PyTree
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host.callback import interruptibly, own_errors
-from purejaxppo.ppo.state import TrainState
 from purejaxppo.runner import processes, transfer
 from purejaxppo.runner.placement import MOST_ITERATIONS_A_CALL
 from purejaxppo.runner.programs import Programs
@@ -19,7 +19,6 @@ from purejaxppo.runs.directory import SHARES
 # Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
 _PATIENCE = 3  # a member has diverged while its last so many iterations are mostly lost
-HOST_STATS = "ledger"  # their prefix in a checkpoint
 
 
 class MemberBatch:
@@ -42,7 +41,7 @@ class MemberBatch:
         }
         self.best: Arrays = {}
         self.state: PyTree = None
-        if saved is None or "state.key" not in saved or programs.ppo.envs.on_host:
+        if saved is None or "state.key" not in saved or programs.trainer.envs.on_host:
             own = {name: x[list(rows)] for name, x in spaces.named_parts(inputs).items()}
             self.state = self._compiled["init"](*transfer.place(own, programs.inputs))
             saved = saved and self.arrays() | saved
@@ -50,10 +49,10 @@ class MemberBatch:
             self.load(saved)
 
     def load(self, arrays: Arrays) -> None:
-        self.host_stats |= transfer.under(HOST_STATS, arrays)
+        self.host_stats |= transfer.under("host", arrays)
         self.best = transfer.under("best", arrays)
         state = transfer.under("state", arrays)
-        if self.programs.ppo.envs.on_host:  # its simulators weren't saved: episodes begin anew
+        if self.programs.trainer.envs.on_host:  # its simulators weren't saved: episodes begin anew
             under_way = {field: getattr(self.state, field) for field in TrainState.BY_ENV}
             state |= transfer.fetch(under_way, self.size)
         self.state = None  # frees the devices first
@@ -62,14 +61,14 @@ class MemberBatch:
     def close(self) -> None:
         """Free the devices, and any simulators, for the next batch."""
         self.state = None
-        self.programs.ppo.envs.release_all()
+        self.programs.trainer.envs.release_all()
         if self.programs.evaluation:
             self.programs.evaluation.envs.release_all()
 
     def arrays(self) -> Arrays:
         return (
             transfer.with_prefix("state", transfer.fetch(self.state, self.size))
-            | transfer.with_prefix(HOST_STATS, self.host_stats)
+            | transfer.with_prefix("host", self.host_stats)
             | transfer.with_prefix("best", self.best)
         )
 
@@ -79,9 +78,8 @@ class MemberBatch:
         count, started = min(self._chunk, most), time.perf_counter()
         state, metrics = self._compiled["advance"](self.state, np.int32(count))
         found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
-        self.state, ppo = state, self.programs.ppo
-        prefixes = [f"{name}/" if ppo.envs.is_multi_agent else "" for name in ppo.groups]
-        lost = np.max([found[f"{prefix}lost_share"] for prefix in prefixes], axis=0)
+        self.state, trainer = state, self.programs.trainer
+        lost = np.max([found[f"{prefix}lost_share"] for prefix in trainer.metric_prefixes], axis=0)
         for is_mostly_lost in (lost > 0.5).T:
             patience = np.where(is_mostly_lost, self.host_stats["patience"] - 1, _PATIENCE)
             self.host_stats |= {
@@ -89,10 +87,15 @@ class MemberBatch:
                 "is_failing": is_mostly_lost,
                 "diverged": patience <= 0,
             }
-        found = ppo.envs.renamed(found)
+        found = trainer.envs.renamed(found)
         fitting = round(count * _CHUNK_SECONDS / (time.perf_counter() - started))
         [self._chunk] = processes.highest([min(max(fitting, 1), MOST_ITERATIONS_A_CALL)])
         return found
+
+    def train(self, iterations: int) -> None:
+        """Without a log, for a trial or a timing."""
+        while iterations:
+            iterations -= next(iter(self.train_chunk(iterations).values())).shape[1]
 
     def evaluate(self) -> Arrays:
         return evaluate(self.programs, self.state, self.size)
@@ -120,7 +123,9 @@ def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> 
     if not programs.evaluation:
         return {}
     play = partial(programs.compiled["evaluate"], state, np.uint32(seed))
-    found = transfer.fetch(interruptibly(play) if programs.ppo.envs.on_host else play(), members)
+    found = transfer.fetch(
+        interruptibly(play) if programs.trainer.envs.on_host else play(), members
+    )
     names = programs.evaluation.names
     scores = {
         name: np.where(np.isfinite(found[name]), found[name], np.float32("nan")) for name in names

@@ -10,8 +10,8 @@ from contextlib import closing
 from typing import Any
 
 from purejaxppo.config import Options, UsageError
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
-from purejaxppo.experiment.plan import Experiment
 from purejaxppo.kernels import native
 from purejaxppo.runner import devices
 from purejaxppo.runner.batch import MemberBatch
@@ -69,7 +69,7 @@ def _choices(experiment: Experiment, group: MemberGroup, platform: str) -> list[
     """Those that give different programs here. A setting that is swept stays swept."""
     other = ["fused"] if platform == "cuda" else ["auto"] if native.is_available() else []
     layers = [("plain", "float32"), *((x, "float32") for x in other), ("plain", "bfloat16")]
-    physics = [{}] if group.ppo.envs.on_host else [{"physics": x} for x in ("vmap", "lanes")]
+    physics = [{}] if group.trainer.envs.on_host else [{"physics": x} for x in ("vmap", "lanes")]
     choices = []
     for (kernels, dtype), layout in itertools.product(layers, physics):
         whole = {"kernels": kernels, "compute_dtype": dtype, **layout}
@@ -82,7 +82,7 @@ def _speed(compiled: Compiled) -> float:
     """Steps a second over the whole experiment, from about a second of each group's training."""
     steps = seconds = 0.0
     for group, programs in compiled:
-        config, members = group.ppo.config, len(group.members)
+        config, members = group.trainer.config, len(group.members)
         with closing(MemberBatch(programs, group.inputs, range(programs.size))) as batch:
             batch.train_chunk(config.iterations)  # a first call is slower, and sizes the next
             started = time.perf_counter()

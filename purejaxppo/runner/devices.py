@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import jax
 from jaxlib import xla_client
@@ -69,7 +68,9 @@ def describe(used: Sequence[Any]) -> str:
 @cache
 def _own_cpu_devices(count: int) -> list[Any]:
     """JAX's own number is fixed by a program's first operation, and isn't ours to change."""
-    threads = os.environ.get("PJRT_NPROC", str(count))  # the size of XLA's thread pool
-    with mock.patch.dict(os.environ, PJRT_NPROC=threads):
-        client: Any = xla_client.make_cpu_client(num_devices=count)
+    is_ours = "PJRT_NPROC" not in os.environ
+    os.environ.setdefault("PJRT_NPROC", str(count))  # the size of XLA's thread pool
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    if is_ours:
+        del os.environ["PJRT_NPROC"]
     return client.devices()

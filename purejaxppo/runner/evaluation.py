@@ -14,12 +14,13 @@ from purejaxppo.config import (
     settings,
     unknown_name,
 )
+from purejaxppo.core.state import Metrics, TrainState
+from purejaxppo.core.statistics import ratio_or_nan
 from purejaxppo.environments.params import checked_changes, with_parts
+from purejaxppo.environments.registry import vectorise
 from purejaxppo.environments.spaces import named_parts
-from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
+from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.experiment.groups import MemberGroup, build_env
-from purejaxppo.ppo.state import Metrics, TrainState
-from purejaxppo.ppo.statistics import ratio_or_nan
 from purejaxppo.runs.directory import SHARES
 
 
@@ -27,10 +28,10 @@ class Evaluation:
     """Called with one member's state and a key, it gives the columns `names` and `SHARES`."""
 
     def __init__(self, group: MemberGroup, options: Options, greedy: bool | None = None) -> None:
-        self._ppo, self._options = group.ppo, options
+        self._trainer, self._options = group.trainer, options
         self.greedy = not options.eval_sampled if greedy is None else greedy
         self._is_rebuilt = options.eval_env is not None or bool(options.eval_env_options)
-        self.envs = group.ppo.fixed_envs if options.eval_env_params else group.ppo.envs
+        self.envs = group.trainer.fixed_envs if options.eval_env_params else group.trainer.envs
         self._kept: set[str] = set()  # parameters that the members changed, and so still do
         if self._is_rebuilt:
             member, env, arguments = group.members[0], options.eval_env, options.eval_env_options
@@ -40,7 +41,7 @@ class Evaluation:
                 scheduled = (x for x in member.config.schedule if x.startswith("env_params."))
                 self._kept |= {name.removeprefix("env_params.") for name in scheduled}
             self.envs = vectorise(build_env(env, arguments, options.ranking))
-            _check_alike(group.ppo.envs, self.envs)
+            _check_alike(group.trainer.envs, self.envs)
         self._changes = checked_changes(
             "eval_env_params", self.envs.default_params, options.eval_env_params
         )
@@ -57,7 +58,7 @@ class Evaluation:
         return self._options.eval_max_steps
 
     def params(self, state: TrainState) -> PyTree:
-        params = self._ppo.final_env_params(state)
+        params = self._trainer.schedule.final_params(state.env_params, state.hyper)
         if self._is_rebuilt:
             kept = {name: x for name, x in named_parts(params).items() if name in self._kept}
             params = with_parts(self.envs.default_params, kept)
@@ -65,7 +66,7 @@ class Evaluation:
 
     def __call__(self, state: TrainState, key: jax.Array) -> Metrics:
         how = self.episodes, self.greedy, self.max_steps
-        returns, info, is_cut = self._ppo.play(self.envs, state, self.params(state), key, *how)
+        returns, info, is_cut = self._trainer.play(self.envs, state, self.params(state), key, *how)
         total = sum(returns[agent] for agent in self.envs.agents)
         found: dict[str, Any] = {"eval_return": total}
         found |= {f"{agent}/eval_return": x for agent, x in returns.items()}

@@ -11,14 +11,14 @@ import jax
 from purejaxppo.config import UsageError, reopening, settings
 from purejaxppo.config.options import is_given_policy
 from purejaxppo.experiment import definition
-from purejaxppo.experiment.plan import Experiment
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runner import processes
-from purejaxppo.runner.scheduler import Scheduler
 from purejaxppo.runs import files
 from purejaxppo.runs.directory import RunDirectory
 
 if TYPE_CHECKING:
     from purejaxppo.runner.loop import Callback
+    from purejaxppo.runner.scheduler import Scheduler
 
 
 class Launch(NamedTuple):
@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
     def train(
         self,
-        scheduler: Scheduler | None,
+        scheduler: "Scheduler | None",
         progress: bool | None = None,
         callback: "Callback | None" = None,
         announce: Callable[[str], None] = lambda path: None,
@@ -106,10 +106,11 @@ def _with_the_sources_scaling(experiment: Experiment) -> Experiment:
     if is_given_policy(init_from):
         from purejaxppo.trainer.policy import scaling_of
 
-        rule = scaling_of(init_from)
+        rules = scaling_of(init_from)
     else:
-        source = RunDirectory(init_from).manifest["experiment"]
-        rule = definition.with_defaults_of_its_day(source).get("scaling")
-    if rule in (None, "by_part"):
-        return experiment
-    return dataclasses.replace(experiment, settings=experiment.settings | {"scaling": rule})
+        rules = RunDirectory(init_from).option("scaling")
+    return (
+        dataclasses.replace(experiment, settings=experiment.settings | {"scaling": rules})
+        if rules
+        else experiment
+    )

@@ -19,6 +19,7 @@ from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.progress import Progress
 from purejaxppo.runner.recorder import Recorder
+from purejaxppo.runner.scheduler import Scheduler
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint
 from purejaxppo.runs.directory import SHARES
 from purejaxppo.runs.files import how_to_resume
@@ -29,15 +30,15 @@ if TYPE_CHECKING:
 Callback = Callable[["pd.DataFrame"], object]
 
 
-def column_types(programs: Programs) -> dict[str, DTypeLike]:
+def column_types(programs: Programs, scheduler: Scheduler | None) -> dict[str, DTypeLike]:
     """What the loop logs for these programs."""
-    types = programs.ppo.envs.renamed(programs.metric_types)
+    types = programs.trainer.envs.renamed(programs.metric_types)
     if programs.options.eval_every and programs.evaluation:
         types |= programs.evaluation.envs.renamed(
             dict.fromkeys(programs.evaluation.names, np.float32)
         )
-    if programs.scheduler:
-        types |= programs.scheduler.column_types
+    if scheduler:
+        types |= scheduler.column_types
     return types | {"seconds": np.float32}
 
 
@@ -45,11 +46,16 @@ class Loop:
     """Only `iteration` decides what is computed, so the clock never changes a result."""
 
     def __init__(
-        self, batch: MemberBatch, members: Sequence[int], iteration: int, recorder: Recorder
+        self,
+        batch: MemberBatch,
+        members: Sequence[int],
+        iteration: int,
+        recorder: Recorder,
+        scheduler: Scheduler | None,
     ) -> None:
         self._batch, self._members, self._recorder = batch, members, recorder
-        self._config, self._options = batch.programs.ppo.config, batch.programs.options
-        self._scheduler = batch.programs.scheduler
+        self._config, self._options = batch.programs.trainer.config, batch.programs.options
+        self._scheduler = scheduler
         self._iteration = self._logged_iteration = self._saved_iteration = iteration
         self._saved_at = self._logged_at = batch.began
 
@@ -75,7 +81,7 @@ class Loop:
             else:
                 if signals:
                     self._say_how_to_resume(progress)
-        programs.ppo.envs.release_all()  # so that evaluation's simulators are the only ones open
+        programs.trainer.envs.release_all()  # so that only evaluation's simulators are open
         # Having an `eval_return`, even an empty one, is what marks a member as finished.
         outcomes = self._outcomes(self._batch.evaluate())
         outcomes.setdefault("eval_return", np.full(self._batch.size, np.nan))

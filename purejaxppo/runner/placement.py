@@ -12,14 +12,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purejaxppo.config import Hyper, PyTree
-from purejaxppo.ppo.minibatches import count_windows, window_length
-from purejaxppo.ppo.state import Metrics, TrainState
+from purejaxppo.core.state import Metrics, TrainState
 from purejaxppo.runner.evaluation import Evaluation
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.trainer import Trainer
 
 MOST_ITERATIONS_A_CALL = 128
-# Below this, a device waits longer for the others than it works on its share of a minibatch.
-_FEWEST_SAMPLES_A_DEVICE = 256
 # Enough to keep a CPU core busy. More members side by side would only overflow its cache.
 _ENVS_A_CORE = 16
 
@@ -32,20 +29,20 @@ _STATE_LAYOUT: Any = TrainState(
 
 
 class Placement:
-    """`init`, `advance` and `evaluate` for many members of one `PPO`, each one program.
+    """`init`, `advance` and `evaluate` for many members of one `Trainer`, each one program.
 
     Arrays have a leading axis of `slots`: the members, then copies that fill the last device.
     With `in_turn`, for devices that are single cores, each takes its members a few at a time.
     """
 
     def __init__(
-        self, ppo: PPO, members: int, devices: Sequence[jax.Device], in_turn: bool = False
+        self, trainer: Trainer, members: int, devices: Sequence[jax.Device], in_turn: bool = False
     ) -> None:
         # On the host, all members step together, with one callback.
-        self.ppo, self._in_turn = ppo, in_turn and not ppo.envs.on_host
-        if ppo.envs.on_host:
+        self.trainer, self._in_turn = trainer, in_turn and not trainer.envs.on_host
+        if trainer.envs.on_host:
             devices = devices[:1]
-        rows, columns = _mesh_shape(ppo, members, devices)
+        rows, columns = _mesh_shape(trainer, members, devices)
         self.members, self.slots = members, rows * math.ceil(members / rows)
         self.devices, self.members_a_device = list(devices[: rows * columns]), self.slots // rows
         self.mesh = Mesh(np.reshape(self.devices, (rows, columns)), ("members", "envs"))
@@ -66,7 +63,9 @@ class Placement:
         )
         self.advance = jax.jit(
             on_mesh(self._advance, in_specs=(layout, _SHARED), out_specs=(layout, _BY_MEMBER)),
-            donate_argnums=() if ppo.envs.on_host else 0,  # after a simulator fails, it is saved
+            donate_argnums=()
+            if trainer.envs.on_host
+            else 0,  # after a simulator fails, it is saved
         )
 
         def evaluate(state: TrainState, seed: jax.Array, evaluation: Evaluation) -> Metrics:
@@ -96,14 +95,14 @@ class Placement:
         return jax.ShapeDtypeStruct((self.slots, *shape), dtype, sharding=self.by_member)
 
     def _init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
-        return self.ppo.init(jax.random.key(seed), hyper, env_params)
+        return self.trainer.init(jax.random.key(seed), hyper, env_params)
 
     def _advance(self, state: TrainState, iterations: jax.Array) -> tuple[TrainState, Metrics]:
         """The count is traced, so that chunks of any length share one compilation.
 
         Metrics are [members, MOST_ITERATIONS_A_CALL], filled from the start.
         """
-        step = partial(self.ppo.step_across_devices, axis_name=self.axis_name)
+        step = partial(self.trainer.step_across_devices, axis_name=self.axis_name)
 
         def record(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
             state, log = carry
@@ -116,17 +115,17 @@ class Placement:
             )
             return jax.lax.fori_loop(0, iterations, record, (state, blank))
 
-        return self._over_members(train, self.ppo.config.num_envs)(state)
+        return self._over_members(train, self.trainer.config.num_envs)(state)
 
     def _over_members(self, function: Callable[..., Any], envs: int) -> Callable[..., Any]:
         return _over_members(function, max(_ENVS_A_CORE // envs, 1) if self._in_turn else math.inf)
 
 
-def _mesh_shape(ppo: PPO, members: int, devices: Sequence[jax.Device]) -> tuple[int, int]:
+def _mesh_shape(trainer: Trainer, members: int, devices: Sequence[jax.Device]) -> tuple[int, int]:
     """Devices along the members, and along each member's environments."""
     count = len(devices)
     rows = math.ceil(members / math.ceil(members / count))
-    widths = [n for n in range(1, count // rows + 1) if _splits_into(ppo, n)]
+    widths = [n for n in range(1, count // rows + 1) if trainer.splits_into(n)]
     if len({device.process_index for device in devices}) == 1:
         return rows, max(widths)
     # Every host must take part in every program.
@@ -153,17 +152,3 @@ def _over_members(function: Callable[..., Any], at_once: float) -> Callable[...,
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
     return mapped
-
-
-def _splits_into(ppo: PPO, devices: int) -> bool:
-    """Whether each of `devices` would get whole environments and a fair share of each minibatch."""
-    if devices == 1:
-        return True
-    envs, remainder = divmod(ppo.config.num_envs, devices)
-    for group in ppo.groups.values():
-        windows, odd = divmod(
-            count_windows(group.config, envs * len(group.agents)), group.config.minibatches
-        )
-        if remainder or odd or windows * window_length(group.config) < _FEWEST_SAMPLES_A_DEVICE:
-            return False
-    return True

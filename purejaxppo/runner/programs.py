@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -16,8 +16,16 @@ from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner import devices, machine
 from purejaxppo.runner.evaluation import Evaluation, check_ranking, check_simulators
 from purejaxppo.runner.placement import Placement
-from purejaxppo.runner.scheduler import Scheduler
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.trainer import Trainer
+
+
+class Population(Protocol):
+    """What a `Scheduler` adds to the programs. With one, all members train at once."""
+
+    setting: str  # the option that turns it on, for messages
+
+    def trace(self, programs: "Programs") -> dict[str, jax.stages.Traced]:
+        """ "Programs" of its own, by name, to be compiled with the others."""
 
 
 class Programs:
@@ -34,16 +42,18 @@ class Programs:
         *,
         trains: bool = True,
         greedy: bool | None = None,
-        scheduler: Scheduler | None = None,
+        scheduler: Population | None = None,
         available: Sequence[jax.Device] | None = None,
     ) -> None:
         started = time.perf_counter()
-        if group.ppo.envs.on_host and jax.process_count() > 1:
+        if group.trainer.envs.on_host and jax.process_count() > 1:
             raise UsageError("Simulators on the host run in one process. Drop --distributed.")
         if size is None and not scheduler:  # members that find no simulators train in turn
-            most = group.ppo.envs.most_members(group.ppo.config.num_envs) or len(group.members)
+            most = group.trainer.envs.most_members(group.trainer.config.num_envs) or len(
+                group.members
+            )
             size = math.ceil(len(group.members) / math.ceil(len(group.members) / most))
-        self.ppo, self.options, self.size = group.ppo, options, size or len(group.members)
+        self.trainer, self.options, self.size = group.trainer, options, size or len(group.members)
         self.scheduler, self.available = scheduler, available or devices.choose()
         self.resized: Callable[[int], Programs] = partial(
             Programs,
@@ -57,12 +67,12 @@ class Programs:
         self.evaluation = Evaluation(group, options, greedy) if options.eval_episodes else None
         if self.evaluation and trains:
             check_ranking(options, self.evaluation.envs)
-            check_simulators(options, group.ppo.envs, self.evaluation.envs)
+            check_simulators(options, group.trainer.envs, self.evaluation.envs)
         in_turn = devices.are_cores(self.available)
-        placement = Placement(group.ppo, self.size, self.available, in_turn)
-        if len(placement.devices) == 1 and _has_small_operations(group.ppo, self.size):
+        placement = Placement(group.trainer, self.size, self.available, in_turn)
+        if len(placement.devices) == 1 and _has_small_operations(group.trainer, self.size):
             placement = Placement(
-                group.ppo, self.size, devices.without_threads(self.available), in_turn
+                group.trainer, self.size, devices.without_threads(self.available), in_turn
             )
         self.placement = placement
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
@@ -124,20 +134,20 @@ class Programs:
 
     def refuse_the_impossible(self) -> None:
         """Without compiling: the state and one rollout's observations must fit at the least."""
-        ppo, slots = self.ppo, self.placement.slots
+        trainer, slots = self.trainer, self.placement.slots
         state = (
             sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.abstract_state)) // slots
         )
         parts = jax.tree.leaves(self.abstract_state.episodes.obs)
         step = sum(math.prod(part.shape[2:]) * part.dtype.itemsize for part in parts)
-        learns = any(not group.config.frozen for group in ppo.groups.values())
-        one = state + step * ppo.config.batch_steps * (learns and "advance" in self._traced)
+        learns = any(not team.config.frozen for team in trainer.teams.values())
+        one = state + step * trainer.config.batch_steps * (learns and "advance" in self._traced)
         least = one * (self.size if self.scheduler else 1) / len(self.available)
         if least > machine.memory_limit(self.available, self.options.max_memory_gb):
             raise self._too_large(least, self.available)
 
     def _refuse_too_many_episodes(self) -> None:
-        episodes, config = jax.tree.leaves(self.abstract_state.episodes), self.ppo.config
+        episodes, config = jax.tree.leaves(self.abstract_state.episodes), self.trainer.config
         held = sum(x.size * x.dtype.itemsize for x in episodes)
         each = held / self.placement.slots / config.num_envs
         limit = machine.memory_limit(self.available, self.options.max_memory_gb)
@@ -169,16 +179,22 @@ class Programs:
         if needed is not None:
             amount = f"at least {needed * count / 1e9:.3g} GB"
             amount += f", but the limit is {limit * count / 1e9:.3g} GB"
+        sizes = jax.tree.map(
+            lambda x: x.size * x.dtype.itemsize / self.placement.slots,
+            [own.algorithm for own in self.abstract_state.learners.values()],
+        )
+        if (kept := sum(jax.tree.leaves(sizes))) > limit / 10:
+            amount += f". A member's algorithm keeps {kept / 1e9:.3g} GB, as in a replay buffer"
         return UsageError(
             f"{who} {amount}. Lower num_envs, rollout_steps or the network's size, "
             "raise minibatches, or set max_memory_gb."
         )
 
 
-def _has_small_operations(ppo: PPO, members: int) -> bool:
+def _has_small_operations(trainer: Trainer, members: int) -> bool:
     """Handing those to XLA's other threads takes longer than doing them. C++ has its own."""
-    is_dense = all(x.model.has_plain_inputs and x.kernels.is_native for x in ppo.groups.values())
-    return is_dense or devices.is_tiny(ppo.config, members)
+    is_dense = all(x.model.has_plain_inputs and x.kernels.is_native for x in trainer.teams.values())
+    return is_dense or devices.is_tiny(trainer.config, members)
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -3,34 +3,31 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from purejaxppo.config import SEED, PyTree, UsageError, reopening, settings
+from purejaxppo.config import SEED, Options, PyTree, UsageError, reopening, settings
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments.spaces import named_parts
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers
 from purejaxppo.experiment.members import Member
-from purejaxppo.experiment.plan import Experiment
-from purejaxppo.ppo.state import TrainState
-from purejaxppo.runner import layouts, restore, transfer
-from purejaxppo.runner.batch import HOST_STATS, evaluate
+from purejaxppo.runner import restore, transfer
+from purejaxppo.runner.batch import evaluate
 from purejaxppo.runner.evaluation import Evaluation
 from purejaxppo.runner.programs import Programs
-from purejaxppo.runs.checkpoints import Arrays, Checkpoint
+from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.trainer import Trainer
 
 
 class SavedMembers:
     def __init__(self, directory: RunDirectory, experiment: Experiment) -> None:
         self._directory, self._options = directory, experiment.options.for_playing()
         self._members = [*map(_without_extensions, experiment.members)]
-        prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
-        self._trainers = Trainers(prng_impl, self._options.ranking)
-        self._last_read: tuple[tuple[list[int], list[Path]], Checkpoint] | None = None
+        self._trainers = Trainers(directory.prng_impl, self._options.ranking)
 
     def choose(self, member: int | str) -> int:
         """A member's number from that number, or from "best"."""
@@ -52,10 +49,10 @@ class SavedMembers:
         return Evaluation(group, self._options, self.is_greedy(greedy))
 
     @reopening()
-    def state(self, member: int, best: bool) -> tuple[PPO, TrainState, int]:
+    def state(self, member: int, best: bool) -> tuple[Trainer, TrainState, int]:
         """One member's trainer, its state less the optimiser and episodes, and its steps."""
         [group] = self._trainers.group([self._members[member]])
-        layouts.check_unchanged(self._directory.manifest, group)
+        restore.check_layouts(self._directory, group)
         shapes = jax.eval_shape(group.init, *group.inputs_of(0))
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         abstract_state = jax.tree.map(
@@ -67,7 +64,7 @@ class SavedMembers:
         state = transfer.place(transfer.under("state", arrays), abstract_state)
         state = jax.tree.map(lambda x: x[0], state)
         # Through the host, it is tied to no device, and can be used beside arrays on any.
-        return group.ppo, state.replace(learners=_untied(state.learners)), steps[0]
+        return group.trainer, state.replace(learners=_untied(state.learners)), steps[0]
 
     @reopening()
     def evaluate(
@@ -78,9 +75,9 @@ class SavedMembers:
         if "eval_env" in changes:
             changes = {"eval_env_options": {}, "eval_env_params": {}} | changes
         changes["eval_episodes"] = settings.whole(1)("episodes", episodes)
-        options = dataclasses.replace(self._options, **changes)
+        options = Options(**vars(self._options) | changes)
         for group in self._trainers.group(self._members):
-            layouts.check_unchanged(self._directory.manifest, group)
+            restore.check_layouts(self._directory, group)
             parts = self._directory.read_checkpoints().together(
                 [member.index for member in group.members]
             )
@@ -102,25 +99,14 @@ class SavedMembers:
         return [outcomes[member] for member in sorted(outcomes)]
 
     def _arrays(self, members: Sequence[int], best: bool) -> tuple[Arrays, list[int]]:
-        checkpoints = self._directory.read_checkpoints()
-        batches = checkpoints.together(range(self._directory.size))
-        batch = next(part for part in batches if members[0] in part)
-        key = batch, checkpoints.stored(batch)
-        # A loop over members reads their checkpoint once.
-        if self._last_read is None or self._last_read[0] != key:
-            if not key[1]:
-                checkpoints.require(members)
-            self._last_read = key, checkpoints.require(batch)
-        iteration, arrays = self._last_read[1]
-        rows = [batch.index(member) for member in members]
-        arrays = {name: x[rows] for name, x in arrays.items()}
+        iteration, arrays = self._directory.newest(members)
         if not best:
             config = self._members[members[0]].config
             return arrays, [iteration * config.batch_steps] * len(members)
-        if f"{HOST_STATS}.best_steps" not in arrays:
+        if "host.best_steps" not in arrays:
             raise UsageError("There is no best policy: a run keeps one once eval_every evaluates.")
         arrays |= transfer.with_prefix("state", transfer.under("best", arrays))
-        return arrays, arrays[f"{HOST_STATS}.best_steps"].tolist()
+        return arrays, arrays["host.best_steps"].tolist()
 
 
 def _without_extensions(member: Member) -> Member:
@@ -129,12 +115,15 @@ def _without_extensions(member: Member) -> Member:
         name: {key: x for key, x in values.items() if key != "extensions"}
         for name, values in member.config.policies.items()
     }
-    return dataclasses.replace(member, config=member.config.replace(extensions=(), policies=own))
+    without = {"extensions": ()} if member.config.extensions else {}
+    return dataclasses.replace(member, config=member.config.replace(policies=own, **without))
 
 
 def _for_playing(state: TrainState) -> TrainState:
     """The rest is laid out by optax and the environment, and may change with their versions."""
-    learners = {name: own.replace(opt_state=None) for name, own in state.learners.items()}
+    learners = {
+        name: own.replace(opt_state=None, algorithm=None) for name, own in state.learners.items()
+    }
     return state.replace(learners=learners, **dict.fromkeys(TrainState.BY_ENV))
 
 

@@ -8,18 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from purejaxppo.config import UsageError
-from purejaxppo.config.options import is_given_policy
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
-from purejaxppo.experiment.plan import Experiment
-from purejaxppo.runner import devices, layouts, processes, restore
+from purejaxppo.runner import devices, processes, restore
 from purejaxppo.runner.batch import MemberBatch
-from purejaxppo.runner.given_start import GivenStart
 from purejaxppo.runner.loop import Callback, Loop, column_types
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.progress import Progress
 from purejaxppo.runner.recorder import Recorder
 from purejaxppo.runner.scheduler import Scheduler
-from purejaxppo.runner.warm_start import WarmStart
+from purejaxppo.runner.warm_start import starting_arrays
+from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.trackers import check_trackers
@@ -46,14 +45,14 @@ class Training:
     def __init__(
         self, experiment: Experiment, directory: RunDirectory, scheduler: Scheduler | None
     ) -> None:
-        self._directory, self._options = directory, experiment.options
+        self._directory, self._options, self._scheduler = directory, experiment.options, scheduler
         self._planned_steps = directory.option("total_steps")  # before this launch
         check_trackers(self._options)
-        self._prng_impl = restore.prng_impl(directory.manifest, directory.newest_checkpoints())
+        self._prng_impl = directory.prng_impl
         self._groups = Trainers(self._prng_impl, self._options.ranking).group(experiment.members)
         check_sweep(self._groups)
         for group in self._groups:
-            layouts.check_unchanged(directory.manifest, group)
+            restore.check_layouts(directory, group)
         self._devices = devices.choose()
         self.programs = [
             Programs(group, self._options, scheduler=scheduler, available=self._devices)
@@ -63,33 +62,35 @@ class Training:
         self._steps = np.zeros(directory.size, np.int64)
         self._restored: set[int] = set()
         self._unfinished = [self._find_unfinished(group) for group in self._groups]
-        self._warm_start: WarmStart | GivenStart | None = None
-        start = GivenStart if is_given_policy(self._options.init_from) else WarmStart
+        self._starts: dict[int, Arrays] = {}  # from `init_from`, by member
         for group, programs, parts in self._to_do():
             programs.refuse_the_impossible()
             if self._options.init_from and any(part[0] not in self._restored for part in parts):
-                self._warm_start = self._warm_start or start(self._options)
-                self._warm_start.add(group, programs.abstract_state)
+                self._starts |= starting_arrays(self._options, group)
 
     def run(
         self, show_progress: bool | None, callback: Callback | None, begin: Callable[[], None]
     ) -> None:
         """`begin` is called once nothing can be refused any more."""
         total = sum(
-            len(group.members) * group.ppo.config.iterations * group.ppo.config.batch_steps
+            len(group.members) * group.trainer.config.iterations * group.trainer.config.batch_steps
             for group in self._groups
         )
         with closing(Progress(total, int(self._steps.sum()), show_progress)) as progress:
             progress.say("compiling")
             jobs = [job for to_do in self._to_do() for job in self._in_batches(*to_do)]
-            types = {name: x for each in self.programs for name, x in column_types(each).items()}
+            types = {
+                name: x
+                for each in self.programs
+                for name, x in column_types(each, self._scheduler).items()
+            }
             recorder = Recorder(self._directory, self._options, types)
             compile_seconds = sum(each.compile_seconds for each in {job.programs for job in jobs})
             processes.highest([0])  # all have read the folder before the first changes it
             with processes.together():
                 begin()
                 self._directory.manifest["agents"] = self._count_agents()
-                self._directory.manifest["layouts"] = layouts.describe(self._groups)
+                self._directory.manifest["layouts"] = [group.layouts() for group in self._groups]
                 self._directory.manifest["prng_impl"] = self._prng_impl
                 unfinished = [member for job in jobs for member in job.members]
                 recorder.begin(self._steps, unfinished, compile_seconds, self._devices)
@@ -111,32 +112,34 @@ class Training:
                     recorder.tracking(members),
                 ):
                     del saved
-                    Loop(batch, job.members, iteration, recorder).train(progress, callback)
+                    Loop(batch, job.members, iteration, recorder, self._scheduler).train(
+                        progress, callback
+                    )
 
     def _with_progress(self, saved: Checkpoint, group: MemberGroup) -> Arrays:
-        """Formats 1 and 2 didn't store how far the schedules had come."""
-        config = group.ppo.config
+        config = group.trainer.config
         planned = (self._planned_steps or config.total_steps) // config.batch_steps
-        progress = np.clip((saved.iteration - 1) / max(planned - 1, 1), 0, 1)
-        rows = len(next(iter(saved.arrays.values())))
-        return {"state.progress": np.full(rows, progress, np.float32)} | saved.arrays
+        return migrate.with_progress(saved.arrays, planned)
 
     def _count_agents(self) -> dict[str, list[int]]:
         """How many agents follow each policy [members], which readers can't ask the environment."""
         counts: dict[str, list[int]] = defaultdict(lambda: [0] * self._directory.size)
         for group in self._groups:
-            for name, policy_group in (
-                group.ppo.groups.items() if group.ppo.envs.is_multi_agent else ()
+            for name, team in (
+                group.trainer.teams.items() if group.trainer.envs.is_multi_agent else ()
             ):
                 for member in group.members:
-                    counts[name][member.index] = len(policy_group.agents)
+                    counts[name][member.index] = len(team.agents)
         return dict(counts)
 
     def _save_warm_starts(self, jobs: list[_Job], recorder: Recorder) -> None:
         """Saved at once, the run no longer depends on the one that it started from."""
         for job in jobs:
-            if self._warm_start and job.members[0] not in self._restored:
-                with closing(job.batch(self._warm_start.arrays(job.members))) as first:
+            if self._starts and job.members[0] not in self._restored:
+                own = [self._starts[member] for member in job.members]
+                with closing(
+                    job.batch({n: np.stack([x[n] for x in own]) for n in own[0]})
+                ) as first:
                     arrays = first.arrays()
                 with processes.together():
                     recorder.save(job.members, Checkpoint(0, arrays))
@@ -147,7 +150,7 @@ class Training:
 
     def _find_unfinished(self, group: MemberGroup) -> list[list[int]]:
         """Those of the group that have work left, in parts that stand at the same iteration."""
-        checkpoints, config, unfinished = self._directory.checkpoints, group.ppo.config, []
+        checkpoints, config, unfinished = self._directory.checkpoints, group.trainer.config, []
         for members in checkpoints.together([member.index for member in group.members]):
             outcomes = [self._directory.summary["members"][member] for member in members]
             saved, stored = checkpoints.load(members), checkpoints.stored(members)
@@ -163,7 +166,7 @@ class Training:
                 )
             if saved and iteration < config.iterations:
                 progress = self._with_progress(saved, group)["state.progress"][0]
-                if group.ppo.stepper.has_no_rate_left(group.members[0].hyper, progress):
+                if group.trainer.schedule.has_no_rate_left(group.members[0].hyper, progress):
                     raise UsageError(
                         "The schedule of lr has reached 0, and never goes back, so more steps "
                         "would learn nothing. Train a new run, with init_from set to this one."

@@ -9,9 +9,7 @@ from purejaxppo.config import PyTree
 from purejaxppo.environments import spaces
 from purejaxppo.runner import processes
 from purejaxppo.runs.checkpoints import Arrays
-
-# The parts of a learner that make a policy.
-POLICY_PARTS = ("params", "obs_stats", "return_stats")
+from purejaxppo.trainer.policy import POLICY_PARTS
 
 
 def fetch(tree: PyTree, members: int) -> Arrays:

@@ -1,134 +1,100 @@
-"""Networks and normalisers from another run, for a new one to start with."""
+"""`init_from`: the weights that a run's members start with, from another run or from a policy."""
 
 import warnings
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from purejaxppo.config import Options, UsageError, is_reference, reopening, settings, unknown_name
-from purejaxppo.environments import spaces
+from purejaxppo.config import (
+    Options,
+    UsageError,
+    blaming,
+    reopening,
+    resolve,
+    settings,
+    unknown_name,
+)
+from purejaxppo.config.options import is_given_policy
+from purejaxppo.config.references import is_object, names_code
 from purejaxppo.experiment import definition
-from purejaxppo.experiment.files import code_name, values_in
+from purejaxppo.experiment.files import values_in
 from purejaxppo.experiment.groups import MemberGroup, Trainers
 from purejaxppo.experiment.members import Member
-from purejaxppo.experiment.plan import Experiment
-from purejaxppo.ppo.state import TrainState
-from purejaxppo.runner import conversion, layouts, transfer
+from purejaxppo.runner import transfer
+from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.trainer.policy_groups import PolicyGroup
+from purejaxppo.trainer.layouts import Layout, layout_of
+from purejaxppo.trainer.policy import POLICY_PARTS
+from purejaxppo.trainer.weights import Weights, fitted, weights_of
 
 
-class WarmStart:
-    def __init__(self, options: Options) -> None:
-        assert options.init_from
-        self._source, self._options = RunDirectory(options.init_from), options
-        self._described = definition.with_defaults_of_its_day(self._source.manifest["experiment"])
-        self._arrays: dict[int, Arrays] = {}
-        self._trainers = Trainers()
+def starting_arrays(options: Options, group: MemberGroup) -> dict[int, Arrays]:
+    """For each member, by its number. Extensions begin anew, so either run may have others."""
+    teams, source = group.trainer.teams, options.init_from
+    for name in set(options.init_policies or ()) - teams.keys():
+        raise unknown_name("policy in init_policies:", name, teams)
+    if is_object(source):
+        raise UsageError("The run stopped before it saved its start. Give init_from again.")
+    run = None if is_given_policy(source) else _StoredWeights(RunDirectory(source))
+    if not run and callable(source := resolve(source)):
+        with blaming(f"init_from = {getattr(source, '__name__', 'a function')}"):
+            source = source(group.trainer)
 
-    def add(self, group: MemberGroup, abstract_state: TrainState) -> None:
-        """Read what the group's members start from, and check that it fits their networks."""
-        policies = self._options.init_policies or tuple(abstract_state.learners)
-        for name in set(policies) - abstract_state.learners.keys():
-            raise unknown_name("policy in init_policies:", name, abstract_state.learners)
-        parts = transfer.learner_parts({name: abstract_state.learners[name] for name in policies})
-        # Extensions begin anew, so either run may have others.
-        skipped = tuple(f"learners.{name}.params.extensions." for name in policies)
-        named = spaces.named_parts(parts).items()
-        wanted = {name: x.shape[1:] for name, x in named if x.size and not name.startswith(skipped)}
-        prefixes = tuple(f"learners.{n}.{p}." for n in policies for p in transfer.POLICY_PARTS)
+    origins = {x.index: run.origin(x, options.init_member) if run else 0 for x in group.members}
+    by_origin: dict[int, Arrays] = {origin: {} for origin in sorted(origins.values())}
+    for origin, arrays in by_origin.items():
+        for name in options.init_policies or teams:
+            weights = run.weights(origin, name) if run else weights_of(source, name)
+            own = {path: np.asarray(x) for path, x in fitted(weights, teams[name]).items()}
+            arrays |= transfer.with_prefix(f"state.learners.{name}", own)
+    return {member: by_origin[origin] for member, origin in origins.items()}
 
-        origins = {member.index: self._origin(member) for member in group.members}
-        checkpoints = self._source.checkpoints
-        by_origin: dict[int, dict[str, np.ndarray]] = {}
-        for members in checkpoints.together(sorted(set(origins.values()))):
-            state = transfer.under("state", checkpoints.require(members).arrays)
-            found = {name: x for name, x in state.items() if name.startswith(prefixes)}
-            found = {name: x for name, x in found.items() if not name.startswith(skipped)}
-            for name in sorted(wanted.keys() | found.keys()):
-                theirs = found[name].shape[1:] if name in found else "absent"
-                if theirs != wanted.get(name):
-                    raise self._misfit(name, theirs, wanted.get(name, "absent"))
-            for row, origin in enumerate(members):
-                by_origin[origin] = {}
-                for policy in policies:
-                    prefix = f"learners.{policy}"
-                    own = {name: x[row] for name, x in transfer.under(prefix, found).items()}
-                    own = self._converted(own, origin, group.ppo.groups[policy])
-                    by_origin[origin] |= transfer.with_prefix(prefix, own)
-        self._arrays |= {member: by_origin[origin] for member, origin in origins.items()}
 
-    def arrays(self, members: Sequence[int]) -> Arrays:
-        names = self._arrays[members[0]]
-        stacked = {name: np.stack([self._arrays[m][name] for m in members]) for name in names}
-        return transfer.with_prefix("state", stacked)
+class _StoredWeights:
+    """It reads a run's arrays and its manifest, and runs none of its code."""
 
-    def _origin(self, member: Member) -> int:
-        source, chosen = self._source, self._options.init_member
-        if chosen == "best":
-            chosen = source.best_member()
-            if chosen is None:
-                raise UsageError(f"No member of {source.path} has finished soundly to be its best.")
+    def __init__(self, directory: RunDirectory) -> None:
+        self._run, self._described = directory, directory.manifest["experiment"]
+
+    def origin(self, member: Member, chosen: int | str | None) -> int:
+        run, seeds = self._run, self._run.labels["seed"]
+        if chosen == "best" and (chosen := run.best_member()) is None:
+            raise UsageError(f"No member of {run.path} has finished soundly to be its best.")
         if chosen is not None:
-            return settings.whole(0, source.size - 1)("init_member", chosen)
-        seeds = source.labels["seed"]
-        if source.size > 1 and seeds.count(member.seed) != 1:
+            return settings.whole(0, run.size - 1)("init_member", chosen)
+        if run.size > 1 and seeds.count(member.seed) != 1:
             raise UsageError(
-                f"{source.path} has {seeds.count(member.seed)} members with seed {member.seed}. "
+                f"{run.path} has {seeds.count(member.seed)} members with seed {member.seed}. "
                 "Choose one to start from: set init_member to its number, or to best."
             )
-        return seeds.index(member.seed) if source.size > 1 else 0
+        return seeds.index(member.seed) if run.size > 1 else 0
 
-    def _converted(self, arrays: Arrays, origin: int, policy: PolicyGroup) -> Arrays:
-        """Check what shapes don't show, and change the units that can be changed."""
-        source = {"distribution": "normal"} | settings.dotted(self._described)
-        source |= {name: values[origin] for name, values in self._source.labels.items()}
-        for name in ("activation", "scaling", "distribution"):
-            theirs = source.get(f"policies.{policy.name}.{name}", source[name])
-            ours = settings.plain(getattr(policy.config, name))
-            if code_name(theirs) != code_name(ours):
-                raise self._misfit(name, theirs, ours)
+    def weights(self, member: int, policy: str) -> Weights:
+        stored = transfer.under(f"state.learners.{policy}", self._run.newest([member]).arrays)
+        arrays = {
+            name: x[0]
+            for name, x in stored.items()
+            if name.partition(".")[0] in POLICY_PARTS and not name.startswith("params.extensions.")
+        }
+        known = self._run.settings_of(member)
+        prefix = f"policies.{policy}"
+        known |= known.get("policies", {}).get(policy, {}) | transfer.under(prefix, known)
+        layouts = self._run.layouts(member) or self._rebuilt_layouts[member]
+        return Weights(arrays, layouts.get(policy), migrate.settings(known), str(self._run.path))
 
-        new = layouts.layout_of(policy.model)
-        old = self._layouts(origin).get(policy.name, new)
-        for part, was, now in layouts.differences(old, new):
-            are_bounds = all(isinstance(x, dict) and "centre" in x for x in (was, now))
-            is_convertible = are_bounds and len(was["centre"]) == len(now["centre"])
-            is_linear = "params.actor_head.bias" in arrays and policy.model.actions.is_plain
-            if not (is_convertible and is_linear):
-                raise self._misfit(part, str(was)[:200], str(now)[:200])
-        if any(layouts.differences(old, new)):
-            arrays = conversion.with_action_bounds(arrays, old, new)
-        if not policy.config.normalize_reward:
-            arrays = conversion.in_raw_rewards(arrays, policy.config.scaling)
-        return arrays
-
-    def _layouts(self, origin: int) -> dict[str, layouts.Layout]:
-        return layouts.recorded(self._source.manifest, origin) or self._rebuilt_layouts(origin)
-
-    def _rebuilt_layouts(self, origin: int) -> dict[str, layouts.Layout]:
+    @cached_property
+    def _rebuilt_layouts(self) -> list[dict[str, Layout]]:
         """Format 1 has no record, so ask the environment, unless that would run the run's code."""
-        if any(map(is_reference, values_in({**self._described, "init_from": None}))):
+        if any(map(names_code, values_in({**self._described, "init_from": None}))):
             warnings.warn(
-                f"{self._source.path} doesn't record its spaces. Its policy acts alike here only "
-                "if their bounds are the same.",
+                f"{self._run.path} doesn't record its spaces. Its policy acts alike here only if "
+                "their bounds are the same.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return {}
+            return [{}] * self._run.size
         with reopening():
-            [group] = self._trainers.group([self._experiment.members[origin]])
-        return layouts.describe([group])[0]["policies"]
-
-    @cached_property
-    def _experiment(self) -> Experiment:
-        return definition.reopen(self._source.path, self._described, {})
-
-    def _misfit(self, name: str, theirs: object, ours: object) -> UsageError:
-        return UsageError(
-            f"init_from needs the same networks, reading the same spaces, but {name} is "
-            f"{theirs} in {self._source.path}, and {ours} here. Start from its "
-            "experiment.toml, or choose with init_policies."
-        )
+            members = definition.reopen(self._run.path, self._described, {}).members
+            teams = {m.index: x.trainer.teams for x in Trainers().group(members) for m in x.members}
+        return [{n: layout_of(x.model) for n, x in teams[m.index].items()} for m in members]

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import shutil
-import tempfile
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from purejaxppo.config import UsageError
+from purejaxppo.runs import migrate
 from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
 
 Arrays = dict[str, np.ndarray]
@@ -179,26 +179,9 @@ def _find_damage(path: Path) -> str | None:
 
 def _read(path: Path) -> Arrays:
     if not (path / _ARRAYS).exists():
-        return _read_format_1(path)
+        return migrate.arrays(migrate.read_orbax(path))
     with np.load(path / _ARRAYS) as stored:
-        return {unquote(name): stored[name] for name in stored}
-
-
-def _read_format_1(path: Path) -> Arrays:
-    """orbax takes a path for a pattern or an address, so it reads a copy."""
-    import jax
-    import orbax.checkpoint as ocp
-
-    # This host reads alone, and must not wait for the others.
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(path, Path(folder, "checkpoint"), copy_function=shutil.copyfile)
-        if not (copy / "manifest.ocdbt").exists():  # under such a path, orbax never wrote it
-            shutil.copytree(path / "ocdbt.process_0", copy, dirs_exist_ok=True)
-        stored = ocp.Checkpointer(handler, multiprocessing_options=alone).restore(copy)
-    return {unquote(name): array for name, array in stored.items()}
+        return migrate.arrays({unquote(name): stored[name] for name in stored})
 
 
 def _checksum(path: Path) -> int:

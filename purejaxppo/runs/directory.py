@@ -4,14 +4,15 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from purejaxppo.config import Ranking, UsageError, local_path, read_ranking, settings
+from purejaxppo.config import Ranking, UsageError, algorithms, local_path, read_ranking, settings
 from purejaxppo.config.ranking import rank_by
-from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
+from purejaxppo.runs import migrate
+from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
 from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class RunDirectory:
         self.path = local_path(path).absolute()
         self.manifest = manifest or read_manifest(self.path / MANIFEST)
         self.labels = {name: _numbers(values) for name, values in self.manifest["members"].items()}
+        self._last_read: tuple[Any, Checkpoint] | None = None
         self.size = len(self.labels["member"])
         self.summary: dict[str, Any] = {
             "finished": False,
@@ -67,10 +69,34 @@ class RunDirectory:
     def steps_per_second(self) -> float:
         return self.summary["timed_steps"] / (self.summary["train_seconds"] or math.inf)
 
-    def newest_checkpoints(self) -> Iterator[Checkpoint | None]:
-        """Each batch's newest, read only when it is asked for."""
-        for members in self.checkpoints.together(range(self.size)):
-            yield self.checkpoints.load(members)
+    @property
+    def prng_impl(self) -> str:
+        def first_arrays() -> Arrays | None:
+            saved = map(self.checkpoints.load, self.checkpoints.together(range(self.size)))
+            return next((each.arrays for each in saved if each), None)
+
+        return migrate.prng_impl(self.manifest, first_arrays)
+
+    def newest(self, members: Sequence[int]) -> Checkpoint:
+        """Of members that train together. A loop over them reads their checkpoint once."""
+        checkpoints = self.read_checkpoints()
+        batch = next(x for x in checkpoints.together(range(self.size)) if members[0] in x)
+        key = batch, checkpoints.stored(batch)
+        if self._last_read is None or self._last_read[0] != key:
+            self._last_read = key, checkpoints.require(batch if key[1] else members)
+        (iteration, arrays), rows = self._last_read[1], [batch.index(x) for x in members]
+        return Checkpoint(iteration, {name: x[rows] for name, x in arrays.items()})
+
+    def layouts(self, member: int) -> dict[str, Any] | None:
+        """By policy: what its network's inputs and outputs stand for, if that is recorded."""
+        own = (x["policies"] for x in self.manifest.get("layouts", ()) if member in x["members"])
+        return next(own, None)
+
+    def settings_of(self, member: int) -> dict[str, Any]:
+        """As the manifest has them. Those that are swept stand under their dotted names."""
+        swept = {name: values[member] for name, values in self.labels.items()}
+        key = algorithms.table_key(swept.get("algorithm") or self.option("algorithm", ""))
+        return self.manifest["experiment"] | self.option("algorithms", {}).get(key, {}) | swept
 
     def outcome(self, member: int) -> dict[str, Any]:
         """`eval_return` is None until the member has finished, or where it isn't finite."""

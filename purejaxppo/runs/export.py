@@ -13,7 +13,7 @@ from purejaxppo.config import PyTree, UsageError, require_extra
 from purejaxppo.config.settings import whole
 from purejaxppo.environments import spaces
 from purejaxppo.trainer.policy import JointPolicy, Policy
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.trainer import Trainer
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _CHECKED_OBSERVATIONS = 64
@@ -21,11 +21,15 @@ _ONNX_OPSET = 23
 
 
 def export_policy(
-    ppo: PPO, policy: Policy | JointPolicy, path: Path, greedy: bool, opset: int | None = None
+    trainer: Trainer,
+    policy: Policy | JointPolicy,
+    path: Path,
+    greedy: bool,
+    opset: int | None = None,
 ) -> bytes:
     """ONNX if `path` ends in .onnx, and otherwise `jax.export`'s format."""
-    space = {agent: _for_actor(tree) for agent, tree in ppo.envs.obs_spaces.items()}
-    space = space if ppo.envs.is_multi_agent else space.popitem()[1]
+    space = {agent: _for_actor(tree) for agent, tree in trainer.envs.obs_spaces.items()}
+    space = space if trainer.envs.is_multi_agent else space.popitem()[1]
     obs = spaces.zeros(space)
     carry = jax.eval_shape(policy.act, obs)[1]
     blank, unravel = ravel_pytree(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), carry))
@@ -39,7 +43,7 @@ def export_policy(
         if not greedy:
             raise UsageError(
                 "ONNX takes greedy policies, but this one samples. Export to a .jax file, or ask "
-                "for the likeliest actions with --greedy, or greedy=True."
+                "for deterministic actions with --greedy, or greedy=True."
             )
         opset = whole(1)("opset", _ONNX_OPSET if opset is None else opset)
         return _as_onnx(act, space, [blank] * bool(blank.size), opset)

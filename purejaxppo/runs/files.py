@@ -17,6 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from purejaxppo.config import UsageError, local_path
+from purejaxppo.runs import migrate
 
 Folder = str | os.PathLike[str]
 
@@ -106,7 +107,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format {found}, but this purejaxppo reads up to format {FORMAT}. "
             "If a later version wrote it, upgrade."
         )
-    return manifest
+    return migrate.manifest(manifest)
 
 
 def how_to_resume(path: Path) -> str:

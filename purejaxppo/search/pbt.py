@@ -12,19 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from purejaxppo.config import HYPER_FIELDS, Hyper, UsageError
+from purejaxppo.config import Hyper, UsageError, algorithms, settings_of
+from purejaxppo.config.settings import fraction as fraction_of_one
 from purejaxppo.config.settings import own_name
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments.spaces import named_parts
-from purejaxppo.experiment.plan import Experiment
-from purejaxppo.ppo.state import TrainState
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runner import processes, transfer
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.evaluation import check_ranking
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays
-
-# What matters about these is their distance from 1, which sets a horizon.
-_NEAR_ONE = ("gamma", "gae_lambda")
 
 
 def scheduler_for(experiment: Experiment) -> "PBT | None":
@@ -50,22 +48,22 @@ class PBT:
         self.column_types: Mapping[str, DTypeLike] = {"pbt_parent": np.int32, **explored}
 
     def trace(self, programs: Programs) -> dict[str, jax.stages.Traced]:
-        check_ranking(self._options, programs.ppo.envs)
-        if programs.ppo.stepper.opponents.plays_itself and not self._options.eval_episodes:
+        check_ranking(self._options, programs.trainer.envs)
+        if programs.trainer.opponents.plays_itself and not self._options.eval_episodes:
             raise UsageError("In self-play, pbt_every ranks by evaluation. Raise eval_episodes.")
         play_round = partial(
             evolve,
             explored=self._explored,
             fraction=self._options.pbt_fraction,
             factor=self._options.pbt_factor,
-            copies_episodes=not programs.ppo.envs.on_host,
+            copies_episodes=not programs.trainer.envs.on_host,
         )
         shardings = programs.placement.state_sharding, programs.placement.by_member
         jitted = jax.jit(play_round, out_shardings=shardings)
         return {"evolve": jitted.trace(programs.abstract_state, _abstract_scores(programs))}
 
     def before_chunk(self, batch: MemberBatch, iteration: int) -> None:
-        shape = batch.size, len(batch.programs.ppo.groups)
+        shape = batch.size, len(batch.programs.trainer.teams)
         batch.host_stats.setdefault("pbt_totals", np.zeros((*shape, 2)))
         batch.host_stats.setdefault("pbt_means", np.full(shape, np.nan))
         is_due = iteration > 0 and iteration % self.every == 0
@@ -73,8 +71,7 @@ class PBT:
 
     def after_chunk(self, batch: MemberBatch, metrics: Arrays) -> Arrays:
         """Count the chunk's episodes, and give who copied whom and the numbers that each used."""
-        ppo = batch.programs.ppo
-        prefixes = [f"{name}/" if ppo.envs.is_multi_agent else "" for name in ppo.groups]
+        prefixes = batch.programs.trainer.metric_prefixes
         episodes, means = (
             np.stack([metrics[prefix + name] for prefix in prefixes], axis=-1)
             for name in ("episodes", self._options.ranking.metric)
@@ -101,11 +98,12 @@ class PBT:
 def _check(experiment: Experiment) -> None:
     if len(experiment.members) < 2:
         raise UsageError("pbt_every needs at least 2 members. Add seeds, samples or a sweep.")
+    traced = [name for name, each in experiment.declared.items() if each.is_traced]
     for name in experiment.sweep:
-        if own_name(name).partition(".")[0] not in HYPER_FIELDS:
+        if own_name(name).partition(".")[0] not in traced:
             raise UsageError(
                 f"{name} can't be swept with pbt_every: members that copy each other may "
-                f"differ only in {', '.join(HYPER_FIELDS)}."
+                f"differ only in {', '.join(traced)}."
             )
 
 
@@ -118,10 +116,10 @@ def _play_round(batch: MemberBatch) -> np.ndarray:
     programs, stats = batch.programs, batch.host_stats
     returns, episodes = np.moveaxis(stats["pbt_totals"], -1, 0)
     means = np.divide(returns, episodes, out=stats["pbt_means"], where=episodes > 0)
-    if programs.ppo.stepper.opponents.plays_itself:
+    if programs.trainer.opponents.plays_itself:
         ranking = programs.options.ranking
         means = ranking.sign * batch.evaluate()[ranking.eval_metric][:, None].astype(float)
-    agents = np.array([len(group.agents) for group in programs.ppo.groups.values()])
+    agents = np.array([len(team.agents) for team in programs.trainer.teams.values()])
     scores = np.full(programs.placement.slots, np.nan)
     is_unfit = stats["diverged"] | stats["is_failing"]
     scores[: batch.size] = np.where(is_unfit, -np.inf, (means * agents).sum(1))
@@ -175,7 +173,7 @@ def exploit(key: jax.Array, scores: jax.Array, fraction: float) -> jax.Array:
 def explore(
     key: jax.Array, hyper: Hyper, chosen: jax.Array, names: Collection[str], factor: float
 ) -> Hyper:
-    """In the `chosen` members, multiply or divide each of the named numbers by `factor`."""
+    """In the `chosen` members, multiply or divide each of the named hyperparameters by `factor`."""
     keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
 
     def perturb(path: jax.tree_util.KeyPath, value: jax.Array) -> jax.Array:
@@ -183,7 +181,12 @@ def explore(
         if name not in keys:
             return value
         change = jnp.where(jax.random.bernoulli(keys[name], shape=value.shape), factor, 1 / factor)
-        if own_name(name) in _NEAR_ONE:
+        declared = settings_of(hyper.algorithm or algorithms.DEFAULT)[
+            own_name(name).partition(".")[0]
+        ]
+        if declared.parse is fraction_of_one and not declared.is_near_one:
+            return jnp.where(chosen, jnp.minimum(value * change, 1.0), value)
+        if declared.is_near_one:
             return jnp.where(chosen, jnp.maximum(1 - (1 - value) * change, 0.0), value)
         return jnp.where(chosen, value * change, value)
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from purejaxppo.config import UsageError
 from purejaxppo.experiment import sweeps
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
-from purejaxppo.experiment.members import Member, expand
-from purejaxppo.experiment.plan import Experiment
+from purejaxppo.experiment.members import Member
 from purejaxppo.runner import restore
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
@@ -50,7 +50,6 @@ class Rounds:
 
     def check(self) -> None:
         """Some point of the sweep must work, and each of its settings must matter."""
-        self._experiment.check_ranges()
         trials, errors = [], []
         for seed in range(_POINTS_TRIED_FIRST):
             try:
@@ -68,17 +67,16 @@ class Rounds:
                 errors.insert(0, error)
                 continue
             # Only this group is traced, so it must speak for the code of all.
-            if not self._experiment.sweep.keys() & {"extensions", "objective", "postprocess"}:
+            if len(groups) == 1:
                 check_extras([group])
             return
         raise errors[0]
 
     def new_trial(self, number: int, point: sweeps.Point) -> RunningTrial:
         """Raises UsageError where the point's settings don't go together."""
-        members = expand(self._experiment.settings, [point], self._experiment.seeds)
+        members = self._experiment.members_at([point], first=number * len(self._experiment.seeds))
         self._trainers.group(members[:1])
-        first = number * len(members)
-        return RunningTrial([dataclasses.replace(m, index=first + m.index) for m in members])
+        return RunningTrial(members)
 
     def play(self, trials: Sequence[RunningTrial]) -> list[float]:
         """Train each one round further. A score is the mean over seeds: NaN if any diverged.
@@ -131,7 +129,7 @@ class Rounds:
         trials = len(group.members) // seeds
         size = seeds * min(2 ** (trials - 1).bit_length(), max(self._trials_at_once, trials))
         leaves, structure = jax.tree.flatten(group.inputs)
-        key = group.ppo, size, structure, tuple(x.dtype for x in leaves)
+        key = group.trainer, size, structure, tuple(x.dtype for x in leaves)
         if key not in self._programs:
             self._programs[key] = Programs(group, self._options, size).fitted(size)
         return self._programs[key]
@@ -146,10 +144,8 @@ def _train_round(
             for name in state.keys() & arrays.keys():
                 arrays[name][row] = state[name][0]
         batch.load(arrays)
-    iterations = batch.programs.ppo.config.iterations
-    left = iterations // min(_ROUNDS, iterations)
-    while left:
-        left -= next(iter(batch.train_chunk(left).values())).shape[1]
+    iterations = batch.programs.trainer.config.iterations
+    batch.train(iterations // min(_ROUNDS, iterations))
     ranking = batch.programs.options.ranking
     scores = ranking.sign * batch.evaluate()[ranking.eval_metric]
     return np.where(batch.host_stats["diverged"], np.nan, scores), batch.arrays()

@@ -14,11 +14,11 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from purejaxppo.config import UsageError
+from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.experiment import sweeps
-from purejaxppo.experiment.files import code_name
-from purejaxppo.experiment.plan import Experiment
-from purejaxppo.runner import restore
+from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.runs.files import write_file, writing
 from purejaxppo.search.rounds import Rounds, RunningTrial
@@ -49,7 +49,9 @@ class Study:
         self._sign = experiment.options.ranking.sign  # the journal's scores are to be maximised
         self._sweep = {name: _named_stably(axis) for name, axis in experiment.sweep.items()}
         saved = (Checkpoints(each).load(self._seed_rows()) for each in folder.glob("checkpoints/*"))
-        self.prng_impl = restore.prng_impl(manifest, saved)
+        self.prng_impl = migrate.prng_impl(
+            manifest, lambda: next((x.arrays for x in saved if x), None)
+        )
         self._rounds = Rounds(experiment, plan["batch"], self.prng_impl)
         self._rounds.check()
         self._total, self._listed = plan["trials"], None

@@ -10,8 +10,8 @@ from purejaxppo.config import ADJUSTABLE, UsageError, reopening
 from purejaxppo.config import settings as kind
 from purejaxppo.experiment import definition
 from purejaxppo.experiment import files as experiment_file
-from purejaxppo.experiment.members import with_point
-from purejaxppo.experiment.plan import MOST_MEMBERS, Experiment, plan, plan_table
+from purejaxppo.experiment.experiment import MOST_MEMBERS, Experiment
+from purejaxppo.experiment.plan import plan, plan_table
 from purejaxppo.runner import launch, machine
 from purejaxppo.runs import files
 from purejaxppo.runs.directory import MANIFEST as RUN_MANIFEST
@@ -22,13 +22,6 @@ Say = Callable[[str], object]
 
 # Far from the seeds that runs start at, which therefore stay fresh.
 _FIRST_SEED, _SEEDS = 1000, 3
-_USUAL_SWEEP = {
-    "lr": "log:1e-4..1e-2",
-    "entropy_coef": "log:1e-4..5e-2",
-    "gae_lambda": "0.8..1",
-    "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
-    "clip": "0.1..0.4",
-}
 
 
 def start(
@@ -46,7 +39,9 @@ def start(
         changes.setdefault("seed", _FIRST_SEED)
     experiment = plan(source, changes)
     if not experiment.sweep:
-        usual = {name: axis for name, axis in _USUAL_SWEEP.items() if name not in changes}
+        usual = {
+            n: x.search for n, x in experiment.declared.items() if x.search and n not in changes
+        }
         experiment = plan(source, changes | {"sweep": usual})
     for name in ("pbt_every", "init_from"):
         if getattr(experiment.options, name):
@@ -101,7 +96,7 @@ def _tune(
     if best["outcome"] != "finished":
         raise UsageError(f"None of the {len(ranking)} trials finished. Narrow the sweep.")
 
-    settings = with_point(experiment.settings, study.point(best["trial"]))
+    settings = experiment.settings_at(study.point(best["trial"]))
     table = dataclasses.replace(experiment, settings=settings, sweep={}, copies={}).table()
     kept = {n: value for n, value in table.items() if n not in ("seed", "seeds", "sweep")}
     first = (max(experiment.seeds) + 1) % (2**32 - MOST_MEMBERS)

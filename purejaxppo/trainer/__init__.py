@@ -1,1 +1,1 @@
-"""The `PPO` class: all that stands around the algorithm, from checks to trained policies."""
+"""An algorithm in an environment, as pure functions: checks, teams, evaluation and policies."""

@@ -10,16 +10,10 @@ from gymnasium.spaces import Box
 
 from purejaxppo.config import PyTree, UsageError, settings
 from purejaxppo.environments import episodes, spaces
-from purejaxppo.environments.registry import adapt
-from purejaxppo.environments.vector import (
-    JaxVectorEnv,
-    VectorEnv,
-    select,
-    strongly_typed,
-    vectorise,
-)
+from purejaxppo.environments.registry import adapt, vectorise
+from purejaxppo.environments.vector import JaxVectorEnv, VectorEnv, select, strongly_typed
+from purejaxppo.networks import sort_inputs
 from purejaxppo.networks.actions import ActionSpace
-from purejaxppo.networks.model import sort_inputs
 
 _COPIES = 8
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import PyTree
+from purejaxppo.core.learner import forward
+from purejaxppo.core.state import LearnerState
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.kernels.batching import in_any_member
-from purejaxppo.ppo.learner import forward
-from purejaxppo.ppo.state import LearnerState
 from purejaxppo.trainer import guards
-from purejaxppo.trainer.policy_groups import PolicyGroup
+from purejaxppo.trainer.teams import Team
 
 # An environment without a time limit may never end, and a compiled loop can't be interrupted.
 LONGEST_EPISODE = 100_000
@@ -43,14 +43,14 @@ class Player:
     """Trained policies in their environments, for evaluation and for videos."""
 
     envs: VectorEnv
-    groups: Mapping[str, PolicyGroup]
+    teams: Mapping[str, Team]
     greedy: bool
 
     def begin(self, key: jax.Array, params: PyTree, count: int) -> tuple[Episodes, PyTree]:
         """`count` new episodes, and each policy's memory for them."""
         carries = {
-            name: group.model.blank_carry(count * len(group.agents))
-            for name, group in self.groups.items()
+            name: team.model.blank_carry(count * len(team.agents))
+            for name, team in self.teams.items()
         }
         return episodes.begin(self.envs, key, params, count), carries
 
@@ -63,17 +63,17 @@ class Player:
         params: PyTree,
     ) -> tuple[Episodes, dict[str, PyTree], dict[str, Outcome]]:
         """Act and step, without restarting. Also returns each agent's outcome."""
-        keys, carries = jax.random.split(key, 2 + len(self.groups)), dict(carries)
+        keys, carries = jax.random.split(key, 2 + len(self.teams)), dict(carries)
         actions: dict[str, PyTree] = {}
-        for (name, group), own_key in zip(self.groups.items(), keys[2:], strict=True):
-            obs, own = group.observe(under_way.obs, under_way.steps == 0), learners[name]
+        for (name, team), own_key in zip(self.teams.items(), keys[2:], strict=True):
+            obs, own = team.observe(under_way.obs, under_way.steps == 0), learners[name]
             carries[name], distribution, *_ = forward(
-                group.model, own.params, own.obs_stats, carries[name], obs
+                team.model, own.params, own.obs_stats, carries[name], obs
             )
-            space = group.model.actions
+            space = team.model.actions
             noise = space.noise(own_key, obs.first.shape)
             action = distribution.mode() if self.greedy else distribution.sample(noise)
-            actions |= group.from_rows(space.clip(guards.made_finite(action)))
+            actions |= team.from_rows(space.clip(guards.made_finite(action)))
         stepped, outcomes = episodes.step(
             self.envs, under_way, actions, keys[0], params, guards.step_guard()
         )

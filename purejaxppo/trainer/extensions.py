@@ -5,220 +5,294 @@ network's, where the loss trains them, and `rows` with the environments, over wh
 """
 
 import dataclasses
+import inspect
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import PyTree, blaming
-from purejaxppo.environments.vector import select, strongly_typed
+from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
+from purejaxppo.config.parsers import EXTENSIONS
+from purejaxppo.core import Learner, LearnerState, Metrics, Rollout
+from purejaxppo.core.extension import Context, Minibatch, Spaces
+from purejaxppo.core.statistics import is_debugging
+from purejaxppo.environments import spaces
+from purejaxppo.environments.info import of_agent
+from purejaxppo.environments.vector import VectorEnv, select, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
-from purejaxppo.networks.model import Model, Outputs
-from purejaxppo.ppo.extension import Context, ExtensionLoss, Minibatch, Spaces
-from purejaxppo.ppo.rollout import Rollout
-from purejaxppo.ppo.state import LearnerState, Metrics, TrainState
-from purejaxppo.trainer import checks, extension_checks, guards
+from purejaxppo.networks import Outputs
+from purejaxppo.trainer import answers, guards
 
-# Until the trainer has checked that the names are free, the extensions' metrics stand under this.
-METRIC_PREFIX = "extension:"
-DROPPED = METRIC_PREFIX  # the count of samples that they spoilt
-SPOILT_SHARE = f"{METRIC_PREFIX}:"  # and the share whose losses weren't finite
+_METHODS = ("init", "env_params", "on_rollout", "loss", "on_update")
 
 Owned = tuple[str, str]  # a policy, and one of its extensions
+Reports = dict[str, Metrics]  # by the method that gave them
+States = dict[str, LearnerState]  # by policy
 
 
-class PolicyExtensions:
-    """The `Extensions` of a `Learner`."""
+class Postprocess:
+    """The setting `postprocess`, as an extension."""
 
-    def __init__(self, entries: Sequence[Any], model: Model, spaces: Spaces) -> None:
-        self._model, self._spaces = model, spaces
+    def __init__(self, function: Callable[..., Rollout]) -> None:
+        self._function = function
+
+    def on_rollout(self, state: None, rollout: Rollout, context: Context) -> tuple[Any, ...]:
+        wants_hyper = "hyper" in inspect.signature(self._function).parameters
+        return state, self._function(rollout, **{"hyper": context.hyper} if wants_hyper else {}), {}
+
+
+class Extensions:
+    """All of one policy's, in order."""
+
+    def __init__(self, learner: Learner, policy: str, envs: VectorEnv) -> None:
+        self._learner, config = learner, learner.config
         self.by_name: dict[str, Any] = {}  # checkpoints store these names
-        for extension in map(extension_checks.build, entries):
+        entries = () if config.frozen else config.extensions
+        for extension in map(_build, entries):
             name = type(extension).__name__
-            self.by_name[f"{name}_{len(self.by_name)}" if name in self.by_name else name] = (
-                extension
-            )
+            self.by_name[name + f"_{len(self.by_name)}" * (name in self.by_name)] = extension
         self.entries = dict(zip(self.by_name, entries, strict=True))
+        if config.postprocess:
+            self.by_name = {"postprocess": Postprocess(resolve(config.postprocess))} | self.by_name
+        self._spaces = _spaces(learner, policy, envs) if self.having("init") else None
         self.param_shapes, _ = jax.eval_shape(lambda: self._init(jax.random.key(0)))
 
     def having(self, method: str) -> dict[str, Any]:
         return {name: each for name, each in self.by_name.items() if hasattr(each, method)}
 
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return member_by_member(self._init)(key)
-
-    def on_rollout(
-        self, state: LearnerState, rollout: Rollout, context: Context
-    ) -> tuple[LearnerState, Rollout, Metrics]:
-        metrics: Metrics = {}
-        dropped, axis_name = jnp.zeros((), jnp.int32), context._axis_name
-        for name in self.having("on_rollout"):
-            owner, own = f"{name}.on_rollout", _whole(name, state.params, state.extensions)
-            shown = checks.as_given(self._model, rollout)
-            answer = self._call(name, "on_rollout", context, own, shown)
-            new, changed, measured = extension_checks.unpack(
-                owner, answer, "state, rollout, metrics"
-            )
-            state = _stored(
-                name, state, own, extension_checks.alike(owner, "state", own, new), axis_name
-            )
-            changed = checks.changed_rollout(owner, rollout, shown, changed)
-            rollout, spoilt = guards.drop_spoilt(rollout, changed, axis_name)
-            dropped += spoilt
-            for metric, x in extension_checks.metrics(owner, measured, rollout.valid.shape).items():
-                mean = context.mean(x, rollout.valid) if x.ndim else jax.lax.pmean(x, axis_name)
-                metrics[f"{METRIC_PREFIX}{owner}:{metric}"] = mean
-        return state, rollout, metrics | {DROPPED: dropped}
-
-    def loss(self, state: LearnerState, context: Context) -> ExtensionLoss | None:
-        def each_sample(params: PyTree, given: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
-            count = len(given[1].valid)
-            losses, metrics = jnp.zeros(count, jnp.float32), {}
-            for name in self.having("loss"):
-                owner, own = f"{name}.loss", _whole(name, params, state.extensions)
-                answer = self._call(
-                    name, "loss", dataclasses.replace(context, key=key), own, *given
-                )
-                more, measured = extension_checks.unpack(owner, answer, "losses, metrics")
-                losses += extension_checks.losses(owner, more, count)
-                for metric, x in extension_checks.metrics(owner, measured, (count,)).items():
-                    metrics[f"{METRIC_PREFIX}{owner}:{metric}"] = x
-            return losses, metrics
-
-        def total(
-            params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: jax.Array
-        ) -> tuple[jax.Array, Metrics]:
-            shape, count, valid = (
-                minibatch.valid.shape,
-                minibatch.valid.size,
-                minibatch.valid.ravel(),
-            )
-            given = outputs._replace(carry=None), checks.as_given(self._model, minibatch)
-            given = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), given)
-            key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
-            # A NaN would reach the gradient whatever its weight, so a first pass finds such
-            # samples, and a sound one stands in for them.
-            trial, _ = each_sample(*jax.lax.stop_gradient((params, given)), key)
-            is_sound = jnp.isfinite(trial) | guards.is_debugging()
-            stand_in = jnp.argmax(is_sound)
-
-            def replaced(x: jax.Array) -> jax.Array:
-                return select(is_sound, x, jnp.broadcast_to(x[stand_in], x.shape))
-
-            outputs, minibatch = jax.tree.map(replaced, given)
-            counts = valid & is_sound
-            found = each_sample(params, (outputs, minibatch._replace(valid=counts)), key)
-            losses, metrics = jax.tree.map(
-                lambda x: jnp.where(counts, x, 0.0).reshape(shape), found
-            )
-            return losses, metrics | {
-                SPOILT_SHARE: (valid & ~is_sound).reshape(shape).astype(jnp.float32)
-            }
-
-        return total if self.having("loss") else None
+        """What they add to the network's parameters, and the rest of their states."""
+        return member_by_member(self._init)(key) if self._spaces else ({}, {})
 
     def env_params(
         self, name: str, state: LearnerState, params: PyTree, context: Context
     ) -> PyTree:
-        own = _whole(name, state.params, state.extensions)
-        changed = self._call(name, "env_params", context, own, params)
-        return extension_checks.alike(f"{name}.env_params", "params", params, changed, False)
+        changed = self._call(name, "env_params", context, state, params)
+        return answers.alike(f"{name}.env_params", "params", params, changed, same_types=False)
 
-    def _call(self, name: str, method: str, context: Context, *arguments: PyTree) -> Any:
-        key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
-        with blaming(f"{name}.{method}"):
-            # In new containers, so that a change in place can't hide from the checks.
-            copies = jax.tree.map(lambda x: x, arguments)
-            return getattr(self.by_name[name], method)(
-                *copies, dataclasses.replace(context, key=key)
+    def on_rollout(
+        self, state: LearnerState, rollout: Rollout, context: Context
+    ) -> tuple[LearnerState, Rollout, jax.Array, Reports]:
+        """Also counts the samples that they have spoilt."""
+        reports, dropped, axis_name = (
+            Reports(),
+            jnp.zeros((), jnp.int32),
+            context._learner.axis_name,
+        )
+        for name in self.having("on_rollout"):
+            owner, shown = f"{name}.on_rollout", self._as_given(rollout)
+            answer = self._call(name, "on_rollout", context, state, shown)
+            new, changed, measured = answers.unpack(owner, answer, "state, rollout, metrics")
+            state = _stored(name, owner, state, new, axis_name)
+            changed = answers.changed_rollout(owner, rollout, shown, changed)
+            rollout, spoilt = guards.drop_spoilt(rollout, changed, axis_name)
+            dropped += spoilt
+            reports[owner] = {
+                metric: context.mean(x, rollout.valid) if x.ndim else jax.lax.pmean(x, axis_name)
+                for metric, x in answers.metrics(owner, measured, rollout.valid.shape).items()
+            }
+        return state, rollout, dropped, reports
+
+    def loss(self, state: LearnerState, context: Context) -> Callable[..., Any] | None:
+        """Their part of each sample's loss [windows, steps], with `Reports` and the `spoilt`."""
+
+        def each_sample(params: PyTree, given: Any, key: jax.Array) -> tuple[jax.Array, Reports]:
+            count, own = len(given[1].valid), state.replace(params=params)
+            losses, reports = jnp.zeros(count, jnp.float32), {}
+            for name in self.having("loss"):
+                owner, keyed = f"{name}.loss", dataclasses.replace(context, key=key)
+                answer = self._call(name, "loss", keyed, own, *given)
+                more, measured = answers.unpack(owner, answer, "losses, metrics")
+                losses += answers.losses(owner, more, count)
+                reports[owner] = answers.metrics(owner, measured, (count,))
+            return losses, reports
+
+        def total(params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: Any) -> Any:
+            shape, valid = minibatch.valid.shape, minibatch.valid.ravel()
+            given = outputs._replace(carry=None), self._as_given(minibatch)
+            given = jax.tree.map(lambda x: x.reshape(len(valid), *x.shape[2:]), given)
+            key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
+
+            # A NaN would reach the gradient whatever its weight, so a first pass finds such
+            # samples, and a sound one stands in for them.
+            trial, _ = each_sample(*jax.lax.stop_gradient((params, given)), key)
+            is_sound = jnp.isfinite(trial) | is_debugging()
+            stand_in, counts = jnp.argmax(is_sound), valid & is_sound
+            outputs, minibatch = jax.tree.map(
+                lambda x: select(is_sound, x, jnp.broadcast_to(x[stand_in], x.shape)), given
             )
+            found = each_sample(params, (outputs, minibatch._replace(valid=counts)), key)
+            losses, reports = jax.tree.map(lambda x: jnp.where(counts, x, 0).reshape(shape), found)
+            return losses, reports | {
+                "spoilt": (valid & ~is_sound).reshape(shape).astype("float32")
+            }
+
+        return total if self.having("loss") else None
+
+    def on_update(self, state: LearnerState, context: Context) -> tuple[LearnerState, Any, Reports]:
+        """Also says whether a change was left out, as not finite."""
+        reports, is_refused, axis_name = Reports(), jnp.array(False), context._learner.axis_name
+        for name in self.having("on_update"):
+            owner, (vector, unravel) = f"{name}.on_update", ravel_pytree(state.params)
+            flat: Any = jax.tree.leaves(state.opt_state)
+            structure: Any = jax.tree.structure(state.opt_state)
+            by_layer = [unravel(x) if x.shape == vector.shape else x for x in flat]
+            old = state.params, jax.tree.unflatten(structure, by_layer)
+            answer = self._call(name, "on_update", context, state, *old)
+            own, *new, measured = answers.unpack(owner, answer, "state, params, opt_state, metrics")
+            new = answers.agreed(
+                answers.alike(owner, "(params, opt_state)", old, (*new,)), axis_name
+            )
+            is_sound = guards.are_finite(new) | is_debugging()
+            params, opt_state = optax.tree.where(is_sound, new, old)
+            pairs = zip(structure.flatten_up_to(opt_state), flat, strict=True)
+            flat = [ravel_pytree(x)[0] if like.shape == vector.shape else x for x, like in pairs]
+            state = state.replace(params=params, opt_state=jax.tree.unflatten(structure, flat))
+            state, is_refused = _stored(name, owner, state, own, axis_name), is_refused | ~is_sound
+            reports[owner] = jax.lax.pmean(answers.metrics(owner, measured, ()), axis_name)
+        return state, is_refused, reports
+
+    def _call(
+        self, name: str, method: str, context: Context, state: LearnerState, *more: Any
+    ) -> Any:
+        key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
+        # In new containers, so that a change in place can't hide from the checks.
+        copies = jax.tree.map(lambda x: x, (_whole(name, state), *more))
+        context = dataclasses.replace(context, key=key, _state=state)
+        with blaming(f"{name}.{method}"):
+            return getattr(self.by_name[name], method)(*copies, context)
 
     def _init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         params, states = {}, {}
         for i, (name, extension) in enumerate(self.having("init").items()):
             with blaming(f"{name}.init"):
                 own = strongly_typed(extension.init(jax.random.fold_in(key, i), self._spaces))
-            extension_checks.check_params(name, own)
+            answers.check_params(name, own)
             if isinstance(own, Mapping) and "params" in own:
                 own = dict(own)
                 params[name] = own.pop("params")
             states[name] = own
-        return params, states
+        return {"extensions": params} if params else {}, states
+
+    def _as_given(self, samples: Any) -> Any:
+        """A rollout or minibatch with its observations in their own dtypes, and not narrowed."""
+        space = self._learner.model.obs_space
+        obs, next_obs = (
+            jax.tree.map(lambda part, x: x.astype(spaces.dtype_of(part)), space, own)
+            for own in (samples.obs, samples.next_obs)
+        )
+        replace = samples.replace if isinstance(samples, Rollout) else samples._replace
+        return replace(obs=obs, next_obs=next_obs)
 
 
-def sharing_the_environment(groups: Mapping[str, Any]) -> dict[Owned, Owned]:
+def sharing_the_environment(by_policy: Mapping[str, Extensions]) -> dict[Owned, Owned]:
     """An extension that sets the one environment acts once, however many policies list it.
 
     So for each later policy's, this gives the first policy's, whose state it takes.
     """
     setting = [
-        ((policy, name), group.extensions.entries[name])
-        for policy, group in groups.items()
-        for name in (group.extensions.having("env_params") if group.extensions else ())
+        ((policy, name), own.entries[name])
+        for policy, own in by_policy.items()
+        for name in own.having("env_params")
     ]
     firsts = {own: next(x for x, other in setting if other == entry) for own, entry in setting}
     return {own: first for own, first in firsts.items() if first[0] != own[0]}
 
 
-def with_one_state(state: TrainState, sharing: Mapping[Owned, Owned]) -> TrainState:
-    learners = dict(state.learners)
+def with_one_state(states: States, sharing: Mapping[Owned, Owned]) -> States:
+    states = dict(states)
     for (policy, name), (first, its_name) in sharing.items():
-        own, theirs = learners[policy].extensions, learners[first].extensions.get(its_name)
+        own, theirs = states[policy].extensions, states[first].extensions.get(its_name)
         # State that is shaped by a policy's own spaces stays its own.
         if name in own and jax.tree.map(jnp.shape, own[name]) == jax.tree.map(jnp.shape, theirs):
-            learners[policy] = learners[policy].replace(extensions=own | {name: theirs})
-    return state.replace(learners=learners)
+            states[policy] = states[policy].replace(extensions=own | {name: theirs})
+    return states
 
 
-def with_rows(state: TrainState) -> TrainState:
+def with_rows(states: States, rows: Mapping[str, PyTree]) -> States:
     """Each extension's `rows` beside the rest of its state, as its methods get them."""
-    learners = dict(state.learners)
-    for policy, by_name in state.extension_rows.items():
-        own = learners[policy].extensions
-        joined = {name: own[name] | {"rows": rows} for name, rows in by_name.items()}
-        learners[policy] = learners[policy].replace(extensions=own | joined)
-    return state.replace(learners=learners, extension_rows={})
+    states = dict(states)
+    for policy, by_name in rows.items():
+        own = states[policy].extensions
+        joined = {name: own[name] | {"rows": x} for name, x in by_name.items()}
+        states[policy] = states[policy].replace(extensions=own | joined)
+    return states
 
 
-def without_rows(state: TrainState) -> TrainState:
-    learners, rows = dict(state.learners), {}
-    for policy, learner in state.learners.items():
-        having = {n: dict(x) for n, x in learner.extensions.items() if _has(x, "rows")}
-        if having:
+def without_rows(states: States) -> tuple[States, dict[str, PyTree]]:
+    states, rows = dict(states), {}
+    for policy, state in states.items():
+        if having := {n: dict(x) for n, x in state.extensions.items() if _has(x, "rows")}:
             rows[policy] = {name: own.pop("rows") for name, own in having.items()}
-            learners[policy] = learner.replace(extensions=learner.extensions | having)
-    return state.replace(learners=learners, extension_rows=rows)
+            states[policy] = state.replace(extensions=state.extensions | having)
+    return states, rows
+
+
+def _build(entry: Any) -> Any:
+    """An extension from an entry of `Config.extensions`."""
+    options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    source = options.pop("name")
+    extension = resolve(EXTENSIONS.get(source, source) if isinstance(source, str) else source)
+    label = getattr(extension, "__name__", type(extension).__name__)
+    if isinstance(extension, type):
+        check_options(extension, options, f"the extension {label}")
+        with blaming(f"The extension {label}"):
+            extension = extension(**options)
+    elif options:
+        raise UsageError(f"The extension {label} is already built, so it takes no arguments.")
+    missing = [method for method in _METHODS if not hasattr(extension, method)]
+    for name in (x for x in dir(type(extension)) if x not in _METHODS and x[0] != "_"):
+        if callable(getattr(type(extension), name)):
+            for meant in get_close_matches(name.lower(), missing, n=1, cutoff=0.85):
+                raise UsageError(f"{label}.{name} would never be called. Did you mean {meant!r}?")
+    if not set(_METHODS[1:]) - set(missing):
+        raise UsageError(
+            f"The extension {label} does nothing. It must be a class, or an object of one, with "
+            f"one of the methods {', '.join(_METHODS[1:])}."
+        )
+    return extension
+
+
+def _spaces(learner: Learner, policy: str, envs: VectorEnv) -> Spaces:
+    model, agent = learner.model, learner.agents[0]
+
+    def examples(params: PyTree) -> tuple[jax.Array, ...]:
+        inputs, first = spaces.zeros(model.spaces, (1, 1)), jnp.ones((1, 1), bool)
+        outputs = model.apply(params, model.blank_carry(1), inputs, first)
+        action = model.actions.as_vectors(spaces.zeros(model.actions.tree))
+        return model.flatten_obs(inputs.actor), action, outputs.features
+
+    declared = envs.env.observation_space, envs.env.action_space
+    observation, action = (x[agent] if envs.is_multi_agent else x for x in declared)
+    info = {name: x.shape for name, x in of_agent(envs.info_types, agent).items()}
+    widths = (x.shape[-1] for x in jax.eval_shape(examples, model.param_shapes))
+    return Spaces(policy, observation, action, info, *widths)
 
 
 def _has(state: PyTree, key: str) -> bool:
     return isinstance(state, dict) and key in state
 
 
-def _whole(name: str, params: PyTree, states: dict[str, PyTree]) -> PyTree:
-    trained = params.get("extensions", {})
-    return states[name] | {"params": trained[name]} if name in trained else states.get(name)
+def _whole(name: str, state: LearnerState) -> PyTree:
+    trained, own = state.params.get("extensions", {}), state.extensions.get(name)
+    return own | {"params": trained[name]} if own is not None and name in trained else own
 
 
 def _stored(
-    name: str, learner: LearnerState, old: PyTree, new: PyTree, axis_name: tuple[str, ...]
+    name: str, owner: str, state: LearnerState, new: PyTree, axis_name: Any
 ) -> LearnerState:
-    if name not in learner.extensions:
-        return learner
-    if axis_name:
-        agreed = jax.tree.map(lambda a, b: a if a is b else _agreed(b, axis_name), old, new)
-        new = agreed | {"rows": new["rows"]} if _has(new, "rows") else agreed
+    old = _whole(name, state)
+    new = answers.alike(owner, "state", old, new)
+    if name not in state.extensions:
+        return state
+    agreed = jax.tree.map(lambda a, b: a if a is b else answers.agreed(b, axis_name), old, new)
+    new = agreed | {"rows": new["rows"]} if _has(new, "rows") else agreed
     if _has(new, "params"):
-        new = dict(new)
-        trained = learner.params["extensions"] | {name: new.pop("params")}
-        learner = learner.replace(params=learner.params | {"extensions": trained})
-    return learner.replace(extensions=learner.extensions | {name: new})
-
-
-def _agreed(x: jax.Array, axis_name: tuple[str, ...]) -> jax.Array:
-    """One value for all devices: the mean of floats, and else the first device's."""
-    each = jax.lax.all_gather(x, axis_name)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return each[0]
-    return jnp.where((each == each[:1]).all(0), each[0], each.mean(0))
+        trained = state.params["extensions"] | {name: new.pop("params")}
+        state = state.replace(params=state.params | {"extensions": trained})
+    return state.replace(extensions=state.extensions | {name: new})

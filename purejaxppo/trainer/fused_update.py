@@ -9,6 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import Hyper, PyTree, UsageError
+from purejaxppo.core import LearnerState, Metrics
+from purejaxppo.core.minibatches import MinibatchInfo, Windows
+from purejaxppo.core.normalisers import normalise_obs
+from purejaxppo.core.update import Epochs
 from purejaxppo.environments import spaces
 from purejaxppo.kernels.fused.backend import narrowest_safe_type
 from purejaxppo.kernels.fused.distributions import PaddedCategoricals, PaddedElements
@@ -16,78 +20,50 @@ from purejaxppo.kernels.fused.epochs import all_epochs
 from purejaxppo.kernels.fused.gradient import Data, Network, minibatch_gradient
 from purejaxppo.kernels.fused.layers import Layer
 from purejaxppo.kernels.keys import consecutive_keys
+from purejaxppo.networks import Model, Outputs
 from purejaxppo.networks.actions import centre_and_half_width
 from purejaxppo.networks.distributions import FORBIDDEN_LOGIT, Normal
-from purejaxppo.networks.model import Model
-from purejaxppo.ppo import update
-from purejaxppo.ppo.learner import Learner
-from purejaxppo.ppo.loss import LossMetrics, sample_losses
-from purejaxppo.ppo.minibatches import MinibatchInfo, Samples, shuffle_into_minibatches
-from purejaxppo.ppo.normalisers import normalise_obs
-from purejaxppo.ppo.state import LearnerState, Metrics
 
 
 def kernel_a_minibatch(
-    learner: Learner,
-    state: LearnerState,
-    samples: Samples,
-    hyper: Hyper,
-    key: jax.Array,
-    members: int,
+    epochs: Epochs, members: int, state: LearnerState, windows: Windows, hyper: Hyper, key: Any
 ) -> tuple[LearnerState, Metrics]:
     """The gradient is one kernel. XLA sums it over devices, clips it and runs the optimiser."""
-    network, data = _network(learner), _data(learner.model, state, samples, members)
+    network, data = _network(epochs), _data(epochs.learner.model, state, windows, members)
 
-    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[jax.Array, Any]:
+    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
         scalars = hyper, _statistics(minibatch)
-        grads, metrics = minibatch_gradient(
-            network, params, data, minibatch.windows, scalars, members
-        )
-        return grads, (LossMetrics(*metrics), {})
+        return *minibatch_gradient(network, params, data, minibatch.windows, scalars, members), {}
 
-    return update.run_epochs(learner, state, samples, hyper, key, lambda *_: gradient)
+    return epochs.run(state, windows, hyper, key, gradient)
 
 
 @jax.named_scope("epochs")
 def kernel_for_all_epochs(
-    learner: Learner,
-    state: LearnerState,
-    samples: Samples,
-    hyper: Hyper,
-    key: jax.Array,
-    members: int,
+    epochs: Epochs, members: int, state: LearnerState, windows: Windows, hyper: Hyper, key: Any
 ) -> tuple[LearnerState, Metrics]:
     """The optimiser runs in the kernel too, so it must treat every parameter alike."""
-    by_epoch = jax.vmap(partial(shuffle_into_minibatches, learner, samples))(
-        consecutive_keys(key, learner.config.epochs)
-    )
+    keys = consecutive_keys(key, epochs.learner.config.epochs)
+    by_epoch = jax.vmap(partial(epochs.shuffle, windows))(keys)
     minibatches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_epoch)
     hypers = jax.tree.map(lambda x: jnp.broadcast_to(x, minibatches.num_valid.shape), hyper)
-
-    def apply_gradient(
-        carry: update.UpdateState, grads: jax.Array, norm: jax.Array, metrics: Any, scalars: PyTree
-    ) -> update.UpdateState:
-        hyper, minibatch = scalars
-        metrics = LossMetrics(*metrics)
-        return update.apply_gradient(learner, hyper, carry, grads, norm, metrics, minibatch)
-
     carry = all_epochs(
-        _network(learner),
-        update.start_update(state),
-        _data(learner.model, state, samples, members),
+        _network(epochs),
+        epochs.start(state),
+        _data(epochs.learner.model, state, windows, members),
         minibatches.windows,
         (hypers, _statistics(minibatches)),
-        apply_gradient,
+        partial(epochs.step, None),
     )
-    return update.finish_update(state, carry)
+    return epochs.finish(state, carry)
 
 
 def _statistics(minibatch: Any) -> MinibatchInfo:
     return minibatch._replace(windows=None)
 
 
-def _network(learner: Learner) -> Network:
-    model, config = learner.model, learner.config
+def _network(epochs: Epochs) -> Network:
+    model, config = epochs.learner.model, epochs.learner.config
     shapes = spaces.named_parts(model.param_shapes)
     # `ravel_pytree` lays the leaves end to end in this order.
     begins = dict(
@@ -108,19 +84,20 @@ def _network(learner: Learner) -> Network:
         critic_head=layer("critic_head"),
         log_std=begins.get("log_std"),
         activation=model.network.activation,
-        loss=partial(_loss, learner),
-        num_metrics=len(LossMetrics._fields),
+        loss=partial(_loss, epochs),
+        num_metrics=len(epochs.metric_names),
     )
 
 
-def _data(model: Model, state: LearnerState, samples: Samples, members: int) -> Data:
+def _data(model: Model, state: LearnerState, windows: Windows, members: int) -> Data:
     """Windows of one step as rows, with all that concerns the action in the columns of the head."""
-    samples = jax.tree.map(lambda x: x[:, 0], samples._replace(carry=None))
-    if narrowest_safe_type(members * len(samples.valid)) != jnp.uint8:  # `valid` is in bytes
+    windows = jax.tree.map(lambda x: x[:, 0], windows._replace(carry=None))
+    samples = windows.samples
+    if narrowest_safe_type(members * len(windows.valid)) != jnp.uint8:  # `valid` is in bytes
         raise UsageError(
             'kernels = "fused" takes up to 2^31 samples on a device. Set max_memory_gb.'
         )
-    inputs = normalise_obs(state.obs_stats, samples.inputs)
+    inputs = normalise_obs(state.obs_stats, windows.inputs)
     actor: Any = model.network.body.apply({}, inputs.actor)
     critic = actor
     if model.network.critic_obs_encoder:
@@ -129,7 +106,7 @@ def _data(model: Model, state: LearnerState, samples: Samples, members: int) -> 
     elif _holds_binary_features(model, inputs.actor):
         actor = critic = actor.astype(narrowest_safe_type(members * actor.size))
 
-    actions, old = model.actions.flatten(samples.action), samples.old_distribution.parts
+    actions, old = model.actions.flatten(samples.action), samples.distribution.parts
     if model.actions.num_stds:
         scales = map(centre_and_half_width, model.actions.parts)
         columns: PyTree = tuple(jnp.hstack(each) for each in zip(*scales, strict=True))
@@ -143,10 +120,8 @@ def _data(model: Model, state: LearnerState, samples: Samples, members: int) -> 
         actions = [jax.nn.one_hot(x, at.shape[1], dtype=jnp.float32)[:, at] for x, at in pairs]
         old_outputs = jnp.hstack([x.logits[:, at] for x, at in zip(old, exists, strict=True)])
         columns = None
-    rows = samples._replace(
-        inputs=None, first=None, action=jnp.hstack(actions), old_distribution=old_outputs
-    )
-    return Data(actor, critic, rows, columns)
+    samples = samples._replace(action=jnp.hstack(actions), distribution=old_outputs)
+    return Data(actor, critic, (samples, windows.valid), columns)
 
 
 def _holds_binary_features(model: Model, obs: PyTree) -> bool:
@@ -156,15 +131,16 @@ def _holds_binary_features(model: Model, obs: PyTree) -> bool:
 
 
 def _loss(
-    learner: Learner,
+    epochs: Epochs,
     outputs: jax.Array,
     log_std: jax.Array | None,
     value: jax.Array,
-    samples: Any,
+    rows: Any,
     columns: PyTree,
     scalars: tuple[Hyper, MinibatchInfo],
 ) -> tuple[jax.Array, list[jax.Array]]:
-    (hyper, minibatch), actions, old = scalars, learner.model.actions, samples.old_distribution
+    (hyper, minibatch), (samples, valid) = scalars, rows
+    actions, old = epochs.learner.actions, samples.distribution
     new: Any
     if log_std is None:
         counts = tuple(n for part in actions.parts for n in spaces.choice_counts(part).tolist())
@@ -176,7 +152,7 @@ def _loss(
         std = jnp.broadcast_to(half_width * jnp.exp(log_std)[None], outputs.shape)
         new = PaddedElements(Normal(centre + half_width * outputs, std), actions.num_outputs)
         old = PaddedElements(old, actions.num_outputs)
-    samples = samples._replace(old_distribution=old)
-    losses, metrics = sample_losses(learner, new, value, samples, minibatch, hyper)
-    weight = samples.valid / jnp.maximum(minibatch.num_valid, 1)
-    return weight * losses, [weight * x for x in metrics]
+    samples = minibatch.standardise(samples._replace(distribution=old))
+    losses, metrics = epochs.loss(None, Outputs(None, new, value, value, {}), samples, hyper)
+    weight = valid / jnp.maximum(minibatch.num_valid, 1)
+    return weight * losses, [weight * metrics[name] for name in epochs.metric_names]

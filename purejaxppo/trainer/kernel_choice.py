@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import ACTIVATIONS, Hyper, UsageError
+from purejaxppo.config import ACTIVATIONS, Hyper, UsageError, settings_of
+from purejaxppo.core import Learner, LearnerState, Rollout
+from purejaxppo.core.learner import Observation
+from purejaxppo.core.optimizers import ELEMENTWISE
+from purejaxppo.core.rollout import Decision, Feedback, add_values
+from purejaxppo.core.update import Epochs
 from purejaxppo.environments import spaces
 from purejaxppo.kernels import native, target
 from purejaxppo.kernels.batching import by_member_count
-from purejaxppo.ppo.learner import Learner
-from purejaxppo.ppo.minibatches import Samples
-from purejaxppo.ppo.state import LearnerState
-from purejaxppo.ppo.update import run_epochs
-from purejaxppo.trainer.optimizers import ELEMENTWISE
 
 # From about one member for each of an H100's 132 multiprocessors, a program each fills the card.
 MANY_MEMBERS = 128
@@ -36,15 +36,15 @@ _OLDEST_CARD = 8.0  # the compute capability that Pallas needs
 
 
 class KernelChoice:
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._is_checked = learner, False
+    def __init__(self, learner: Learner, has_more_losses: bool, init: Callable[..., Any]) -> None:
+        self._learner, self._init, self._is_checked = learner, init, False
         config = learner.config
         self._wants_native = config.kernels == "auto" and config.compute_dtype == "float32"
         self.fuses = config.kernels == "fused" and not config.frozen
-        if self.fuses and (obstacle := _obstacle(learner)):
+        if self.fuses and (obstacle := _obstacle(learner, has_more_losses)):
             raise _refusal(f"doesn't cover {obstacle}")
 
-    def check(self, extra: Collection[str] = ()) -> None:
+    def check(self, learn: Callable[..., Any], extra: Collection[str]) -> None:
         """Before a fused update is traced, hold it to the plain one on the card itself."""
         if not self.fuses:
             return
@@ -66,23 +66,15 @@ class KernelChoice:
             return
         # A thread of its own is outside every trace that may enclose this call.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(_compare_with_plain, self._learner, card, extra).result()
+            thread.submit(
+                _compare_with_plain, self._learner, self._init, learn, card, extra
+            ).result()
         self._is_checked = True
 
-    def learner(self, axis_name: tuple[str, ...]) -> Learner:
+    def with_update(self, learner: Learner) -> Learner:
         """With the update for the platform being traced."""
-        learner = dataclasses.replace(self._learner, axis_name=axis_name)
-        if target.current().platform != "cuda" or not self.fuses:
-            return learner
-        card = target.current().card
-
-        def choose(members: int) -> Callable[..., Any]:
-            # `vmap` calls this later, outside the context in which the step was traced.
-            update = partial(_fused_update(learner, members)[1], learner)
-            return target.compiling_for("cuda", card)(update)
-
-        epochs = by_member_count(choose)
-        return dataclasses.replace(learner, fused_epochs=lambda _, *given: epochs(*given))
+        is_fused = target.current().platform == "cuda" and self.fuses
+        return _fusing(learner, target.current().card, None) if is_fused else learner
 
     @property
     def is_native(self) -> bool:
@@ -95,25 +87,38 @@ class KernelChoice:
             return "dense layers in JAX" + ", as C++ couldn't be built here" * self._wants_native
         if not self.fuses:
             return "the plain update"
-        return _fused_update(dataclasses.replace(self._learner, axis_name=axis_name), members)[0]
+        return f"the fused update, one kernel {_fused_update(self._learner, members, axis_name)[0]}"
 
 
-def _fused_update(learner: Learner, members: int) -> tuple[str, Callable[..., Any]]:
+def _fusing(learner: Learner, card: target.Card, members: int | None) -> Learner:
+    """Without `members`, it counts those of the enclosing `vmap`s."""
+
+    def fused(epochs: Epochs) -> Callable[..., Any]:
+        def choose(counted: int) -> Callable[..., Any]:
+            # `vmap` calls this later, outside the context in which the step was traced.
+            update = _fused_update(learner, members or counted, learner.axis_name)[1]
+            return target.compiling_for("cuda", card)(partial(update, epochs, members or counted))
+
+        return by_member_count(choose)
+
+    return dataclasses.replace(learner, fused_epochs=fused)
+
+
+def _fused_update(learner: Learner, members: int, axis_name: Any) -> tuple[str, Any]:
     from purejaxppo.trainer import fused_update  # Pallas is slow to import
 
-    is_elementwise = learner.config.optimizer in ELEMENTWISE
-    if members >= MANY_MEMBERS and is_elementwise and not learner.axis_name:
-        name, update = "for all epochs", fused_update.kernel_for_all_epochs
-    else:
-        name, update = "a minibatch", fused_update.kernel_a_minibatch
-    return f"the fused update, one kernel {name}", partial(update, members=members)
+    if members >= MANY_MEMBERS and learner.config.optimizer in ELEMENTWISE and not axis_name:
+        return "for all epochs", fused_update.kernel_for_all_epochs
+    return "a minibatch", fused_update.kernel_a_minibatch
 
 
-def _obstacle(learner: Learner) -> str | None:
+def _obstacle(learner: Learner, has_more_losses: bool) -> str | None:
     model, config, actions = learner.model, learner.config, learner.model.actions
     obstacles = {
         "memory": config.memory,
-        "extensions": learner.extensions,
+        "extensions with a loss": has_more_losses,
+        "other heads than an actor's and a critic's": [*model.heads] != ["actor", "critic"]
+        or model.heads["critic"].size != 1,
         "another distribution than the usual": not actions.is_plain,
         "a network of your own": config.network is not None,
         "an encoder with weights": not model.has_plain_inputs,
@@ -147,22 +152,25 @@ def _refusal(cause: str) -> UsageError:
     return UsageError(f'kernels = "fused" {cause}. Use kernels = "plain".')
 
 
-def _compare_with_plain(learner: Learner, card: target.Card, extra: Collection[str]) -> None:
-    small = dataclasses.replace(
-        learner, config=learner.config.replace(epochs=2, minibatches=2, kl_stop=False)
-    )
-    hyper = jax.tree.map(jnp.float32, Hyper(extra=dict.fromkeys(extra, 0.5)))
+def _compare_with_plain(
+    learner: Learner, init: Any, learn: Any, card: target.Card, extra: Collection[str]
+) -> None:
+    config, declared = learner.config, settings_of(learner.config.algorithm)
+    counts = {name: 2 for name in ("epochs", "minibatches") if name in declared}
+    small = dataclasses.replace(learner, config=config.replace(**counts))
+    hyper = Hyper(extra=dict.fromkeys(extra, 0.5)).completed(config.algorithm)
 
-    def change(update: Callable[..., Any], given: tuple[LearnerState, Samples]) -> jax.Array:
-        after, _ = update(small, *given, hyper, jax.random.key(0))
+    def change(learner: Learner, given: tuple[LearnerState, Rollout]) -> jax.Array:
+        after, _ = learn(learner, *given, jax.tree.map(jnp.float32, hyper), jax.random.key(0))
         return ravel_pytree(after.params)[0] - ravel_pytree(given[0].params)[0]
 
     device = _gpus()[0] if card == "present" else None
     # Adam's first step is a gradient's sign, which rounding to TF32 on one side alone would flip.
     with jax.default_device(device), jax.default_matmul_precision("highest"):
-        given = jax.jit(partial(_invented_samples, small))(jax.random.key(0))
-        expected = jax.jit(partial(change, run_epochs))(given)
-        for name, update in dict(_fused_update(small, n) for n in (1, MANY_MEMBERS)).items():
+        given = jax.jit(partial(_invented_rollout, small, init))(jax.random.key(0))
+        expected = jax.jit(partial(change, small))(given)
+        for name, members in {_fused_update(small, n, ())[0]: n for n in (MANY_MEMBERS, 1)}.items():
+            update = _fusing(small, card, members)
             try:
                 with target.compiling_for("cuda", card):
                     found = jax.block_until_ready(jax.jit(partial(change, update))(given))
@@ -175,26 +183,28 @@ def _compare_with_plain(learner: Learner, card: target.Card, extra: Collection[s
             gap = float(jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected))
             if not (gap <= _CHECK_TOLERANCE or jnp.array_equal(found, expected)):
                 raise _refusal(
-                    f"failed its check: {name} is {gap:.0%} away from the plain one. An objective "
-                    "that mixes samples, as by a mean, would do that"
+                    f"failed its check: one kernel {name} is {gap:.0%} away from the plain "
+                    "update. A loss that mixes samples, as by a mean, would do that"
                 )
 
 
-def _invented_samples(learner: Learner, key: jax.Array) -> tuple[LearnerState, Samples]:
+def _invented_rollout(learner: Learner, init: Any, key: jax.Array) -> tuple[LearnerState, Rollout]:
     """A new policy's own actions on random observations, with some samples invalid."""
-    model, shape = learner.model, (2 * _CHECKED_SAMPLES, 1)
-    state, (obs_key, action_key, noise_key) = learner.init(key), jax.random.split(key, 3)
+    model, shape = learner.model, (2, _CHECKED_SAMPLES)
+    state, (obs_key, action_key, noise_key) = init(key), jax.random.split(key, 3)
 
     def invent(part: Any) -> jax.Array:
         low, high = (jnp.broadcast_to(x, shape + part.shape) for x in spaces.finite_range(part))
         value = jax.random.uniform(obs_key, low.shape, jnp.float32, low, high)
         return (value if spaces.is_real(part) else value.round()).astype(spaces.dtype_of(part))
 
-    inputs, first = jax.tree.map(invent, model.spaces), jnp.zeros(shape, bool)
-    carry, old, value, _ = model.apply(state.params, model.blank_carry(shape[0]), inputs, first)
-    action = old.sample(model.actions.noise(action_key, shape))
-    advantage, error, chance = jax.random.normal(noise_key, (3, *shape), jnp.float32)
-    log_prob, target_value = old.log_prob(action), value + error
-    return state, Samples(
-        carry, inputs, first, chance > -1, action, old, log_prob, value, advantage, target_value
-    )
+    never = jnp.zeros(shape, bool)
+    own, joint = jax.tree.map(invent, (model.obs_space, model.joint_space))
+    obs = Observation(own, joint, never)
+    carry, distribution, *_ = learner.apply(state, obs.own)
+    action = distribution.sample(model.actions.noise(action_key, shape))
+    reward, chance = jax.random.normal(noise_key, (2, *shape), jnp.float32)
+    value = None if model.network.has_two_trunks else jnp.zeros(shape)
+    decisions = Decision(obs, carry, carry, distribution, action, value)
+    feedback = Feedback(obs, reward, never, never, chance > -1, {})
+    return state, add_values(learner, state, decisions, feedback)

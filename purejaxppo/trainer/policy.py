@@ -10,11 +10,13 @@ from flax import struct
 from gymnasium.spaces import Box
 
 from purejaxppo.config import PyTree, UsageError, require_extra, unknown_name
+from purejaxppo.core.learner import Observation, forward
+from purejaxppo.core.normalisers import Moments, reward_scale, update_obs_stats
 from purejaxppo.environments import spaces
 from purejaxppo.environments.vector import same_structure
-from purejaxppo.networks.model import Model, Outputs, sort_inputs
-from purejaxppo.ppo.learner import Observation, forward
-from purejaxppo.ppo.normalisers import ObsStats, update_obs_stats
+from purejaxppo.networks import Inputs, Model, Outputs, sort_inputs
+
+POLICY_PARTS = ("params", "obs_stats", "return_stats")  # of a `LearnerState`
 
 
 class Policy(struct.PyTreeNode):
@@ -25,11 +27,10 @@ class Policy(struct.PyTreeNode):
     """
 
     params: PyTree
-    obs_stats: ObsStats
-    reward_scale: jax.Array
-    _model: Model = struct.field(pytree_node=False)
-    _agents: tuple[str, ...] = struct.field(pytree_node=False)
-    _needs_mask: bool = struct.field(pytree_node=False, default=True)
+    obs_stats: Inputs
+    return_stats: Moments
+    model: Model = struct.field(pytree_node=False)
+    agents: tuple[str, ...] = struct.field(pytree_node=False)
 
     def act(
         self, obs: PyTree, carry: PyTree = None, key: jax.Array | None = None
@@ -39,7 +40,7 @@ class Policy(struct.PyTreeNode):
         Args:
             obs: As the environment gives it. Its `critic` part may be left out.
             carry: The memory that the last call returned. Begin each episode with None.
-            key: With a key the action is sampled, and without one it is the likeliest.
+            key: With a key the action is sampled, and without one it is deterministic.
 
         Returns:
             An action within its space, and the carry for the next call. The action is NumPy's if
@@ -49,7 +50,7 @@ class Policy(struct.PyTreeNode):
         is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
         if is_traced or any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
             return action, carry
-        return jax.tree.map(_as_numpy, self._model.actions.tree, action), carry
+        return jax.tree.map(_as_numpy, self.model.actions.tree, action), carry
 
     def value(self, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's estimate of the discounted return, with reward scaling undone.
@@ -58,7 +59,7 @@ class Policy(struct.PyTreeNode):
             obs: One observation, with its `critic` part if it has one.
             carry: The memory before this step, as for `act`.
         """
-        if self._model.config.central_critic:
+        if self.model.config.central_critic:
             raise UsageError("A central critic reads all agents: use ppo.policy(state).value(obs).")
         return _value(self, self._conform(obs), carry, None)
 
@@ -85,33 +86,30 @@ class Policy(struct.PyTreeNode):
         Args:
             obs: A batch of observations, each part with a leading axis.
         """
-        if self._model.config.central_critic:
+        if self.model.config.central_critic:
             raise UsageError("fit_normalizer can't see what a central critic reads. Turn that off.")
         inputs = sort_inputs(jax.vmap(self._conform)(obs))
         everything = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
         return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
 
     def _conform(self, obs: PyTree) -> PyTree:
-        space = self._model.obs_space
+        space = self.model.obs_space
         has_mask = isinstance(obs, Mapping) and spaces.MASK_KEY in obs
         if isinstance(space, dict) and spaces.MASK_KEY in space and not has_mask:
-            if self._needs_mask:
-                raise UsageError(
-                    f"This policy was trained with masks, so obs must be a dict of {list(space)}. "
-                    "Without the mask, it would take illegal actions."
-                )
-            parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
-            obs = {spaces.MASK_KEY: np.ones(space[spaces.MASK_KEY].shape, bool), **parts}
+            raise UsageError(
+                f"This policy was trained with masks, so obs must be a dict of {list(space)}. "
+                "Without the mask, it would take illegal actions."
+            )
         return spaces.conform(space, obs, "obs")
 
     def _for_actor(self, obs: PyTree) -> PyTree:
-        space = self._model.obs_space
+        space = self.model.obs_space
         if isinstance(space, dict) and spaces.CRITIC_KEY in space and isinstance(obs, Mapping):
             obs = {spaces.CRITIC_KEY: spaces.zeros(space[spaces.CRITIC_KEY]), **obs}
         return self._conform(obs)
 
     def _forward(self, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> Outputs:
-        model = self._model
+        model = self.model
         if not (model.joint_space and joint_obs):
             joint_obs = spaces.zeros(model.joint_space)
         if carry is not None and not same_structure(carry, model.blank_carry(1)):
@@ -125,18 +123,18 @@ class Policy(struct.PyTreeNode):
 
 def first_carry(policy: Policy) -> PyTree:
     """What `act` takes None for, in the shape that it returns."""
-    model = policy._model
+    model = policy.model
     return jax.tree.map(lambda x: x[0], model.blank_carry(1)) if model.config.memory else None
 
 
-def scaling_of(policy: Any) -> str | None:
-    """The rule that its weights were trained with."""
-    own = next(iter(policy._policies.values())) if isinstance(policy, JointPolicy) else policy
-    return own._model.config.scaling if isinstance(own, Policy) else None
+def scaling_of(policy: Any) -> Any:
+    """The rules that its weights were trained with."""
+    own = next(iter(policy.policies.values())) if isinstance(policy, JointPolicy) else policy
+    return own.model.config.scaling if isinstance(own, Policy) else None
 
 
 def has_spaces_of(policy: Policy, model: Model) -> bool:
-    own = policy._model
+    own = policy.model
     return bool((own.obs_space, own.actions.tree) == (model.obs_space, model.actions.tree))
 
 
@@ -149,26 +147,28 @@ def _as_numpy(part: Any, action: jax.Array) -> Any:
 def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree
 ) -> tuple[PyTree, PyTree]:
-    actions = policy._model.actions
+    actions = policy.model.actions
     carry, distribution, *_ = policy._forward(obs, carry, joint_obs)
     action = distribution.mode() if key is None else distribution.sample(actions.noise(key, ()))
-    return actions.clip(action), carry if policy._model.config.memory else None
+    return actions.clip(action), carry if policy.model.config.memory else None
 
 
 @jax.jit
 def _value(policy: Policy, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> jax.Array:
-    return policy._forward(obs, carry, joint_obs).value * policy.reward_scale
+    if (value := policy._forward(obs, carry, joint_obs).value) is None:
+        raise UsageError("This algorithm's policy has no value of an observation alone.")
+    return value * reward_scale(policy.return_stats)
 
 
 class JointPolicy(struct.PyTreeNode):
     """All policies of a multi-agent run: dicts by agent in and out. `joint[name]` is one."""
 
-    _policies: dict[str, Policy]
+    policies: dict[str, Policy]
 
     def __getitem__(self, name: str) -> Policy:
-        if name not in self._policies:
-            raise unknown_name("policy", name, self._policies)
-        return self._policies[name]
+        if name not in self.policies:
+            raise unknown_name("policy", name, self.policies)
+        return self.policies[name]
 
     def act(
         self, obs: Mapping[str, PyTree], carry: PyTree = None, key: jax.Array | None = None
@@ -194,7 +194,7 @@ class JointPolicy(struct.PyTreeNode):
         }
 
     def _by_agent(self, obs: Mapping[str, PyTree]) -> dict[str, Policy]:
-        known = {agent: each for each in self._policies.values() for agent in each._agents}
+        known = {agent: each for each in self.policies.values() for agent in each.agents}
         if not isinstance(obs, Mapping):
             raise UsageError(f"obs must be a dict by agent: {', '.join(known)}.")
         for agent in obs.keys() - known.keys():
@@ -204,7 +204,7 @@ class JointPolicy(struct.PyTreeNode):
     def _joint_obs(self, obs: dict[str, PyTree]) -> dict[str, PyTree]:
         """As in training, an agent that has left shows zeros to a central critic."""
         return {
-            agent: obs[agent] if agent in obs else spaces.zeros(policy._model.obs_space)
-            for policy in self._policies.values()
-            for agent in policy._agents
+            agent: obs[agent] if agent in obs else spaces.zeros(policy.model.obs_space)
+            for policy in self.policies.values()
+            for agent in policy.agents
         }

@@ -1,4 +1,4 @@
-"""`Config.schedule`: numbers and environment parameters that follow the run's progress."""
+"""`Config.schedule`: hyperparameters and environment parameters that follow the run's progress."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import (
-    HYPER_FIELDS,
+    Config,
     Hyper,
     PyTree,
     UsageError,
     blaming,
     refuse_unless_stored,
     resolve,
+    settings_of,
     unknown_name,
 )
+from purejaxppo.config.extra import Extra, Reads
 from purejaxppo.config.settings import own_name
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
@@ -26,20 +28,23 @@ _PARAMS = "env_params."
 
 
 class Schedule:
-    def __init__(self, table: Mapping[str, Any], params: PyTree, policies: Sequence[str]) -> None:
-        self._lines = {name: resolve(line) for name, line in table.items()}
+    def __init__(self, config: Config, params: PyTree, policies: Sequence[str]) -> None:
+        self._lines = {name: resolve(line) for name, line in config.schedule.items()}
+        declared = settings_of(config.algorithm)
         self._params = {_PARAMS + name: x for name, x in named_parts(params).items()}
-        numbers = [name for name in HYPER_FIELDS if name != "extra"]
+        numbers = [name for name, x in declared.items() if x.is_traced and not x.is_table]
         owners = ["", *(f"policies.{policy}." for policy in policies)]
         known = {owner + name: name for owner in owners for name in numbers}
         for name, line in self._lines.items():
             is_extra = name.startswith(tuple(f"{owner}extra." for owner in owners))
             if not (name in known or name in self._params or is_extra):
-                raise unknown_name("number in schedule:", name, [*numbers, *self._params, *known])
+                raise unknown_name(
+                    "hyperparameter in schedule:", name, [*numbers, *self._params, *known]
+                )
             if isinstance(line, tuple):
                 self._check_shape(name, np.shape(line)[1:])
                 for value in line if name in known else ():
-                    HYPER_FIELDS[known[name]].metadata["parse"](f"schedule.{name}", value)
+                    declared[known[name]].parse(f"schedule.{name}", value)
             elif "hyper" not in inspect.signature(line).parameters:
                 _check_its_argument(name, line)
 
@@ -51,6 +56,16 @@ class Schedule:
 
     def values(self, progress: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
         return {name: self._value(name, progress, hyper) for name in self._lines}
+
+    def final_params(self, params: PyTree, hyper: Hyper) -> PyTree:
+        """What evaluation plays with: one yardstick for the whole run."""
+        hyper, end = hyper.with_values(extra=Extra(hyper.extra, Reads())), jnp.ones((), jnp.float32)
+        return scheduled_params(params, self.values(end, hyper)) if self.written_params else params
+
+    def has_no_rate_left(self, hyper: Hyper, progress: float) -> bool:
+        """Whether it has brought a learning rate to 0 for good."""
+        values = self.values(jnp.float32(progress), hyper) if progress >= 1 else {}
+        return any(own_name(name) == "lr" and x == 0 for name, x in values.items())
 
     def _value(self, name: str, progress: jax.Array, hyper: Hyper) -> jax.Array:
         line = self._lines[name]
@@ -100,7 +115,7 @@ def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:
     for name, value in values.items():
         if not name.startswith(_PARAMS):
             first, *path = name.split(".")
-            hyper = hyper.replace(**{first: _put(getattr(hyper, first), path, value)})
+            hyper = hyper.with_values(**{first: _put(getattr(hyper, first), path, value)})
     return hyper
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Config, PyTree, UsageError, resolve
+import purejaxppo as pj
+from purejaxppo.config import SETTINGS, Config, PyTree, UsageError
+from purejaxppo.core.normalisers import Moments
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.vector import VectorEnv
-from purejaxppo.ppo.state import TrainState
 from purejaxppo.trainer.policy import Policy, first_carry, has_spaces_of
-from purejaxppo.trainer.policy_groups import PolicyGroup
-
-GAME_SETTINGS = ("opponent", "self_play", "opponent_pool", "past_share")
+from purejaxppo.trainer.teams import Team
 
 
 class PolicyOpponent(NamedTuple):
@@ -37,12 +37,12 @@ class PolicyOpponent(NamedTuple):
 class Opponents:
     """For any other environment, each method leaves what it is given as it is."""
 
-    def __init__(self, envs: VectorEnv, groups: Sequence[PolicyGroup], config: Config) -> None:
-        self._group, self._config, self._is_game = groups[0], config, isinstance(envs.env, Seat)
+    def __init__(self, envs: VectorEnv, teams: Sequence[Team], config: Config) -> None:
+        self._team, self._config, self._is_game = teams[0], config, isinstance(envs.env, Seat)
         self.plays_itself = self._is_game and config.self_play
         self._pool_size = config.opponent_pool if self.plays_itself and config.past_share else 0
-        for name in () if self._is_game else GAME_SETTINGS:
-            if getattr(config, name) != getattr(Config(), name):
+        for name, each in () if self._is_game else SETTINGS.items():
+            if each.is_for_games and getattr(config, name) != each.default:
                 raise UsageError(f"{name} is for games in turns, such as pgx/connect_four.")
 
     def empty_pool(self, state: TrainState) -> PyTree:
@@ -78,9 +78,9 @@ class Opponents:
             slot = jax.random.randint(_pool_keys(state)[1], (), 0, filled)
             weights.append(jax.tree.map(lambda x: x[slot], state.past_selves))
             shares = [1 - self._config.past_share, self._config.past_share]
-        model, agents = self._group.model, self._group.agents
+        model, agents = self._team.model, self._team.agents
         policies = [
-            Policy(x["params"], x["obs_stats"], jnp.ones(()), model, agents) for x in weights
+            Policy(x["params"], x["obs_stats"], Moments.start(), model, agents) for x in weights
         ]
         return envs.around(envs.env.against(PolicyOpponent(policies, shares)))
 
@@ -97,15 +97,15 @@ class Opponents:
         try:
             with jax.core.eval_context():
                 is_run = isinstance(source, str)
-                policy = resolve("purejaxppo:load")(source).policy("best") if is_run else source
+                policy = pj.load(source).policy("best") if is_run else source
         except UsageError as error:
             raise UsageError(f"Can't read the opponent: {error}") from error
-        if not (isinstance(policy, Policy) and has_spaces_of(policy, self._group.model)):
+        if not (isinstance(policy, Policy) and has_spaces_of(policy, self._team.model)):
             raise UsageError("The opponent wasn't trained on this game: its spaces are others.")
         return policy
 
     def _weights(self, state: TrainState) -> dict[str, PyTree]:
-        own = state.learners[self._group.name]
+        own = state.learners[self._team.name]
         params = {part: x for part, x in own.params.items() if part != "extensions"}
         return {"params": params, "obs_stats": own.obs_stats}
 

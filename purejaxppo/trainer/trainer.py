@@ -1,37 +1,51 @@
 """The trainer."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import AxisName, Config, Hyper, PyTree, UsageError, settings, unknown_name
+from purejaxppo.config import (
+    AxisName,
+    Config,
+    Hyper,
+    PyTree,
+    UsageError,
+    algorithms,
+    settings,
+    unknown_name,
+)
+from purejaxppo.core.minibatches import count_windows
+from purejaxppo.core.normalisers import Moments
+from purejaxppo.core.state import Metrics, TrainState
+from purejaxppo.core.statistics import is_debugging
 from purejaxppo.environments.host.callback import own_errors
+from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
-from purejaxppo.environments.registry import adapt
-from purejaxppo.environments.vector import VectorEnv, strongly_typed, vectorise
+from purejaxppo.environments.registry import adapt, vectorise
+from purejaxppo.environments.spaces import named_parts
+from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.target import choosing, for_each_platform
 from purejaxppo.networks.summary import describe_model
-from purejaxppo.ppo.normalisers import reward_scale
-from purejaxppo.ppo.schedules import anneals
-from purejaxppo.ppo.state import Metrics, TrainState
-from purejaxppo.trainer import checks, guards
+from purejaxppo.trainer import checks
 from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.host_evaluation import scores_in_rounds
+from purejaxppo.trainer.iteration import Iteration
 from purejaxppo.trainer.policy import JointPolicy, Policy
-from purejaxppo.trainer.policy_groups import form_groups
-from purejaxppo.trainer.start import started_from
-from purejaxppo.trainer.stepper import Stepper
+from purejaxppo.trainer.teams import form_teams
+from purejaxppo.trainer.weights import fitted, weights_of
+
+# Below this, a device waits longer for the others than it works on its share of a minibatch.
+_FEWEST_SAMPLES_A_DEVICE = 256
 
 
-class PPO:
-    """PPO for one environment and `Config`. It holds no state, and its methods are pure.
+class Trainer:
+    """The algorithm that `config` names, in one environment. It holds no state, and is pure.
 
-    So each can go under `jax.jit`, and under `jax.vmap` over keys, `Hyper` and `env_params`.
+    So each method can go under `jax.jit`, and under `jax.vmap` over keys, `Hyper` and `env_params`.
 
     Args:
         env: An id for `make`, an environment from a supported library, your own `Env`, or a
@@ -43,23 +57,34 @@ class PPO:
         config: The settings.
     """
 
+    ALGORITHM: ClassVar = algorithms.DEFAULT
+
     def __init__(self, env: Any, config: Config | None = None) -> None:
         checks.check_type("config", config, Config)
-        self.config = config or Config()
+        given = {"algorithm": self.ALGORITHM} | (config.given if config else {})
+        if type(self) is not Trainer and given["algorithm"] in {*algorithms.BUILT_IN} - {
+            self.ALGORITHM
+        }:
+            raise UsageError(f"config is for {given['algorithm']}, but this is {self.ALGORITHM}.")
         # Spaces and limits are read as plain numbers, also where this is called inside `jit`.
         with jax.core.eval_context():
             self.env = adapt(env)
             self.envs = self.fixed_envs = vectorise(self.env)
-            if config is None and self.envs.on_host and self.env.size:
-                self.config = Config(num_envs=self.env.size)
-            self.groups = form_groups(self.envs, self.config)
+            if self.envs.on_host and self.env.size:
+                given.setdefault("num_envs", self.env.size)
+            self.config = Config(**given)
+            self.teams = form_teams(self.envs, self.config)
             if self.config.randomize:
                 self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
-            self.stepper = Stepper(self.envs, self.groups, self.config)
+            iteration = self._iteration = Iteration(self.envs, self.teams, self.config)
+        self.schedule, self.opponents = iteration.schedule, iteration.opponents
+        self.reads = iteration.reads  # the names in `extra` that a traced step has asked for
         self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
+        self.metric_prefixes = [f"{name}/" * self.envs.is_multi_agent for name in self.teams]
+
         # Called without a user's jit, these still compile once and not at every call.
         # `debugging` is an argument only since `jit` doesn't trace again when that flag changes.
-        self._jitted_init = jax.jit(self.stepper.first_state)
+        self._jitted_init = jax.jit(iteration.first_state)
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
         # JAX would keep the program of a bare `scan` for good, and compile it anew at each call.
         self._jitted_train = jax.jit(self._train, static_argnames="debugging")
@@ -81,7 +106,7 @@ class PPO:
             The final state, and each metric by name as an array [iterations].
         """
         state = self.init(key, hyper, env_params, policy=policy)
-        return self._jitted_train(state, guards.is_debugging())
+        return self._jitted_train(state, is_debugging())
 
     def init(
         self,
@@ -95,14 +120,17 @@ class PPO:
 
         Args:
             key: One random key, as from `jax.random.key(0)`. It decides the whole run.
-            hyper: The traced numbers, such as the learning rate. Without it, the defaults.
+            hyper: Such as the learning rate. What it doesn't name takes the algorithm's default.
             env_params: The environment's parameters. Without them, its `default_params`.
             policy: Weights and a normaliser to start from, as after behaviour cloning.
         """
         checks.check_type("hyper", hyper, Hyper)
         env_params = self.envs.default_params if env_params is None else env_params
         state = self._jitted_init(checks.as_key(key), self._complete(hyper or Hyper()), env_params)
-        return state if policy is None else started_from(state, policy, self.groups)
+        learners = dict(state.learners)
+        for name, team in () if policy is None else self.teams.items():
+            learners[name] = with_parts(learners[name], fitted(weights_of(policy, name), team))
+        return state.replace(learners=learners)
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """One iteration: a rollout and its updates.
@@ -114,12 +142,12 @@ class PPO:
             The next state, and each metric by name as a scalar.
         """
         state = state.replace(hyper=self._complete(state.hyper))
-        learners = [group.learner for group in self.groups.values() if not group.config.frozen]
-        if any(anneals(learner, state.hyper) for learner in learners):
+        if any(
+            team.anneals(state.hyper) and not team.config.frozen for team in self.teams.values()
+        ):
             checks.check_within_the_run(state, self.config)
         result = self.step_across_devices(state, ())
-        for sentence in self.stepper.unread_extras(result[0].hyper).values():
-            raise UsageError(sentence)
+        self.reads.refuse_unread(self.extra_names(state.hyper))
         return result
 
     @own_errors()
@@ -127,20 +155,7 @@ class PPO:
         self, state: TrainState, axis_name: AxisName
     ) -> tuple[TrainState, Metrics]:
         """`step` within a `shard_map` that splits the environments along `axis_name`."""
-        return self._jitted_step(state, axis_name, guards.is_debugging())
-
-    @overload
-    def evaluate(
-        self, state: TrainState, key: jax.Array, *, episodes: int = ..., greedy: bool = ...,
-        by_agent: Literal[False] = ..., env_params: PyTree = ..., max_steps: int | None = ...,
-        metric: str | None = ...,
-    ) -> jax.Array: ...  # fmt: skip
-
-    @overload
-    def evaluate(
-        self, state: TrainState, key: jax.Array, *, episodes: int = ..., greedy: bool = ...,
-        by_agent: Literal[True], env_params: PyTree = ..., max_steps: int | None = ...,
-    ) -> dict[str, jax.Array]: ...  # fmt: skip
+        return self._jitted_step(state, axis_name, is_debugging())
 
     def evaluate(
         self,
@@ -153,14 +168,14 @@ class PPO:
         env_params: PyTree = None,
         max_steps: int | None = None,
         metric: str | None = None,
-    ) -> jax.Array | dict[str, jax.Array]:
+    ) -> Any:
         """Play new episodes, without learning.
 
         Args:
             state: One member's state.
             key: Decides the episodes.
             episodes: How many to play, all at once.
-            greedy: Take the likeliest action. Otherwise actions are sampled, as in training.
+            greedy: Take the deterministic action. Otherwise actions are sampled.
             by_agent: Give each agent's returns, as a dict, and not their sum.
             env_params: Parameters to play with, and no `randomize`. Without them, those of
                 training, with each schedule at its end and no curriculum.
@@ -173,7 +188,7 @@ class PPO:
         checks.check_one_member(state)
         count = settings.whole(1)("episodes", episodes)
         max_steps = settings.optional(settings.whole(1))("max_steps", max_steps)
-        envs, params = self.envs, self.final_env_params(state)
+        envs, params = self.envs, self.schedule.final_params(state.env_params, state.hyper)
         if env_params is not None:
             envs, params = self.fixed_envs, strongly_typed(env_params)
         if metric is not None and metric not in envs.metric_names:
@@ -189,12 +204,8 @@ class PPO:
         greedy: bool, max_steps: int | None,
     ) -> Scores:  # fmt: skip
         """`evaluate` in any `envs` with the same spaces."""
-        how = count, greedy, max_steps, guards.is_debugging()
+        how = count, greedy, max_steps, is_debugging()
         return self._jitted_play(envs, state.learners, params, key, *how)
-
-    def final_env_params(self, state: TrainState) -> PyTree:
-        """What evaluation plays with: one yardstick for the whole run."""
-        return self.stepper.final_env_params(state)
 
     def policy(self, state: TrainState) -> Policy | JointPolicy:
         """The trained policy, with its normaliser.
@@ -208,22 +219,40 @@ class PPO:
         checks.check_one_member(state)
         policies = {}
         for name, own in state.learners.items():
-            group = self.groups[name]
-            scale = (
-                reward_scale(own.return_stats) if group.config.normalize_reward else jnp.ones(())
-            )
+            team = self.teams[name]
+            stats = own.return_stats if team.config.normalize_reward else Moments.start()
             params = {part: x for part, x in own.params.items() if part != "extensions"}
-            policies[name] = Policy(params, own.obs_stats, scale, group.model, group.agents)
+            policies[name] = Policy(params, own.obs_stats, stats, team.model, team.agents)
         return JointPolicy(policies) if self.envs.is_multi_agent else policies.popitem()[1]
 
     def describe(self) -> str:
         """What was built for each part of the spaces, as text to print."""
         if not self.envs.is_multi_agent:
-            return describe_model(next(iter(self.groups.values())).model)
+            return describe_model(next(iter(self.teams.values())).model)
         return "\n\n".join(
-            f"policy {name} ({', '.join(group.agents)})\n{describe_model(group.model)}"
-            for name, group in self.groups.items()
+            f"policy {name} ({', '.join(team.agents)})\n{describe_model(team.model)}"
+            for name, team in self.teams.items()
         )
+
+    def extra_names(self, hyper: Hyper) -> set[str]:
+        own = map(settings.own_name, (*named_parts(hyper), *self.config.schedule))
+        return {name.removeprefix("extra.") for name in own if name.startswith("extra.")}
+
+    def splits_into(self, devices: int) -> bool:
+        """Whether each device would get whole environments, and a fair share of each minibatch.
+
+        An algorithm that keeps arrays, such as a replay buffer, might keep others on each.
+        """
+        envs, remainder = divmod(self.config.num_envs, devices)
+        for team in self.teams.values() if devices > 1 else ():
+            config = team.config
+            windows, odd = divmod(
+                count_windows(config, envs * len(team.agents)), config.minibatches
+            )
+            is_fair = windows * config.window_length >= _FEWEST_SAMPLES_A_DEVICE
+            if remainder or odd or windows % len(team.agents) or not is_fair or team.keeps_arrays:
+                return False
+        return True
 
     def _train(self, state: TrainState, debugging: bool) -> tuple[TrainState, Metrics]:
         return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
@@ -231,19 +260,18 @@ class PPO:
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
     ) -> tuple[TrainState, Metrics]:
-        choices = [group.kernels for group in self.groups.values()]
-        for choice in choices:
-            choice.check(self.stepper.extra_names(state.hyper))
-        may_fuse = any(choice.fuses for choice in choices)
-        step = self._with_physics(partial(self.stepper.step, axis_name=axis_name))
+        for team in self.teams.values():
+            team.kernels.check(team.call("learn"), self.extra_names(state.hyper))
+        may_fuse = any(team.kernels.fuses for team in self.teams.values())
+        step = self._with_physics(partial(self._iteration.step, axis_name=axis_name))
         return for_each_platform(step, cuda=may_fuse, calls_host=self.envs.on_host)(state)
 
     def _play(
         self, envs: VectorEnv, learners: PyTree, params: PyTree, key: jax.Array, count: int,
         greedy: bool, max_steps: int | None, debugging: bool,
     ) -> Scores:  # fmt: skip
-        envs = self.stepper.opponents.fixed(envs)
-        player = Player(envs, self.groups, greedy)
+        envs = self.opponents.fixed(envs)
+        player = Player(envs, self.teams, greedy)
         in_rounds = partial(scores_in_rounds, player, simulators=self.config.num_envs)
         play: Any = in_rounds if envs.on_host else player.scores
         scores = self._with_physics(partial(play, count=count, max_steps=max_steps))
@@ -253,20 +281,24 @@ class PPO:
         return choosing(physics=self.config.physics)(function)
 
     def _complete(self, hyper: Hyper) -> Hyper:
-        """Add the numbers in `Config.policies`, beneath those in `Hyper.policies`.
+        """Add the defaults, and the values in `Config.policies`, beneath those in `Hyper`.
 
         All become float32, so that however a number was written, it needs no new compilation.
         """
-        checks.check_hyper(hyper, list(self.groups))
+        hyper = hyper.completed(self.config.algorithm)
+        checks.check_hyper(hyper, list(self.teams))
         own: dict[str, Any] = {}
-        for name, group in self.groups.items():
-            layers: Any = group.own_hyper, hyper.policies.get(name, {})
+        for name, team in self.teams.items():
+            layers: Any = team.own_hyper, hyper.policies.get(name, {})
             extra = {key: x for layer in layers for key, x in layer.get("extra", {}).items()}
             own[name] = {key: x for layer in layers for key, x in layer.items() if key != "extra"}
             own[name] |= {"extra": extra} if extra else {}
-        hyper = copy.copy(hyper)  # `replace` would check each value, and so wait for the device
-        vars(hyper)["policies"] = {name: values for name, values in own.items() if values}
+        hyper = hyper.with_values(policies={name: values for name, values in own.items() if values})
         return jax.tree.map(
             lambda x: jnp.asarray(x, jnp.float32) if isinstance(x, jax.Array) else np.float32(x),
             hyper,
         )
+
+
+class PPO(Trainer):
+    """A `Trainer` for proximal policy optimisation, or for a copy of its file."""

@@ -7,23 +7,23 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import AxisName, Config, PyTree
+from purejaxppo.core.learner import Observation
+from purejaxppo.core.rollout import Decision, Feedback
+from purejaxppo.core.state import Metrics
+from purejaxppo.core.statistics import ratio_or_nan
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import Start, VectorEnv
 from purejaxppo.kernels.packing import take_rows
 from purejaxppo.kernels.scan import Deferred
-from purejaxppo.networks.model import sort_inputs
-from purejaxppo.ppo.learner import Observation
-from purejaxppo.ppo.rollout import Decision, Feedback
-from purejaxppo.ppo.state import Metrics
-from purejaxppo.ppo.statistics import ratio_or_nan
+from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import guards
-from purejaxppo.trainer.policy_groups import PolicyGroup
+from purejaxppo.trainer.teams import Team
 
 
 class ScoredEpisodes(NamedTuple):
-    """What `TrainState.episodes` holds during a rollout."""
+    """The environments' state during a rollout."""
 
     episodes: Episodes
     statistics: dict[str, jax.Array]  # by policy: the sums of `_count`, for each row
@@ -35,30 +35,30 @@ class Randomness(NamedTuple):
     start: Deferred  # a new episode for each environment, of which only ended ones are used
 
 
-class GroupedEnvs:
+class TeamEnvs:
     """The `TrainingEnvs` of one iteration."""
 
     def __init__(
         self,
         envs: VectorEnv,
-        groups: Mapping[str, PolicyGroup],
+        teams: Mapping[str, Team],
         config: Config,
         params: PyTree,
         count: int,
         axis_name: AxisName = (),
     ) -> None:
         self._axis_name = axis_name
-        self._envs, self._groups, self._params, self._count = envs, groups, params, count
+        self._envs, self._teams, self._params, self._count = envs, teams, params, count
         self.rollout_steps, self._pool_size = config.rollout_steps, config.reset_pool
-        self.rows = {name: count * len(group.agents) for name, group in groups.items()}
+        self.rows = {name: count * len(team.agents) for name, team in teams.items()}
 
     def begin_scoring(self, under_way: Episodes) -> ScoredEpisodes:
         statistics = {
-            name: jnp.zeros((len(_counted(group)), self.rows[name]), jnp.float32)
-            for name, group in self._groups.items()
+            name: jnp.zeros((len(_counted(team)), self.rows[name]), jnp.float32)
+            for name, team in self._teams.items()
         }
         shape = 2, 2 * len(under_way.info_sums), self._count
-        logging = self._groups if under_way.info_sums else ()
+        logging = self._teams if under_way.info_sums else ()
         info = {name: jnp.zeros(shape, jnp.float32) for name in logging}
         return ScoredEpisodes(under_way, statistics, info)
 
@@ -77,16 +77,16 @@ class GroupedEnvs:
 
     def observe(self, scored: ScoredEpisodes) -> dict[str, Observation]:
         obs, first = scored.episodes.obs, scored.episodes.steps == 0
-        return {name: group.observe(obs, first) for name, group in self._groups.items()}
+        return {name: team.observe(obs, first) for name, team in self._teams.items()}
 
     def step(
         self, scored: ScoredEpisodes, decisions: dict[str, Decision], randomness: Randomness
     ) -> tuple[ScoredEpisodes, dict[str, Feedback]]:
         actions: dict[str, PyTree] = {}
-        for name, group in self._groups.items():
+        for name, team in self._teams.items():
             # A policy that gives NaN has its updates discarded. The environment isn't to blame.
             action = guards.made_finite(decisions[name].action)
-            actions |= group.from_rows(group.model.actions.clip(action))
+            actions |= team.from_rows(team.model.actions.clip(action))
         stepped, outcomes = episodes.step(
             self._envs,
             scored.episodes,
@@ -96,16 +96,16 @@ class GroupedEnvs:
             guards.step_guard(),
         )
         feedback, statistics = {}, {}
-        for name, group in self._groups.items():
-            own = group.to_rows(outcomes)
-            next_obs = _next_observation(group, outcomes)
-            info = own.info if group.reads_info else {}
+        for name, team in self._teams.items():
+            own = team.to_rows(outcomes)
+            next_obs = _next_observation(team, outcomes)
+            info = own.info if team.extensions.by_name else {}
             feedback[name] = Feedback(
                 next_obs, own.reward, own.terminated, own.truncated, own.valid, info
             )
-            statistics[name] = scored.statistics[name] + _count(group, own, decisions[name].obs)
+            statistics[name] = scored.statistics[name] + _count(team, own, decisions[name].obs)
         info = {
-            name: sums + _count_info(self._groups[name], stepped, outcomes)
+            name: sums + _count_info(self._teams[name], stepped, outcomes)
             for name, sums in scored.info.items()
         }
         restarted = episodes.restart(self._envs, stepped, randomness.start.get)
@@ -113,9 +113,9 @@ class GroupedEnvs:
 
     def metrics(self, scored: ScoredEpisodes) -> dict[str, Metrics]:
         metrics = {}
-        for name, group in self._groups.items():
+        for name, team in self._teams.items():
             sums = jax.lax.psum(scored.statistics[name].sum(1), self._axis_name)
-            totals = dict(zip(_counted(group), sums, strict=True))
+            totals = dict(zip(_counted(team), sums, strict=True))
             metrics[name] = {
                 metric: ratio_or_nan(total, totals["episodes"])
                 if metric in ("episode_return", "episode_length")
@@ -132,35 +132,35 @@ class GroupedEnvs:
         return self._envs.reset(key, self._params, self._count)
 
 
-def _next_observation(group: PolicyGroup, outcomes: dict[str, Outcome]) -> Observation:
+def _next_observation(team: Team, outcomes: dict[str, Outcome]) -> Observation:
     obs = {agent: each.next_obs for agent, each in outcomes.items()}
-    if group.config.central_critic:
+    if team.config.central_critic:
         obs = {agent: episodes.blank(outcomes[agent].terminated, obs[agent]) for agent in obs}
-    return group.observe(obs, first=jnp.zeros_like(outcomes[group.agents[0]].valid))
+    return team.observe(obs, first=jnp.zeros_like(outcomes[team.agents[0]].valid))
 
 
-def _counted(group: PolicyGroup) -> list[str]:
+def _counted(team: Team) -> list[str]:
     names = ["episodes", "episode_return", "episode_length", "nonfinite_steps"]
-    return names if group.model.spaces.mask is None else [*names, "empty_masks"]
+    return names if team.model.spaces.mask is None else [*names, "empty_masks"]
 
 
-def _count(group: PolicyGroup, outcome: Outcome, obs: Observation) -> jax.Array:
+def _count(team: Team, outcome: Outcome, obs: Observation) -> jax.Array:
     """One step's share of each of `_counted`, for each row."""
     finished, mask = outcome.finished, sort_inputs(obs.own).mask
     counts = [finished, finished * outcome.episode_return, finished * outcome.episode_length]
     counts.append(outcome.broken)
     if mask is not None:
-        counts.append(group.model.actions.nothing_allowed(mask, finished.shape) & outcome.valid)
+        counts.append(team.model.actions.nothing_allowed(mask, finished.shape) & outcome.valid)
     return jnp.stack(counts, dtype=jnp.float32)
 
 
-def _count_info(group: PolicyGroup, stepped: Episodes, outcomes: dict[str, Outcome]) -> jax.Array:
+def _count_info(team: Team, stepped: Episodes, outcomes: dict[str, Outcome]) -> jax.Array:
     """The finite `info` metrics of whole episodes that end here, and which those are.
 
     An episode counts when its last agent leaves, since only then is a team's win known.
     """
     finished = episodes.has_ended(stepped) & episodes.any_of(x.finished for x in outcomes.values())
-    metrics = episodes.info_metrics(stepped, outcomes, group.agents)
+    metrics = episodes.info_metrics(stepped, outcomes, team.agents)
     values = jnp.stack([metrics[name] for name in metric_names(stepped.info_sums)])
     counts = finished[None] & jnp.isfinite(values)
     return jnp.stack([jnp.where(counts, values, 0.0), counts.astype(jnp.float32)])

@@ -6,11 +6,10 @@ import pytest
 from helpers import KEY, Noise, assert_same, differ, rollout_of, small
 
 import purejaxppo as pj
-from purejaxppo.ppo import objectives
-from purejaxppo.ppo.loss import LossMetrics, loss
-from purejaxppo.ppo.minibatches import MinibatchInfo, make_samples
-from purejaxppo.ppo.schedules import KL_COEF_RULES, adapt
-from purejaxppo.ppo.update import apply_gradient, start_update
+from purejaxppo import core
+from purejaxppo.algorithms import ppo as algorithm
+from purejaxppo.algorithms.ppo import KL_COEF_RULES
+from purejaxppo.networks import Outputs
 
 RATIO = np.array([1.5, 1.5, 0.5, 0.5, 1.0])
 ADVANTAGE = np.array([2.0, -2.0, 2.0, -2.0, 1.0])
@@ -30,8 +29,8 @@ ADVANTAGE = np.array([2.0, -2.0, 2.0, -2.0, 1.0])
 )
 def test_losses_worked_by_hand(name, expected):
     ones = np.ones(5)
-    terms = objectives.Terms(RATIO, np.log(RATIO), -ones, ADVANTAGE, kl=0.1 * ones, entropy=ones)
-    found = objectives.BUILT_IN[name](terms, pj.Hyper(clip=0.2, kl_coef=3.0))
+    terms = algorithm.Terms(RATIO, np.log(RATIO), -ones, ADVANTAGE, kl=0.1 * ones, entropy=ones)
+    found = algorithm.OBJECTIVES[name](terms, pj.Hyper(clip=0.2, kl_coef=3.0))
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -40,17 +39,17 @@ def test_losses_worked_by_hand(name, expected):
 )
 def test_kl_rules(rule, expected):
     measured = jnp.array([0.004, 0.006, 0.012, 0.018, 0.03])
-    np.testing.assert_array_equal(adapt(1.0, measured, 0.01, KL_COEF_RULES[rule]), expected)
+    np.testing.assert_array_equal(KL_COEF_RULES[rule].adapt(1.0, measured, 0.01), expected)
 
 
 @pytest.mark.parametrize("rule", KL_COEF_RULES.values())
 def test_the_kl_coefficient_comes_back_from_either_extreme(rule):
     def after_a_thousand(kl):
-        return jax.lax.fori_loop(0, 1000, lambda _, c: adapt(c, kl, 0.01, rule), 1.0)
+        return jax.lax.fori_loop(0, 1000, lambda _, c: rule.adapt(c, kl, 0.01), 1.0)
 
     lowest, highest = after_a_thousand(0.0), after_a_thousand(1.0)
-    assert adapt(lowest, 1.0, 0.01, rule) > lowest > 0
-    assert adapt(highest, 0.0, 0.01, rule) < highest < np.inf
+    assert rule.adapt(lowest, 1.0, 0.01) > lowest > 0
+    assert rule.adapt(highest, 0.0, 0.01) < highest < np.inf
 
 
 def test_the_coefficient_and_the_rate_follow_the_measured_kl():
@@ -75,28 +74,27 @@ def test_kl_stop_ends_the_updates_of_a_rollout():
     [([3.0, 4], 1.0, [0.6, 0.8]), ([0.0, 0], 1.0, [0, 0]), ([3.0, 4], np.inf, [3, 4])],
 )
 def test_gradients_are_clipped_by_norm(grads, most, step):
-    ppo, grads = pj.PPO(Noise(), small(optimizer="sgd")), jnp.array(grads)
-    carry = start_update(ppo.init(KEY).learners["agent"].replace(params=jnp.zeros(2)))
-    given = grads, jnp.linalg.norm(grads), LossMetrics(*jnp.zeros(5)), MinibatchInfo(None, 1, 0, 1)
-    hyper = pj.Hyper(lr=1.0, max_grad_norm=most)
-    after = apply_gradient(ppo.groups["agent"].learner, hyper, carry, *given)
-    np.testing.assert_allclose(-after.params, step, rtol=1e-6)
+    learner = pj.PPO(Noise(), small(optimizer="sgd")).teams["agent"].learner
+    params, hyper = jnp.zeros(2), pj.Hyper(lr=1.0, max_grad_norm=most)
+    after, *_ = core.gradient_step(
+        learner, lambda x: (x @ jnp.array(grads), {}), params, learner.init_optimizer(params), hyper
+    )
+    np.testing.assert_allclose(-after, step, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("hyper", "slope"), [({}, 0.5 * (1 - 100)), ({"value_clip": 0.2}, 0)])
 def test_values_are_clipped_only_on_request(hyper, slope):
-    ppo, hyper = pj.PPO(Noise(), small()), pj.Hyper(**hyper)
-    learner, state = ppo.groups["agent"].learner, ppo.init(KEY).learners["agent"]
+    ppo = pj.PPO(Noise(), small())
     rollout = rollout_of(ppo)
     zeros = 0 * rollout.value
-    samples = make_samples(
-        ppo.groups["agent"].learner, rollout.replace(value=zeros), zeros, targets=zeros + 100
-    )
-    head = state.params["critic_head"]
-    params = state.params | {"critic_head": {"kernel": 0 * head["kernel"], "bias": jnp.ones(1)}}
-    given = learner, state.obs_stats, samples, MinibatchInfo(None, 32, 0.0, 1.0), hyper
-    grads, _ = jax.grad(loss, has_aux=True)(params, *given)
-    assert grads["critic_head"]["bias"][0] == pytest.approx(slope, rel=1e-5)
+    recorded = rollout.action, rollout.distribution, rollout.log_prob
+    sample = algorithm.Sample(*recorded, zeros, zeros, zeros + 100, rollout.valid)
+
+    def mean_loss(value):
+        outputs = Outputs(None, rollout.distribution, zeros + value, None, {})
+        return algorithm.loss(ppo.config, None, outputs, sample, pj.Hyper(**hyper))[0].mean()
+
+    assert jax.grad(mean_loss)(1.0) == pytest.approx(slope, rel=1e-5)
 
 
 def test_a_users_objective_trains_like_the_built_in_one():
@@ -110,7 +108,7 @@ def test_a_users_objective_trains_like_the_built_in_one():
 
 def test_an_objective_that_averages_is_refused():
     ppo = pj.PPO(Noise(), small(objective=lambda terms, hyper: terms.ratio.mean()))
-    with pytest.raises(pj.UsageError, match="one loss for each"):
+    with pytest.raises(pj.UsageError, match="one for each sample"):
         jax.eval_shape(ppo.train, KEY)
 
 

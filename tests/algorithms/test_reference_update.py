@@ -9,10 +9,10 @@ from numpy_ppo import ACTIVATIONS, NumpyPPO
 
 import purejaxppo as pj
 from purejaxppo.config import ACTIVATIONS as BUILT_IN_ACTIVATIONS
+from purejaxppo.core import minibatches
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.kernels.target import compiling_for
-from purejaxppo.ppo import minibatches
 from purejaxppo.trainer import kernel_choice
 
 HYPER = {

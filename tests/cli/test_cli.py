@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, without_xla_flags
+from helpers import SETTINGS, ROOT, command, without_xla_flags
 
 from purejaxppo import cli
 from purejaxppo.cli import commands, flags
-from purejaxppo.config import SETTINGS
 from purejaxppo.experiment.presets import PRESETS
 from purejaxppo.runner import compilation_cache, machine
 

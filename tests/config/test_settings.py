@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import optax
 import pytest
+from helpers import SETTINGS
 
 import purejaxppo as pj
-from purejaxppo.config import SETTINGS
 
 
 def test_config_is_frozen_and_hashable():
@@ -55,8 +55,8 @@ def test_a_bad_setting_names_itself_its_value_and_the_fix(kind, given, message):
 
 def test_every_default_passes_its_own_check():
     for name, field in SETTINGS.items():
-        default = field.default_factory()
-        assert field.metadata["parse"](name, default) == default
+        default = field.default
+        assert field.parse(name, default) == default
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():

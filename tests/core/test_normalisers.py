@@ -6,8 +6,8 @@ from helpers import KEY, Clock, Noise, assert_same, rollout_of, small
 from jax.sharding import Mesh, PartitionSpec
 
 import purejaxppo as pj
+from purejaxppo.core.normalisers import Moments, discounted_returns, normalise_obs
 from purejaxppo.networks.model import Inputs
-from purejaxppo.ppo.normalisers import Moments, ObsStats, discounted_returns, normalise_obs
 
 
 def seen(*batches):
@@ -49,7 +49,7 @@ def test_float32_is_accurate_far_from_zero():
 def test_a_constant_feature_becomes_zero():
     stats = seen(np.full((3000, 1), 10000.1))
     inputs = Inputs(jnp.array([10000.1]), None, None)
-    assert normalise_obs(ObsStats(stats, None, None), inputs).actor == 0
+    assert normalise_obs(Inputs(stats, None, None), inputs).actor == 0
 
 
 def test_a_large_count_still_grows():
@@ -87,7 +87,7 @@ def test_thousands_of_environments_pool_as_numpy_does():
 def test_the_policy_carries_its_normaliser_and_evaluation_changes_nothing():
     ppo = pj.PPO(Noise(), small())
     state, _ = ppo.train(KEY)
-    np.testing.assert_allclose(state.learners["agent"].obs_stats.public.mean, 100, atol=3)
+    np.testing.assert_allclose(state.learners["agent"].obs_stats.actor.mean, 100, atol=3)
 
     before = jax.device_get(state.learners)
     ppo.evaluate(state, KEY, episodes=4)

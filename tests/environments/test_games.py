@@ -130,7 +130,7 @@ def test_self_play_finds_the_best_play_and_a_stored_run_can_be_the_opponent(tmp_
 
 def test_the_pool_is_an_even_sample_of_all_iterations():
     ppo = pj.PPO(NIM, small(opponent_pool=4))
-    opponents, first = ppo.stepper.opponents, ppo.init(KEY)
+    opponents, first = ppo.opponents, ppo.init(KEY)
 
     def kept_iterations(key):
         def remember(state, i):
@@ -158,7 +158,7 @@ def test_the_past_plays_its_share_of_the_games():
         learners={"agent": own.replace(params=always(0, own.params))},
         past_selves=state.past_selves | {"params": past},
     )
-    opponent = ppo.stepper.opponents.in_training(ppo.envs, state).env._opponent
+    opponent = ppo.opponents.in_training(ppo.envs, state).env._opponent
     obs = {"stones": 9, "action_mask": np.ones(3, bool)}
     taken = jax.vmap(lambda k: opponent.act(obs, opponent.begin(k), k)[0])(
         jax.random.split(KEY, 999)

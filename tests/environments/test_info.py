@@ -71,7 +71,7 @@ def test_the_best_member_and_its_best_policy_go_by_rank_by():
     assert run.summary["eval_info/params/level/sum"].tolist() == [8, 4, 12]
     assert run.summary["best_eval_info/params/level"].tolist() == [2, 1, 3]
     assert run.metrics["eval_info/time"].tolist() == [4] * 12
-    assert run.policy("best").obs_stats.public.mean == 1
+    assert run.policy("best").obs_stats.actor.mean == 1
 
 
 def test_pbt_and_tune_go_by_rank_by(tmp_path, capsys):

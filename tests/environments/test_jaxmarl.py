@@ -8,6 +8,7 @@ from helpers import KEY, ROOT, command, rollout_of, small
 
 import purejaxppo as pj
 from purejaxppo.environments.registry import adapt
+from purejaxppo.runs import migrate
 
 
 def test_mpe_episodes_are_truncated_at_their_true_final_observation():
@@ -96,10 +97,12 @@ def test_overcooked_pays_as_the_library_does_plus_the_weighted_shaping():
 @pytest.mark.parametrize("name", ["overcooked", "overcooked_v2"])
 def test_a_kitchen_is_convolved_with_its_channels_last(name):
     ppo = pj.PPO(pj.make(f"jaxmarl/{name}", layout="asymm_advantages"), small())
-    model = ppo.groups["agent_0"].model
+    model = ppo.teams["agent_0"].model
     assert model.obs_space.shape[:2] == (5, 9)
     assert model.plan == {"": "cnn_channels_last"}
-    stored = pj.PPO(ppo.env, small(scaling="by_type"))  # as runs of format 1 were built
+    stored = pj.PPO(
+        ppo.env, small(**migrate.settings({"scaling": "by_type"}))
+    )  # as runs of format 1 were built
     assert stored.groups["agent_0"].model.plan == {"": "cnn_channels_first"}
     with pytest.raises(pj.UsageError, match="Did you mean 'cramped_room'"):
         pj.make(f"jaxmarl/{name}", layout="cramped")

@@ -72,7 +72,7 @@ def test_snakes_step_count_is_one_number_and_its_wrappers_come_off():
     snake = pj.make("jumanji/Snake-v1").unwrapped
     ppo = pj.PPO(wrappers.VmapWrapper(wrappers.AutoResetWrapper(snake)), small())
     assert ppo.env.unwrapped is snake
-    assert ppo.groups["agent"].model.plan == {"grid": "cnn_channels_last", "step_count": "flatten"}
+    assert ppo.teams["agent"].model.plan == {"grid": "cnn_channels_last", "step_count": "flatten"}
 
 
 def test_a_joint_mask_allows_only_the_pairs_that_it_lists():

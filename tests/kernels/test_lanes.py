@@ -9,7 +9,8 @@ from helpers import KEY, assert_same, sample, small
 from jax import lax
 
 import purejaxppo as pj
-from purejaxppo.environments.vector import strongly_typed, vectorise
+from purejaxppo.environments.registry import vectorise
+from purejaxppo.environments.vector import strongly_typed
 from purejaxppo.kernels import lanes, target
 from purejaxppo.runner.placement import Placement
 

@@ -134,7 +134,7 @@ def test_without_a_compiler_or_a_cache_it_trains_in_jax(fault, monkeypatch, tmp_
     assert not native.is_available()
     ppo = pj.PPO(Noise(), small())
     assert "ffi_call" not in str(jax.make_jaxpr(ppo.step)(jax.eval_shape(ppo.init, KEY)))
-    assert "couldn't be built" in ppo.groups["agent"].kernels.describe("cpu", 1, ())
+    assert "couldn't be built" in ppo.teams["agent"].kernels.describe("cpu", 1, ())
 
 
 def test_it_is_built_once_and_again_if_the_copy_is_damaged(monkeypatch, tmp_path):

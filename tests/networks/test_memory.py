@@ -7,10 +7,9 @@ from gymnasium.spaces import Box
 from helpers import KEY, Clock, Noise, rollout_of, small
 
 import purejaxppo as pj
+from purejaxppo.core.minibatches import cut_into_windows
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.networks import memory
-from purejaxppo.ppo.minibatches import make_samples
-from purejaxppo.ppo.normalisers import normalise_obs
 
 
 @pytest.fixture
@@ -29,10 +28,9 @@ def counting(monkeypatch):
 
 
 def replayed(ppo, state, rollout):
-    model, own = ppo.groups["agent"].model, state.learners["agent"]
-    samples = make_samples(ppo.groups["agent"].learner, rollout, rollout.reward, rollout.value)
-    inputs = normalise_obs(own.obs_stats, samples.inputs)
-    return samples, model.apply(own.params, samples.carry, inputs, samples.first).value
+    learner = ppo.teams["agent"].learner
+    windows = cut_into_windows(learner, rollout, rollout.value)
+    return windows, windows.outputs(learner, state.learners["agent"]).value
 
 
 @pytest.mark.parametrize("env", [Clock(max_steps=2), Clock(ends_at=2)])

@@ -94,7 +94,7 @@ def test_one_part_can_have_its_own_encoder():
     env = Noise(Dict(inner=Dict(cue=Discrete(2)), speed=Box(0, 1, (3,))))
     ppo = pj.PPO(env, small(encoder={"inner": {"cue": LinenTable(5)}}))
     assert "obs.inner.cue: Discrete(2) -> as it is, LinenTable" in ppo.describe()
-    assert ppo.groups["agent"].model.param_shapes["actor_0"]["kernel"].shape == (5 + 3, 8)
+    assert ppo.teams["agent"].model.param_shapes["actor_0"]["kernel"].shape == (5 + 3, 8)
 
 
 @pytest.mark.parametrize(

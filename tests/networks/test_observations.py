@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from helpers import KEY, Noise, sample, small
 
 import purejaxppo as pj
-from purejaxppo.ppo.normalisers import Moments
+from purejaxppo.core.normalisers import Moments
 
 
 def reals(width, scale, offset=0.0):
@@ -130,7 +130,7 @@ def test_a_normaliser_stays_true_after_thirty_billion_steps():
 def test_colour_frames_stacked_last_are_an_image(shape):
     ppo = pj.PPO(Noise(Box(0, 255, shape, np.uint8)), small())
     assert "divided by 255, cnn_channels_last" in ppo.describe()
-    filters = ppo.groups["agent"].model.param_shapes["actor_body"]["part_0"]["Dense_0"]["kernel"]
+    filters = ppo.teams["agent"].model.param_shapes["actor_body"]["part_0"]["Dense_0"]["kernel"]
     assert filters.shape[0] == 4 * 4 * shape[2] * shape[3]
 
 
@@ -138,5 +138,5 @@ def test_a_cloned_policy_without_statistics_keeps_its_inputs():
     ppo, obs = pj.PPO(Noise(), small()), np.full(3, 0.5)
     cloned = ppo.policy(ppo.init(KEY))
     state, _ = ppo.train(KEY, pj.Hyper(lr=0), policy=cloned)
-    trained = ppo.policy(state).replace(reward_scale=cloned.reward_scale)
+    trained = ppo.policy(state).replace(return_stats=cloned.return_stats)
     np.testing.assert_allclose(trained.value(obs), cloned.value(obs), 1e-5)

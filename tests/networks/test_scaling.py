@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from helpers import KEY, Clock, Noise, small
 
 import purejaxppo as pj
+from purejaxppo.runs import migrate
 
 
 class Cue:
@@ -94,7 +95,7 @@ PARTS = Dict(
             ["each element divided by its bound", "as it is", *["divided by 255"] * 2, "as it is"],
         ),
         (
-            {"scaling": "by_type"},
+            migrate.settings({"scaling": "by_type"}),
             ["divided by 10000", "as it is", *["divided by 255"] * 2, "standardised"],
         ),
     ],

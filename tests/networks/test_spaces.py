@@ -46,7 +46,7 @@ def test_random_nested_spaces_give_ratio_one_and_actions_within_the_space(seed):
 
 def test_the_games_observation_is_stored_as_given_and_flattens_to_6347_features():
     ppo = pj.PPO(Noise(GAME), small(encoder={"0": "flatten"}))
-    assert ppo.groups["agent"].model.param_shapes["actor_0"]["kernel"].shape == (6347, 8)
+    assert ppo.teams["agent"].model.param_shapes["actor_0"]["kernel"].shape == (6347, 8)
     stored = [(x.shape[2:], x.dtype) for x in rollout_of(ppo).obs]
     assert stored == [((2, 3, 32, 32), np.float32), ((20,), np.int32), ((), np.int32)]
 
@@ -59,7 +59,7 @@ def test_uint8_stays_uint8_and_pictures_categories_and_flags_are_not_standardise
     ppo = pj.PPO(Noise(space), small())
     state = ppo.init(KEY)
     assert rollout_of(ppo, state).obs["pixels"].dtype == np.uint8
-    moments = state.learners["agent"].obs_stats.public
+    moments = state.learners["agent"].obs_stats.actor
     assert [part for part in moments if moments[part]] == ["grid", "speed"]
 
 

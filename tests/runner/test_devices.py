@@ -124,7 +124,7 @@ def test_the_benchmark_tries_each_choice_and_names_the_fastest(monkeypatch, caps
 
     def speed(compiled):
         [(group, _)] = compiled
-        config = group.ppo.config
+        config = group.trainer.config
         assert len(group.members) == 3
         assert measure(compiled) > 0
         return 100 + 50 * (config.physics == "lanes") + 2 * (config.compute_dtype == "bfloat16")

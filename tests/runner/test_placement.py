@@ -6,9 +6,9 @@ from helpers import KEY, Noise, assert_ratio_is_one, assert_same, ratio_error, r
 from jax.sharding import Mesh, PartitionSpec
 
 import purejaxppo as pj
-from purejaxppo.ppo.algorithm import learn
 from purejaxppo.runner.devices import count_cores
 from purejaxppo.runner.placement import Placement
+from purejaxppo.trainer.learning import Experience, learn_from
 
 WIDE = {"num_envs": 256, "rollout_steps": 8}
 
@@ -37,10 +37,10 @@ def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
     state = ppo.init(KEY, pj.Hyper(lr=0.1, max_grad_norm=np.inf))
 
     def update(returns, record, axis_name=()):
-        learner = ppo.groups["agent"].kernels.learner(axis_name)
-        return learn(
-            learner, state.learners["agent"], returns, *record, {}, KEY, state.hyper, 0, 0.0
-        )
+        team, own = ppo.teams["agent"], state.learners["agent"]
+        experience = Experience(*record, {"nonfinite_steps": jnp.int32(0)})
+        learner = team.learner_at(0.0, axis_name)
+        return learn_from(experience, team, learner, own, returns, state.hyper, KEY)
 
     by_env, same = PartitionSpec("envs"), PartitionSpec()
     sharded = jax.shard_map(

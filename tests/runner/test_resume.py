@@ -235,9 +235,7 @@ def test_gymnasium_goes_on_with_new_episodes(single_steps):
     first = pj.run("gymnasium/CartPole-v1", **tiny(4, seeds=1), callback=stop_at(64))
     resumed = pj.resume(first.path)
     assert resumed.metrics.step.tolist() == [32, 64, 96, 128]
-    assert final_state(resumed)["state.learners.agent.obs_stats.public.count"].tolist() == [
-        [0, 128]
-    ]
+    assert final_state(resumed)["state.learners.agent.obs_stats.actor.count"].tolist() == [[0, 128]]
 
 
 def test_steps_are_counted_past_32_bits(half):

@@ -28,7 +28,7 @@ def source():
 def test_actions_and_values_carry_over_to_other_bounds_and_raw_rewards(source):
     changes = {"normalize_reward": False, "lr": 0, "init_from": source.path}
     old, new = source.policy(), pj.run(task(-2.0, 6.0), **SETTINGS, **changes).policy()
-    assert old.reward_scale > 1.5
+    assert old.return_stats.std > 1.5
     for key in (None, KEY):
         for was, now in zip(old.act(OBS, key=key)[0], new.act(OBS, key=key)[0], strict=True):
             np.testing.assert_allclose(now, was, atol=1e-5)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import (
+    SETTINGS,
     NOISE,
     ROOT,
     AsAgents,
@@ -24,7 +25,6 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import purejaxppo as pj
-from purejaxppo.config import SETTINGS
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment import definition
 from purejaxppo.runs import files
@@ -188,7 +188,7 @@ def test_reading_runs_no_code_and_a_moved_run_has_its_own_copy(tmp_path):
 def test_another_run_starts_from_the_networks_and_normalisers(run):
     started = pj.run(NOISE, **tiny(10, seeds=[2, 0, 1]), lr=0, init_from=run.path)
     assert_same(started.policy(0).params, run.policy(2).params)
-    counts = final_state(started)["state.learners.agent.obs_stats.public.count"]
+    counts = final_state(started)["state.learners.agent.obs_stats.actor.count"]
     assert counts[:, 1].tolist() == [640] * 3
     assert started.metrics.step.min() == 32
 

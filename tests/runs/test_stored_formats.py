@@ -85,7 +85,7 @@ def value_with_fixed_weights(ppo):
 def test_every_kind_of_layer_keeps_its_stored_name_shape_and_meaning(stored):
     for each in json.loads((stored / "networks.json").read_text()):
         ppo = pj.PPO(each["env"], pj.Config(**each["settings"]))
-        parts = named_parts(ppo.groups["agent"].model.param_shapes)
+        parts = named_parts(ppo.teams["agent"].model.param_shapes)
         assert {name: list(x.shape) for name, x in parts.items()} == each["shapes"]
         assert value_with_fixed_weights(ppo) == pytest.approx(each["value"], abs=1e-4)
 

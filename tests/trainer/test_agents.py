@@ -90,7 +90,7 @@ def test_an_agent_that_has_left_earns_and_teaches_nothing():
     last = {name: values[-1] for name, values in metrics.items()}
     assert (last["leaves/episode_return"], last["leaves/episode_length"]) == (10, 2)
     assert (last["stays/episode_return"], last["stays/episode_length"]) == (4, 4)
-    assert state.learners["leaves"].obs_stats.public.mean == 0.5
+    assert state.learners["leaves"].obs_stats.actor.mean == 0.5
     assert not any(metrics[name].any() for name in metrics if "discarded" in name or "nonf" in name)
 
 

@@ -19,7 +19,7 @@ def cloned(ppo):
 def test_training_begins_with_the_policy_and_its_normaliser():
     ppo = pj.PPO(Noise(), small(extensions=["rnd"]))
     policy = cloned(ppo)
-    np.testing.assert_allclose(policy.obs_stats.public.var, SEEN.var(0), 1e-3)
+    np.testing.assert_allclose(policy.obs_stats.actor.var, SEEN.var(0), 1e-3)
     assert_same(ppo.policy(ppo.init(KEY, policy=policy)).params, policy.params)
     assert_same(ppo.policy(ppo.init(KEY, policy=policy)).value(SEEN[0]), policy.value(SEEN[0]))
     for settings, message in [

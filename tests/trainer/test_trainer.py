@@ -26,7 +26,7 @@ from helpers import (
 )  # fmt: skip
 
 import purejaxppo as pj
-from purejaxppo.config import HYPER_FIELDS
+from purejaxppo.config import settings_of
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,13 @@ def test_new_numbers_and_fed_back_states_compile_nothing(compilations):
 def test_vmap_over_seeds_every_number_and_the_environment_equals_single_runs():
     ppo = pj.PPO(Clock(max_steps=5), small(objective="clip_kl"))
     keys = jax.random.split(KEY, 2)
-    hypers = pj.Hyper(**{name: jnp.array([0.05, 0.3]) for name in HYPER_FIELDS if name != "extra"})
+    hypers = pj.Hyper(
+        **{
+            name: jnp.array([0.05, 0.3])
+            for name, x in settings_of("ppo").items()
+            if x.is_traced and not x.is_table
+        }
+    )
     params = {
         "reward": jnp.array([1.0, -2]),
         "ends_at": jnp.array([3, 9]),

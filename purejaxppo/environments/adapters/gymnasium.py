@@ -13,7 +13,6 @@ from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
 from purejaxppo.config.errors import is_reopening
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host import values
-from purejaxppo.environments.host.copies import copier
 from purejaxppo.environments.host.own_numbers import OwnNumbers
 from purejaxppo.environments.host.randomness import GlobalGenerators, seed_own_generators
 from purejaxppo.environments.host.simulators import HostAdapter, Stepped
@@ -71,9 +70,8 @@ class GymnasiumEnv(HostAdapter):
 
     def too_few(self, needed: int) -> str:
         return (
-            f"{self.unwrapped} can't be copied as it is, and {needed} copies are needed. Pass a "
-            "function that builds it and makes your edits, as in pj.run(make_env), or set "
-            "num_envs = 1."
+            f"{self.unwrapped} is one simulator, and {needed} are needed. Pass its id, a function "
+            "that builds it, as in pj.run(make_env), or a vector environment, or set num_envs = 1."
         )
 
 
@@ -237,10 +235,7 @@ def from_function(build: Callable[..., Any], first: Any = None) -> GymnasiumEnv:
 
 
 def adapt(env: gymnasium.Env) -> GymnasiumEnv:
-    copy = copier(env)
-    source = from_function(copy) if copy else GymnasiumEnv(lambda: env, env, is_sole=True)
-    source.has_time_limit = has_time_limit(env)  # a copy that was built anew has no `spec`
-    return source
+    return GymnasiumEnv(lambda: env, env, is_sole=True)
 
 
 def make(name: str, /, **options: Any) -> GymnasiumEnv:

@@ -12,9 +12,9 @@ from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.config.settings import invalid
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.deferred import deferring
-from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import convert
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.foreign_info import numbers
 from purejaxppo.environments.spaces import Flags, as_tree, zeros
 
 # gymnax imports seaborn only to draw Pong, at a cost of seconds and about 100 MB.

@@ -9,7 +9,6 @@ from functools import cached_property
 from importlib import import_module
 from operator import itemgetter
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,22 @@ from gymnasium import spaces as gym_spaces
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with
-from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.adapters.foreign_spaces import convert, unbounded_like
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.foreign_info import numbers
 from purejaxppo.environments.spaces import CRITIC_KEY, MASK_KEY
 
 # On import, JaxMARL points both streams at the process's own, which cuts a notebook off from
 # them, and then prints notices where there may be JSON.
-with mock.patch.multiple(sys, stdout=io.StringIO(), __stdout__=io.StringIO(), stderr=sys.stderr):
+_streams = {name: vars(sys)[name] for name in ("stdout", "__stdout__", "stderr")}
+vars(sys).update(stdout=io.StringIO(), __stdout__=io.StringIO())
+try:
     import jaxmarl
     from jaxmarl.environments.overcooked.layouts import overcooked_layouts
     from jaxmarl.environments.overcooked_v2.layouts import overcooked_v2_layouts
     from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
+finally:
+    vars(sys).update(_streams)
 
 # By environment: an option that takes an object, and those objects by name.
 _NAMED_OPTIONS = {

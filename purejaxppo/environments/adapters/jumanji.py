@@ -6,7 +6,6 @@ import io
 import math
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,17 @@ from PIL import Image
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with, without
-from purejaxppo.environments.adapters.foreign_info import numbers
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.foreign_info import numbers
 from purejaxppo.environments.spaces import MASK_KEY
 
 # In a notebook, the import would switch matplotlib to a back end that is seldom installed.
-with mock.patch.object(builtins, "__IPYTHON__", False, create=True):
+_in_ipython = vars(builtins).pop("__IPYTHON__", None)
+try:
     import jumanji
     from jumanji import specs, viewer, wrappers
+finally:
+    vars(builtins).update({"__IPYTHON__": _in_ipython} if _in_ipython else {})
 
 _TRAINERS_WORK = wrappers.VmapWrapper, wrappers.AutoResetWrapper, wrappers.VmapAutoResetWrapper
 

@@ -131,7 +131,7 @@ def adapt(env: Any) -> PlaygroundEnv:
 
 
 def make(name: str, /, *, impl: str = "jax", **options: Any) -> PlaygroundEnv:
-    """`options` override the task's configuration. Warp, its own default, is made for CUDA."""
+    """`options` override the task's configuration. Warp is slow anywhere but on CUDA."""
     if name not in registry.ALL_ENVS:
         raise unknown_name("Playground environment", name, registry.ALL_ENVS)
     known = registry.get_default_config(name)

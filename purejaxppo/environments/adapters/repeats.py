@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.environments.adapters.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numbers
 from purejaxppo.environments.info import conform, scalars
 
 _SUMS = "sums_of_metrics"  # in `state.info`, during a step

@@ -7,7 +7,6 @@ import numpy as np
 
 from purejaxppo.config import PyTree
 from purejaxppo.environments.adapter import Adapter
-from purejaxppo.environments.vector import VectorEnv
 
 
 class Stepped(NamedTuple):
@@ -66,8 +65,3 @@ class HostAdapter(Adapter):
             f"The vector environment has {self.size} simulators, but {needed} are needed: "
             f"num_envs for each member that trains at once. Set num_envs = {self.size} or less."
         )
-
-    def vectorise(self) -> VectorEnv:
-        from purejaxppo.environments.host.vector import HostVectorEnv
-
-        return HostVectorEnv(self)

@@ -9,7 +9,7 @@ from gymnasium import spaces as gym
 
 from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
 from purejaxppo.environments import spaces
-from purejaxppo.environments.adapters.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numbers
 
 
 def stack(tree: PyTree, values: Sequence[Any]) -> PyTree:

@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from purejaxppo.analysis.comparison import as_text
 from purejaxppo.analysis.tables import env_sources
-from purejaxppo.config import UsageError, is_reference
+from purejaxppo.config import UsageError
 from purejaxppo.experiment import definition
-from purejaxppo.experiment import files as experiment_file
-from purejaxppo.experiment.sweeps import as_written
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.viz.video.encoding import MEDIA_TYPES, data_address
 
@@ -41,17 +39,9 @@ class Previews:
             return {"text": f"The replay failed with {type(error).__name__}: {error}"}
 
     def _play(self, directory: RunDirectory, member: int) -> dict[str, Any]:
-        # The very settings that would be used are checked, so no later edit slips past.
-        experiment = definition.reopen(directory.path, directory.manifest["experiment"], {})
-        listed = [as_written(axis) for axis in experiment.sweep.values() if isinstance(axis, list)]
-        values = experiment_file.values_in(
-            [experiment.settings, listed, vars(experiment.options) | {"init_from": None}]
+        experiment = definition.reopen(
+            directory.path, directory.manifest["experiment"], {}, self._run_code
         )
-        if not self._run_code and any(map(is_reference, values)):
-            raise UsageError(
-                "This run names code of its own, which a replay would execute. If you trust it, "
-                "add --run-code, or first write a GIF with purejaxppo video."
-            )
         envs = env_sources(directory)
         has_checkpoint = (
             each
@@ -67,8 +57,11 @@ class Previews:
         if self._saved.get(directory.path, [None])[0] != key:
             self._saved[directory.path] = key, SavedMembers(directory, experiment)
         saved = self._saved[directory.path][1]
-        (ppo, state, steps), evaluation = saved.state(member, best=False), saved.evaluation(member)
-        played = replay.record(ppo, state, evaluation, ".webp", seconds=_SECONDS)
+        (trainer, state, steps), evaluation = (
+            saved.state(member, best=False),
+            saved.evaluation(member),
+        )
+        played = replay.record(trainer, state, evaluation, ".webp", seconds=_SECONDS)
         # A population's members have left the settings that they began with.
         swept = [] if experiment.options.pbt_every else experiment.sweep
         labels = [f"{name} = {as_text(directory.labels[name][member])}" for name in swept]

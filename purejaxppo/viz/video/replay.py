@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import jax
 
 from purejaxppo.config import SEED, UsageError, reopening, settings
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes
 from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.host.vector import Round, Watcher
 from purejaxppo.environments.randomized import RandomizedVectorEnv
+from purejaxppo.environments.registry import vectorise
 from purejaxppo.environments.vector import SOLE_AGENT, VectorEnv
-from purejaxppo.ppo.state import TrainState
 from purejaxppo.runner.evaluation import Evaluation
 from purejaxppo.trainer.evaluation import Player
-from purejaxppo.trainer.trainer import PPO
+from purejaxppo.trainer.trainer import Trainer
 from purejaxppo.viz.video import encoding
 from purejaxppo.viz.video.renderers import USUAL_RATE, renderer_for
 
@@ -35,7 +36,7 @@ class Replay(NamedTuple):
 
 
 def record(
-    ppo: PPO,
+    trainer: Trainer,
     state: TrainState,
     evaluation: Evaluation,
     suffix: str,
@@ -53,7 +54,7 @@ def record(
         params = scored_in.drawn(
             jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32"), params
         )
-        scored_in = ppo.fixed_envs
+        scored_in = trainer.fixed_envs
     state = state.replace(env_params=params)
     stage = _on_host if scored_in.on_host else _in_jax
     played = Replay(b"", 0, 0.0)
@@ -65,10 +66,10 @@ def record(
             if step % stride == 0 or step == last or episodes.has_ended(moment)[0]:
                 yield draw(moment), f"step {step}    return {played.episode_return:.5g}"
 
-    with stage(ppo, scored_in, state) as (envs, draw, rate):
+    with stage(trainer, scored_in, state) as (envs, draw, rate):
         stride = math.ceil(rate / _MOST_FRAMES_A_SECOND)
         last = int(min(steps, seconds * rate))
-        frames = pictures(Player(envs, ppo.groups, evaluation.greedy), draw)
+        frames = pictures(Player(envs, trainer.teams, evaluation.greedy), draw)
         content = encoding.encode(frames, suffix, rate / stride)
     return played._replace(content=content)
 
@@ -93,8 +94,8 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
 
 
 @contextmanager
-def _in_jax(ppo: PPO, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
-    envs: Any = ppo.stepper.opponents.fixed(scored_in)
+def _in_jax(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
+    envs: Any = trainer.opponents.fixed(scored_in)
     params = jax.device_get(state.env_params)
 
     def draw(moment: Episodes) -> Any:
@@ -108,13 +109,13 @@ def _in_jax(ppo: PPO, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
 
 
 @contextmanager
-def _on_host(ppo: PPO, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
+def _on_host(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")
     with reopening():
         source = scored_in.env.for_video()
-    pooled: Any = scored_in if source is scored_in.env else source.vectorise()
+    pooled: Any = scored_in if source is scored_in.env else vectorise(source)
     envs = Round(pooled, Watcher())
 
     def draw(moment: Episodes) -> Any:

@@ -1,16 +1,17 @@
 """Everything that changes during training, as one pytree. Checkpoints store its fields by name."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import optax
 from flax import struct
 
 from purejaxppo.config import Hyper, PyTree
+from purejaxppo.core.normalisers import Moments
 from purejaxppo.environments.episodes import Episodes
-from purejaxppo.ppo.normalisers import Moments, ObsStats
+from purejaxppo.networks import Inputs
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, Any]  # by name: a number, or one for each sample
 
 
 class LearnerState(struct.PyTreeNode):
@@ -18,22 +19,21 @@ class LearnerState(struct.PyTreeNode):
 
     params: PyTree
     opt_state: optax.OptState
-    obs_stats: ObsStats
+    obs_stats: Inputs  # of `Moments`
     return_stats: Moments  # of the discounted return, for scaling rewards
-    lr_multiplier: jax.Array  # on `hyper.lr`, moved by `kl_lr`
-    kl_multiplier: jax.Array  # on `hyper.kl_coef`, moved by `kl_rule`
+    algorithm: PyTree  # whatever its `init` gave, such as a target network or a replay buffer
     extensions: dict[str, PyTree]  # each one's state, but for its parameters, which are in `params`
 
 
 class TrainState(struct.PyTreeNode):
     """One member's training state, as `PPO.init`, `PPO.step` and `PPO.train` return it.
 
-    It is a pytree. Pass it to `PPO.policy` or `PPO.evaluate`, and change a number on the way with
+    It is a pytree. Pass it to `PPO.policy` or `PPO.evaluate`, and change a hyperparameter with
     `state.replace(hyper=...)`. Its other fields are internal.
 
     Attributes:
         iteration: How many iterations have been trained.
-        hyper: The traced numbers, before any schedule, annealing or adaptation.
+        hyper: The hyperparameters, before any schedule, annealing or adaptation.
     """
 
     key: jax.Array  # never changes: each iteration's keys derive from it and `iteration`

@@ -26,9 +26,9 @@ def moments(
 
 
 def explained_variance(
-    errors: jax.Array, targets: jax.Array, valid: jax.Array, axis_name: AxisName
+    errors: jax.Array, targets: jax.Array, valid: jax.Array, axis_name: AxisName = ()
 ) -> jax.Array:
-    """1 for a perfect critic, and 0 for one that is no better than a constant."""
+    """1 − var(errors) / var(targets): 1 for a perfect critic, and 0 for a constant."""
     _, _, error_variance = moments(errors, valid, axis_name)
     _, _, target_variance = moments(targets, valid, axis_name)
     return 1 - ratio_or_nan(error_variance, target_variance)
@@ -36,5 +36,10 @@ def explained_variance(
 
 def ratio_or_nan(total: jax.Array, count: jax.Array) -> jax.Array:
     """A metric with nothing to measure is NaN, or 0 while `jax_debug_nans` hunts for real ones."""
-    missing = 0.0 if jax.config.values["jax_debug_nans"] else jnp.nan
+    missing = 0.0 if is_debugging() else jnp.nan
     return jnp.where(count > 0, total / jnp.where(count > 0, count, 1), missing)
+
+
+def is_debugging() -> bool:
+    """With `jax_debug_nans` every guard stands aside, so that JAX can point at the NaN's source."""
+    return jax.config.values["jax_debug_nans"]

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from purejaxppo.config import Hyper
+from purejaxppo.config import Number
+from purejaxppo.core.rollout import Rollout
 from purejaxppo.kernels.recurrence import discounted_sums
-from purejaxppo.ppo.rollout import Rollout
 
 
 def gae(
@@ -52,21 +52,11 @@ def gae(
     return advantages, advantages + values
 
 
-def estimate_advantages(
-    rollout: Rollout, hyper: Hyper, bootstrap_truncation: bool
-) -> tuple[jax.Array, jax.Array]:
-    """`gae` on a rollout. Without `bootstrap_truncation`, a time limit is the task's true end."""
-    terminated = rollout.terminated | ~rollout.valid
-    if not bootstrap_truncation:
-        terminated |= rollout.truncated
-    # An invalid step gets r = V and is terminated, so its δ is 0, and the step before bootstraps.
+def lambda_returns(rollout: Rollout, gamma: Number, trace_decay: Number) -> tuple[jax.Array, ...]:
+    """`gae` on a rollout, with λ = `trace_decay`: advantages and targets [steps, rows].
+
+    An invalid step gets r = V and is terminated, so its δ is 0, and the step before bootstraps.
+    """
     rewards = jnp.where(rollout.valid, rollout.reward, rollout.value)
-    return gae(
-        rewards,
-        rollout.value,
-        rollout.next_value,
-        terminated,
-        rollout.truncated,
-        gamma=hyper.gamma,
-        gae_lambda=hyper.gae_lambda,
-    )
+    values, ends = (rollout.value, rollout.next_value), rollout.terminated | ~rollout.valid
+    return gae(rewards, *values, ends, rollout.truncated, gamma=gamma, gae_lambda=trace_decay)

@@ -1,20 +1,17 @@
-"""What an extension is given, and where the algorithm calls a policy's extensions."""
+"""What an extension is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import AxisName, Hyper, PyTree
-from purejaxppo.networks.model import Model, Outputs, sort_inputs
-from purejaxppo.ppo.normalisers import ObsStats, normalise_obs
-from purejaxppo.ppo.state import LearnerState, Metrics
-from purejaxppo.ppo.statistics import moments
-
-if TYPE_CHECKING:
-    from purejaxppo.ppo.rollout import Rollout
+from purejaxppo.config import Hyper, PyTree
+from purejaxppo.core.learner import Learner
+from purejaxppo.core.state import LearnerState
+from purejaxppo.core.statistics import moments
+from purejaxppo.networks import Outputs
 
 
 class Spaces(NamedTuple):
@@ -46,7 +43,8 @@ class Minibatch(NamedTuple):
 
     Attributes:
         reward: After reward scaling.
-        advantage: With any `added_advantage`, and before it is standardised.
+        advantage: With any `added_advantage`, and before it is standardised. It is None
+            in an algorithm that has no advantages.
         target: What the critic is trained towards.
         extra: What extensions put into `rollout.extra`.
     """
@@ -73,7 +71,7 @@ class Context:
 
     Attributes:
         key: A random key, for this call alone.
-        hyper: The policy's numbers as this iteration uses them, with your own in `hyper.extra`.
+        hyper: The policy's hyperparameters, as scheduled and annealed, with yours in `hyper.extra`.
         progress: 0 in the first iteration, and 1 in the last. It never goes back.
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
@@ -84,9 +82,19 @@ class Context:
     hyper: Hyper
     progress: jax.Array
     metrics: Mapping[str, jax.Array]
-    _model: Model = field(repr=False)
-    _obs_stats: ObsStats = field(repr=False)
-    _axis_name: AxisName = field(repr=False)
+    _learner: Learner = field(repr=False)
+    _state: LearnerState = field(repr=False)
+
+    def apply(self, obs: PyTree, params: PyTree = None) -> Outputs:
+        """The network's outputs on any observations, each as an episode's first.
+
+        In `loss`, gradients flow through it.
+
+        Args:
+            obs: Raw observations, with any leading axes.
+            params: The network's parameters, by layer. Without them, the present ones.
+        """
+        return self._learner.apply(self._state, obs, params)
 
     def mean(self, x: jax.Array, where: jax.Array | None = None) -> jax.Array:
         """The mean on all of the member's devices together, or 0 of nothing.
@@ -101,37 +109,16 @@ class Context:
         x = jnp.asarray(x, jnp.float32)
         where = jnp.ones_like(x, bool) if where is None else where
         where &= jnp.isfinite(x).reshape(*where.shape, -1).all(-1)
-        return moments(x, where, self._axis_name)[1]
+        return moments(x, where, self._learner.axis_name)[1]
 
     def sum(self, x: PyTree) -> PyTree:
         """The sum of each device's `x`, in the same shape. It is for counts."""
-        return jax.lax.psum(x, self._axis_name)
+        return jax.lax.psum(x, self._learner.axis_name)
 
     def flatten_obs(self, obs: PyTree) -> jax.Array:
         """What the actor sees of `obs`, scaled as for the actor, as vectors [..., obs_size]."""
-        own = self._obs_stats._replace(private=None, mask=None)
-        inputs = normalise_obs(own, sort_inputs(obs)._replace(critic=None, mask=None))
-        return self._model.flatten_obs(inputs.actor)
+        return self._learner.flatten_obs(self._state, obs)
 
     def flatten_action(self, action: PyTree) -> jax.Array:
         """Vectors [..., action_size], with choices one-hot and a Box's bounds at ±1."""
-        return self._model.actions.as_vectors(action)
-
-
-# From the parameters, the network's outputs, the samples and their windows' indices:
-# a loss for each sample [windows, steps], and metrics of the same shape.
-ExtensionLoss = Callable[[PyTree, Outputs, Minibatch, jax.Array], tuple[jax.Array, Metrics]]
-
-
-class Extensions(Protocol):
-    """All of one policy's extensions, in order. The trainer builds it, and checks each answer."""
-
-    def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """Their parameters, which train with the network's, and the rest of their state."""
-
-    def on_rollout(
-        self, state: LearnerState, rollout: "Rollout", context: Context
-    ) -> tuple[LearnerState, "Rollout", Metrics]: ...
-
-    def loss(self, state: LearnerState, context: Context) -> ExtensionLoss | None:
-        """Their part of the loss for this iteration, if they have one."""
+        return self._learner.actions.as_vectors(action)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import Number, PyTree, UsageError, resolve, unknown_name
+from purejaxppo.config import Number, PyTree, UsageError, unknown_name
 
 MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 
@@ -21,30 +21,27 @@ _ADAM_ROOT_EPSILON = 1e-30
 ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
 
-def flat_optimizer(choice: Any, shapes: PyTree) -> MakeOptimizer:
-    """The optimiser for parameters of these `shapes`, laid end to end in one vector.
+def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTransformation:
+    """The optimiser for parameters like `params`, laid end to end in one vector.
 
     It is rebuilt around a traced rate at each update, so no rate hides in its state.
     """
+    inner = _find(choice)(lr)
+    if choice in ELEMENTWISE:
+        return inner
+    _, unravel = ravel_pytree(optax.tree.zeros_like(params))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = inner.update(unravel(grads), state, unravel(params))
+        return ravel_pytree(updates)[0], state
+
+    return optax.GradientTransformation(lambda params: inner.init(unravel(params)), update)
+
+
+def check_optimizer(choice: Any, shapes: PyTree) -> None:
     make = _find(choice)
     if choice in ELEMENTWISE:
-        return make
-    _check(make, shapes, choice)
-
-    def on_layers(lr: Number) -> optax.GradientTransformation:
-        inner = make(lr)
-        _, unravel = ravel_pytree(optax.tree.zeros_like(shapes))
-
-        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            updates, state = inner.update(unravel(grads), state, unravel(params))
-            return ravel_pytree(updates)[0], state
-
-        return optax.GradientTransformation(lambda params: inner.init(unravel(params)), update)
-
-    return on_layers
-
-
-def _check(make: MakeOptimizer, shapes: PyTree, choice: Any) -> None:
+        return
     params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     state, other = (make(lr).init(params) for lr in (1.0, 0.5))
     if not all(jax.tree.leaves(jax.tree.map(lambda a, b: jax.numpy.all(a == b), state, other))):
@@ -59,7 +56,6 @@ def _check(make: MakeOptimizer, shapes: PyTree, choice: Any) -> None:
 
 
 def _find(choice: Any) -> MakeOptimizer:
-    choice = resolve(choice)
     if choice == "adam":
         return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON, eps_root=_ADAM_ROOT_EPSILON)
     if isinstance(choice, str):

@@ -9,24 +9,29 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import ACTIVATIONS, Config, PyTree, UsageError
+from purejaxppo.config import ACTIVATIONS, NetworkConfig, PyTree, UsageError
 from purejaxppo.kernels import twins
 from purejaxppo.networks.custom import apply_custom, as_features
-from purejaxppo.networks.dense import NormWeights, dense
+from purejaxppo.networks.dense import dense, hidden_layers
 from purejaxppo.networks.encoders import Encoder
 
 
-class Heads(NamedTuple):
-    policy: jax.Array  # [rows, steps, outputs]: logits and means
-    log_std: jax.Array  # one for each Box element, whatever the observation
-    value: jax.Array  # [rows, steps]
-    features: jax.Array  # [rows, steps, n]: what the policy's head reads
+class Head(NamedTuple):
+    """A linear layer at the end of the network. Its parameters stand under `NAME_head`.
+
+    The head named `actor` gives the action's distribution, and comes with its `log_std`.
+    """
+
+    size: int
+    trunk: str = "actor"  # the layers that it reads, or "critic", which is a network of its own
+    gain: float = 1.0  # of its orthogonal first weights
+    is_value: bool = False  # its outputs are in units of scaled reward
 
 
 class Trunk(nn.Module):
     """Dense layers and then memory, on features [rows × steps, n]. Names begin with `role`."""
 
-    config: Config
+    config: NetworkConfig
     activation: Callable[[jax.Array], jax.Array]
     role: str
     hidden: tuple[int, ...]
@@ -35,54 +40,54 @@ class Trunk(nn.Module):
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
         config, role = self.config, self.role
-        built_in = config.activation if config.activation in ACTIVATIONS else None
-        for i, width in enumerate(self.hidden):
-            norm = NormWeights(name=f"{role}_norm_{i}")(width) if config.layer_norm else ()
-            x = dense(width, math.sqrt(2), f"{role}_{i}", config.compute_dtype)(x, norm, built_in)
-            x = x if built_in else self.activation(x)
+        activation = config.activation if config.activation in ACTIVATIONS else self.activation
+        x = hidden_layers(x, config, self.hidden, activation, role)
         if self.make_memory:
             layer = self.make_memory(name=f"{role}_memory")
             carry, x = layer(carry, x.reshape(*first.shape, -1), first)
         return carry, x.reshape(first.size, -1)
 
 
-class ActorCritic(nn.Module):
-    """Maps observations [rows × steps, ...] to `Heads`. The critic alone reads `critic_obs`.
+class Network(nn.Module):
+    """Maps observations [rows × steps, ...] to each head's outputs [rows, steps, size].
 
-    `body` is an encoder, or with `config.network`, the user's network.
+    Beside them stand `features`, which the actor's heads read, and `log_std`. The critic alone
+    reads `critic_obs`. `body` is an encoder, or with `config.network`, the user's network.
     """
 
-    config: Config
+    config: NetworkConfig
     activation: Callable[[jax.Array], jax.Array]
     body: nn.Module
     critic_obs_encoder: nn.Module | None
     make_memory: Callable[..., nn.Module] | None
-    num_outputs: int
+    heads: tuple[tuple[str, Head], ...]
     num_stds: int
+
+    @property
+    def has_two_trunks(self) -> bool:
+        return not self.config.shared and any(head.trunk == "critic" for _, head in self.heads)
 
     @nn.compact
     def __call__(
         self, carry: dict[str, PyTree], obs: PyTree, critic_obs: PyTree, first: jax.Array
-    ) -> tuple[dict[str, PyTree], Heads]:
+    ) -> tuple[dict[str, PyTree], dict[str, jax.Array]]:
         encoded = apply_custom(self.body, obs, name="actor_body")
         if self.config.network is not None and isinstance(encoded, tuple):
-            policy, value = self._own_heads(encoded, first.size)
-            actor = policy[:, :0]  # it shows no features
+            found = self._own_heads(encoded, first.size)
         else:
-            trunks = self._shared_trunk if self.config.shared else self._separate_trunks
+            trunks = self._separate_trunks if self.has_two_trunks else self._shared_trunk
             carry, actor, critic = trunks(
                 carry, self._inputs(encoded, obs, first), obs, critic_obs, first
             )
-            # A small last layer starts the policy near uniform, whatever the observation.
-            policy = dense(self.num_outputs, 0.01, "actor_head")(actor)
-            value = dense(1, 1.0, "critic_head")(critic)
-
-        log_std = jnp.zeros(0)
-        if self.num_stds:
-            initial = nn.initializers.constant(math.log(self.config.initial_std), jnp.float32)
-            log_std = self.param("log_std", initial, (self.num_stds,))
-        policy, features = (x.reshape(*first.shape, x.shape[-1]) for x in (policy, actor))
-        return carry, Heads(policy, log_std, value.reshape(first.shape), features)
+            found = {"features": actor.astype(jnp.float32)}
+            for name, head in self.heads:
+                layer = dense(head.size, head.gain, f"{name}_head")
+                found[name] = layer(critic if head.trunk == "critic" else actor)
+        found = {name: x.reshape(*first.shape, x.shape[-1]) for name, x in found.items()}
+        if not self.num_stds:
+            return carry, found | {"log_std": jnp.zeros(0)}
+        initial = nn.initializers.constant(math.log(self.config.initial_std), jnp.float32)
+        return carry, found | {"log_std": self.param("log_std", initial, (self.num_stds,))}
 
     @nn.nowrap
     def _shared_trunk(
@@ -90,7 +95,7 @@ class ActorCritic(nn.Module):
     ) -> tuple[PyTree, jax.Array, jax.Array]:
         carry, actor = self._run(self._trunk("actor"), carry["actor"], x, first)
         critic = actor
-        if self.critic_obs_encoder:
+        if self.critic_obs_encoder and any(head.trunk == "critic" for _, head in self.heads):
             layers = self._trunk("critic").clone(make_memory=None)
             _, critic = self._run(layers, (), self._with_critic_obs(actor, critic_obs), first)
         return {"actor": carry}, actor, critic
@@ -163,16 +168,18 @@ class ActorCritic(nn.Module):
         return jnp.concatenate([x.astype(encoded.dtype), encoded], axis=-1)
 
     @nn.nowrap
-    def _own_heads(self, result: tuple[Any, ...], batch: int) -> tuple[jax.Array, jax.Array]:
+    def _own_heads(self, result: tuple[Any, ...], batch: int) -> dict[str, jax.Array]:
         if self.config.memory or self.critic_obs_encoder:
             raise UsageError(
                 "A network that returns (policy outputs, value) leaves no place for memory or "
                 "for the critic's own observations. Return features instead."
             )
         shapes = [getattr(entry, "shape", type(entry).__name__) for entry in result]
-        if shapes not in [[(batch, self.num_outputs), v] for v in [(batch,), (batch, 1)]]:
+        wanted = {name: (batch, head.size) for name, head in self.heads}
+        if [(batch, 1) if x == (batch,) else x for x in shapes] != [*wanted.values()]:
             raise UsageError(
-                f"network returned {shapes} for a batch of {batch}. Return features, or logits "
-                f"and means of shape {(batch, self.num_outputs)} and values of shape {(batch,)}."
+                f"network returned {shapes} for a batch of {batch}. Return features, or the "
+                f"outputs of the heads, with the shapes {wanted}."
             )
-        return result[0].astype(jnp.float32), result[1].astype(jnp.float32)
+        own = (x.reshape(batch, -1).astype(jnp.float32) for x in result)
+        return dict(zip(wanted, own, strict=True)) | {"features": jnp.zeros((batch, 0))}

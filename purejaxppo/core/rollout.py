@@ -1,17 +1,19 @@
 """The rollout: the policy acts in all environments for `rollout_steps` steps."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config import PyTree
+from purejaxppo.config import Hyper, PyTree, UsageError
+from purejaxppo.config.errors import place_of
+from purejaxppo.core.learner import Learner, Observation, forward
+from purejaxppo.core.state import LearnerState
 from purejaxppo.kernels.batching import map_rows, map_rows_where
 from purejaxppo.kernels.scan import lean_scan
-from purejaxppo.networks.actions import ActionDistribution
-from purejaxppo.ppo.learner import EachPolicy, Learner, Observation, forward
-from purejaxppo.ppo.state import LearnerState, Metrics, TrainState
+from purejaxppo.networks import ActionDistribution
 
 
 class Decision(NamedTuple):
@@ -51,12 +53,9 @@ class TrainingEnvs(Protocol):
         self, env_state: Any, decisions: dict[str, Decision], randomness: Any
     ) -> tuple[Any, dict[str, Feedback]]: ...
 
-    def metrics(self, env_state: Any) -> dict[str, Metrics]:
-        """The scores of the episodes that have ended in this rollout."""
-
 
 class Rollout(struct.PyTreeNode):
-    """One policy's experience in an iteration, as extensions and `postprocess` get it.
+    """One policy's experience in an iteration, as algorithms and extensions get it.
 
     Every leaf is [steps, rows, ...], with a row for each of the policy's agents in each
     environment. `rollout.replace(reward=...)` gives a changed copy.
@@ -76,7 +75,7 @@ class Rollout(struct.PyTreeNode):
         info: What the environment gave as `TimeStep.info`, by name.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
             the advantages after GAE, and leaves the critic's targets alone. Where rewards are
-            scaled up, so is it.
+            scaled up, so is it. It is None in an algorithm that has no advantages.
         extra: Arrays that extensions add, by name, to find them again in `minibatch.extra`.
     """
 
@@ -91,7 +90,7 @@ class Rollout(struct.PyTreeNode):
     log_prob: jax.Array
     value: jax.Array
     next_value: jax.Array
-    distribution: ActionDistribution  # π_old
+    distribution: ActionDistribution  # that the action was drawn from
     carry: PyTree
     joint_obs: PyTree
     info: dict[str, jax.Array] = struct.field(default_factory=dict)
@@ -101,50 +100,54 @@ class Rollout(struct.PyTreeNode):
 
 @jax.named_scope("rollout")
 def collect_rollout(
-    each_policy: EachPolicy, envs: TrainingEnvs, state: TrainState, key: jax.Array
-) -> tuple[TrainState, dict[str, Decision], dict[str, Feedback]]:
-    """Go on from where the last rollout stopped. Every leaf of the record is [steps, rows, ...]."""
-    policies = len(state.learners)
-    keys = jax.random.split(key, policies + 2 * envs.rollout_steps)
-    action_noise = each_policy(draw_noise, keys[:policies], envs.rows)
-    env_randomness = envs.draw(keys[policies:].reshape(-1, 2))
+    learners: Mapping[str, Learner],
+    states: Mapping[str, LearnerState],
+    hypers: Mapping[str, Hyper],
+    envs: TrainingEnvs,
+    start: tuple[Any, dict[str, PyTree]],
+    key: jax.Array,
+) -> tuple[tuple[Any, dict[str, PyTree]], dict[str, Decision], dict[str, Feedback]]:
+    """Go on from `start`, which is the environments' state and each policy's memory.
+
+    Returns where it has stopped, and by policy, the record. Its leaves are [steps, rows, ...].
+    """
+    keys = jax.random.split(key, len(learners) + 2 * envs.rollout_steps)
+    action_noise = {
+        name: learner.actions.noise(keys[i], (envs.rollout_steps, envs.rows[name]))
+        for i, (name, learner) in enumerate(learners.items())
+    }
+    env_randomness = envs.draw(keys[len(learners) :].reshape(-1, 2))
 
     def step(carry: Any, xs: Any) -> tuple[Any, Any]:
-        (env_state, rnn_state), (noise, randomness) = carry, xs
-        obs = envs.observe(env_state)
-        rnn_state, decision = each_policy(act, state.learners, rnn_state, obs, noise)
-        env_state, feedback = envs.step(env_state, decision, randomness)
-        return (env_state, rnn_state), (decision, feedback)
+        (env_state, memories), (noise, randomness) = carry, xs
+        obs, memories, decisions = envs.observe(env_state), dict(memories), {}
+        for name, learner in learners.items():
+            memories[name], decisions[name] = _decide(
+                learner, states[name], hypers[name], memories[name], obs[name], noise[name]
+            )
+        env_state, feedback = envs.step(env_state, decisions, randomness)
+        return (env_state, memories), (decisions, feedback)
 
-    (env_state, rnn_state), (decisions, feedback) = lean_scan(
-        step, (state.episodes, state.carries), (action_noise, env_randomness)
-    )
-    decisions = each_policy(replay_carries, state.carries, decisions)
-    return state.replace(episodes=env_state, carries=rnn_state), decisions, feedback
-
-
-def draw_noise(learner: Learner, key: jax.Array, rows: int) -> list[jax.Array]:
-    """The randomness of all the rollout's actions, drawn at once."""
-    return learner.model.actions.noise(key, (learner.config.rollout_steps, rows))
+    end, (decisions, feedback) = lean_scan(step, start, (action_noise, env_randomness))
+    for name, own in decisions.items():  # a transformer's steps record only what they add
+        before, after = learners[name].model.replayed(start[1][name], own.carry, own.next_carry)
+        decisions[name] = own._replace(carry=before, next_carry=after)
+    return end, decisions, feedback
 
 
-def act(
-    learner: Learner, state: LearnerState, carry: PyTree, obs: Observation, noise: list[jax.Array]
+def _decide(
+    learner: Learner, state: LearnerState, hyper: Hyper, carry: PyTree, obs: Observation, noise: Any
 ) -> tuple[PyTree, Decision]:
-    """Sample an action from π(· | obs). Also returns the recurrent state for the next step."""
-    outputs = forward(learner.model, state.params, state.obs_stats, carry, obs)
-    action = outputs.distribution.sample(noise)
+    model = learner.model
+    outputs = forward(model, state.params, state.obs_stats, carry, obs)
+    distribution = learner.act(learner, outputs, hyper)
+    if not hasattr(distribution, "log_prob"):
+        raise UsageError(f"{place_of(learner.act)} must return a distribution over actions.")
     # A recurrent critic must keep up, and one that shares the actor's layers costs nothing more.
-    critic_runs_anyway = learner.config.memory or learner.config.shared
-    value = outputs.value if critic_runs_anyway else None
-    before, after = map(learner.model.recorded, (carry, outputs.carry))
-    return outputs.carry, Decision(obs, before, after, outputs.distribution, action, value)
-
-
-def replay_carries(learner: Learner, start: PyTree, decisions: Decision) -> Decision:
-    """A transformer's steps record only what they add to its carry."""
-    before, after = learner.model.replayed(start, decisions.carry, decisions.next_carry)
-    return decisions._replace(carry=before, next_carry=after)
+    value = outputs.value if model.memory or not model.network.has_two_trunks else None
+    before, after = map(model.recorded, (carry, outputs.carry))
+    action = distribution.sample(noise)
+    return outputs.carry, Decision(obs, before, after, distribution, action, value)
 
 
 def add_values(
@@ -155,19 +158,19 @@ def add_values(
     def critic(inputs: tuple[PyTree, Observation]) -> jax.Array:
         return forward(learner.model, state.params, state.obs_stats, *inputs).value
 
-    parts = learner.config.minibatches
-    value = decisions.value
-    if value is None:
+    value, next_value, parts = decisions.value, None, learner.config.minibatches
+    if value is None and learner.model.network.has_two_trunks:
         value = map_rows(critic, (decisions.carry, decisions.obs), parts)
 
     # Within an episode, V(next_obs) is the next step's value. After a truncation the next step is
     # a new episode's, and after the last step there is none: there, ask for the value of the true
     # next observation. `gae` bootstraps from it.
-    has_no_successor = feedback.truncated.at[-1].set(True)
-    final_value = map_rows_where(
-        has_no_successor, critic, (decisions.next_carry, feedback.next_obs), parts
-    )
-    next_value = jnp.where(has_no_successor, final_value, jnp.roll(value, -1, axis=0))
+    if value is not None:
+        has_no_successor = feedback.truncated.at[-1].set(True)
+        final_value = map_rows_where(
+            has_no_successor, critic, (decisions.next_carry, feedback.next_obs), parts
+        )
+        next_value = jnp.where(has_no_successor, final_value, jnp.roll(value, -1, axis=0))
 
     return Rollout(
         obs=decisions.obs.own,
@@ -179,11 +182,10 @@ def add_values(
         valid=feedback.valid,
         first=decisions.obs.first,
         log_prob=decisions.distribution.log_prob(decisions.action),
-        value=value,
-        next_value=next_value,
+        value=value,  # type: ignore[arg-type]
+        next_value=next_value,  # type: ignore[arg-type]
         distribution=decisions.distribution,
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,
         info=feedback.info,
-        added_advantage=jnp.zeros_like(value) if learner.extensions else None,
     )

@@ -1,28 +1,23 @@
 """Running statistics that scale observations and rewards, as pytree state."""
 
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import Self
 
 import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from purejaxppo.config import AxisName, Hyper, Number, PyTree
+from purejaxppo.config import AxisName, Number, PyTree
+from purejaxppo.core.statistics import moments
 from purejaxppo.kernels.recurrence import discounted_sums
-from purejaxppo.networks.model import Inputs
-from purejaxppo.ppo.statistics import moments
-
-if TYPE_CHECKING:
-    from purejaxppo.ppo.rollout import Rollout
+from purejaxppo.networks import Inputs, Model
+from purejaxppo.networks.scaling import ScalingRules
 
 OBS_CLIP = 10.0
-# A spread below this share of the mean is float32's rounding, and one below `_TINY` is none at all.
-_RESOLUTION, _TINY = 1e-6, 1e-18
-_TINY_BY_VALUES = 1e-15
-_LARGEST_MEAN_RETURN = 5.0  # after scaling
-_EPSILON_BY_TYPE = 1e-8
+_NO_SPREAD = 1e-18
 # float32 stops counting at 2^24 and int32 at 2^31, so a count is kept as two digits of this base.
 _COUNT_BASE = 2**24
+_TODAYS_RULES = ScalingRules()
 
 
 class Moments(struct.PyTreeNode):
@@ -31,31 +26,27 @@ class Moments(struct.PyTreeNode):
     mean: jax.Array
     var: jax.Array
     count: jax.Array  # int32 [high, low]
-    rule: str = struct.field(pytree_node=False, default="by_part")  # the setting `scaling`
+    rules: ScalingRules = struct.field(pytree_node=False, default=_TODAYS_RULES)
 
     @classmethod
-    def start(cls, shape: tuple[int, ...] = (), rule: str = "by_part") -> Self:
+    def start(cls, shape: tuple[int, ...] = (), rules: ScalingRules = _TODAYS_RULES) -> Self:
         zeros = jnp.zeros(shape, jnp.float32)
-        return cls(mean=zeros, var=zeros + 1, count=jnp.zeros(2, jnp.int32), rule=rule)
+        return cls(mean=zeros, var=zeros + 1, count=jnp.zeros(2, jnp.int32), rules=rules)
 
     @property
     def std(self) -> jax.Array:
-        if self.rule == "by_type":
-            return jnp.sqrt(self.var + _EPSILON_BY_TYPE)
-        return jnp.sqrt(self.var + ((_RESOLUTION * self.mean) ** 2 + _TINY_BY_VALUES**2))
+        rounding = (self.rules.resolution * self.mean) ** 2
+        return jnp.sqrt(self.var + (rounding + self.rules.least_variance))
 
     @property
     def divisor(self) -> jax.Array:
         """For an input. One that has never varied has no scale, so a change isn't amplified."""
-        if self.rule != "by_part":
+        if not self.rules.guards_constants:
             return self.std
-        has_varied = self.var > (0.01 * _RESOLUTION * self.mean) ** 2 + _TINY**2
-        variance = self.var + (_RESOLUTION * self.mean) ** 2
-        return jnp.sqrt(jnp.where(has_varied, variance, jnp.maximum(self.mean**2, 1.0)))
-
-    def frozen_if_empty(self) -> Self:
-        """For weights that were fitted to inputs as they came. No later rollout moves it."""
-        return self.replace(count=jnp.where(self.count.any(), self.count, jnp.array([2**30, 0])))
+        rounding = self.rules.resolution * self.mean
+        has_varied = self.var > (0.01 * rounding) ** 2 + _NO_SPREAD**2
+        variance = jnp.where(has_varied, self.var + rounding**2, jnp.maximum(self.mean**2, 1.0))
+        return jnp.sqrt(variance)
 
     def update(self, x: jax.Array, valid: jax.Array, axis_name: AxisName = ()) -> Self:
         """Pool in the samples `x` [*valid.shape, ...] (Chan, Golub and LeVeque 1979)."""
@@ -85,30 +76,13 @@ def _add_on_average(x: jax.Array, change: jax.Array, count: jax.Array) -> jax.Ar
     return x + jnp.where(is_small, whole_steps * step, change)
 
 
-def scale_rewards(
-    return_stats: Moments,
-    running_return: jax.Array,
-    rollout: "Rollout",
-    hyper: Hyper,
-    axis_name: AxisName,
-) -> tuple[Moments, jax.Array, jax.Array]:
-    """Divide rewards by the standard deviation of the discounted return, so values stay near 1.
-
-    No mean is subtracted, which would change the task. Engstrom et al. 2020, arXiv:2005.12729.
-    Returns the new statistics, each row's `running_return`, and the scaled rewards.
-    """
-    ended = rollout.terminated | rollout.truncated
-    running_return, returns = discounted_returns(running_return, rollout.reward, ended, hyper.gamma)
-    return_stats = return_stats.update(returns, rollout.valid, axis_name)
-    scaled = rollout.reward / reward_scale(return_stats)
-    return return_stats, running_return, jnp.clip(scaled, -hyper.reward_clip, hyper.reward_clip)
-
-
 def reward_scale(return_stats: Moments) -> jax.Array:
-    """Where returns hardly vary, their deviation alone would push every reward into the clip."""
-    if return_stats.rule == "by_type":
-        return return_stats.std
-    return jnp.maximum(return_stats.std, jnp.abs(return_stats.mean) / _LARGEST_MEAN_RETURN)
+    """The standard deviation of the discounted return (Engstrom et al. 2020, arXiv:2005.12729).
+
+    Where returns hardly vary, that alone would push every reward into the clip.
+    """
+    least = return_stats.rules.least_share_of_return * jnp.abs(return_stats.mean)
+    return jnp.maximum(return_stats.std, least)
 
 
 def discounted_returns(
@@ -124,35 +98,26 @@ def discounted_returns(
     return jnp.where(ended[-1], 0.0, returns[-1]), returns
 
 
-class ObsStats(NamedTuple):
-    """For each part of `Inputs`, its `Moments` or None. Checkpoints store these names."""
+def start_obs_stats(model: Model) -> Inputs:
+    """For each part of the inputs, its `Moments`, or None where it isn't standardised."""
 
-    public: PyTree  # the actor's
-    private: PyTree  # the critic's own
-    mask: PyTree
-
-
-def start_obs_stats(spaces: Inputs, normalised: Inputs, rule: str) -> ObsStats:
     def start(space: PyTree, is_normalised: bool) -> Moments | None:
-        return Moments.start(space.shape, rule) if is_normalised else None
+        return Moments.start(space.shape, model.rules) if is_normalised else None
 
-    return ObsStats(*jax.tree.map(start, spaces, normalised))
+    return jax.tree.map(start, model.spaces, model.normalised_parts())
 
 
-def normalise_obs(stats: ObsStats, inputs: Inputs) -> Inputs:
+def normalise_obs(stats: Inputs, inputs: Inputs) -> Inputs:
     def normalise(x: jax.Array, seen: Moments | None) -> jax.Array:
         if seen is None:
             return x
         mean, std = (jnp.broadcast_to(each, x.shape) for each in (seen.mean, seen.divisor))
         return jnp.clip((x - mean) / std, -OBS_CLIP, OBS_CLIP)
 
-    return jax.tree.map(normalise, inputs, Inputs(*stats))
+    return jax.tree.map(normalise, inputs, stats)
 
 
 def update_obs_stats(
-    stats: ObsStats, inputs: Inputs, valid: jax.Array, axis_name: AxisName
-) -> ObsStats:
-    def update(x: jax.Array, seen: Moments | None) -> Moments | None:
-        return seen and seen.update(x, valid, axis_name)
-
-    return ObsStats(*jax.tree.map(update, inputs, Inputs(*stats)))
+    stats: Inputs, inputs: Inputs, valid: jax.Array, axis_name: AxisName = ()
+) -> Inputs:
+    return jax.tree.map(lambda x, seen: seen and seen.update(x, valid, axis_name), inputs, stats)

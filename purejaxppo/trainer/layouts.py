@@ -4,17 +4,15 @@ A run records it, so that other bounds or another encoding can't pass for the sa
 """
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from purejaxppo.config import UsageError
 from purejaxppo.environments import spaces
-from purejaxppo.experiment.groups import MemberGroup
+from purejaxppo.networks import Model
 from purejaxppo.networks.actions import centre_and_half_width
-from purejaxppo.networks.model import Model
 
 Layout = dict[str, dict[str, Any]]  # for "obs" and "action", an entry for each part by path
 
@@ -25,39 +23,12 @@ def layout_of(model: Model) -> Layout:
     return {"obs": obs, "action": {path: _acts_as(part) for path, part in actions.items()}}
 
 
-def describe(groups: Sequence[MemberGroup]) -> list[dict[str, Any]]:
-    """For the run's manifest."""
-    return [
-        {
-            "members": [member.index for member in group.members],
-            "policies": {name: layout_of(own.model) for name, own in group.ppo.groups.items()},
-        }
-        for group in groups
-    ]
-
-
-def recorded(manifest: Mapping[str, Any], member: int) -> dict[str, Layout] | None:
-    """By policy. A run of format 1 has no record."""
-    own = (each["policies"] for each in manifest.get("layouts", ()) if member in each["members"])
-    return next(own, None)
-
-
 def differences(old: Layout, new: Layout) -> Iterator[tuple[str, Any, Any]]:
     """Each part's name, and what it was and is. A part may be renamed, but not moved."""
     for side in old:
         for was, (path, now) in zip(old[side].values(), new[side].items(), strict=False):
             if was != now:
                 yield f"{side}.{path}".rstrip("."), was, now
-
-
-def check_unchanged(manifest: Mapping[str, Any], group: MemberGroup) -> None:
-    for name, old in (recorded(manifest, group.members[0].index) or {}).items():
-        own = group.ppo.groups.get(name)
-        for part, was, now in differences(old, layout_of(own.model)) if own else ():
-            raise UsageError(
-                f"The run doesn't fit the code as it is now: {part} was {str(was)[:200]}, and is "
-                f"{str(now)[:200]}. Restore the spaces that it was trained with."
-            )
 
 
 def _read_as(model: Model, path: str, part: Any) -> str:

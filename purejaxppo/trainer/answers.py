@@ -1,44 +1,17 @@
-"""The checks of an extension and of what its methods return. Each message names the method."""
+"""The checks of what an extension's or an algorithm's functions return. `owner` names the one."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
-from purejaxppo.config.parsers import EXTENSIONS
+from purejaxppo.config import AxisName, PyTree, UsageError, blaming
+from purejaxppo.core import Metrics, Rollout
+from purejaxppo.environments import spaces
 from purejaxppo.environments.vector import same_structure
 
-_METHODS = ("init", "on_rollout", "loss", "env_params")
 _COLUMNS = ("member", "seed", "step", "seconds", "eval_return")
-
-
-def build(entry: Any) -> Any:
-    """An extension from an entry of `Config.extensions`."""
-    options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-    source = options.pop("name")
-    extension = resolve(EXTENSIONS.get(source, source) if isinstance(source, str) else source)
-    label = getattr(extension, "__name__", type(extension).__name__)
-    if isinstance(extension, type):
-        check_options(extension, options, f"the extension {label}")
-        with blaming(f"The extension {label}"):
-            extension = extension(**options)
-    elif options:
-        raise UsageError(f"The extension {label} is already built, so it takes no arguments.")
-
-    missing = [method for method in _METHODS if not hasattr(extension, method)]
-    for name in (x for x in dir(type(extension)) if x not in _METHODS and x[0] != "_"):
-        if callable(getattr(type(extension), name)):
-            for meant in get_close_matches(name.lower(), missing, n=1, cutoff=0.85):
-                raise UsageError(f"{label}.{name} would never be called. Did you mean {meant!r}?")
-    if not set(_METHODS[1:]) - set(missing):
-        raise UsageError(
-            f"The extension {label} does nothing. It must be a class, or an object of one, with a "
-            "method on_rollout, loss or env_params."
-        )
-    return extension
 
 
 def check_params(name: str, state: PyTree) -> None:
@@ -102,20 +75,61 @@ def metrics(owner: str, given: Any, shape: tuple[int, ...]) -> dict[str, jax.Arr
     for name, x in found.items():
         if x.shape not in ((), shape):
             raise UsageError(
-                f"{owner} gave the metric {name!r} the shape {x.shape}. It must be one number, "
-                f"or one for each sample, {shape}."
+                f"{owner} gave the metric {name!r} the shape {x.shape}. It must be one number"
+                + f", or one for each sample, {shape}" * bool(shape)
+                + "."
             )
     return found
 
 
-def named_freely(found: Mapping[str, jax.Array], prefix: str) -> dict[str, jax.Array]:
-    """A policy's metrics, with those that stand as `prefix`OWNER:NAME under their NAME."""
-    named = {name: x for name, x in found.items() if not name.startswith(prefix)}
-    for key in sorted(found.keys() - named.keys()):
-        owner, name = key.removeprefix(prefix).split(":", 1)
-        if name in named or name in _COLUMNS:
+def changed_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -> Rollout:
+    """What a user's function made of the rollout that it was `shown`."""
+
+    def leaf(path: Any, stored: jax.Array, shown: jax.Array, new: Any) -> jax.Array:
+        if jnp.shape(new) != shown.shape:
+            raise UsageError(
+                f"{owner} changed the shape of rollout{jax.tree_util.keystr(path)} "
+                f"from {shown.shape} to {jnp.shape(new)}."
+            )
+        return stored if new is shown else jnp.asarray(new, shown.dtype)
+
+    if shown.added_advantage is None and getattr(changed, "added_advantage", None) is not None:
+        raise UsageError(f"{owner} sets added_advantage, but this algorithm has no advantages.")
+    is_rollout = isinstance(changed, Rollout) and isinstance(changed.extra, dict)
+    if not (is_rollout and same_structure(changed.replace(extra={}), shown.replace(extra={}))):
+        raise UsageError(
+            f"{owner} must return the rollout, as in rollout.replace(reward=...). "
+            "Arrays of your own go into the dict rollout.extra."
+        )
+    for name, x in spaces.named_parts(changed.extra).items():
+        if jnp.shape(x)[:2] != shown.valid.shape:
+            raise UsageError(
+                f"{owner} gave rollout.extra[{name!r}] the shape {jnp.shape(x)}, but it must "
+                f"begin with the steps and rows, {shown.valid.shape}."
+            )
+    own = jax.tree.map_with_path(leaf, *(x.replace(extra={}) for x in (stored, shown, changed)))
+    extra = stored.extra | jax.tree.map(jnp.asarray, changed.extra)
+    return own.replace(reward=jnp.where(own.valid, own.reward, 0.0), extra=extra)
+
+
+def merged(ours: Metrics, reports: Mapping[str, Metrics]) -> Metrics:
+    named = dict(ours)
+    for owner, own in reports.items():
+        for name in sorted(own.keys() & {*named, *_COLUMNS}):
             raise UsageError(
                 f"{owner} gives the metric {name!r}, but that name is taken. Rename it."
             )
-        named[name] = found[key]
+        named |= own
     return named
+
+
+def agreed(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """One value for all of a member's devices: the mean of floats, and else the first device's."""
+
+    def agree(x: jax.Array) -> jax.Array:
+        each = jax.lax.all_gather(x, axis_name)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return each[0]
+        return jnp.where((each == each[:1]).all(0), each[0], each.mean(0))
+
+    return jax.tree.map(agree, tree) if axis_name else tree

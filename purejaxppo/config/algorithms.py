@@ -1,0 +1,63 @@
+"""Finding the algorithm that a setting names: one of ours, or a user's file."""
+
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from purejaxppo.config.errors import UsageError, blaming, unknown_name
+from purejaxppo.config.paths import local_path
+from purejaxppo.config.projects import run_file
+
+FOLDER = Path(__file__).parents[1] / "algorithms"
+DEFAULT = "ppo"
+BUILT_IN = (DEFAULT, *sorted({path.stem for path in FOLDER.glob("[a-z]*.py")} - {DEFAULT}))
+_PARTS = (
+    "FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS",
+    "heads", "interpret", "init", "act", "learn",
+)  # fmt: skip
+# Each that has been loaded, since a `Hyper` is made before it meets its algorithm.
+known: dict[str, None] = dict.fromkeys(BUILT_IN)
+
+
+def parse(name: str, value: Any) -> str:
+    """A built-in name, or a file's whole path."""
+    value = getattr(value, "__file__", value)
+    if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py"):
+        return str(local_path(value).resolve())
+    if value not in BUILT_IN:
+        raise unknown_name(name, value, [*BUILT_IN, "FILE.py"])
+    return value
+
+
+def load(algorithm: str) -> ModuleType:
+    if algorithm in BUILT_IN:
+        return import_module(f"purejaxppo.algorithms.{algorithm}")
+    if not Path(algorithm).is_file():
+        raise UsageError(f"algorithm names a file that doesn't exist: {algorithm}")
+    with blaming(label(algorithm)):
+        module = run_file(Path(algorithm))
+    if missing := [name for name in _PARTS if not hasattr(module, name)]:
+        raise UsageError(
+            f"{algorithm} lacks {', '.join(missing)}, which every algorithm has. To start from "
+            f"one of ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
+        )
+    known[algorithm] = None
+    return module
+
+
+def function(algorithm: str, module: ModuleType, name: str) -> Any:
+    """Whatever a user's function raises names their own line."""
+    own = getattr(module, name)
+    return own if algorithm in BUILT_IN else blaming(label(algorithm))(own)
+
+
+def label(algorithm: str) -> str:
+    return Path(algorithm).name
+
+
+def table_key(algorithm: str) -> str:
+    """Its name in the table `algorithms`, where a dot would reach further in."""
+    return re.sub(r"\W", "_", label(algorithm))

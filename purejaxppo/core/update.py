@@ -1,0 +1,244 @@
+"""Gradient steps: a single one, or epochs of them over a rollout.
+
+The parameters are one vector meanwhile, so that clipping and Adam are a few operations in all.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from purejaxppo.config import Hyper, PyTree, UsageError
+from purejaxppo.config.errors import place_of
+from purejaxppo.core.learner import Learner
+from purejaxppo.core.minibatches import (
+    MinibatchInfo,
+    Windows,
+    cut_into_windows,
+    shuffle_into_minibatches,
+)
+from purejaxppo.core.optimizers import flat_optimizer
+from purejaxppo.core.rollout import Rollout
+from purejaxppo.core.state import LearnerState, Metrics
+from purejaxppo.core.statistics import is_debugging, ratio_or_nan
+from purejaxppo.kernels.keys import consecutive_keys
+from purejaxppo.kernels.packing import row_reader
+from purejaxppo.kernels.short_axes import norm, weighted_sums
+from purejaxppo.kernels.target import grad_with_aux
+from purejaxppo.networks import Outputs
+from purejaxppo.networks.distributions import LOG_STD_RANGE
+
+Loss = Callable[[PyTree, Outputs, Any, Hyper], tuple[jax.Array, Metrics]]
+
+
+def gradient_step(
+    learner: Learner,
+    loss: Callable[[PyTree], tuple[jax.Array, Metrics]],
+    params: PyTree,
+    opt_state: optax.OptState,
+    hyper: Hyper,
+) -> tuple[PyTree, optax.OptState, Metrics]:
+    """One step of the optimiser at the rate `hyper.lr`, with the gradient's norm clipped.
+
+    A step whose gradient or metrics aren't finite is dropped.
+
+    Args:
+        learner: The policy, whose `optimizer` it uses.
+        loss: From `params` to one number, and a dict of metrics.
+        params: Any pytree of float32 arrays.
+        opt_state: From `learner.init_optimizer(params)`, or `state.opt_state` for `state.params`.
+        hyper: The hyperparameters.
+
+    Returns:
+        The new parameters and state, and the metrics with `grad_norm` and `lost_share`, which is 1
+        for a dropped step.
+    """
+    vector, unravel = ravel_pytree(params)
+    grads, metrics = grad_with_aux(loss)(params)
+    grads, metrics = jax.lax.pmean((ravel_pytree(grads)[0], metrics), learner.axis_name)
+    metrics = metrics | {"grad_norm": norm(grads)}
+    optimizer = flat_optimizer(learner.config.optimizer, params, hyper.lr)
+    vector, opt_state, is_finite = _descend(optimizer, hyper, vector, opt_state, grads, metrics)
+    return unravel(vector), opt_state, metrics | {"lost_share": 1.0 - is_finite}
+
+
+def run_epochs(
+    learner: Learner,
+    state: LearnerState,
+    rollout: Rollout,
+    samples: Any,
+    loss: Loss,
+    hyper: Hyper,
+    key: jax.Array,
+    *,
+    standardise: tuple[str, ...] = (),
+    stop: Callable[[Metrics, Hyper], jax.Array] | None = None,
+    by_team: bool = False,
+) -> tuple[LearnerState, Metrics]:
+    """Take `epochs` × `minibatches` gradient steps on the network, with extensions' losses added.
+
+    Each epoch shuffles the rollout anew. Invalid steps have no weight.
+
+    Args:
+        learner: The policy.
+        state: Its state.
+        rollout: It gives the network's inputs and memory.
+        samples: A named tuple of what `loss` reads, with leaves [steps, rows, ...].
+        loss: `loss(params, outputs, samples, hyper)` on one minibatch, whose leaves are
+            [windows, steps, ...]. It gives each sample's loss, and metrics of the same shape.
+        hyper: The hyperparameters.
+        key: For the shuffles.
+        standardise: Fields of `samples` to standardise within each minibatch.
+        stop: Once `stop(metrics, hyper)` is true for a minibatch, no more steps are taken.
+        by_team: The agents of an environment stay side by side in each minibatch.
+
+    Returns:
+        The new state, and each metric's mean, with `grad_norm` and `lost_share`.
+    """
+    windows = cut_into_windows(learner, rollout, samples)
+    outputs = jax.eval_shape(partial(windows.outputs, learner), state)
+    losses, metrics = jax.eval_shape(loss, state.params, outputs, windows.samples, hyper)
+    for name, x in [("loss", losses), *metrics.items()]:
+        if x.shape != windows.valid.shape:
+            raise UsageError(
+                f"{place_of(loss)} gave {name} the shape {x.shape}, but must give one for each "
+                f"sample, {windows.valid.shape}. Leave the averaging to run_epochs."
+            )
+    together = len(learner.agents) if by_team else 1
+    epochs = Epochs(learner, loss, tuple(metrics), standardise, stop, together)
+    update = learner.fused_epochs(epochs) if learner.fused_epochs else epochs.run
+    return update(state, windows, hyper, key)
+
+
+class UpdateState(NamedTuple):
+    """What passes from one gradient step to the next."""
+
+    params: jax.Array
+    opt_state: optax.OptState
+    has_stopped: jax.Array
+    totals: Metrics  # sums over the steps so far, and their number
+
+
+class Epochs(NamedTuple):
+    """The parts of `run_epochs`. A GPU's fused update is made of the same."""
+
+    learner: Learner
+    loss: Loss
+    metric_names: tuple[str, ...]
+    standardise: tuple[str, ...]
+    stop: Callable[[Metrics, Hyper], jax.Array] | None
+    together: int
+
+    @jax.named_scope("epochs")
+    def run(
+        self,
+        state: LearnerState,
+        windows: Windows,
+        hyper: Hyper,
+        key: jax.Array,
+        gradient: Callable[..., Any] | None = None,
+    ) -> tuple[LearnerState, Metrics]:
+        gradient = gradient or self._gradient(state, windows, hyper)
+
+        def step(carry: UpdateState, minibatch: MinibatchInfo) -> tuple[UpdateState, PyTree]:
+            found = gradient(carry.params, minibatch)
+            grads, metrics, of_extensions = jax.lax.psum(found, self.learner.axis_name)
+            carry = self.step(state.params, carry, grads, norm(grads), metrics, (hyper, minibatch))
+            return carry, of_extensions
+
+        def epoch(carry: UpdateState, key: jax.Array) -> tuple[UpdateState, PyTree]:
+            return jax.lax.scan(step, carry, self.shuffle(windows, key))
+
+        keys = consecutive_keys(key, self.learner.config.epochs)
+        carry, of_extensions = jax.lax.scan(epoch, self.start(state), keys)
+        state, metrics = self.finish(state, carry)
+        return state, metrics | jax.tree.map(jnp.mean, of_extensions)
+
+    def shuffle(self, windows: Windows, key: jax.Array) -> MinibatchInfo:
+        return shuffle_into_minibatches(self.learner, windows, self.standardise, self.together, key)
+
+    def start(self, state: LearnerState) -> UpdateState:
+        names = (*self.metric_names, "grad_norm", "lost_share", "steps")
+        totals = dict.fromkeys(names, jnp.zeros((), jnp.float32))
+        return UpdateState(ravel_pytree(state.params)[0], state.opt_state, jnp.array(False), totals)
+
+    def step(
+        self,
+        like: PyTree,
+        carry: UpdateState,
+        grads: jax.Array,
+        grad_norm: jax.Array,
+        means: Any,
+        given: tuple[Hyper, MinibatchInfo],
+    ) -> UpdateState:
+        """`like` has the parameters' shapes, and `means` an entry for each of `metric_names`."""
+        hyper, minibatch = given
+        measured = dict(zip(self.metric_names, means, strict=True)) | {"grad_norm": grad_norm}
+        is_counted = ~carry.has_stopped & (minibatch.num_valid > 0)
+        has_stopped = carry.has_stopped | (self.stop(measured, hyper) if self.stop else False)
+        optimizer = flat_optimizer(self.learner.config.optimizer, like, hyper.lr)
+        params, opt_state, is_finite = _descend(
+            optimizer, hyper, *carry[:2], grads, measured, is_wanted=is_counted & ~has_stopped
+        )
+        measured |= {"lost_share": (~is_finite).astype(jnp.float32), "steps": jnp.float32(1)}
+        totals = {n: jnp.where(is_counted, x + measured[n], x) for n, x in carry.totals.items()}
+        return UpdateState(params, opt_state, has_stopped, totals)
+
+    def finish(self, state: LearnerState, carry: UpdateState) -> tuple[LearnerState, Metrics]:
+        """A step that was dropped counts in the means, so they show which number wasn't finite."""
+        totals = dict(carry.totals)
+        steps = totals.pop("steps")
+        metrics = {name: ratio_or_nan(total, steps) for name, total in totals.items()}
+        params = ravel_pytree(state.params)[1](carry.params)
+        if "log_std" in params:
+            (low, high), before = LOG_STD_RANGE, state.params["log_std"]  # it may begin outside
+            bounds = jnp.minimum(before, low), jnp.maximum(before, high)
+            params["log_std"] = jnp.clip(params["log_std"], *bounds)
+            metrics["action_std"] = jnp.exp(params["log_std"]).mean()
+        return state.replace(params=params, opt_state=carry.opt_state), metrics
+
+    def _gradient(self, state: LearnerState, windows: Windows, hyper: Hyper) -> Callable[..., Any]:
+        (_, unravel), take, learner = ravel_pytree(state.params), row_reader(windows), self.learner
+
+        def mean_loss(params: PyTree, own: Windows, minibatch: MinibatchInfo) -> tuple[Any, Any]:
+            outputs = own.outputs(learner, state.replace(params=params))
+            losses, metrics = self.loss(params, outputs, minibatch.standardise(own.samples), hyper)
+            # Invalid samples hold finite numbers too, so a weight of 0 removes them.
+            weight, of_extensions = own.valid / jnp.maximum(minibatch.num_valid, 1), {}
+            if learner.extension_loss and own.for_extensions:
+                given = own.for_extensions._replace(valid=own.valid)
+                more, measured = learner.extension_loss(params, outputs, given, minibatch.windows)
+                losses += more
+                of_extensions["extensions"] = jax.tree.map(lambda x: (weight * x).sum(), measured)
+            columns = [metrics[name] for name in self.metric_names]
+            means = weighted_sums(columns, weight) if columns else ()
+            return (weight * losses).sum(), (means, of_extensions)
+
+        def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
+            own = take(minibatch.windows)
+            grads, metrics = grad_with_aux(mean_loss)(unravel(params), own, minibatch)
+            return ravel_pytree(grads)[0], *metrics
+
+        return gradient
+
+
+def _descend(
+    optimizer: optax.GradientTransformation,
+    hyper: Hyper,
+    params: jax.Array,
+    opt_state: optax.OptState,
+    grads: jax.Array,
+    metrics: Metrics,
+    is_wanted: Any = True,
+) -> tuple[jax.Array, optax.OptState, jax.Array]:
+    """A compiled loop can't break, so a step that mustn't be taken is computed and dropped."""
+    grads *= jnp.minimum(1.0, hyper.max_grad_norm / metrics["grad_norm"])
+    updates, moved = optimizer.update(grads, opt_state, params)
+    is_finite = jnp.isfinite(sum(metrics.values())) | is_debugging()
+    after, before = (params + updates, moved), (params, opt_state)
+    params, opt_state = optax.tree.where(is_wanted & is_finite, after, before)
+    return params, opt_state, is_finite

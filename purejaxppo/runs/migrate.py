@@ -1,0 +1,116 @@
+"""All that is known of older formats. It turns what they stored into today's, in memory.
+
+Format 1 has orbax checkpoints, and records neither `scaling`, `layouts` nor the random generator.
+Formats 1 and 2 knew PPO alone, name some arrays otherwise, and don't store the progress.
+"""
+
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+# By the name that a run stored: how its `ScalingRules` differ from today's.
+_BY_VALUES = {"balances_parts": False, "reads_stacks": False, "guards_constants": False}
+_BY_TYPE = _BY_VALUES | {
+    "reads_grids": False,
+    "standardises_counts": False,
+    "resolution": 0.0,
+    "least_variance": 1e-8,
+    "least_share_of_return": 0.0,
+}
+_SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
+
+
+def manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's or a study's."""
+    if stored["format"] >= 3 or "experiment" not in stored:
+        return stored
+    swept = stored["experiment"].get("sweep", {})
+    lacking = {"algorithm": "ppo"} | ({} if "scaling" in swept else {"scaling": "by_type"})
+    return stored | {"experiment": lacking | stored["experiment"]}
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """One member's, or one policy's, from a manifest or an experiment file."""
+    found = dict(stored)
+    if isinstance(found.get("scaling"), str):
+        found["scaling"] = _SCALINGS.get(found["scaling"], found["scaling"])
+    if isinstance(own := found.get("policies"), Mapping):
+        found["policies"] = {
+            n: settings(x) if isinstance(x, Mapping) else x for n, x in own.items()
+        }
+    return found
+
+
+def arrays(stored: Arrays) -> Arrays:
+    if "ledger.diverged" not in stored:
+        return stored
+    ends = (re.fullmatch(r"(state\.learners\..+)\.return_stats\.mean", name) for name in stored)
+    learners = "|".join(re.escape(found[1]) for found in ends if found)
+    renames = [
+        (r"^ledger\.", "host."),
+        (r"\.obs_stats\.public\b", ".obs_stats.actor"),
+        (r"\.obs_stats\.private\b", ".obs_stats.critic"),
+        (rf"^({learners})\.((?:lr|kl)_multiplier)$", r"\1.algorithm.\2"),
+    ]
+    for pattern, new in renames:
+        stored = {re.sub(pattern, new, name): x for name, x in stored.items()}
+    return stored
+
+
+def with_progress(stored: Arrays, planned_iterations: int) -> Arrays:
+    share = (stored["state.iteration"] - 1) / max(planned_iterations - 1, 1)
+    return {"state.progress": share.clip(0, 1).astype(np.float32)} | stored
+
+
+def with_room_for(new: Sequence[str], params: Mapping[str, Any], opt_state: Arrays) -> Arrays:
+    """The optimiser's vectors, with zeros for the parameters that an extension has gained since."""
+    is_old = np.concatenate(
+        [np.full(math.prod(x.shape[1:]), name not in new) for name, x in params.items()]
+    )
+    widened = {}
+    for name, x in opt_state.items():
+        if x.shape[1:] == (is_old.sum(),):
+            widened[name] = np.zeros((len(x), len(is_old)), x.dtype)
+            widened[name][:, is_old] = x
+    return widened
+
+
+def prng_impl(stored: Mapping[str, Any], first_arrays: Callable[[], Arrays | None]) -> str:
+    """The random generator that a run or study began with. Failing a record, a key's size tells."""
+    import jax
+
+    default = jax.config.jax_default_prng_impl
+    if "prng_impl" in stored or not (saved := first_arrays()) or "state.key" not in saved:
+        return stored.get("prng_impl", default)
+
+    def fits(name: str) -> bool:
+        data = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=name)))
+        return data.shape == saved["state.key"].shape[1:]
+
+    return next(filter(fits, (default, "threefry2x32", "rbg")), default)
+
+
+def read_orbax(path: Path) -> Arrays:
+    """orbax takes a path for a pattern or an address, so it reads a copy."""
+    import jax
+    import orbax.checkpoint as ocp
+
+    # This host reads alone, and must not wait for the others.
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(path, Path(folder, "checkpoint"), copy_function=shutil.copyfile)
+        if not (copy / "manifest.ocdbt").exists():  # under such a path, orbax never wrote it
+            shutil.copytree(path / "ocdbt.process_0", copy, dirs_exist_ok=True)
+        stored = ocp.Checkpointer(handler, multiprocessing_options=alone).restore(copy)
+    return {unquote(name): array for name, array in stored.items()}

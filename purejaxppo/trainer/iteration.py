@@ -1,0 +1,157 @@
+"""One iteration: a rollout of all policies together, and then each one's learning."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.config import AxisName, Config, Hyper, PyTree, refuse_unless_stored
+from purejaxppo.config.extra import Extra, Reads
+from purejaxppo.config.settings import Table
+from purejaxppo.core.extension import Context
+from purejaxppo.core.rollout import collect_rollout
+from purejaxppo.core.state import LearnerState, Metrics, TrainState
+from purejaxppo.environments import episodes
+from purejaxppo.environments.randomized import RandomizedVectorEnv
+from purejaxppo.environments.spaces import named_parts
+from purejaxppo.environments.vector import VectorEnv, strongly_typed
+from purejaxppo.trainer import extensions
+from purejaxppo.trainer.learning import Experience, learn_from
+from purejaxppo.trainer.schedule import Schedule, scheduled_hyper, scheduled_params
+from purejaxppo.trainer.self_play import Opponents
+from purejaxppo.trainer.teams import Team
+from purejaxppo.trainer.training_envs import TeamEnvs
+
+
+class Now(NamedTuple):
+    """What holds in one iteration, once schedules and curricula have had their say."""
+
+    progress: jax.Array
+    scheduled: Metrics
+    env_params: PyTree
+    hypers: dict[str, Hyper]  # by policy
+    states: dict[str, LearnerState]  # with their extensions' rows
+
+
+class Iteration:
+    """The first state, and the step from one state to the next."""
+
+    def __init__(self, envs: VectorEnv, teams: Mapping[str, Team], config: Config) -> None:
+        self._envs, self._teams, self._config, self.reads = envs, teams, config, Reads()
+        self.schedule = Schedule(config, envs.default_params, list(teams))
+        self.opponents = Opponents(envs, list(teams.values()), config)
+        self._sharing = extensions.sharing_the_environment(
+            {n: x.extensions for n, x in teams.items()}
+        )
+        self._check_writers(self.schedule.written_params)
+
+    def first_state(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
+        run_key, env_key, *policy_keys = jax.random.split(key, 2 + len(self._teams))
+        teams, config = self._teams.items(), self._config
+        rows = {name: config.num_envs * len(team.agents) for name, team in teams}
+        first = {name: team.init(k) for (name, team), k in zip(teams, policy_keys, strict=True)}
+        learners, one_row = extensions.without_rows(first)
+        state = TrainState(
+            key=run_key,
+            iteration=jnp.zeros((), jnp.int32),
+            progress=jnp.zeros((), jnp.float32),
+            hyper=hyper,
+            env_params=strongly_typed(env_params),
+            learners=learners,
+            episodes=None,  # type: ignore[arg-type]
+            carries={name: team.model.blank_carry(rows[name]) for name, team in teams},
+            discounted_returns={name: jnp.zeros(rows[name], jnp.float32) for name in rows},
+            extension_rows={name: _repeated(one, rows[name]) for name, one in one_row.items()},
+            past_selves={},
+        )
+        state = self.opponents.remember(state.replace(past_selves=self.opponents.empty_pool(state)))
+        envs, params = (
+            self.opponents.in_training(self._envs, state),
+            self._now(state, ()).env_params,
+        )
+        begun = episodes.begin(envs, env_key, params, config.num_envs, config.stagger)
+        return state.replace(episodes=begun)
+
+    def step(self, state: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
+        key = jax.random.fold_in(state.key, state.iteration)
+        if axis_name:
+            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+        rollout_key, *update_keys = jax.random.split(key, 1 + len(self._teams))
+        state = self.opponents.remember(state)
+        now, playing = self._now(state, axis_name), self.opponents.in_training(self._envs, state)
+        learners = {name: x.learner_at(now.progress, axis_name) for name, x in self._teams.items()}
+        count = len(state.episodes.steps)
+        envs = TeamEnvs(playing, self._teams, self._config, now.env_params, count, axis_name)
+
+        start = envs.begin_scoring(state.episodes), state.carries
+        (scored, carries), decisions, feedback = collect_rollout(
+            learners, now.states, now.hypers, envs, start, rollout_key
+        )
+
+        states, returns, scores = (
+            dict(now.states),
+            dict(state.discounted_returns),
+            envs.metrics(scored),
+        )
+        metrics = {
+            f"schedule/{n}": x.astype("float32") for n, x in now.scheduled.items() if not x.ndim
+        }
+        for (name, team), own_key in zip(self._teams.items(), update_keys, strict=True):
+            states[name], returns[name], own = learn_from(
+                Experience(decisions[name], feedback[name], scores[name]),
+                team, learners[name], states[name], returns[name], now.hypers[name], own_key,
+            )  # fmt: skip
+            metrics |= {f"{name}/" * self._envs.is_multi_agent + n: x for n, x in own.items()}
+
+        states, extension_rows = extensions.without_rows(states)
+        return state.replace(
+            iteration=state.iteration + 1,
+            progress=now.progress,
+            learners=extensions.with_one_state(states, self._sharing),
+            episodes=scored.episodes,
+            carries=carries,
+            discounted_returns=returns,
+            extension_rows=extension_rows,
+        ), metrics
+
+    def _now(self, state: TrainState, axis_name: AxisName) -> Now:
+        # In a run that was extended, the progress waits until the longer run has caught up.
+        share = jnp.minimum(state.iteration / max(self._config.iterations - 1, 1), 1.0)
+        progress = jnp.maximum(share.astype(jnp.float32), state.progress)
+        hyper = state.hyper.with_values(extra=Extra(state.hyper.extra, self.reads))
+        values = self.schedule.values(progress, hyper)
+        hyper, params = scheduled_hyper(hyper, values), scheduled_params(state.env_params, values)
+        hypers = {name: team.hyper_at(hyper, state.iteration) for name, team in self._teams.items()}
+        states = extensions.with_rows(state.learners, state.extension_rows)
+
+        writers = self.schedule.written_params
+        for i, (name, team) in enumerate(self._teams.items()):
+            for extension in team.extensions.having("env_params"):
+                if (name, extension) in self._sharing:
+                    continue
+                # Without the device's number, so that all devices get the same parameters.
+                key = jax.random.fold_in(jax.random.fold_in(state.key, state.iteration), 2**30 + i)
+                learner, before = team.learner_at(progress, axis_name), named_parts(params)
+                context = Context(key, hypers[name], progress, {}, learner, states[name])
+                params = team.extensions.env_params(extension, states[name], params, context)
+                written = {
+                    n: extension for n, x in named_parts(params).items() if x is not before[n]
+                }
+                self._check_writers(written, writers)
+                writers |= written
+        return Now(progress, values, params, hypers, states)
+
+    def _check_writers(self, new: Mapping[str, str], earlier: Mapping[str, str] = Table()) -> None:
+        """By each of `env_params` that they write: who does."""
+        for name, writer in new.items():
+            is_drawn = isinstance(self._envs, RandomizedVectorEnv) and self._envs.replaces(name)
+            if other := earlier.get(name, "randomize" * is_drawn):
+                refuse_unless_stored(
+                    f"{writer} and {other} both set env_params.{name}, so one would have no effect "
+                    "or a false log. Drop one, or let a function in randomize scale the parameter."
+                )
+
+
+def _repeated(one: PyTree, rows: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), one)
