@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from purejaxppo.environments.registry import make
     from purejaxppo.trainer.check_env import check_env
     from purejaxppo.trainer.policy import Policy
-    from purejaxppo.trainer.trainer import PPO, Trainer
+    from purejaxppo.trainer.trainer import PPO, PQN, SAC, Trainer
 
 # XLA queues helpers for its library's loops. With a pool of one thread none runs before the program
 # ends, and a long one fills the memory with them.
@@ -36,7 +36,7 @@ _NAMES = {
     "environments.registry": ("make",),
     "trainer.check_env": ("check_env",),
     "trainer.policy": ("Policy",),
-    "trainer.trainer": ("PPO", "Trainer"),
+    "trainer.trainer": ("PPO", "PQN", "SAC", "Trainer"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 if not TYPE_CHECKING:

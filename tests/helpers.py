@@ -76,6 +76,10 @@ def as_numpy(tree):
     return [convert(x) for x in jax.tree.leaves(tree)]
 
 
+def as_float64(tree):
+    return {name: np.asarray(x, float) for name, x in spaces.named_parts(tree).items()}
+
+
 def assert_same(first, second, tolerance=0.0):
     for a, b in zip(as_numpy(first), as_numpy(second), strict=True):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)

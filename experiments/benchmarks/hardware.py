@@ -38,7 +38,7 @@ def in_own_process(module: str, function: str) -> Any:
 
 
 def describe_here() -> dict[str, Any]:
-    from purejaxppo.kernels.target import count_cores  # kept out of the peers' processes
+    from purejaxppo.kernels.hardware import count_cores  # kept out of the peers' processes
 
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None

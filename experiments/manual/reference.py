@@ -57,7 +57,7 @@ def settings_page() -> str:
     run_wide = ", ".join(f"`{name}`" for name, each in shared.items() if each.is_run_wide)
     free = ", ".join(f"`{name}`" for name, x in (shared | OPTION_FIELDS).items() if x.may_change)
     members = {
-        "algorithms": "[Settings for one algorithm](algorithms.md#comparing-algorithms) of a sweep.",
+        "algorithms": "[Settings for one algorithm](algorithms.md#comparing-algorithms) alone.",
         "seeds": "How many seeds, or a list of them. The default is 1.",
         "seed": "The first of so many seeds. The default is 0.",
         "sweep": "A table of [lists and ranges](search.md#sweeps), by setting.",

@@ -18,34 +18,34 @@ _PARTS = (
     "FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS",
     "heads", "interpret", "init", "act", "learn",
 )  # fmt: skip
-# Each that has been loaded, since a `Hyper` is made before it meets its algorithm.
-known: dict[str, None] = dict.fromkeys(BUILT_IN)
+# Each file as it last ran. A `Hyper` is made before it meets its algorithm, and may be for any.
+files: dict[str, ModuleType] = {}
 
 
 def parse(name: str, value: Any) -> str:
-    """A built-in name, or a file's whole path."""
+    """A built-in name, or the whole path of a file, which it runs if that is new or edited."""
     value = getattr(value, "__file__", value)
-    if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py"):
-        return str(local_path(value).resolve())
-    if value not in BUILT_IN:
-        raise unknown_name(name, value, [*BUILT_IN, "FILE.py"])
-    return value
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py")):
+        if value not in BUILT_IN:
+            raise unknown_name(name, value, [*BUILT_IN, "FILE.py"])
+        return value
+    if not (path := local_path(value).resolve()).is_file():
+        raise UsageError(f"{name} names a file that doesn't exist: {path}")
+    with blaming(path.name):
+        module = run_file(path)
+    if missing := [part for part in _PARTS if not hasattr(module, part)]:
+        raise UsageError(
+            f"{path} lacks {', '.join(missing)}, which every algorithm has. To start from one of "
+            f"ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
+        )
+    files[str(path)] = module
+    return str(path)
 
 
 def load(algorithm: str) -> ModuleType:
     if algorithm in BUILT_IN:
         return import_module(f"purejaxppo.algorithms.{algorithm}")
-    if not Path(algorithm).is_file():
-        raise UsageError(f"algorithm names a file that doesn't exist: {algorithm}")
-    with blaming(label(algorithm)):
-        module = run_file(Path(algorithm))
-    if missing := [name for name in _PARTS if not hasattr(module, name)]:
-        raise UsageError(
-            f"{algorithm} lacks {', '.join(missing)}, which every algorithm has. To start from "
-            f"one of ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
-        )
-    known[algorithm] = None
-    return module
+    return files.get(algorithm) or files[parse("algorithm", algorithm)]
 
 
 def function(algorithm: str, module: ModuleType, name: str) -> Any:

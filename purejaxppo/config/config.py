@@ -197,7 +197,7 @@ def _declared(module: ModuleType) -> dict[str, Setting]:
 def _for_any_algorithm(attempt: Callable[[str], T]) -> T:
     """Until settings meet their algorithm, they are refused only if none could take them."""
     errors = []
-    for algorithm in list(algorithms.known):
+    for algorithm in (*algorithms.BUILT_IN, *algorithms.files):
         try:
             return attempt(algorithm)
         except UsageError as error:

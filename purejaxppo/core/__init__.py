@@ -22,9 +22,9 @@ from purejaxppo.core.extension import Context, Minibatch, Spaces
 from purejaxppo.core.gae import gae, lambda_returns
 from purejaxppo.core.learner import Learner
 from purejaxppo.core.minibatches import mean_over_rollout
+from purejaxppo.core.replay import ReplayBuffer, Transition
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import explained_variance, moments
-from purejaxppo.core.update import gradient_step, run_epochs
-from purejaxppo.kernels.batching import when
+from purejaxppo.core.update import gradient_step, run_epochs, train_if
 from purejaxppo.networks import Outputs

@@ -65,6 +65,15 @@ class Learner:
         seen = normalise_obs(stats, inputs)._asdict().items()
         return jnp.concatenate([self.model.flatten_obs(x, n) for n, x in seen if x is not None], -1)
 
+    def blank_obs(self, leading: tuple[int, ...] = ()) -> PyTree:
+        """Zeros in the shapes and dtypes of a rollout's observations, to store those in."""
+
+        def blank(part: spaces.Part) -> jax.Array:
+            dtype = jnp.uint8 if isinstance(part, spaces.Flags) else spaces.dtype_of(part)
+            return jnp.zeros((*leading, *part.shape), dtype)  # type: ignore[misc]
+
+        return jax.tree.map(blank, self.model.obs_space)
+
     def reward_scale(self, state: LearnerState) -> Number:
         """The deviation of the discounted return so far, or 1 without `normalize_reward`."""
         return reward_scale(state.return_stats) if self.config.normalize_reward else 1.0

@@ -34,7 +34,7 @@ def explained_variance(
     return 1 - ratio_or_nan(error_variance, target_variance)
 
 
-def ratio_or_nan(total: jax.Array, count: jax.Array) -> jax.Array:
+def ratio_or_nan(total: jax.Array, count: jax.Array | int) -> jax.Array:
     """A metric with nothing to measure is NaN, or 0 while `jax_debug_nans` hunts for real ones."""
     missing = 0.0 if is_debugging() else jnp.nan
     return jnp.where(count > 0, total / jnp.where(count > 0, count, 1), missing)

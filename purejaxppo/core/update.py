@@ -25,6 +25,7 @@ from purejaxppo.core.optimizers import flat_optimizer
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import is_debugging, ratio_or_nan
+from purejaxppo.kernels.batching import in_any_member
 from purejaxppo.kernels.keys import consecutive_keys
 from purejaxppo.kernels.packing import row_reader
 from purejaxppo.kernels.short_axes import norm, weighted_sums
@@ -64,6 +65,20 @@ def gradient_step(
     optimizer = flat_optimizer(learner.config.optimizer, params, hyper.lr)
     vector, opt_state, is_finite = _descend(optimizer, hyper, vector, opt_state, grads, metrics)
     return unravel(vector), opt_state, metrics | {"lost_share": 1.0 - is_finite}
+
+
+def train_if(
+    is_due: jax.Array, train: Callable[[], tuple[LearnerState, Metrics]], state: LearnerState
+) -> tuple[LearnerState, Metrics]:
+    """`train()` where it is due, and otherwise `state`, with NaN for each metric.
+
+    Under `vmap`, `jax.lax.cond` would always do the work. This waits until a member needs it.
+    """
+    train = jax.jit(train)  # so that it is traced once
+    metrics = jax.eval_shape(train)[1]
+    idle = state, {name: ratio_or_nan(jnp.zeros((), x.dtype), 0) for name, x in metrics.items()}
+    chosen = partial(jax.tree.map, lambda new, old: jnp.where(is_due, new, old))
+    return jax.lax.cond(in_any_member(is_due), lambda: chosen(train(), idle), lambda: idle)
 
 
 def run_epochs(

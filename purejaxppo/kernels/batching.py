@@ -37,15 +37,6 @@ def only_if_any(flags: jax.Array, work: Callable[[], T], otherwise: T) -> T:
     return jax.lax.cond(in_any_member(flags.any()), work, lambda: otherwise)
 
 
-def when(flag: jax.Array, work: Callable[[], T], otherwise: T) -> T:
-    """`work() if flag else otherwise`. Unlike `lax.cond`, it skips the work under `vmap` too."""
-
-    def chosen() -> T:
-        return jax.tree.map(lambda x, y: jnp.where(flag, x, y), work(), otherwise)
-
-    return jax.lax.cond(in_any_member(flag), chosen, lambda: otherwise)
-
-
 def map_rows(function: Callable[[PyTree], jax.Array], tree: PyTree, parts: int) -> jax.Array:
     """`function` from [n, ...] to [n], over a tree [steps, rows, ...]. `parts` bound the memory."""
     leading = jax.tree.leaves(tree)[0].shape[:2]

@@ -4,11 +4,8 @@ JAX traces before it knows that, so `for_each_platform` traces once for each kin
 keeps one. Outside it, and outside `compiling_for`, every kernel is its plain reference.
 """
 
-import math
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -16,7 +13,6 @@ import jax
 T = TypeVar("T")
 # What runs a Pallas kernel: a GPU, JAX's interpreter, or nothing, as when kernels are counted.
 Card = Literal["present", "interpreted", "absent"]
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Target(NamedTuple):
@@ -41,15 +37,6 @@ def on_cpu() -> bool:
 
 def on_accelerator() -> bool:
     return current().platform not in (None, "cpu")
-
-
-def count_cores() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container may see all cores, and have time on a few
-        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
 
 
 @contextmanager

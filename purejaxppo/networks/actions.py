@@ -63,6 +63,7 @@ class ActionSpace:
         self.parts, self.structure = jax.tree.flatten(tree)
         boxes = [part for part in self.parts if isinstance(part, Box)]
         self.has_box, self.has_std = bool(boxes), bool(boxes) and kind != "beta"
+        self.has_choices = len(boxes) < len(self.parts)
         a_box_element = 2 if kind == "beta" or initial_std else 1
         self.sizes = [
             output_size(part) * (a_box_element if isinstance(part, Box) else 1)
@@ -75,7 +76,7 @@ class ActionSpace:
             if not np.array_equal(spaces.finite_range(part), spaces.bounds(part)):
                 raise UsageError(
                     f"distribution = {kind!r} needs finite bounds, each low below its high, but "
-                    f"the action is {part}. Bound it, or use 'normal'."
+                    f"the action is {part}. Bound it, or train PPO with 'normal'."
                 )
 
     def distribution(
@@ -137,6 +138,10 @@ class ActionSpace:
                 counts = enumerate(spaces.choice_counts(part))
                 vectors += [jax.nn.one_hot(value[..., i], n, dtype=jnp.float32) for i, n in counts]
         return jnp.concatenate(vectors, axis=-1)
+
+    def chosen(self, outputs: jax.Array, action: PyTree) -> jax.Array:
+        """Of `outputs` [..., num_outputs], the sum of those that a discrete action picks."""
+        return sum_last(outputs * self.as_vectors(action))
 
     def clip(self, action: PyTree) -> PyTree:
         """The action as the environment gets it."""

@@ -9,7 +9,7 @@ import jax
 from jaxlib import xla_client
 
 from purejaxppo.config import Config
-from purejaxppo.kernels.target import count_cores
+from purejaxppo.kernels.hardware import count_cores
 
 # Up to these sizes, handing work to a second thread takes longer than doing it.
 _TINY_ENVS = 8

@@ -7,18 +7,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 from purejaxppo import __version__
+from purejaxppo.kernels.hardware import count_cores, device_memory
 from purejaxppo.runner import compilation_cache, devices, processes
 
 # jax 0.10's tiled CPU kernels crawl over a short last axis, such as an image's 7 channels.
 _CPU_COMPILER_FLAG = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _LIBRARIES = (
     "jax", "jaxlib", "flax", "optax", "numpy", "gymnax", "gymnasium",
     "brax", "mujoco", "mujoco-mjx", "playground", "jaxmarl",
@@ -31,7 +29,7 @@ def configure(is_cluster: bool = False) -> None:
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("XLA_FLAGS", _CPU_COMPILER_FLAG)
     if is_cluster and not devices.are_chosen_by_user():  # hosts share JAX's own devices alone
-        jax.config.update("jax_num_cpu_devices", devices.count_cores())
+        jax.config.update("jax_num_cpu_devices", count_cores())
 
 
 def release_freed_memory() -> None:
@@ -45,25 +43,8 @@ def memory_limit(used: Sequence[Any], gigabytes: float | None) -> float:
     if gigabytes is not None:
         return gigabytes * 1e9 / sharing_memory(used)
     # Hosts may differ, and all must come to the same batches.
-    [negated] = processes.highest([-round(_own_memory() / 1e6)])
+    [negated] = processes.highest([-round(device_memory() / 1e6)])
     return -negated * 1e6 / sharing_memory(used)
-
-
-def _own_memory() -> float:
-    if stats := jax.local_devices()[0].memory_stats():
-        return 0.9 * stats["bytes_limit"]
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    with suppress(KeyError, ValueError):  # in megabytes
-        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])
-    with suppress(KeyError, ValueError):
-        limits.append(
-            int(os.environ["SLURM_MEM_PER_CPU"]) * 2**20 * devices.count_cores() or limits[0]
-        )
-    # The other half is for the compiler, and for the copy that a checkpoint is written from.
-    return 0.5 * min(limits)
 
 
 def sharing_memory(used: Sequence[Any]) -> int:

@@ -302,3 +302,15 @@ class Trainer:
 
 class PPO(Trainer):
     """A `Trainer` for proximal policy optimisation, or for a copy of its file."""
+
+
+class PQN(Trainer):
+    """A `Trainer` for the parallelised Q-network, or for a copy of its file."""
+
+    ALGORITHM = "pqn"
+
+
+class SAC(Trainer):
+    """A `Trainer` for soft actor-critic, or for a copy of its file."""
+
+    ALGORITHM = "sac"

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import SETTINGS, ROOT, command, without_xla_flags
+from helpers import ROOT, SETTINGS, command, without_xla_flags
 
 from purejaxppo import cli
 from purejaxppo.cli import commands, flags

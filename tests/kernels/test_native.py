@@ -13,7 +13,7 @@ from helpers import KEY, Noise, assert_same, small
 
 import purejaxppo as pj
 from purejaxppo.config import ACTIVATIONS
-from purejaxppo.kernels import native, target
+from purejaxppo.kernels import hardware, native, target
 from purejaxppo.kernels.dense import dense_layer
 from purejaxppo.kernels.native import build
 
@@ -69,7 +69,7 @@ def assert_agrees(seed, wrap=lambda f: f, members=()):
 
 @pytest.mark.parametrize("cores", [1, 3])
 def test_odd_sizes_with_every_activation(cores, monkeypatch):
-    monkeypatch.setattr(target, "count_cores", lambda: cores)
+    monkeypatch.setattr(hardware, "count_cores", lambda: cores)
     for seed in range(20 * cores, 20 * cores + 24):
         assert_agrees(seed)
 
@@ -83,7 +83,7 @@ def test_members_of_nested_vmaps_that_share_some_arguments(seed, monkeypatch):
 
         return mapped
 
-    monkeypatch.setattr(target, "count_cores", lambda: 16)
+    monkeypatch.setattr(hardware, "count_cores", lambda: 16)
     assert_agrees(100 + seed, nested, members=(3,))
 
 

@@ -106,6 +106,6 @@ def test_members_in_turn_train_as_they_do_side_by_side(num_envs):
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 8), ("150000 100000", 2), ("9 1", 8)])
 def test_a_containers_quota_limits_the_cores(quota, cores, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(quota + "\n")
-    monkeypatch.setattr("purejaxppo.kernels.target._CONTAINER_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("purejaxppo.kernels.hardware._CONTAINER_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     assert count_cores() == cores

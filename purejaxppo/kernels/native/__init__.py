@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.kernels import target
+from purejaxppo.kernels import hardware, target
 from purejaxppo.kernels.native import build
 
 # By their numbers in layer.h.
@@ -32,7 +32,7 @@ def is_available() -> bool:
 def cores_of_a_device() -> int:
     """The devices of a `shard_map` share the cores."""
     devices = max(jax.sharding.get_abstract_mesh().size // jax.process_count(), 1)
-    return max(target.count_cores() // devices, 1)
+    return max(hardware.count_cores() // devices, 1)
 
 
 def layer(

@@ -1,0 +1,160 @@
+"""Parallelised Q-Network. Gallici et al. 2025, arXiv:2407.04811.
+
+Q(λ) on fresh experience. Many environments and LayerNorm take the place of DQN's replay buffer and
+target network. In each iteration, the trainer collects a rollout with `act`, and hands it to
+`learn`. Each function is pure, and sees one policy of one member.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo import core
+from purejaxppo.core import Config, Hyper, Learner, LearnerState, Metrics, PyTree, Rollout
+from purejaxppo.networks import (
+    FORBIDDEN_LOGIT,
+    ActionDistribution,
+    ActionSpace,
+    Categorical,
+    Head,
+    Outputs,
+)
+
+SAMPLED_EPSILON = 0.05  # of a trained policy that is asked to sample, as in Mnih et al. 2015
+
+
+def heads(config: Config, actions: ActionSpace) -> dict[str, Head]:
+    """A value for each choice. Where an action has several elements, Q is the sum of theirs."""
+    if actions.has_box:
+        raise core.UsageError(
+            f"PQN takes discrete actions, but these are {actions.tree}. For continuous ones, set "
+            'algorithm = "sac".'
+        )
+    return {"q": Head(actions.num_outputs, is_value=True)}
+
+
+def interpret(
+    config: Config, heads: dict[str, jax.Array], actions: ActionSpace, mask: PyTree
+) -> tuple[ActionDistribution, jax.Array]:
+    """The policy, and the value V(s) = max Q(s, a), both over the actions that the mask allows."""
+    q = actions.distribution(heads["q"], heads["log_std"], mask)  # its logits are the Q-values
+    value = sum(part.logits.max(-1).sum(-1) for part in q.parts)
+    return epsilon_greedy(q, SAMPLED_EPSILON), value
+
+
+def epsilon_greedy(preferences: ActionDistribution, epsilon: Any) -> ActionDistribution:
+    """The preferred choice, or with probability ε, any allowed one."""
+
+    def softened(part: Categorical) -> Categorical:
+        is_allowed = part.logits > FORBIDDEN_LOGIT / 2
+        is_best = jax.nn.one_hot(part.mode(), part.logits.shape[-1], dtype=jnp.float32)
+        chance = (1 - epsilon) * is_best + epsilon / is_allowed.sum(-1, jnp.float32, keepdims=True)
+        return Categorical(jnp.where(is_allowed, jnp.log(chance + 1e-30), FORBIDDEN_LOGIT))
+
+    return preferences.replace(parts=tuple(map(softened, preferences.parts)))
+
+
+def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
+    """`state.algorithm`. PQN keeps nothing but its network."""
+    if learner.config.vdn and len(learner.agents) == 1:
+        raise core.UsageError('vdn sums over the agents of one policy. Set policy_of = "shared".')
+    return {}
+
+
+def epsilon_at(progress: Any, hyper: Hyper) -> jax.Array:
+    """It falls linearly, and then stays."""
+    share = jnp.minimum(progress / hyper.epsilon_decay, 1.0)
+    return hyper.epsilon_start + share * (hyper.epsilon_end - hyper.epsilon_start)
+
+
+def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> ActionDistribution:
+    """What training draws its actions from."""
+    return epsilon_greedy(outputs.distribution, epsilon_at(learner.progress, hyper))
+
+
+class Sample(NamedTuple):
+    action: PyTree
+    target: jax.Array
+    valid: jax.Array
+
+
+def learn(
+    learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: jax.Array
+) -> tuple[LearnerState, Metrics]:
+    """From a rollout [steps, rows] to the next parameters.
+
+        G[t] = r[t] + γ · ((1 − λ) · max Q(s[t+1], a) + λ · G[t+1])
+
+    That is GAE's target, with max Q as the value. At a time limit it bootstraps from max Q alone.
+    """
+    rollout = rollout.replace(reward=learner.scale_rewards(state, rollout.reward, hyper))
+    _, target = core.lambda_returns(rollout, hyper.gamma, hyper.q_lambda)
+    samples = Sample(rollout.action, target, rollout.valid)
+    state, metrics = core.run_epochs(
+        learner,
+        state,
+        rollout,
+        samples,
+        partial(loss, learner),
+        hyper,
+        key,
+        by_team=learner.config.vdn,
+    )
+    return state, metrics | {"epsilon": epsilon_at(learner.progress, hyper)}
+
+
+def loss(
+    learner: Learner, params: PyTree, outputs: Outputs, sample: Sample, hyper: Hyper
+) -> tuple[jax.Array, Metrics]:
+    """½(Q(s, a) − G)², for each sample [windows, steps]."""
+    q = learner.actions.chosen(outputs.heads["q"], sample.action)
+    error = jnp.where(sample.valid, q - sample.target, 0.0)
+    if learner.config.vdn:
+        # A team's Q is the sum of its agents' (Sunehag et al. 2018), and so is its return.
+        agents = len(learner.agents)
+        error = error.reshape(-1, agents, error.shape[1]).sum(1).repeat(agents, axis=0)
+    return 0.5 * error**2, {"td_loss": 0.5 * error**2, "q_value": q}
+
+
+FAMILY = "pqn"  # whose presets it takes
+
+# For shared settings, where it wants others.
+DEFAULTS = {
+    "num_envs": 32, "rollout_steps": 32, "epochs": 4, "minibatches": 8, "hidden": (128, 128),
+    "activation": "relu", "layer_norm": True, "lr": 5e-4, "max_grad_norm": 10.0,
+}  # fmt: skip
+
+# What it would ignore, and so refuses.
+LACKS = (
+    "shared", "central_critic", "distribution", "distribution_outputs", "initial_std",
+    "state_dependent_std", "added_advantage",
+)  # fmt: skip
+
+# Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.
+SETTINGS = {
+    "vdn": core.setting(
+        False, core.switch, "Sum the Q-values of the agents that share a policy, as a team's."
+    ),
+    "q_lambda": core.hyperparameter(
+        0.65, core.fraction, "The return's λ, which trades bias (0) for variance (1).",
+        is_near_one=True, search="0.3..0.95",
+    ),
+    "epsilon_start": core.hyperparameter(1.0, core.fraction, "First chance of a random action."),
+    "epsilon_end": core.hyperparameter(
+        0.05, core.fraction, "Last chance of a random action.", search="log:0.005..0.2"
+    ),
+    "epsilon_decay": core.hyperparameter(
+        0.2, core.positive, "The share of training over which that chance falls.",
+        search="0.05..0.5",
+    ),
+}  # fmt: skip
+
+# What the report draws, and which curves it takes for trouble.
+CHARTS = {
+    "td_loss": {"title": "TD loss", "log": True},
+    "q_value": {"title": "Q-value"},
+    "epsilon": {"title": "Chance of a random action"},
+}
+SIGNS: list[Any] = []
