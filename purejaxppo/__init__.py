@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from purejaxppo.api.compare import Comparison, compare
+    from purejaxppo.api.leagues import CrossPlay, Tournament, cross_play, tournament
     from purejaxppo.api.results import Run
     from purejaxppo.api.run import load, resume, run
+    from purejaxppo.api.tune import Study, tune
     from purejaxppo.config import Config, Hyper, UsageError
     from purejaxppo.core import Rollout, gae
     from purejaxppo.core.state import TrainState
@@ -27,8 +29,10 @@ __version__ = "0.2.0"
 # Each is imported on first use, so that `purejaxppo --help` doesn't wait for flax and pandas.
 _NAMES = {
     "api.compare": ("Comparison", "compare"),
+    "api.leagues": ("CrossPlay", "Tournament", "cross_play", "tournament"),
     "api.results": ("Run",),
     "api.run": ("load", "resume", "run"),
+    "api.tune": ("Study", "tune"),
     "config": ("Config", "Hyper", "UsageError"),
     "core": ("Rollout", "gae"),
     "core.state": ("TrainState",),

@@ -10,7 +10,7 @@ import pandas as pd
 
 from purejaxppo.analysis.summary import return_last, shortened
 from purejaxppo.analysis.tables import read_tables
-from purejaxppo.config import local_path
+from purejaxppo.config import local_path, settings
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import write_output
@@ -34,7 +34,8 @@ class Run:
         path: The run's folder.
         summary: A row for each member: `member`, `seed`, the swept settings, `steps`,
             `eval_return` and `diverged`. The environment's own numbers are `eval_info/NAME`.
-            With `eval_every`, it also has `best_eval_return` and `best_steps`.
+            With `eval_every`, it also has `best_eval_return` and `best_steps`. Each of
+            `eval_sets` adds `eval_NAME/return` and `eval_NAME/info/X`.
         metrics: A row for each member and iteration: `member`, `seed`, `step`, the swept
             settings, and metrics such as `episode_return`, `entropy` and `approx_kl`.
         steps_per_second: Environment steps of all members for each second of training, over
@@ -52,7 +53,14 @@ class Run:
         self.steps_per_second: float = directory.steps_per_second
         self.compile_seconds: float = directory.summary["compile_seconds"]
 
-    def policy(self, member: int | str = 0, *, best: bool = False) -> "Policy | JointPolicy":
+    def kept_steps(self, member: int = 0) -> list[int]:
+        """The steps at which `keep_every` has kept a member's policy, in order."""
+        number = settings.whole(0, self._directory.size - 1)("member", member)
+        return self._directory.policies.steps(number)
+
+    def policy(
+        self, member: int | str = 0, *, best: bool = False, step: int | None = None
+    ) -> "Policy | JointPolicy":
         """A member's trained policy, with its observation normaliser.
 
         Args:
@@ -60,11 +68,12 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
+            step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
 
         Returns:
             A `Policy`, or with several agents a `JointPolicy`, as from `PPO.policy`.
         """
-        trainer, state, _ = self._saved.state(self._saved.choose(member), best)
+        trainer, state, _ = self._saved.state(self._saved.choose(member), best, step)
         return trainer.policy(state)
 
     def evaluate(
@@ -74,6 +83,7 @@ class Run:
         greedy: bool | None = None,
         seed: int = 1,
         best: bool = False,
+        step: int | None = None,
         env: Any = None,
         env_options: Mapping[str, Any] | None = None,
         env_params: Mapping[str, Any] | None = None,
@@ -96,6 +106,7 @@ class Run:
             seed: Chooses the episodes. 0 gives those behind `summary`, which chose the best.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
+            step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
             env: Another environment with the same spaces, as an id or an instance. It takes
                 none of the run's options or parameters.
             env_options: Arguments that build the environment, in place of those in training.
@@ -114,7 +125,7 @@ class Run:
         }
         changes = {name: value for name, value in given.items() if value is not None}
         outcomes = self._saved.evaluate(
-            episodes=episodes, greedy=greedy, seed=seed, best=best, **changes
+            episodes=episodes, greedy=greedy, seed=seed, best=best, step=step, **changes
         )
         return return_last(self._directory.summary_table(outcomes))
 
@@ -124,6 +135,7 @@ class Run:
         *,
         member: int | str = 0,
         best: bool = False,
+        step: int | None = None,
         greedy: bool | None = None,
         opset: int | None = None,
     ) -> Path:
@@ -137,6 +149,7 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
+            step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
             greedy: Take the deterministic action. With `False`, the policy samples, and takes a
                 uint32 seed for each row as its last argument. Without it, as the run was scored.
             opset: The version of ONNX's operators, for a runtime that lacks the usual 23.
@@ -147,7 +160,7 @@ class Run:
         from purejaxppo.runs.export import export_policy
 
         path = local_path(path)
-        trainer, state, _ = self._saved.state(self._saved.choose(member), best)
+        trainer, state, _ = self._saved.state(self._saved.choose(member), best, step)
         write_output(
             path,
             export_policy(
@@ -195,6 +208,7 @@ class Run:
         *,
         member: int | str = 0,
         best: bool = False,
+        step: int | None = None,
         greedy: bool | None = None,
         seed: int = 0,
         steps: int = 1000,
@@ -208,6 +222,7 @@ class Run:
                 highest `eval_return`, or leads by the run's `rank_by`.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
+            step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
             greedy: Take the deterministic action. With `False`, actions are sampled. Without it, as
                 the run was scored.
             seed: Chooses the episode.
@@ -220,9 +235,9 @@ class Run:
         from purejaxppo.viz.video.replay import record
 
         number = self._saved.choose(member)
-        name = f"member-{number}{'-best' * best}.gif"
+        trainer, state, trained = self._saved.state(number, best, step)
+        name = f"member-{number}{'-best' * best}{f'-step-{trained}' * (step is not None)}.gif"
         path = self.path / "videos" / name if path is None else local_path(path)
-        trainer, state, _ = self._saved.state(number, best)
         played = record(
             trainer,
             state,

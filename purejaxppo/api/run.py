@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from purejaxppo.api.live import LiveCurve, in_notebook
 from purejaxppo.api.results import Run
 from purejaxppo.config import settings as kind
 from purejaxppo.experiment import definition
@@ -25,6 +26,7 @@ def run(
     seed: int | None = None,
     sweep: Mapping[str, Any] | None = None,
     out: Folder | None = None,
+    resume: bool = False,
     callback: Callback | None = None,
     progress: bool | None = None,
     **settings: Any,
@@ -51,10 +53,12 @@ def run(
             trained. A range such as `"log:1e-4..1e-2"` needs `samples`, the number of points
             to draw.
         out: A new or empty folder for the run. Without it, `runs/NAME-DATE-TIME`.
+        resume: If `out` holds this same experiment, go on with it, or return it if it has
+            finished. What `pj.resume` may change may differ, and `use_edits` works as there.
         callback: Called about twice a second with the new rows of `Run.metrics`. If it returns
             `True`, those members stop, and are saved so that `resume` can go on with them.
-        progress: Whether to show a progress bar. Without it, one shows in a terminal or a
-            notebook.
+        progress: Whether to show a progress bar, and in a notebook, the learning curve as it
+            grows. Without it, they show in a terminal or a notebook.
         **settings: Whatever an experiment file may hold: the fields of `Config` and `Hyper`,
             `env_options`, `env_params`, and options of the run such as `eval_every`. They
             replace the experiment's.
@@ -63,11 +67,12 @@ def run(
         The trained run.
 
     Raises:
-        UsageError: A setting is unknown or invalid, or `out` isn't empty.
+        UsageError: A setting is unknown or invalid, or `out` holds something else.
     """
     named = {"seeds": seeds, "seed": seed, "sweep": sweep}
+    again = launch.Rerun(resume, settings.pop("use_edits", False))
     planned = plan(experiment, settings | {k: v for k, v in named.items() if v is not None})
-    with launch.starting(planned, out, definition.short_name(experiment)) as started:
+    with launch.launching(planned, out, definition.short_name(experiment), again) as started:
         return _train(started, progress, callback)
 
 
@@ -131,7 +136,16 @@ def _train(held: launch.Launch, progress: bool | None, callback: Callback | None
         raise kind.invalid("callback", callback, "a function of the new rows of metrics")
     from purejaxppo.search import pbt  # slow to import, and `load` needs none of it
 
-    held.train(pbt.scheduler_for(held.experiment), progress, callback)
+    curve = LiveCurve(lambda: Run(RunDirectory(held.directory.path), lambda: held.experiment))
+    is_live = in_notebook() and (progress is None or progress)
+
+    def draw_and_call(rows: pd.DataFrame) -> object:
+        curve.draw_if_due()
+        return callback and callback(rows)
+
+    held.train(pbt.scheduler_for(held.experiment), progress, draw_and_call if is_live else callback)
+    if is_live:
+        curve.draw()
     directory = RunDirectory(held.directory.path)
     for sentence in describe_warnings(directory):
         warnings.warn(sentence, RuntimeWarning, stacklevel=3)

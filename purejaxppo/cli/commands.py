@@ -33,6 +33,8 @@ def train(
     out: str | None,
     as_json: bool,
     report: bool,
+    resume: bool,
+    use_edits: bool,
     sweep: list[str],
     **arguments: Any,
 ) -> None:
@@ -42,7 +44,8 @@ def train(
     planned = plan(experiment, arguments | {"sweep": flags.read_sweep(sweep)})
     from purejaxppo.runner import launch
 
-    with launch.starting(planned, folder, definition.short_name(experiment)) as started:
+    again = launch.Rerun(resume, use_edits)
+    with launch.launching(planned, folder, definition.short_name(experiment), again) as started:
         _train(started, as_json, report)
 
 
@@ -54,9 +57,10 @@ def resume(run: str, as_json: bool, report: bool, **changes: Any) -> None:
     if (path / tune.MANIFEST).exists():
         if cluster or report:
             raise UsageError(f"{path} is a study, which takes neither --distributed nor --report.")
+        _configure()
         with quiet_stdout():
-            result = tune.resume(path, changes, print)
-        return print_study(result, as_json)
+            found = tune.resume(path, changes, print)
+        return print_study(found.summary, as_json)
     _configure(cluster)
     with launch.resuming(path, changes) as resumed:
         return _train(resumed, as_json, report)
@@ -69,6 +73,7 @@ def evaluate(
     greedy: bool | None,
     episodes: int = 128,
     seed: int = 1,
+    step: int | None = None,
     **changes: Any,
 ) -> None:
     played = _take_evaluation(changes)
@@ -77,7 +82,9 @@ def evaluate(
         from purejaxppo.runner.saved import SavedMembers
 
         saved = SavedMembers(directory, experiment)
-        outcomes = saved.evaluate(episodes=episodes, greedy=greedy, seed=seed, best=best, **played)
+        outcomes = saved.evaluate(
+            episodes=episodes, greedy=greedy, seed=seed, best=best, step=step, **played
+        )
     if as_json:
         print(json.dumps({"members": member_records(experiment, outcomes)}))
     else:
@@ -85,7 +92,9 @@ def evaluate(
 
 
 def export(run: str, out: str, best: bool, greedy: bool | None, **arguments: Any) -> None:
-    choices = {name: arguments.pop(name) for name in ("member", "opset") if name in arguments}
+    choices = {
+        name: arguments.pop(name) for name in ("member", "step", "opset") if name in arguments
+    }
     directory, experiment = _open(run, arguments)
     with quiet_stdout():
         from purejaxppo.api.results import Run
@@ -96,7 +105,9 @@ def export(run: str, out: str, best: bool, greedy: bool | None, **arguments: Any
 
 def video(run: str, out: str | None, best: bool, greedy: bool | None, **arguments: Any) -> None:
     choices = {
-        name: arguments.pop(name) for name in ("member", "seed", "steps") if name in arguments
+        name: arguments.pop(name)
+        for name in ("member", "step", "seed", "steps")
+        if name in arguments
     }
     directory, experiment = _open(run, arguments, on_cpu=True)
     with quiet_stdout():
@@ -138,13 +149,20 @@ def dashboard(folder: str, run_code: bool, port: int = 8350, **scoring: Any) -> 
 
 
 def tune(
-    experiment: str, out: str | None, as_json: bool, sweep: list[str], **arguments: Any
+    experiment: str,
+    out: str | None,
+    as_json: bool,
+    resume: bool,
+    sweep: list[str],
+    **arguments: Any,
 ) -> None:
     from purejaxppo.search.tune import start
 
+    _configure()
     with quiet_stdout():
-        result = start(experiment, arguments | {"sweep": flags.read_sweep(sweep)}, out, print)
-    print_study(result, as_json)
+        changes = arguments | {"sweep": flags.read_sweep(sweep)}
+        found = start(experiment, changes, out, print, resume)
+    print_study(found.summary, as_json)
 
 
 def benchmark(experiment: str, as_json: bool, sweep: list[str], **arguments: Any) -> None:

@@ -31,6 +31,19 @@ def add_flag(group: Any, name: str, **how: Any) -> None:
         group.add_argument(f"--{name}", **how | {"help": argparse.SUPPRESS})
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", dest="as_json", action="store_true", help="Print one JSON object."
+    )
+
+
+def add_greedy(parser: argparse.ArgumentParser) -> None:
+    how = parser.add_mutually_exclusive_group()
+    for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "Deterministic"):
+        text = f"{what} actions, however the run was scored."
+        how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
+
+
 def add_settings(parser: argparse.ArgumentParser, chosen: Sequence[str]) -> None:
     """Those that the algorithms share, and then each one's own."""
     shown = {name: x for name, x in SETTINGS.items() if not x.is_stored_only}
@@ -137,7 +150,7 @@ def read_sweep(entries: Sequence[str]) -> dict[str, Any]:
 def _setting_name(typed: str) -> str:
     """Hyphens stand for underscores, except in the names that users chose."""
     parts = typed.split(".")
-    ours = [0, 2] if parts[0] in ("policies", "algorithms") else [0]
+    ours = [0, 2] if parts[0].replace("-", "_") in ("policies", "algorithms", "eval_sets") else [0]
     return ".".join(part.replace("-", "_") if i in ours else part for i, part in enumerate(parts))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from purejaxppo import __version__
-from purejaxppo.cli import commands, flags
+from purejaxppo.cli import commands, flags, leagues
 from purejaxppo.config import (
     OPTION_FIELDS,
     SETTINGS,
@@ -73,7 +73,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(resume, "trials", metavar="N", help="Extend a study to this many trials.")
     free = {name: x for name, x in (OPTION_FIELDS | SETTINGS).items() if x.may_change}
     flags.add_fields(resume, {name: x for name, x in free.items() if name != "total_steps"})
-    _add_json(resume)
+    flags.add_json(resume)
     _add_run(resume, argv)
     _add_launch(resume)
 
@@ -87,7 +87,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
         flags.add_flag(evaluate, name, help=text)
         flags.add_flag(evaluate, f"eval_{name}", help=argparse.SUPPRESS)  # as `train` spells it
     flags.add_fields(evaluate, _MEMORY)
-    _add_json(evaluate)
+    flags.add_json(evaluate)
     _add_policy(evaluate, argv, one_member=False)
 
     export = command("export", commands.export, "Write a policy for use without purejaxppo.")
@@ -99,6 +99,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_policy(export, argv)
 
     _add_viewers(command, argv)
+    leagues.add_commands(command)
 
     tune = command("tune", commands.tune, "Search a sweep with Optuna, and check the winner.")
     flags.add_flag(tune, "trials", metavar="N", help="Points to try. [32]")
@@ -197,7 +198,11 @@ def _add_experiment(
     if has_folder:
         parser.usage += " [--out DIR]"
         parser.add_argument("--out", metavar="DIR", help="A new folder. [runs/NAME-DATE-TIME]")
-    _add_json(parser)
+        parser.add_argument(
+            "--resume", action="store_true", help="Go on, if --out holds this same experiment."
+        )
+        _add_use_edits(parser)
+    flags.add_json(parser)
     for name, text in flags.ENV_HELP.items():
         flags.add_flag(parser, name, help=text)
     if parser.prog.split()[-1] in argv[:1]:  # or there is no need to wait for their imports
@@ -208,14 +213,15 @@ def _add_experiment(
 
 def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument("run", help="The folder.")
-    parser.add_argument(
-        "--use-edits",
-        action="store_true",
-        help="Run edited files as they are now, not the run's copies.",
-    )
+    _add_use_edits(parser)
     parser.epilog = "Where code has moved, name it again: --env new/place.py:Class."
     flags.add_moved_code(parser, argv if parser.prog.split()[-1] in argv[:1] else ())
     flags.add_dotted(parser, argv)
+
+
+def _add_use_edits(parser: argparse.ArgumentParser) -> None:
+    text = "Run edited files as they are now, not the run's copies."
+    parser.add_argument("--use-edits", action="store_true", help=text)
 
 
 def _add_policy(
@@ -224,17 +230,9 @@ def _add_policy(
     if one_member:
         flags.add_flag(parser, "member", metavar="N", help="Its number, or best, by rank_by. [0]")
     parser.add_argument("--best", action="store_true", help="The best policy, not the last.")
-    how = parser.add_mutually_exclusive_group()
-    for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "Deterministic"):
-        text = f"{what} actions, however the run was scored."
-        how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
+    flags.add_flag(parser, "step", metavar="N", help="The policy that keep_every kept there.")
+    flags.add_greedy(parser)
     _add_run(parser, argv)
-
-
-def _add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--json", dest="as_json", action="store_true", help="Print one JSON object."
-    )
 
 
 def _add_launch(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from purejaxppo.config import settings as kind
 from purejaxppo.config.declarations import Settings, setting
-from purejaxppo.config.errors import UsageError
+from purejaxppo.config.errors import UsageError, unknown_name
+from purejaxppo.config.eval_sets import SET_FIELDS, eval_sets, params_by_dotted_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
-from purejaxppo.config.settings import Table
 
 SEED = kind.whole(0, 2**32 - 1)
 _COUNT = kind.optional(kind.whole(1))
@@ -31,11 +31,6 @@ def _source(name: str, value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         raise kind.invalid(name, value, "a run's folder, in quotes, or a policy")
     return str(local_path(value).absolute())
-
-
-def _by_dotted_name(name: str, value: Any) -> Table:
-    numbers = kind.dotted(kind.table(name, value)).items()
-    return kind.freeze({key: x.tolist() if hasattr(x, "tolist") else x for key, x in numbers})
 
 
 def _member(name: str, value: Any) -> Any:
@@ -92,13 +87,21 @@ class Options(Settings):
         {}, kind.table, "Arguments that build the environment for evaluation."
     )
     eval_env_params: Mapping[str, Any] = setting(
-        {}, _by_dotted_name, "Its parameters. With any of these three, evaluation isn't randomised."
+        {},
+        params_by_dotted_name,
+        "Its parameters. With any of these three, evaluation isn't randomised.",
+    )
+    eval_sets: Mapping[str, Any] = setting(
+        {},
+        eval_sets,
+        "Further evaluations by name, each with its own env, env_options or env_params. They "
+        "give eval_NAME/return.",
     )
     rank_by: str | None = setting(
         None,
         kind.optional(rank_by),
-        "What the best member, tune and PBT go by, in place of the return: info/NAME or "
-        "info/NAME/sum, after a - if the lowest is the best.",
+        "What the best member, tune and PBT go by, in place of the return: info/NAME, "
+        "info/NAME/sum or an evaluation set's column, after a - if the lowest is the best.",
     )
     init_from: Any = setting(
         None,
@@ -112,11 +115,20 @@ class Options(Settings):
         "Its member to start from, or best. Without it, the one with the same seed.",
         needs="init_from",
     )
+    init_step: int | None = setting(
+        None,
+        kind.optional(kind.whole(0, 2**63 - 1)),
+        "The step of its kept policy to start from. Without it, the last.",
+        needs="init_from",
+    )
     init_policies: tuple[str, ...] | None = setting(
         None,
         kind.optional(_names),
         "The policies to take from it. Without it, all.",
         needs="init_from",
+    )
+    keep_every: int | None = _adjustable(
+        None, _COUNT, "Keep the policy after every so many iterations, and after the last."
     )
     checkpoint_seconds: float = _adjustable(60.0, kind.non_negative, "Time between checkpoints.")
     tensorboard: bool = _adjustable(
@@ -145,12 +157,22 @@ class Options(Settings):
             # Presets set eval_sampled, and their evaluation can still be turned off.
             if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
                 raise UsageError(f"{name} has no effect with eval_episodes = 0. Drop one of them.")
-        if is_given_policy(self.init_from) and self.init_member is not None:
-            raise UsageError("init_member has no effect, since init_from is no run. Drop it.")
+        for name in ("init_member", "init_step") if is_given_policy(self.init_from) else ():
+            if getattr(self, name) is not None:
+                raise UsageError(f"{name} has no effect, since init_from is no run. Drop it.")
+        if self.ranking.eval_set not in ("", *self.eval_sets):
+            raise unknown_name("evaluation set in rank_by:", self.ranking.eval_set, self.eval_sets)
 
     @property
     def ranking(self) -> Ranking:
         return read_ranking(self.rank_by)
+
+    def played_in(self, eval_set: str) -> tuple[Any, Any, Any]:
+        """The `env`, `env_options` and `env_params` of a set, or for "", of the main evaluation."""
+        if not eval_set:
+            return self.eval_env, self.eval_env_options, self.eval_env_params
+        env, env_options, env_params = map(self.eval_sets[eval_set].get, SET_FIELDS)
+        return env, env_options, env_params
 
     def for_playing(self) -> "Options":
         """Without those that concern training, its search and its logs."""

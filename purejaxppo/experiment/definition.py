@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,8 @@ def reopen(
     experiment = _with_own_copies(
         stored, changes, {x for x in edited if _has_changed(x, folder)}, folder
     )
-    now = _fixed(describe(experiment))
-    for name, before in _fixed(described).items():
+    now = fixed_settings(describe(experiment))
+    for name, before in fixed_settings(described).items():
         was, has = (map_values(x, code_name) for x in (before, now.get(name)))
         if name == "sweep":
             was, has = [*was.items()], [*has.items()]  # its order numbers the members
@@ -79,10 +79,24 @@ def reopen(
     return experiment
 
 
-def _fixed(described: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a run keeps for good."""
-    free = {name for name, each in (SETTINGS | OPTION_FIELDS).items() if each.may_change}
-    own = {key: _fixed(x) for key, x in described.get("algorithms", {}).items()}
+def without_edits(experiment: Experiment, folder: Path) -> Experiment:
+    """With the folder's copies in place of the files that have been edited since."""
+    table = map_values(experiment.table(), lambda x: experiment_file.anchored(x, Path()))
+    edited = {x for x in _sources(table) if copy_of(x, folder).exists() and _has_changed(x, folder)}
+    return _with_own_copies(table, {}, edited, folder) if edited else experiment
+
+
+def objects_of(experiment: Experiment) -> dict[str, Any]:
+    """The settings that `reopen` must be given again, since no file can hold them."""
+    described = describe(experiment).items()
+    names = (name for name, x in described if any(map(is_object, experiment_file.values_in(x))))
+    return {name: experiment.table()[name] for name in names}
+
+
+def fixed_settings(described: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
+    """Those that a run keeps for good."""
+    free = {name for name, each in (SETTINGS | OPTION_FIELDS).items() if each.may_change} - {*also}
+    own = {key: fixed_settings(x, also) for key, x in described.get("algorithms", {}).items()}
     return {n: x for n, x in described.items() if n not in free} | {"algorithms": own}
 
 

@@ -44,7 +44,7 @@ def read_file(path: Path) -> dict[str, Any]:
     if not isinstance(stored.get("env", ""), str):
         raise kind.invalid("env", stored["env"], 'an id in quotes, such as "CartPole-v1"')
     return map_values(
-        stored, lambda value: None if value == _NONE else _anchored(value, path.parent)
+        stored, lambda value: None if value == _NONE else anchored(value, path.parent)
     )
 
 
@@ -152,7 +152,7 @@ def _storable(value: Any) -> Any:
     if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
         value = _listed(value)
     if isinstance(value, str | int | float):
-        return _anchored(value, Path())
+        return anchored(value, Path())
     module = getattr(value, "__module__", "")
     name = "dict" if isinstance(value, Mapping) else kind.plain(value)
     is_importable = module != "__main__" and not str(module).startswith(PREFIX)
@@ -161,7 +161,7 @@ def _storable(value: Any) -> Any:
     return f"<object: {name}>"
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def anchored(value: Any, folder: Path) -> Any:
     """Code that a file names is looked for beside it, as it is written, and in a run's copies."""
     source = source_file(value)
     if source is None:

@@ -14,7 +14,6 @@ from purejaxppo.runner import processes, transfer
 from purejaxppo.runner.placement import MOST_ITERATIONS_A_CALL
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays
-from purejaxppo.runs.directory import SHARES
 
 # Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
@@ -62,8 +61,8 @@ class MemberBatch:
         """Free the devices, and any simulators, for the next batch."""
         self.state = None
         self.programs.trainer.envs.release_all()
-        if self.programs.evaluation:
-            self.programs.evaluation.envs.release_all()
+        for evaluation in self.programs.evaluations.values():
+            evaluation.envs.release_all()
 
     def arrays(self) -> Arrays:
         return (
@@ -71,6 +70,11 @@ class MemberBatch:
             | transfer.with_prefix("host", self.host_stats)
             | transfer.with_prefix("best", self.best)
         )
+
+    def policy_arrays(self) -> Arrays:
+        """Those that playing reads."""
+        playing = transfer.for_playing(self.state)
+        return transfer.with_prefix("state", transfer.fetch(playing, self.size))
 
     @own_errors()
     def train_chunk(self, most: int) -> Arrays:
@@ -100,6 +104,12 @@ class MemberBatch:
     def evaluate(self) -> Arrays:
         return evaluate(self.programs, self.state, self.size)
 
+    def scores(self) -> np.ndarray:
+        """What `rank_by` goes by [members], from that evaluation alone. Higher is better."""
+        ranking = self.programs.options.ranking
+        found = _evaluate_set(self.programs, ranking.eval_set, self.state, self.size, seed=0)
+        return ranking.sign * found[ranking.eval_metric]
+
     def keep_best(self, scores: Arrays, steps: int) -> None:
         """Remember the policies whose `scores` [members] from `evaluate` are their best yet."""
         ranking = self.programs.options.ranking
@@ -117,19 +127,26 @@ class MemberBatch:
             self.host_stats[f"best_{name}"] = np.where(better, values, before)
 
 
-@own_errors()
 def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> Arrays:
-    """The evaluation's columns [members], with NaN for any score that isn't finite."""
-    if not programs.evaluation:
-        return {}
-    play = partial(programs.compiled["evaluate"], state, np.uint32(seed))
+    """The columns of all evaluations [members], with NaN for any score that isn't finite."""
+    columns: Arrays = {}
+    for eval_set in programs.evaluations:
+        columns |= _evaluate_set(programs, eval_set, state, members, seed)
+    return columns
+
+
+@own_errors()
+def _evaluate_set(
+    programs: Programs, eval_set: str, state: PyTree, members: int, seed: int
+) -> Arrays:
+    evaluation = programs.evaluations[eval_set]
+    play = partial(programs.compiled[f"evaluate{eval_set}"], state, np.uint32(seed))
     found = transfer.fetch(
         interruptibly(play) if programs.trainer.envs.on_host else play(), members
     )
-    names = programs.evaluation.names
     scores = {
-        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan")) for name in names
+        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan"))
+        for name in evaluation.names
     }
-    return programs.evaluation.envs.renamed(scores) | {
-        n: found[n] for n in SHARES if found[n].any()
-    }
+    shares = {name: found[name] for name in evaluation.shares if found[name].any()}
+    return evaluation.envs.renamed(scores) | shares

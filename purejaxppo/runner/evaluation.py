@@ -1,5 +1,8 @@
 """What a run's evaluation plays: which environment, with which parameters, and for how long."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +13,12 @@ from purejaxppo.config import (
     Options,
     PyTree,
     UsageError,
+    blaming,
     refuse_unless_stored,
     settings,
     unknown_name,
 )
+from purejaxppo.config.eval_sets import SHARES, eval_column
 from purejaxppo.core.state import Metrics, TrainState
 from purejaxppo.core.statistics import ratio_or_nan
 from purejaxppo.environments.params import checked_changes, with_parts
@@ -21,20 +26,23 @@ from purejaxppo.environments.registry import vectorise
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.experiment.groups import MemberGroup, build_env
-from purejaxppo.runs.directory import SHARES
 
 
 class Evaluation:
-    """Called with one member's state and a key, it gives the columns `names` and `SHARES`."""
+    """Called with one member's state and a key, it gives the columns `names` and `shares`."""
 
-    def __init__(self, group: MemberGroup, options: Options, greedy: bool | None = None) -> None:
+    def __init__(
+        self, group: MemberGroup, options: Options, greedy: bool | None = None, eval_set: str = ""
+    ) -> None:
         self._trainer, self._options = group.trainer, options
+        self._column = partial(eval_column, eval_set)
+        env, arguments, changes = options.played_in(eval_set)
         self.greedy = not options.eval_sampled if greedy is None else greedy
-        self._is_rebuilt = options.eval_env is not None or bool(options.eval_env_options)
-        self.envs = group.trainer.fixed_envs if options.eval_env_params else group.trainer.envs
+        self._is_rebuilt = env is not None or bool(arguments)
+        self.envs = group.trainer.fixed_envs if changes else group.trainer.envs
         self._kept: set[str] = set()  # parameters that the members changed, and so still do
         if self._is_rebuilt:
-            member, env, arguments = group.members[0], options.eval_env, options.eval_env_options
+            member = group.members[0]
             if env is None:
                 env, arguments = member.env, {**member.env_options, **arguments}
                 self._kept = {name for each in group.members for name in each.env_params}
@@ -42,12 +50,13 @@ class Evaluation:
                 self._kept |= {name.removeprefix("env_params.") for name in scheduled}
             self.envs = vectorise(build_env(env, arguments, options.ranking))
             _check_alike(group.trainer.envs, self.envs)
-        self._changes = checked_changes(
-            "eval_env_params", self.envs.default_params, options.eval_env_params
-        )
+        setting = "env_params" if eval_set else "eval_env_params"
+        self._changes = checked_changes(setting, self.envs.default_params, changes)
         agents = self.envs.agents if self.envs.is_multi_agent else ()
-        self.names = ["eval_return", *(f"{agent}/eval_return" for agent in agents)]
-        self.names += [f"eval_{name}" for name in self.envs.metric_names]
+        total = self._column("return")
+        self.names = [total, *(f"{agent}/{total}" for agent in agents)]
+        self.names += map(self._column, self.envs.metric_names)
+        self.shares = [*map(self._column, SHARES)]
 
     @property
     def episodes(self) -> int:
@@ -68,11 +77,22 @@ class Evaluation:
         how = self.episodes, self.greedy, self.max_steps
         returns, info, is_cut = self._trainer.play(self.envs, state, self.params(state), key, *how)
         total = sum(returns[agent] for agent in self.envs.agents)
-        found: dict[str, Any] = {"eval_return": total}
-        found |= {f"{agent}/eval_return": x for agent, x in returns.items()}
-        found |= {f"eval_{name}": x for name, x in info.items()}
+        found: dict[str, Any] = {self._column("return"): total}
+        found |= {f"{agent}/{self._column('return')}": x for agent, x in returns.items()}
+        found |= {self._column(name): x for name, x in info.items()}
         means = {name: _mean_of_finite(found[name]) for name in self.names}
-        return means | dict(zip(SHARES, (is_cut.mean(), jnp.isnan(total).mean()), strict=True))
+        return means | dict(zip(self.shares, (is_cut.mean(), jnp.isnan(total).mean()), strict=True))
+
+
+def evaluations_of(
+    group: MemberGroup, options: Options, greedy: bool | None
+) -> dict[str, Evaluation]:
+    """By set, with the main one under "". There are none where evaluation is off."""
+    evaluations = {}
+    for name in ("", *options.eval_sets) if options.eval_episodes else ():
+        with blaming(f"eval_sets.{name}") if name else nullcontext():
+            evaluations[name] = Evaluation(group, options, greedy, name)
+    return evaluations
 
 
 def _mean_of_finite(x: jax.Array) -> jax.Array:
@@ -96,19 +116,26 @@ def check_ranking(options: Options, envs: VectorEnv) -> None:
         )
 
 
-def _check_alike(trained: VectorEnv, other: VectorEnv) -> None:
+def misfits(first: VectorEnv, second: VectorEnv) -> Iterator[tuple[str, Any, Any]]:
+    """Each part of an agent's spaces that differs, with what it is in the one and in the other."""
+
     def meaning(envs: VectorEnv) -> dict[str, Any]:
         """The bounds of an observed Box may differ, since a network doesn't read them."""
         obs = jax.tree.map(lambda x: str(x.shape) if isinstance(x, Box) else x, envs.obs_spaces)
         return named_parts({"obs": obs, "action": envs.action_spaces})
 
-    ours, theirs = meaning(trained), meaning(other)
+    ours, theirs = meaning(first), meaning(second)
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
-            raise UsageError(
-                f"The environment for evaluation needs the same agents and spaces, but {name} is "
-                f"{theirs.get(name, 'absent')} in it, and {ours.get(name, 'absent')} in training."
-            )
+            yield name, ours.get(name, "absent"), theirs.get(name, "absent")
+
+
+def _check_alike(trained: VectorEnv, other: VectorEnv) -> None:
+    for name, ours, theirs in misfits(trained, other):
+        raise UsageError(
+            f"The environment for evaluation needs the same agents and spaces, but {name} is "
+            f"{theirs} in it, and {ours} in training."
+        )
     if other.on_host and not trained.on_host:
         raise settings.invalid(
             "eval_env", type(other.env).__name__, "a JAX environment, as training does"

@@ -3,18 +3,18 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from purejaxppo.config import UsageError, reopening, settings
+from purejaxppo.config import UsageError, local_path, reopening, settings
 from purejaxppo.config.options import is_given_policy
-from purejaxppo.experiment import definition
+from purejaxppo.experiment import definition, rerun
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runner import processes
 from purejaxppo.runs import files
-from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.runs.directory import MANIFEST, RunDirectory
 
 if TYPE_CHECKING:
     from purejaxppo.runner.loop import Callback
@@ -57,6 +57,38 @@ class Launch(NamedTuple):
             self.directory.save_manifest()
 
 
+class Rerun(NamedTuple):
+    """What a launch does with a folder that has been begun."""
+
+    resume: bool = False
+    use_edits: bool = False
+
+    def goes_on(self, out: files.Folder | None, manifest: str) -> bool:
+        settings.switch("use_edits", self.use_edits)
+        if not settings.switch("resume", self.resume):
+            if self.use_edits:
+                raise UsageError("use_edits has no effect without resume. Set that too.")
+            return False
+        if out is None:
+            raise UsageError("resume needs a folder to look for the run in. Name it with out.")
+        # All have looked before the first one writes there.
+        return bool(processes.highest([(local_path(out) / manifest).exists()])[0])
+
+
+def launching(
+    experiment: Experiment, out: files.Folder | None, name: str, again: Rerun
+) -> AbstractContextManager[Launch]:
+    """Start the experiment, or if `again` allows it, go on with it where `out` holds it."""
+
+    def same_experiment(directory: RunDirectory) -> Experiment:
+        described = directory.manifest["experiment"]
+        return rerun.continued(experiment, directory.path, described, again.use_edits)
+
+    if again.goes_on(out, MANIFEST) and out is not None:
+        return _holding(out, same_experiment)
+    return starting(experiment, out, name)
+
+
 @contextmanager
 def starting(experiment: Experiment, out: files.Folder | None, name: str) -> Iterator[Launch]:
     experiment = _with_the_sources_scaling(experiment)
@@ -82,8 +114,14 @@ def starting(experiment: Experiment, out: files.Folder | None, name: str) -> Ite
         yield Launch(experiment, directory)
 
 
+def resuming(path: files.Folder, changes: Mapping[str, Any]) -> AbstractContextManager[Launch]:
+    return _holding(path, lambda directory: reopened(directory, changes))
+
+
 @contextmanager
-def resuming(path: files.Folder, changes: Mapping[str, Any]) -> Iterator[Launch]:
+def _holding(
+    path: files.Folder, experiment_of: Callable[[RunDirectory], Experiment]
+) -> Iterator[Launch]:
     with ExitStack() as held:
         with processes.together():
             path = RunDirectory(path).path
@@ -91,7 +129,7 @@ def resuming(path: files.Folder, changes: Mapping[str, Any]) -> Iterator[Launch]
                 held.enter_context(files.locked(path))
         directory = RunDirectory(path)  # as its last writer left it
         with reopening():
-            yield Launch(reopened(directory, changes), directory)
+            yield Launch(experiment_of(directory), directory)
 
 
 def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from purejaxppo.config import UsageError
+from purejaxppo.config.eval_sets import is_share
 from purejaxppo.runner import interrupts, processes
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
@@ -21,7 +22,6 @@ from purejaxppo.runner.progress import Progress
 from purejaxppo.runner.recorder import Recorder
 from purejaxppo.runner.scheduler import Scheduler
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint
-from purejaxppo.runs.directory import SHARES
 from purejaxppo.runs.files import how_to_resume
 
 if TYPE_CHECKING:
@@ -33,10 +33,8 @@ Callback = Callable[["pd.DataFrame"], object]
 def column_types(programs: Programs, scheduler: Scheduler | None) -> dict[str, DTypeLike]:
     """What the loop logs for these programs."""
     types = programs.trainer.envs.renamed(programs.metric_types)
-    if programs.options.eval_every and programs.evaluation:
-        types |= programs.evaluation.envs.renamed(
-            dict.fromkeys(programs.evaluation.names, np.float32)
-        )
+    for evaluation in programs.evaluations.values() if programs.options.eval_every else ():
+        types |= evaluation.envs.renamed(dict.fromkeys(evaluation.names, np.float32))
     if scheduler:
         types |= scheduler.column_types
     return types | {"seconds": np.float32}
@@ -61,8 +59,8 @@ class Loop:
 
     def train(self, progress: Progress, callback: Callback | None) -> None:
         programs = self._batch.programs
-        if programs.evaluation:
-            programs.evaluation.envs.show_progress = progress.is_shown
+        for evaluation in programs.evaluations.values():
+            evaluation.envs.show_progress = progress.is_shown
         with interrupts.held_back() as signals:
             try:
                 self._train_until_stopped(progress, callback, signals)
@@ -125,7 +123,7 @@ class Loop:
 
     def _train_chunk(self, progress: Progress) -> pa.Table | None:
         batch, options, start = self._batch, self._options, self._iteration
-        periods = [options.eval_every] if options.eval_every else []
+        periods = [n for n in (options.eval_every, options.keep_every) if n]
         before = batch.state, copy.deepcopy(batch.host_stats)
         try:
             if self._scheduler:
@@ -142,12 +140,16 @@ class Loop:
 
         if self._scheduler:
             metrics |= self._scheduler.after_chunk(batch, metrics)
-        is_last = self._iteration == self._config.iterations
+        # Before the rows, without which no checkpoint is saved: so none passes a missing policy.
+        if self._is_due(options.keep_every):
+            policies = batch.policy_arrays()
+            with processes.together():
+                self._recorder.keep(self._members, int(steps[-1]), policies)
         try:
-            if options.eval_every and (is_last or self._iteration % options.eval_every == 0):
+            if self._is_due(options.eval_every):
                 returns = batch.evaluate()
                 batch.keep_best(returns, steps[-1])
-                for name in returns.keys() - set(SHARES):
+                for name in (name for name in returns if not is_share(name)):
                     metrics[name] = np.full((batch.size, count), np.nan, np.float32)
                     metrics[name][:, -1] = returns[name]
         except BaseException:
@@ -155,6 +157,10 @@ class Loop:
                 self._log(steps, metrics, progress)
             raise
         return self._log(steps, metrics, progress)
+
+    def _is_due(self, every: int | None) -> bool:
+        is_last = self._iteration == self._config.iterations
+        return every is not None and (is_last or self._iteration % every == 0)
 
     def _log(self, steps: np.ndarray, metrics: Arrays, progress: Progress) -> pa.Table | None:
         batch, count = self._batch, len(steps)

@@ -14,7 +14,7 @@ from purejaxppo.config import Options, UsageError
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner import devices, machine
-from purejaxppo.runner.evaluation import Evaluation, check_ranking, check_simulators
+from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
 from purejaxppo.runner.placement import Placement
 from purejaxppo.trainer.trainer import Trainer
 
@@ -31,7 +31,7 @@ class Population(Protocol):
 class Programs:
     """Construction traces them, which finds users' mistakes, and compiles nothing.
 
-    They are `init` and `advance` if it `trains`, `evaluate` unless it is off, and a scheduler's.
+    They are `init` and `advance` if it `trains`, one for each evaluation, and a scheduler's.
     """
 
     def __init__(
@@ -64,10 +64,10 @@ class Programs:
             scheduler=scheduler,
             available=available,
         )
-        self.evaluation = Evaluation(group, options, greedy) if options.eval_episodes else None
-        if self.evaluation and trains:
-            check_ranking(options, self.evaluation.envs)
-            check_simulators(options, group.trainer.envs, self.evaluation.envs)
+        self.evaluations = evaluations_of(group, options, greedy)
+        if self.evaluations and trains:
+            check_ranking(options, self.evaluations[options.ranking.eval_set].envs)
+            check_simulators(options, group.trainer.envs, self.evaluations[""].envs)
         in_turn = devices.are_cores(self.available)
         placement = Placement(group.trainer, self.size, self.available, in_turn)
         if len(placement.devices) == 1 and _has_small_operations(group.trainer, self.size):
@@ -83,10 +83,9 @@ class Programs:
             init = placement.init.trace(*self.inputs)
             self.abstract_state = state = placement.placed(init.out_info)
             self._refuse_too_many_episodes()
-            if self.evaluation:
-                self._traced["evaluate"] = placement.evaluate.trace(
-                    state, np.uint32(0), self.evaluation
-                )
+            for name, evaluation in self.evaluations.items():
+                traced = placement.evaluate.trace(state, np.uint32(0), evaluation)
+                self._traced[f"evaluate{name}"] = traced
             if trains:
                 advance = placement.advance.trace(state, np.int32(0))
                 self._traced |= {"init": init, "advance": advance}

@@ -11,12 +11,16 @@ _LAYOUT = "{percentage:3.0f}%|{bar}| {desc}"
 _MOST_POLICIES_SHOWN = 2
 
 
+def is_watched() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 class Progress:
     """Return, speed and time left. By default it shows in a terminal or a notebook alone."""
 
     def __init__(self, total_steps: int, done: int, show: bool | None) -> None:
         if show is None:
-            show = sys.stderr.isatty() or "ipykernel" in sys.modules
+            show = is_watched()
         self.is_shown = show
         columns, rows = shutil.get_terminal_size()
         self._bar = tqdm(

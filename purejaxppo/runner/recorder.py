@@ -25,9 +25,9 @@ _FLUSH_SECONDS = 2.0
 
 
 class Recorder:
-    """Rows reach the disk before their checkpoint, and a checkpoint before its summary.
+    """Rows and policies reach the disk before their checkpoint, and that before its summary.
 
-    So wherever a process is killed, dropping the rows beyond the checkpoint restores order.
+    So wherever a process is killed, dropping those beyond the checkpoint restores order.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Recorder:
         summary["compile_seconds"] += compile_seconds
         directory.save_summary()
         directory.metric_files.rewind(steps)
+        directory.policies.rewind(steps)
         directory.checkpoints.set_damaged_aside()
         if self._options.tensorboard:
             from purejaxppo.runs.tensorboard import TensorBoardLogs
@@ -102,6 +103,10 @@ class Recorder:
         if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
             self._flush()
         return rows
+
+    def keep(self, members: Sequence[int], step: int, policies: Arrays) -> None:
+        if self._writes:
+            self.directory.policies.save(members, step, policies)
 
     def save(self, members: Sequence[int], checkpoint: Checkpoint) -> None:
         if self._writes:

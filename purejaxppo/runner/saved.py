@@ -49,7 +49,9 @@ class SavedMembers:
         return Evaluation(group, self._options, self.is_greedy(greedy))
 
     @reopening()
-    def state(self, member: int, best: bool) -> tuple[Trainer, TrainState, int]:
+    def state(
+        self, member: int, best: bool, step: int | None = None
+    ) -> tuple[Trainer, TrainState, int]:
         """One member's trainer, its state less the optimiser and episodes, and its steps."""
         [group] = self._trainers.group([self._members[member]])
         restore.check_layouts(self._directory, group)
@@ -57,9 +59,9 @@ class SavedMembers:
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         abstract_state = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype, sharding=here),
-            _for_playing(shapes),
+            transfer.for_playing(shapes),
         )
-        arrays, steps = self._arrays([member], best)
+        arrays, steps = self._arrays([member], best, step)
         arrays = restore.complete(arrays, abstract_state, group, [0])
         state = transfer.place(transfer.under("state", arrays), abstract_state)
         state = jax.tree.map(lambda x: x[0], state)
@@ -68,37 +70,48 @@ class SavedMembers:
 
     @reopening()
     def evaluate(
-        self, *, episodes: int, greedy: bool | None, seed: int, best: bool, **changes: Any
-    ) -> list[dict[str, Any]]:
+        self, *, episodes: int, greedy: bool | None, seed: int, best: bool,
+        step: int | None = None, **changes: Any,
+    ) -> list[dict[str, Any]]:  # fmt: skip
         """`steps`, the scores and `diverged` for each member. `changes` are `eval_` options."""
         seed, greedy, outcomes = SEED("seed", seed), self.is_greedy(greedy), {}
         if "eval_env" in changes:
             changes = {"eval_env_options": {}, "eval_env_params": {}} | changes
         changes["eval_episodes"] = settings.whole(1)("episodes", episodes)
         options = Options(**vars(self._options) | changes)
+        if step is not None:
+            for member in range(self._directory.size):
+                self._directory.policies.require(member, step)
         for group in self._trainers.group(self._members):
             restore.check_layouts(self._directory, group)
             parts = self._directory.read_checkpoints().together(
                 [member.index for member in group.members]
             )
-            self._arrays(parts[0][:1], best)  # whatever is wrong with them shows before compiling
+            self._arrays(parts[0][:1], best, step)  # whatever is wrong shows before compiling
             programs = Programs(group, options, trains=False, greedy=greedy).fitted(
                 len(group.members)
             )
             for part in parts:
                 for start in range(0, len(part), programs.size):
                     members = part[start : start + programs.size]
-                    arrays, steps = self._arrays(members, best)
+                    arrays, steps = self._arrays(members, best, step)
                     state = _placed(arrays, programs.abstract_state, group, members)
                     returns = evaluate(programs, state, len(members), seed)
                     for row, member in enumerate(members):
                         own = settings.plain({name: x[row].item() for name, x in returns.items()})
-                        diverged = self._directory.outcome(member)["diverged"]
+                        # A kept policy may be from before that.
+                        diverged = step is None and self._directory.outcome(member)["diverged"]
                         own["diverged"] = diverged or own["eval_return"] is None
                         outcomes[member] = {"steps": steps[row]} | own
         return [outcomes[member] for member in sorted(outcomes)]
 
-    def _arrays(self, members: Sequence[int], best: bool) -> tuple[Arrays, list[int]]:
+    def _arrays(
+        self, members: Sequence[int], best: bool, step: int | None
+    ) -> tuple[Arrays, list[int]]:
+        if step is not None:
+            if best:
+                raise UsageError("best and step each choose a policy. Drop one of them.")
+            return self._directory.policies.load(members, step), [int(step)] * len(members)
         iteration, arrays = self._directory.newest(members)
         if not best:
             config = self._members[members[0]].config
@@ -119,19 +132,11 @@ def _without_extensions(member: Member) -> Member:
     return dataclasses.replace(member, config=member.config.replace(policies=own, **without))
 
 
-def _for_playing(state: TrainState) -> TrainState:
-    """The rest is laid out by optax and the environment, and may change with their versions."""
-    learners = {
-        name: own.replace(opt_state=None, algorithm=None) for name, own in state.learners.items()
-    }
-    return state.replace(learners=learners, **dict.fromkeys(TrainState.BY_ENV))
-
-
 def _placed(
     arrays: Arrays, abstract_state: TrainState, group: MemberGroup, members: Sequence[int]
 ) -> TrainState:
     """A whole state for the compiled evaluation, with zeros for all that playing doesn't read."""
-    playing = _for_playing(abstract_state)
+    playing = transfer.for_playing(abstract_state)
     arrays = restore.complete(arrays, playing, group, group.rows_of(members))
     read = named_parts(playing)
     unread = {name: x for name, x in named_parts(abstract_state).items() if name not in read}

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config import PyTree
+from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
 from purejaxppo.runner import processes
 from purejaxppo.runs.checkpoints import Arrays
@@ -41,6 +42,20 @@ def learner_parts(
 ) -> dict[str, PyTree]:
     """With the names that they have in the whole state."""
     return {"learners": {name: {p: getattr(x, p) for p in parts} for name, x in learners.items()}}
+
+
+def for_playing(state: TrainState) -> TrainState:
+    """Without what only training reads, which is large, and may change with a library's version."""
+    learners = {
+        name: own.replace(
+            params={part: x for part, x in own.params.items() if part != "extensions"},
+            opt_state=None,
+            algorithm=None,
+            extensions={},
+        )
+        for name, own in state.learners.items()
+    }
+    return state.replace(learners=learners, past_selves={}, **dict.fromkeys(TrainState.BY_ENV))
 
 
 def without_key_type(array: jax.Array) -> jax.Array:

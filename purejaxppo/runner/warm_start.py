@@ -36,7 +36,9 @@ def starting_arrays(options: Options, group: MemberGroup) -> dict[int, Arrays]:
         raise unknown_name("policy in init_policies:", name, teams)
     if is_object(source):
         raise UsageError("The run stopped before it saved its start. Give init_from again.")
-    run = None if is_given_policy(source) else _StoredWeights(RunDirectory(source))
+    run = (
+        None if is_given_policy(source) else _StoredWeights(RunDirectory(source), options.init_step)
+    )
     if not run and callable(source := resolve(source)):
         with blaming(f"init_from = {getattr(source, '__name__', 'a function')}"):
             source = source(group.trainer)
@@ -54,8 +56,8 @@ def starting_arrays(options: Options, group: MemberGroup) -> dict[int, Arrays]:
 class _StoredWeights:
     """It reads a run's arrays and its manifest, and runs none of its code."""
 
-    def __init__(self, directory: RunDirectory) -> None:
-        self._run, self._described = directory, directory.manifest["experiment"]
+    def __init__(self, directory: RunDirectory, step: int | None) -> None:
+        self._run, self._described, self._step = directory, directory.manifest["experiment"], step
 
     def origin(self, member: Member, chosen: int | str | None) -> int:
         run, seeds = self._run, self._run.labels["seed"]
@@ -71,7 +73,11 @@ class _StoredWeights:
         return seeds.index(member.seed) if run.size > 1 else 0
 
     def weights(self, member: int, policy: str) -> Weights:
-        stored = transfer.under(f"state.learners.{policy}", self._run.newest([member]).arrays)
+        if self._step is None:
+            state = self._run.newest([member]).arrays
+        else:
+            state = self._run.policies.load([member], self._step)
+        stored = transfer.under(f"state.learners.{policy}", state)
         arrays = {
             name: x[0]
             for name, x in stored.items()

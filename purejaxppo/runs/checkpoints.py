@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote
 from zipfile import BadZipFile
 
@@ -120,6 +120,20 @@ class Checkpoints:
         return rest
 
 
+def write_arrays(file: IO[bytes], arrays: Arrays) -> None:
+    # NumPy's files have no type for bfloat16 and its kin, which float32 holds without loss.
+    stored: Any = {
+        quote(name, safe=""): x if x.dtype.isbuiltin != 2 else x.astype(np.float32)
+        for name, x in arrays.items()
+    }
+    np.savez(file, **stored)
+
+
+def read_arrays(path: Path) -> Arrays:
+    with path.open("rb") as file, np.load(file) as stored:
+        return {unquote(name): stored[name] for name in stored}
+
+
 def _read_members(batch: Path) -> list[int] | None:
     """Each checkpoint holds a copy of the list."""
     lists = (_read_list(folder / _MEMBERS) for folder in (batch, *_numbered(batch)))
@@ -147,14 +161,9 @@ def _write(path: Path, arrays: Arrays, members: Sequence[int], read_back: bool) 
     unfinished = path.with_suffix(".new-tmp")
     _sweep_up(path.parent)
     unfinished.mkdir()
-    # NumPy's files have no type for bfloat16 and its kin, which float32 holds without loss.
-    stored: Any = {
-        quote(name, safe=""): x if x.dtype.isbuiltin != 2 else x.astype(np.float32)
-        for name, x in arrays.items()
-    }
     try:
         with (unfinished / _ARRAYS).open("wb") as file:
-            np.savez(file, **stored)
+            write_arrays(file, arrays)
             file.flush()
             os.fsync(file.fileno())
         write_json(unfinished / _MEMBERS, list(members))
@@ -180,8 +189,7 @@ def _find_damage(path: Path) -> str | None:
 def _read(path: Path) -> Arrays:
     if not (path / _ARRAYS).exists():
         return migrate.arrays(migrate.read_orbax(path))
-    with np.load(path / _ARRAYS) as stored:
-        return migrate.arrays({unquote(name): stored[name] for name in stored})
+    return migrate.arrays(read_arrays(path / _ARRAYS))
 
 
 def _checksum(path: Path) -> int:

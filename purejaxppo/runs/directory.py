@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.config import Ranking, UsageError, algorithms, local_path, read_ranking, settings
+from purejaxppo.config.eval_sets import is_score, is_share
 from purejaxppo.config.ranking import rank_by
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
 from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
+from purejaxppo.runs.policies import KeptPolicies
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,9 +25,6 @@ if TYPE_CHECKING:
 MANIFEST = "run.json"
 # A run that trains adds rows every few seconds.
 _QUIET_SECONDS = 60
-# Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN and
-# were left out. A summary has them only where they aren't 0.
-SHARES = ("eval_cut_share", "eval_nonfinite_share")
 _UNTRAINED = {"steps": 0, "diverged": False}
 
 
@@ -38,6 +37,7 @@ class RunDirectory:
         self.labels = {name: _numbers(values) for name, values in self.manifest["members"].items()}
         self._last_read: tuple[Any, Checkpoint] | None = None
         self.size = len(self.labels["member"])
+        self.policies = KeptPolicies(self.path / "policies")
         self.summary: dict[str, Any] = {
             "finished": False,
             "timed_steps": 0,
@@ -125,8 +125,8 @@ class RunDirectory:
         import pandas as pd
 
         table = pd.DataFrame(outcomes or [self.outcome(member) for member in range(self.size)])
-        table = table.fillna(dict.fromkeys(SHARES, 0.0))
-        returns = [name for name in table if name.endswith("eval_return") or "eval_info/" in name]
+        table = table.fillna(dict.fromkeys(filter(is_share, table), 0.0))
+        returns = [name for name in table if is_score(name)]
         return pd.DataFrame(self.labels).join(table.astype(dict.fromkeys(returns, float)))
 
     def metrics_table(self) -> "pd.DataFrame":

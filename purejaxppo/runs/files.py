@@ -23,7 +23,7 @@ Folder = str | os.PathLike[str]
 
 FORMAT = 3  # every earlier one opens too
 _LOCK = ".lock"
-_RESULTS = ("metrics", "checkpoints", "trials.jsonl")
+_RESULTS = ("metrics", "checkpoints", "policies", "trials.jsonl")
 # What a process may have written if it was killed before its folder's manifest.
 _BEFORE_THE_MANIFEST = re.compile(r"\.lock|\..*\.partial|experiment\.toml|code")
 # What Hydra, SLURM or a file manager leaves in a folder that was made for the run.
@@ -194,7 +194,8 @@ def _refuse_unless_empty(path: Path) -> None:
     names = [each.name for each in _contents(path)] if path.is_dir() else [path.name]
     if names and not (_LOCK in names and all(map(_BEFORE_THE_MANIFEST.fullmatch, names))):
         is_run = {"run.json", "study.json"} & set(names)
+        how = "resume=True" if "ipykernel" in sys.modules else how_to_resume(path)
         raise UsageError(
             f"{path} already exists, and is never overwritten. Choose another out"
-            + (f", or go on with: {how_to_resume(path)}" if is_run else ".")
+            + (f", or go on with: {how}" if is_run else ".")
         )

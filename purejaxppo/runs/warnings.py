@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from purejaxppo.config.eval_sets import eval_column
 from purejaxppo.runs.directory import RunDirectory
 
 # By metric: what a count above zero means.
@@ -34,11 +35,14 @@ def describe_warnings(directory: RunDirectory) -> list[str]:
 
 
 def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
+    is_evaluated = directory.option("eval_episodes") != 0
     for member, outcome in enumerate(directory.summary["members"]):
-        if outcome.get("eval_return", 0) is None and directory.option("eval_episodes") != 0:
-            yield member, ", evaluation: the environment or the policy gave NaN or infinity"
-        elif share := outcome.get("eval_nonfinite_share"):
-            yield member, f", evaluation: {share:.0%} of the episodes gave NaN, and were left out"
+        for name in ("", *directory.option("eval_sets", {})) if is_evaluated else ():
+            where = f", evaluation{name and f' on {name}'}"
+            if outcome.get(eval_column(name, "return"), 0) is None:
+                yield member, f"{where}: the environment or the policy gave NaN or infinity"
+            elif share := outcome.get(eval_column(name, "nonfinite_share")):
+                yield member, f"{where}: {share:.0%} of the episodes gave NaN, and were left out"
     logged = directory.metric_files.columns()
     names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])

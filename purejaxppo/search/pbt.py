@@ -36,7 +36,7 @@ class PBT:
     With `rank_by`, that metric stands in for the return. Where no episode ended, the last score
     stands. By member and policy, the host statistics hold `pbt_totals`, the sum of returns and the
     count of episodes, and `pbt_means`. In self-play each member wins half its games, so there the
-    score is that of an evaluation.
+    score is that of an evaluation, as it is where `rank_by` names an evaluation set.
     """
 
     setting = "pbt_every"
@@ -48,7 +48,8 @@ class PBT:
         self.column_types: Mapping[str, DTypeLike] = {"pbt_parent": np.int32, **explored}
 
     def trace(self, programs: Programs) -> dict[str, jax.stages.Traced]:
-        check_ranking(self._options, programs.trainer.envs)
+        if not self._options.ranking.eval_set:
+            check_ranking(self._options, programs.trainer.envs)
         if programs.trainer.opponents.plays_itself and not self._options.eval_episodes:
             raise UsageError("In self-play, pbt_every ranks by evaluation. Raise eval_episodes.")
         play_round = partial(
@@ -71,12 +72,13 @@ class PBT:
 
     def after_chunk(self, batch: MemberBatch, metrics: Arrays) -> Arrays:
         """Count the chunk's episodes, and give who copied whom and the numbers that each used."""
-        prefixes = batch.programs.trainer.metric_prefixes
+        prefixes, ranking = batch.programs.trainer.metric_prefixes, self._options.ranking
+        metric = "episode_return" if ranking.eval_set else ranking.metric  # training may lack it
         episodes, means = (
             np.stack([metrics[prefix + name] for prefix in prefixes], axis=-1)
-            for name in ("episodes", self._options.ranking.metric)
+            for name in ("episodes", metric)
         )
-        means = self._options.ranking.sign * means
+        means = ranking.sign * means
         episodes = np.where(np.isfinite(means), episodes, 0)
         totals = np.stack([np.where(episodes > 0, means * episodes, 0.0), episodes], axis=-1)
         count = totals.shape[1]
@@ -116,9 +118,8 @@ def _play_round(batch: MemberBatch) -> np.ndarray:
     programs, stats = batch.programs, batch.host_stats
     returns, episodes = np.moveaxis(stats["pbt_totals"], -1, 0)
     means = np.divide(returns, episodes, out=stats["pbt_means"], where=episodes > 0)
-    if programs.trainer.opponents.plays_itself:
-        ranking = programs.options.ranking
-        means = ranking.sign * batch.evaluate()[ranking.eval_metric][:, None].astype(float)
+    if programs.trainer.opponents.plays_itself or programs.options.ranking.eval_set:
+        means[:] = batch.scores()[:, None]
     agents = np.array([len(team.agents) for team in programs.trainer.teams.values()])
     scores = np.full(programs.placement.slots, np.nan)
     is_unfit = stats["diverged"] | stats["is_failing"]

@@ -146,6 +146,5 @@ def _train_round(
         batch.load(arrays)
     iterations = batch.programs.trainer.config.iterations
     batch.train(iterations // min(_ROUNDS, iterations))
-    ranking = batch.programs.options.ranking
-    scores = ranking.sign * batch.evaluate()[ranking.eval_metric]
+    scores = batch.scores()
     return np.where(batch.host_stats["diverged"], np.nan, scores), batch.arrays()

@@ -4,15 +4,15 @@ import dataclasses
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from purejaxppo.config import ADJUSTABLE, UsageError, reopening
+from purejaxppo.config import ADJUSTABLE, UsageError, local_path, reopening
 from purejaxppo.config import settings as kind
-from purejaxppo.experiment import definition
+from purejaxppo.experiment import definition, rerun, sweeps
 from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.experiment import MOST_MEMBERS, Experiment
 from purejaxppo.experiment.plan import plan, plan_table
-from purejaxppo.runner import launch, machine
+from purejaxppo.runner import launch
 from purejaxppo.runs import files
 from purejaxppo.runs.directory import MANIFEST as RUN_MANIFEST
 from purejaxppo.runs.directory import RunDirectory
@@ -21,21 +21,57 @@ MANIFEST = "study.json"
 Say = Callable[[str], object]
 
 # Far from the seeds that runs start at, which therefore stay fresh.
-_FIRST_SEED, _SEEDS = 1000, 3
+_FIRST_SEED = 1000
+TRIALS, BATCH, SEEDS, CHECK_SEEDS = 32, 8, 3, 8
+
+
+class Found(NamedTuple):
+    summary: dict[str, Any]  # as summary.json has it, with the study's `path`
+    settings: dict[str, Any]  # the best trial's values of the swept settings
+    winner: Experiment  # that trial, on fresh seeds
+    check: Path  # its run
 
 
 def start(
-    source: Any, changes: Mapping[str, Any], out: files.Folder | None, say: Say
-) -> dict[str, Any]:
+    source: Any,
+    changes: Mapping[str, Any],
+    out: files.Folder | None,
+    say: Say,
+    resume: bool = False,
+    progress: bool | None = None,
+) -> Found:
+    """With `resume`, it goes on if `out` holds this same study."""
     changes = dict(changes)
-    search = {
-        "trials": kind.whole(1, MOST_MEMBERS)("trials", changes.pop("trials", 32)),
-        "batch": kind.whole(1, MOST_MEMBERS)("batch", changes.pop("batch", 8)),
-        "check_seeds": kind.whole(1, MOST_MEMBERS)("check_seeds", changes.pop("check_seeds", 8)),
-        "prune": kind.switch("prune", changes.pop("prune", True)),
-    }
-    changes = {"seeds": _SEEDS} | changes | {"samples": None, "sample_seed": 0}
-    if not isinstance(changes["seeds"], list):
+    again = launch.Rerun(resume, changes.pop("use_edits", False))
+    search, experiment = _plan(source, changes)
+    if again.goes_on(out, MANIFEST) and out is not None:
+        folder = local_path(out)
+        with files.locked(folder), reopening():
+            manifest = files.read_manifest(folder / MANIFEST)
+            stored, described = (
+                manifest["search"] | {"trials": search["trials"]},
+                manifest["experiment"],
+            )
+            differences = [
+                (name, stored[name], x) for name, x in search.items() if stored[name] != x
+            ]
+            rerun.refuse_differences(folder, differences)
+            experiment = rerun.continued(
+                experiment, folder, described, again.use_edits, ["total_steps"]
+            )
+            return _tune(folder, experiment, manifest | {"search": search}, say, progress)
+    with files.claimed(out, f"tune-{definition.short_name(source)}") as folder:
+        manifest = {"search": search, "experiment": definition.describe(experiment)}
+        return _tune(folder, experiment, manifest, say, progress)
+
+
+def _plan(source: Any, changes: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
+    """How to search, and what."""
+    counts = {"trials": TRIALS, "batch": BATCH, "check_seeds": CHECK_SEEDS}
+    search = {n: kind.whole(1, MOST_MEMBERS)(n, changes.pop(n, x)) for n, x in counts.items()}
+    search["prune"] = kind.switch("prune", changes.pop("prune", True))
+    changes = {"seeds": SEEDS} | changes | {"samples": None, "sample_seed": 0}
+    if not sweeps.is_list(changes["seeds"]):
         changes.setdefault("seed", _FIRST_SEED)
     experiment = plan(source, changes)
     if not experiment.sweep:
@@ -50,16 +86,10 @@ def start(
         raise UsageError("tune ranks trials by evaluation, so eval_episodes can't be 0.")
     if not experiment.sweep:
         raise UsageError("There is nothing to tune. Add a sweep, as in --sweep lr=log:1e-4..1e-2.")
-
-    with files.claimed(out, f"tune-{definition.short_name(source)}") as folder:
-        described = definition.describe(experiment)
-        manifest = {"format": files.FORMAT, "search": search, "experiment": described}
-        definition.keep(experiment, folder)
-        files.write_json(folder / MANIFEST, manifest)
-        return _tune(folder.absolute(), experiment, manifest, say)
+    return search, experiment
 
 
-def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> dict[str, Any]:
+def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> Found:
     changes = dict(changes)
     for name in changes.keys() & {
         "total_steps",
@@ -71,19 +101,18 @@ def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> dict[str, Any]
         raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
     with files.locked(folder), reopening():
         manifest = files.read_manifest(folder / MANIFEST)
-        manifest["format"] = files.FORMAT
         trials = changes.pop("trials", manifest["search"]["trials"])
         manifest["search"]["trials"] = kind.whole(1, MOST_MEMBERS)("trials", trials)
         experiment = definition.reopen(folder, manifest["experiment"], changes)
-        definition.keep(experiment, folder)
-        files.write_json(folder / MANIFEST, manifest)
-        return _tune(folder.absolute(), experiment, manifest, say)
+        return _tune(folder, experiment, manifest, say, progress=None)
 
 
 def _tune(
-    folder: Path, experiment: Experiment, manifest: dict[str, Any], say: Say
-) -> dict[str, Any]:
-    machine.configure()
+    folder: Path, experiment: Experiment, manifest: dict[str, Any], say: Say, progress: bool | None
+) -> Found:
+    folder, manifest = folder.absolute(), manifest | {"format": files.FORMAT}
+    definition.keep(experiment, folder)
+    files.write_json(folder / MANIFEST, manifest)
     from purejaxppo.search.study import Study
 
     search = manifest["search"]
@@ -96,14 +125,16 @@ def _tune(
     if best["outcome"] != "finished":
         raise UsageError(f"None of the {len(ranking)} trials finished. Narrow the sweep.")
 
-    settings = experiment.settings_at(study.point(best["trial"]))
+    point = study.point(best["trial"])
+    settings = experiment.settings_at(point)
     table = dataclasses.replace(experiment, settings=settings, sweep={}, copies={}).table()
     kept = {n: value for n, value in table.items() if n not in ("seed", "seeds", "sweep")}
     first = (max(experiment.seeds) + 1) % (2**32 - MOST_MEMBERS)
     seeds = list(range(first, first + search["check_seeds"]))
     say(f"Checking trial {best['trial']} on {len(seeds)} fresh seeds.")
     winner = plan_table(kept, {"seeds": seeds})
-    check = _check(folder / f"check-{best['trial']}", winner, study.prng_impl)
+    check_folder = folder / f"check-{best['trial']}"
+    check = _check(check_folder, winner, study.prng_impl, progress)
 
     comment = f"Trial {best['trial']} of {len(ranking)}, the best of a search by purejaxppo tune."
     files.write_file(folder / "best.toml", experiment_file.as_toml(kept, comment))
@@ -114,20 +145,23 @@ def _tune(
         "rank_by": experiment.options.rank_by,
     }
     files.write_json(folder / "summary.json", kind.plain(result))
-    return kind.plain({"path": str(folder)} | result)
+    chosen = {name: choice.value for name, choice in point.items()}
+    return Found(kind.plain({"path": str(folder)} | result), chosen, winner, check_folder)
 
 
-def _check(folder: Path, winner: Experiment, prng_impl: str) -> dict[str, Any]:
+def _check(
+    folder: Path, winner: Experiment, prng_impl: str, progress: bool | None
+) -> dict[str, Any]:
     """A search's best score is partly luck, so the figure to report comes from other seeds."""
     adjusted = {name: getattr(winner.options, name) for name in ADJUSTABLE}
     is_begun = (folder / RUN_MANIFEST).exists()
     with (
-        launch.resuming(folder, adjusted)
+        launch.resuming(folder, adjusted | definition.objects_of(winner))
         if is_begun
         else launch.starting(winner, folder, "") as run
     ):
         run.directory.manifest.setdefault("prng_impl", prng_impl)
-        run.train(scheduler=None)
+        run.train(None, progress)
     directory = RunDirectory(folder)
     outcomes = [directory.outcome(member) for member in range(directory.size)]
     sound = [each for each in outcomes if not each["diverged"]]

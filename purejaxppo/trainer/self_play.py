@@ -22,6 +22,7 @@ class PolicyOpponent(NamedTuple):
 
     policies: Sequence[Policy]
     shares: Sequence[float]
+    greedy: bool = False
 
     def begin(self, key: jax.Array) -> PyTree:
         carry = first_carry(self.policies[0])
@@ -29,7 +30,7 @@ class PolicyOpponent(NamedTuple):
 
     def act(self, obs: PyTree, memory: PyTree, key: jax.Array) -> tuple[jax.Array, PyTree]:
         chosen, carry = memory
-        answers = [policy.act(obs, carry, key) for policy in self.policies]
+        answers = [policy.act(obs, carry, None if self.greedy else key) for policy in self.policies]
         action, carry = jax.tree.map(lambda *xs: jax.lax.select_n(chosen, *xs), *answers)
         return action, (chosen, carry)
 

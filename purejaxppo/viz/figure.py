@@ -1,5 +1,6 @@
 """Learning curves as a matplotlib figure."""
 
+import io
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -83,6 +84,15 @@ def new_figure(size: tuple[float, float]) -> Any:
     if "inline" in matplotlib.get_backend():
         plt.close(figure)  # or a notebook would show it twice
     return figure
+
+
+def as_picture(figure: Any, form: str, dpi: int = 200) -> bytes:
+    """The content of a png, svg or pdf file. It closes the figure."""
+    picture = io.BytesIO()
+    with plt.rc_context({"pdf.fonttype": 42}):  # journals refuse matplotlib's usual Type 3 fonts
+        figure.savefig(picture, format=form, dpi=dpi)
+    plt.close(figure)
+    return picture.getvalue()
 
 
 def dress(ax: Any) -> None:

@@ -9,12 +9,13 @@ from helpers import ROOT, needs_opengl
 from PIL import Image
 
 # What replaces each notebook's sizes, and how many figures and videos it must then show.
+# Each run draws one figure as it trains.
 REDUCED = {
-    "quickstart": ("SEEDS, STEPS = 2, 20_000", 1, 1),
-    "search": ("SEEDS, POPULATION, STEPS = 2, 4, 14_000", 4, 0),
-    "custom": ("SEEDS, STEPS = 2, 4096", 1, 1),
-    "brax": ("SEEDS, ENVS, STEPS = 1, 32, 640", 1, 1),
-    "memory_and_agents": ("SEEDS, STEPS = 1, 2048", 2, 1),
+    "quickstart": ("SEEDS, STEPS = 2, 20_000", 2, 1),
+    "search": ("SEEDS, POPULATION, STEPS = 2, 4, 14_000", 6, 0),
+    "custom": ("SEEDS, STEPS = 2, 4096", 2, 1),
+    "brax": ("SEEDS, ENVS, STEPS = 1, 32, 640", 2, 1),
+    "memory_and_agents": ("SEEDS, STEPS = 1, 2048", 4, 1),
 }
 NOTEBOOKS = sorted({path.stem for path in ROOT.glob("notebooks/*.ipynb")} - {"meta_learning"})
 

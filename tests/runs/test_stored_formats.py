@@ -64,7 +64,7 @@ def test_each_kind_of_run_answers_and_resumes_as_its_release_did(kind, tmp_path)
 
 def test_a_stored_study_goes_on(stored, monkeypatch):
     monkeypatch.setattr(machine, "configure", lambda **_: None)
-    result = tune.resume(stored / "study", {}, print)
+    result = tune.resume(stored / "study", {}, print).summary
     assert sorted(trial["trial"] for trial in result["trials"]) == [0, 1, 2]
     assert len(result["best"]["scores"]) == 4
 

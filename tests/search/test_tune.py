@@ -29,7 +29,7 @@ def no_global_settings():
 
 @pytest.fixture(scope="module")
 def result():
-    return tune.start(CLOCK, SEARCH, None, print)
+    return tune.start(CLOCK, SEARCH, None, print).summary
 
 
 def test_poor_trials_stop_early_and_the_best_is_checked_on_fresh_seeds(result):
@@ -52,7 +52,7 @@ def test_poor_trials_stop_early_and_the_best_is_checked_on_fresh_seeds(result):
 
 
 def test_half_of_a_batch_goes_on_after_each_of_the_first_two_rounds():
-    trials = tune.start(CLOCK, SEARCH | {"trials": 8, "batch": 8}, None, print)["trials"]
+    trials = tune.start(CLOCK, SEARCH | {"trials": 8, "batch": 8}, None, print).summary["trials"]
     assert [len(each["scores"]) for each in trials] == [4, 4, 2, 2, 1, 1, 1, 1]
 
 
@@ -70,7 +70,7 @@ def test_an_interrupted_study_goes_on_from_its_trials_checkpoints(result, tmp_pa
         tune.start(CLOCK, SEARCH, tmp_path, print)
     with (tmp_path / "trials.jsonl").open("a") as journal:
         journal.write('{"op_code": 5, "wor')
-    assert tune.resume(tmp_path, {}, print)["trials"] == result["trials"]
+    assert tune.resume(tmp_path, {}, print).summary["trials"] == result["trials"]
     assert played[3] == played[2]
     assert max(played[3]) == 2
 
@@ -81,7 +81,7 @@ def test_a_study_that_stops_at_every_few_writes_equals_an_unbroken_one(tmp_path,
     player = rounds.Rounds(plan(CLOCK, {n: search[n] for n in (*tiny(), "env_params")}), 4)
     monkeypatch.setattr(rounds.Rounds, "play", lambda _, trials: play(player, trials))
     monkeypatch.setattr(rounds.Rounds, "check", lambda _: None)
-    unbroken, chance = tune.start(CLOCK, search, None, print), random.Random(0)
+    unbroken, chance = tune.start(CLOCK, search, None, print).summary, random.Random(0)
 
     def write_and_perhaps_stop(self, logs):
         append(self, logs)
@@ -92,7 +92,7 @@ def test_a_study_that_stops_at_every_few_writes_equals_an_unbroken_one(tmp_path,
     go_on, stops, found = partial(tune.start, CLOCK, search, tmp_path, print), 0, None
     while found is None:
         try:
-            found = go_on()
+            found = go_on().summary
         except KeyboardInterrupt:
             go_on, stops = partial(tune.resume, tmp_path, {}, print), stops + 1
     assert stops > 20
@@ -135,7 +135,7 @@ def test_diverged_invalid_and_oversized_trials_never_win():
     sweep = {"env_params.reward": [1.0, 1e38], "minibatches": [2, 7], "hidden": [[8], [10**6]]}
     search = {name: x for name, x in SEARCH.items() if name not in sweep}
     search |= {"sweep": sweep, "max_memory_gb": 0.01}
-    trials = tune.start(CLOCK, search, None, print)["trials"]
+    trials = tune.start(CLOCK, search, None, print).summary["trials"]
     winner = {"env_params.reward": 1.0, "minibatches": 2, "hidden": "[8]"}
     assert trials[0]["settings"] == winner
     assert sorted(each["outcome"] for each in trials[1:]) == ["diverged"] + ["invalid"] * 6
@@ -145,4 +145,4 @@ def test_a_study_that_sweeps_code_by_a_relative_path_resumes(tmp_path, monkeypat
     monkeypatch.chdir(ROOT)
     search = SEARCH | {"trials": 1, "sweep": SEARCH["sweep"] | {"env": ["tests/helpers.py:Clock"]}}
     tune.start(CLOCK, search, tmp_path, print)
-    assert len(tune.resume(tmp_path, {"trials": 2}, print)["trials"]) == 2
+    assert len(tune.resume(tmp_path, {"trials": 2}, print).summary["trials"]) == 2
