@@ -17,8 +17,10 @@ nav:
       - agents.md
       - games.md
       - runs.md
+      - evaluation.md
       - viewing.md
       - search.md
+      - colab.md
       - gpu.md
       - scale.md
       - migrating.md

@@ -13,7 +13,7 @@ from purejaxppo.config import PyTree, UsageError
 from purejaxppo.config import settings as kind
 from purejaxppo.experiment.sweeps import distinct, is_list
 from purejaxppo.runner.evaluation import Evaluation
-from purejaxppo.runner.pairings import Entrant, check_spaces
+from purejaxppo.runner.pairings import Entrant, check_fit
 from purejaxppo.runner.saved import SavedMembers
 from purejaxppo.runs.files import Folder
 
@@ -63,7 +63,7 @@ def gather(runs: Runs, members: Members, steps: Steps, greedy: bool | None) -> R
         label = f"{name}: " * (len(by_name) > 1) + label + f" at {trained}" * has_series
         entrants.append(Entrant(label, trainer, trainer.policy(state)))
         rows.append({"name": label, "run": name, "member": member, "seed": seed, "step": trained})
-    check_spaces(entrants, evaluation.envs)
+    check_fit(entrants, evaluation.envs)
     return Roster(entrants, pd.DataFrame(rows).set_index("name"), evaluation, params)
 
 

@@ -24,6 +24,8 @@ from purejaxppo.trainer.teams import Team
 from purejaxppo.trainer.trainer import Trainer
 
 _EPISODES_AT_ONCE = 8192  # on an accelerator. A CPU takes one pairing at a time.
+# These change the environment that both sides share.
+_WRAPPERS = ("history", "action_repeat", "action_delay", "obs_noise")
 
 
 class Entrant(NamedTuple):
@@ -65,13 +67,16 @@ def first_side(envs: VectorEnv, agents: Sequence[str] | str | None) -> tuple[str
     return named
 
 
-def check_spaces(entrants: Sequence[Entrant], envs: VectorEnv) -> None:
+def check_fit(entrants: Sequence[Entrant], envs: VectorEnv) -> None:
     """`envs` are the first entrant's."""
+    first = vars(entrants[0].trainer.config)
     for entrant in entrants:
-        for part, needed, found in misfits(envs, entrant.trainer.envs):
+        own = vars(entrant.trainer.config)
+        wrappers = [(x, first[x], own[x]) for x in _WRAPPERS if first.get(x) != own.get(x)]
+        for part, needed, found in [*misfits(envs, entrant.trainer.envs), *wrappers]:
             raise UsageError(
                 f"{entrant.name} can't play with {entrants[0].name}: its {part} is {found}, where "
-                f"theirs is {needed}. Leave its run out."
+                f"theirs is {needed}. Leave it out."
             )
 
 
