@@ -149,7 +149,8 @@ def cross_play(
         raise unknown_name("metric", metric, list(columns))
 
     def score(scores: Scores) -> jax.Array:
-        return (scores.info | {"return": sum(scores.returns.values())})[columns[metric]]
+        total = jnp.stack([*scores.returns.values()]).sum(0)
+        return (scores.info | {"return": total})[columns[metric]]
 
     names = roster.table.index.tolist()
     pairs = np.argwhere(np.ones((len(names), len(names))))
