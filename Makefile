@@ -5,7 +5,6 @@ PYTHON ?= $(shell for v in 3.13 3.12 3.11; do \
 		"$$p" -c "import ensurepip" 2>/dev/null && echo "$$p" && exit; \
 	done; done; echo python3)
 BIN := .venv/bin
-CORE := gae objectives normalisers minibatches actions reference_update
 
 # JAX's build for an accelerator: cuda, cuda13 or tpu. Unless EXTRAS is given, `make train` takes
 # the one for this machine, and `make train EXTRAS=` the CPU's. TPUs are known by their PCI ids.
@@ -17,26 +16,28 @@ EXTRAS := $(shell if nvidia-smi -L 2>/dev/null | grep -q "^GPU"; then echo cuda;
 endif
 endif
 
-.PHONY: install train test test-core test-newest lint docs site lock
+.PHONY: install train test test-all test-newest lint docs site lock
 
 install: .venv/installed-dev$(EXTRAS)
 
 train: .venv/installed-$(EXTRAS)
 	$(BIN)/purejaxppo train cartpole --seeds 8 --report
 
+# Known answers and kernels are compiled as users' programs are, and the rest for a quick start.
 test: install
-	$(BIN)/pytest -n 2 -rs
+	$(BIN)/pytest -n 2 -rs -m "not slow and not known_answer"
+	$(BIN)/pytest -n 2 -rs -m "not slow and known_answer" --as-users
 
-test-core: install
-	$(BIN)/pytest -n 2 $(addprefix tests/test_,$(addsuffix .py,$(CORE)))
+test-all: test
+	$(BIN)/pytest -n 2 -rs -m "slow and not known_answer"
+	$(BIN)/pytest -n 2 -rs -m "slow and known_answer" --as-users
 
 # gymnax caps jax, so the newest is installed over it.
 test-newest:
 	"$(PYTHON)" -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet -e . pytest pytest-xdist distrax
 	.venv-newest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts jax flax optax chex
-	XLA_FLAGS= .venv-newest/bin/pytest -n 2 -k "not fused and not real_physics" \
-		$(addprefix tests/test_,$(addsuffix .py,$(CORE) kernels lanes native))
+	.venv-newest/bin/pytest -n 2 -m "not slow and known_answer" --as-users tests/core tests/kernels
 
 lint: install
 	$(BIN)/ruff check

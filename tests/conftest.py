@@ -9,17 +9,48 @@ from jax.experimental.compilation_cache import compilation_cache
 # Known answers hold for a CPU. Four devices let sharding be tested on any machine.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)
-# XLA's older code generator compiles in half the time. The other core has a worker of its own.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-else:
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
-        "--xla_cpu_parallel_codegen_split_count=1",
-    )
 gc.set_threshold(100_000, 20, 20)  # as in the command
+
+# XLA's older code generator compiles in half the time. The other core has a worker of its own.
+QUICK_COMPILER = (
+    "--xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11)
+    else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+# By the start of a test's id.
+MARKS = {
+    "known_answer": (
+        "core/", "kernels/", "algorithms/test_reference_update", "algorithms/test_pqn.py::test_an_update",
+        "algorithms/test_sac.py::test_an_update",
+    ),
+    "slow": (
+        "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",
+        "environments/test_vector_envs", "environments/test_pettingzoo", "kernels/test_fused",
+        "kernels/test_lanes.py::test_real_physics", "algorithms/test_reference_update.py::test_the_fused",
+        "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
+    ),
+}  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-users", action="store_true", help="Compile with XLA's own settings.")
+
+
+def pytest_configure(config):
+    if not config.option.as_users:
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark, starts in MARKS.items():
+            if item.nodeid.removeprefix("tests/").startswith(starts):
+                item.add_marker(mark)
+        if item.get_closest_marker("optimised") and not item.get_closest_marker("known_answer"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,11 +70,12 @@ def private_folders(tmp_path_factory, worker_id):
 @pytest.fixture(autouse=True)
 def quick_compilation(request, monkeypatch):
     """Most tests spend their time compiling, so only those that ask for it get optimised code."""
-    is_quick = "optimised" not in request.keywords
+    is_usually_quick = not request.config.option.as_users
+    is_quick = is_usually_quick and "optimised" not in request.keywords
     jax.config.update("jax_disable_most_optimizations", is_quick)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
     yield
-    jax.config.update("jax_disable_most_optimizations", True)  # for fixtures of wider scope
+    jax.config.update("jax_disable_most_optimizations", is_usually_quick)  # for wider fixtures
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -18,6 +18,8 @@ from experiments.benchmarks.hardware import peak_megabytes
 from experiments.benchmarks.serving import answer, serve
 from experiments.benchmarks.workloads import (
     ACCELERATOR,
+    BATCH_SIZE,
+    BUFFER_SIZE,
     CPU,
     EPOCHS,
     LR,
@@ -47,9 +49,8 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     new_batch = partial(MemberBatch, programs, group.inputs, range(len(members)))
 
     def train() -> None:
-        batch, left = new_batch(), work.iterations
-        while left:
-            left -= next(iter(batch.train_chunk(left).values())).shape[1]
+        batch = new_batch()
+        batch.train(work.iterations)
         batch.close()
 
     facts = _serve(train) | _compiled(programs.compiled.values(), programs.compile_seconds)
@@ -57,7 +58,7 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
         batch = new_batch()
         facts |= profile.time_shares(programs.compiled["advance"], lambda: batch.train_chunk(1))
     [team, *_] = group.trainer.teams.values()
-    if work.more is None and not group.trainer.envs.on_host:
+    if work.algorithm == "ppo" and work.more is None and not group.trainer.envs.on_host:
         facts["flops_a_step"] = profile.flops_a_step(team.model.param_shapes, EPOCHS)
     answer(facts)
 
@@ -131,7 +132,7 @@ def library_train(work: Workload, settings: dict[str, Any]) -> Train:
     from purejaxppo.experiment.plan import plan
 
     member = plan(work.env, work.settings() | settings | {"seeds": 1}).members[0]
-    ppo = pj.PPO(work.env, member.config)
+    ppo = pj.Trainer(work.env, member.config)
 
     def train(key: jax.Array) -> Any:
         state, metrics = ppo.train(key, member.hyper)
@@ -141,26 +142,39 @@ def library_train(work: Workload, settings: dict[str, Any]) -> Train:
 
 
 def rejax_train(work: Workload) -> Train:
-    from rejax import PPO
+    import rejax
 
-    algorithm = PPO.create(
-        env=work.env,
-        total_timesteps=work.steps_a_seed,
-        eval_freq=work.steps_a_seed,
-        skip_initial_evaluation=True,
-        num_envs=work.num_envs,
-        num_steps=work.rollout_steps,
-        num_epochs=EPOCHS,
-        num_minibatches=work.minibatches,
-        learning_rate=LR,
-        max_grad_norm=MAX_GRAD_NORM,
-        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": tuple(work.hidden)},
-    ).replace(eval_callback=lambda *_: ())
+    layers = {"activation": work.activation, "hidden_layer_sizes": tuple(work.hidden)}
+    on_policy = {
+        "num_steps": work.rollout_steps,
+        "num_epochs": EPOCHS,
+        "num_minibatches": work.minibatches,
+    }
+    replay = {"buffer_size": BUFFER_SIZE, "batch_size": BATCH_SIZE, "fill_buffer": 0}
+    own: dict[str, Any] = {
+        "ppo": on_policy | {"agent_kwargs": layers},
+        "pqn": on_policy,  # its network is always 64 × 64, with LayerNorm and ReLU
+        "sac": replay | {"num_epochs": work.minibatches, "hidden_layer_sizes": tuple(work.hidden)},
+    }
+    algorithm = (
+        rejax.get_algo(work.algorithm)
+        .create(
+            env=work.env,
+            total_timesteps=work.steps_a_seed,
+            eval_freq=work.steps_a_seed,
+            skip_initial_evaluation=True,
+            num_envs=work.num_envs,
+            learning_rate=LR,
+            max_grad_norm=MAX_GRAD_NORM,
+            **own[work.algorithm],
+        )
+        .replace(eval_callback=lambda *_: ())
+    )
 
     def train(key: jax.Array) -> Any:
         state, _ = algorithm.train(key)
-        # Both networks are returned, so that none of the work is compiled away.
-        return state.actor_ts.params, state.critic_ts.params
+        # All networks are returned, so that none of the work is compiled away.
+        return [x.params for name, x in vars(state).items() if name.endswith("_ts")]
 
     return train
 

@@ -66,7 +66,18 @@ SUITE_GOALS = {
     "dm_control": Goal(4, "–", needs_a_gpu=True),
     "go1_joystick": Goal(4, "–", needs_a_gpu=True),
 }
-ALL_GOALS = GOALS | SUITE_GOALS
+BASELINE_GOALS = {
+    "cartpole_pqn": Goal(8, "–"),
+    "acrobot_pqn": Goal(8, "–"),
+    "mountaincar_pqn": Goal(8, "–"),
+    "asterix_pqn": Goal(2, "–"),
+    "breakout_pqn": Goal(2, "–"),
+    "freeway_pqn": Goal(2, "–"),
+    "space_invaders_pqn": Goal(2, "–"),
+    "pendulum_sac": Goal(8, "−157, Zoo"),
+    "hopper_sac": Goal(2, "–"),
+}
+ALL_GOALS = GOALS | SUITE_GOALS | BASELINE_GOALS
 FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.toml"))}
 # Columns of the summary that are reported beside the return.
 OTHER_METRICS = {"road_with_a_cost_limit": ["eval_info/cost/sum"]}

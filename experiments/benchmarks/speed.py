@@ -46,6 +46,8 @@ CONTENDERS = {
 
 def lineup(workload: str, platform: str) -> list[str]:
     is_cpu, fused = platform == "cpu", ["fused"] * (platform == "gpu")
+    if workload in workloads.BASELINES:
+        return ["command", "rejax"]
     if workload in workloads.ROBOTS:
         return ["command", "brax", *(["release"] if is_cpu else ["lanes", *fused])]
     if workload not in workloads.COMPARED:
@@ -134,7 +136,7 @@ def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subp
         line[:3] = str(peers / "bin/python"), "-m", "experiments.benchmarks.sb3"
     folder, given = ROOT, [work, contender.settings]
     if contender.program == "release":  # its own contender, which takes `hidden` as a setting
-        folder, given = peer.release(), [work[:-1], {"hidden": work.hidden}]
+        folder, given = peer.release(), [work[:-2], {"hidden": work.hidden}]
         line[-1], env["PYTHONPATH"] = "command", str(folder)
     line += map(json.dumps, given)
     pipe = subprocess.PIPE
@@ -143,7 +145,8 @@ def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subp
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.CPU, default=workloads.CPU)
+    every = workloads.for_platform("cpu")
+    parser.add_argument("--workloads", nargs="+", choices=every, default=every)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--at-once", type=int, default=1, help="How many compile side by side.")
     add_shared_flags(parser, repeats=7)

@@ -1,6 +1,6 @@
 """The benchmark's workloads.
 
-All use separate actor and critic networks, 4 epochs and float32.
+All use float32. PPO has separate actor and critic networks, and both it and PQN take 4 epochs.
 """
 
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 LR, MAX_GRAD_NORM, EPOCHS = 2.5e-4, 0.5, 4
+BUFFER_SIZE, BATCH_SIZE = 131_072, 256
 _PRESETS = Path(__file__).parents[2] / "purejaxppo/experiment/presets"
 # With their numbers of inputs. rejax has no encoder with weights, and gymnax alone.
 _DRAWN_ENVS = {
@@ -30,16 +31,22 @@ class Workload(NamedTuple):
     iterations: int
     more: dict[str, Any] | None = None  # settings that leave the peers with no equal work
     hidden: tuple[int, ...] = (64, 64)
+    algorithm: str = "ppo"  # for sac, `minibatches` is its updates for each step
 
     @property
     def steps_a_seed(self) -> int:
         return self.iterations * self.num_envs * self.rollout_steps
 
     def settings(self) -> dict[str, Any]:
-        same_names = ("seeds", "num_envs", "rollout_steps", "minibatches", "activation", "hidden")
+        same_names = ("seeds", "num_envs", "rollout_steps", "activation", "hidden", "algorithm")
+        updates: dict[str, Any] = {"epochs": EPOCHS, "minibatches": self.minibatches}
+        if self.algorithm == "sac":
+            updates = {"updates_per_step": self.minibatches, "learning_starts": 0}
+            updates |= {"buffer_size": BUFFER_SIZE, "batch_size": BATCH_SIZE}
         return {name: getattr(self, name) for name in same_names} | {
+            **updates,
             "total_steps": self.steps_a_seed,
-            "epochs": EPOCHS,
+            "layer_norm": self.algorithm == "pqn",  # as in rejax's
             "lr": LR,
             "max_grad_norm": MAX_GRAD_NORM,
             "encoder": "flatten",
@@ -101,9 +108,16 @@ HOST = {
     "hopper": Workload("gymnasium/Hopper-v5", 1, 1, 2048, 32, "tanh", 4),
     "hopper_8": Workload("gymnasium/Hopper-v5", 1, 8, 128, 4, "tanh", 16),
 }
+BASELINES = {
+    "pqn_one": Workload("CartPole-v1", 1, 32, 64, 16, "relu", 100, algorithm="pqn"),
+    "pqn_seeds": Workload("Acrobot-v1", 8, 32, 64, 16, "relu", 12, algorithm="pqn"),
+    "pqn_grid": Workload("Breakout-MinAtar", 1, 128, 32, 32, "relu", 25, algorithm="pqn"),
+    "sac_one": Workload("Pendulum-v1", 1, 8, 16, 4, "relu", 4, None, (256, 256), "sac"),
+    "sac_seeds": Workload("Pendulum-v1", 8, 1, 64, 1, "relu", 4, algorithm="sac"),
+}
 ROBOTS = ["hopper", "ant"]
 COMPARED = [name for name, work in CPU.items() if work.more is None]
 
 
 def for_platform(platform: str) -> dict[str, Workload]:
-    return CPU if platform == "cpu" else ACCELERATOR
+    return (CPU if platform == "cpu" else ACCELERATOR) | BASELINES

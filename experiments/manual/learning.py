@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks.scores import FILES, GOALS, SUITE_GOALS
+from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS
 from experiments.manual.results import (
     current_scores,
     hardware,
@@ -43,6 +43,26 @@ def suites() -> str:
         score = f"`{goal.metric}`" if goal.metric else "return"
         rows.append([f"`{name}`", score, *found, goal.published])
     return table("Preset | Score | Steps | Each seed | Random play | Published", rows)
+
+
+def baselines() -> str:
+    scores, rows = current_scores(), []
+    for name in (name for name in BASELINE_GOALS if name in scores):
+        run, ppo = scores[name], scores[name.rpartition("_")[0]]
+        returns, curve = (
+            run["eval_returns"]["all"],
+            np.nanmean(np.array(ppo["curves"], float), axis=0),
+        )
+        theirs = (
+            f"{number(round(fmean(ppo['eval_returns']['all']), 1))} at {_millions(ppo['steps'])}"
+        )
+        early = number(round(np.interp(run["steps"], ppo["curve_steps"], curve), 1))
+        is_longer = ppo["steps"] > 1.5 * run["steps"]
+        own = [_millions(run["steps"]), len(returns), f"**{number(round(fmean(returns), 1))}**"]
+        rows.append([f"`{name}`", *own, number(round(min(returns), 1)), theirs, early * is_longer])
+    return table(
+        "Preset | Steps | Seeds | Mean | Worst seed | PPO's preset | PPO at equal steps", rows
+    )
 
 
 def defaults() -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks.workloads import ACCELERATOR, COMPARED, CPU, ROBOTS, Workload
+from experiments.benchmarks.workloads import ACCELERATOR, BASELINES, COMPARED, CPU, ROBOTS, Workload
 from experiments.manual.gpu import on_accelerators
 from experiments.manual.results import Entries, hardware, on_cpu, table, with_range
 
@@ -58,12 +58,23 @@ def robots() -> str:
     return _with_ratios("Preset | Command | Release | Brax", rows, entries, "release", "brax")
 
 
+def baseline_speeds() -> str:
+    entries, rows = {name: on_cpu("speed")[name] for name in BASELINES}, []
+    for entry in entries.values():
+        work = Workload(**entry["workload"])
+        shape = f"{work.seeds} × {work.num_envs} × {work.rollout_steps}"
+        own = [f"{work.algorithm.upper()}, {work.env}", shape, "×".join(map(str, work.hidden))]
+        rows.append([*own, *(_speed(entry, x) for x in ("command", "rejax"))])
+    heads = "Workload | Members × envs × steps | Layers | Command | rejax"
+    return _with_ratios(heads, rows, entries, "rejax")
+
+
 def others() -> str:
     rows = [
         [name + ("" if each == "command" else f", with {each}"), _speed(entry, each)]
         for name, entry in on_cpu("speed").items()
         for each in ("command", "mingru", "vmap")
-        if each in entry and name not in (*COMPARED, *ROBOTS)
+        if each in entry and name not in (*COMPARED, *ROBOTS, *BASELINES)
     ]
     return table("Workload | Command", rows)
 

@@ -6,8 +6,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from purejaxppo.config import (
     OPTION_FIELDS,
     SEED,
@@ -80,7 +78,7 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
 def read_source(source: Any) -> dict[str, Any]:
     if isinstance(config := getattr(source, "config", None), Config):  # a trainer
         return {"env": source.env_source} | config.given
-    if isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv):
+    if hasattr(type(source), "np_random"):  # one of Gymnasium's simulators, or a vector of them
         return {"env": source, "num_envs": getattr(source, "num_envs", 1)}
     if not isinstance(source, str | os.PathLike):
         return {"env": source}

@@ -89,3 +89,27 @@ def test_memory_chain_needs_memory():
     returns = run.summary.set_index("memory").eval_return
     assert returns[["gru", "lstm", "mingru"]].min() >= 0.95
     assert abs(returns["none"]) < 0.3
+
+
+@pytest.mark.optimised
+def test_pqn_solves_cartpole():
+    assert pj.run("cartpole_pqn", seeds=4).summary.eval_return.median() >= 475
+
+
+@pytest.mark.optimised
+def test_pqn_remembers_with_a_gru():
+    settings = {"env_options": {"memory_length": 3}, "hidden": [32], "memory_size": 16, "lr": 2e-3}
+    run = pj.run(
+        "MemoryChain-bsuite", algorithm="pqn", memory="gru", total_steps=60_000, **settings
+    )
+    assert run.summary.eval_return[0] >= 0.95
+
+
+@pytest.mark.optimised
+def test_sac_finds_the_best_action_in_a_lopsided_box():
+    config = pj.Config(
+        total_steps=2560, hidden=(16,), batch_size=64, buffer_size=2560, learning_starts=0
+    )
+    sac = pj.SAC(ActionProbe(continuous=True), config)
+    policy = sac.policy(sac.train(KEY, pj.Hyper(lr=0.01))[0])
+    np.testing.assert_allclose([policy.act(cue)[0] for cue in (0, 1)], [110, 130], atol=3)

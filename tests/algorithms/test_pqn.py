@@ -9,8 +9,6 @@ from numpy_algorithms import pqn_update
 import purejaxppo as pj
 from purejaxppo.environments.spaces import named_parts
 
-pytestmark = pytest.mark.known_answer
-
 
 class Masked(Noise):
     """The first choice is always allowed."""

@@ -10,7 +10,6 @@ import purejaxppo as pj
 from purejaxppo.algorithms import sac as algorithm
 from purejaxppo.environments.spaces import named_parts
 
-pytestmark = pytest.mark.known_answer
 LOW, HIGH = np.float32([-3, 0.5]), np.float32([1, 0.75])
 SMALL = {
     "num_envs": 4, "rollout_steps": 8, "hidden": (4,), "batch_size": 32, "buffer_size": 96,

@@ -50,7 +50,7 @@ def test_environment_parameters_can_be_set_and_swept():
     [
         ({"sweep": {"minibatches": [2, 5]}}, "minibatches = 5"),
         ({"sweep": {"gamma": [0.9, 1.1]}}, "gamma = 1.1"),
-        ({"sweep": {"objective": ["clip", lambda terms, hyper: 0.0]}}, "one loss for each"),
+        ({"sweep": {"objective": ["clip", lambda terms, hyper: 0.0]}}, "one for each sample"),
         ({"sweep": {"lr": [1]}, "lr": 2}, "both set and swept"),
         ({"env_params": {"rewrd": 1}}, "Did you mean 'reward'"),
         ({"env_params": {"reward": "high"}}, "env_params.reward = 'high'"),

@@ -81,12 +81,13 @@ def test_ctrl_c_ends_the_command_quietly():
     assert process.returncode == 130
 
 
-def test_help_explains_every_setting_without_the_heavy_imports():
+def test_help_explains_every_setting_and_only_that_waits_for_jax():
     line = [sys.executable, "-X", "importtime", "-m", "purejaxppo", "train", "--help"]
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"COLUMNS": "400"})
     for name, field in SETTINGS.items():
         assert f"--{name.replace('_', '-')} " in done.stdout
-        assert field.metadata["help"] in done.stdout
+        assert field.help in done.stdout
+    done = subprocess.run([*line[:-2], "--help"], capture_output=True, text=True)
     assert not any(f" {name}\n" in done.stderr for name in ("jax", "gymnasium", "pandas"))
 
 

@@ -24,6 +24,13 @@ class Task(Clock):
 """
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    yield
+    for name in [x for x in sys.modules if x.partition(".")[0] in ("helper", "parts")]:
+        del sys.modules[name]
+
+
 def project(folder, pay):
     (folder / "parts").mkdir(parents=True)
     files = {"task": TASK, "helper": f"PAY = {pay}", "unused": "", "parts/one": "ONE = 1"}
@@ -35,8 +42,14 @@ def project(folder, pay):
 
 def test_two_projects_each_get_their_own_helper(tmp_path, monkeypatch):
     envs = [project(tmp_path / "v1", 1), project(tmp_path / "v2", 100)]
-    monkeypatch.syspath_prepend(tmp_path / "v1")  # as if the user's script stood there
-    monkeypatch.setitem(sys.modules, "helper", importlib.import_module("helper"))
+    with pytest.raises(pj.UsageError, match="Move that import to the top"):
+        pj.run(envs[0], **tiny(1, seeds=1), sweep={"env": envs})
+    envs = [project(tmp_path / "v3", 1), project(tmp_path / "v4", 100)]
+    for task in tmp_path / "v3/task.py", tmp_path / "v4/task.py":
+        task.write_text("from helper import PAY" + TASK.replace("from helper import PAY", ""))
+    monkeypatch.syspath_prepend(tmp_path / "v3")  # as if the user's script stood there
+    del sys.modules["helper"]
+    importlib.import_module("helper")
     run = pj.run(envs[0], **tiny(1, seeds=1), sweep={"env": envs})
     assert run.summary.eval_return.tolist() == [1, 100]
 
@@ -54,7 +67,7 @@ def test_local_imports_are_kept_and_an_edit_to_one_is_noticed(tmp_path, single_s
     assert pj.resume(path).summary.eval_return[0] == 1
 
 
-def test_a_neighbour_hides_no_library_and_leaves_no_public_name(tmp_path):
+def test_a_neighbour_hides_no_library(tmp_path):
     for name in ("json", "numpy", "by_name"):
         (tmp_path / f"{name}.py").write_text("IS_LOCAL = True")
     (tmp_path / "main.py").write_text(
@@ -63,4 +76,3 @@ def test_a_neighbour_hides_no_library_and_leaves_no_public_name(tmp_path):
         "found = [hasattr(x, 'IS_LOCAL') for x in modules]"
     )
     assert resolve(f"{tmp_path}/main.py:found") == [False, False, True]
-    assert "by_name" not in sys.modules

@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, Clock, Noise, assert_same, rollout_of, small
+from gymnasium.spaces import Box
+from helpers import KEY, Clock, as_float64, small
 from jax.sharding import Mesh, PartitionSpec
 
 import purejaxppo as pj
@@ -84,15 +85,20 @@ def test_thousands_of_environments_pool_as_numpy_does():
     assert stats.var == pytest.approx(np.var([2, 3, 3.5, 2, 3, 3.5, 2, 3]), rel=1e-5)
 
 
-def test_the_policy_carries_its_normaliser_and_evaluation_changes_nothing():
-    ppo = pj.PPO(Noise(), small())
-    state, _ = ppo.train(KEY)
-    np.testing.assert_allclose(state.learners["agent"].obs_stats.actor.mean, 100, atol=3)
+def test_the_policy_and_the_evaluation_see_what_training_left_in_the_normaliser():
+    class PaysTheAction(Clock):
+        action_space = Box(-1.0, 1.0, ())
 
-    before = jax.device_get(state.learners)
-    ppo.evaluate(state, KEY, episodes=4)
-    assert_same(state.learners, before)
+        def step(self, key, time, action, params):
+            time, result = super().step(key, time, action, params)
+            return time, result._replace(reward=action)
 
-    rollout = rollout_of(ppo, state)
-    actions, _ = jax.vmap(ppo.policy(state).act)(rollout.obs[:, 0])
-    np.testing.assert_array_equal(actions, rollout.distribution.parts[0].logits[:, 0, 0].argmax(-1))
+    ppo = pj.PPO(PaysTheAction(max_steps=4), small())
+    state, _ = ppo.train(KEY, pj.Hyper(lr=0.03))
+    w = as_float64(state.learners["agent"].params)
+    seen = (np.arange(4.0)[:, None] - 1.5) / np.sqrt(1.25)
+    hidden = np.tanh(seen @ w["actor_0.kernel"] + w["actor_0.bias"])
+    expected = (hidden @ w["actor_head.kernel"] + w["actor_head.bias"])[:, 0].clip(-1, 1)
+    actions, _ = jax.vmap(ppo.policy(state).act)(np.arange(4.0)[:, None])
+    np.testing.assert_allclose(actions, expected, atol=1e-5)
+    np.testing.assert_allclose(ppo.evaluate(state, KEY, episodes=2), expected.sum(), atol=1e-5)

@@ -1,7 +1,6 @@
 import random
 import shutil
 import signal
-import threading
 from functools import partial
 
 import gymnasium
@@ -15,6 +14,7 @@ from host_envs import Counter, assert_same_play, counting_instances, play, seede
 
 import purejaxppo as pj
 from purejaxppo.environments.host.pool import Pool
+from purejaxppo.experiment.plan import plan
 from purejaxppo.trainer import host_evaluation
 
 
@@ -41,7 +41,7 @@ class Strict(gymnasium.Env):
 
 
 def test_no_dummy_step_is_inserted_and_the_final_observation_is_kept():
-    rollout = rollout_of(pj.PPO(Strict(), small()))
+    rollout = rollout_of(pj.PPO(Strict, small()))
     assert rollout.obs["time"][:, 0, 0].tolist() == [0, 1, 2, 0, 1, 2, 0, 1]
     assert rollout.next_obs["time"][:, 0, 0].tolist() == [1, 2, 3, 1, 2, 3, 1, 2]
     assert rollout.truncated[:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0, 0]
@@ -58,7 +58,7 @@ def test_members_that_share_a_seed_each_get_their_own_simulators():
 
 
 def test_an_old_state_cant_rewind_the_simulator():
-    ppo = pj.PPO(Strict(), small())
+    ppo = pj.PPO(Strict, small())
     older, _ = ppo.step(ppo.init(KEY))
     jax.block_until_ready(ppo.step(older))
     with pytest.raises(pj.UsageError, match="can't be rewound"):
@@ -102,29 +102,18 @@ def on_the_moon():
 
 @pytest.mark.parametrize("is_instance", [True, False])
 def test_edited_physics_is_kept(is_instance):
-    actions = np.zeros((10, 2, 3), "f4")
+    actions = np.zeros((10, 1 if is_instance else 2, 3), "f4")
     ours = play(on_the_moon() if is_instance else on_the_moon, actions)
     assert_same_play(ours, actions, seeded(on_the_moon))
 
 
-class Engine(Counter, gymnasium.utils.EzPickle):
-    """As with Box2D, a copy can only be built anew."""
-
-    def __init__(self):
-        gymnasium.utils.EzPickle.__init__(self)
-        self.world, self.gravity = threading.Lock(), 1
-
-    def observe(self):
-        return self.gravity * super().observe()
-
-
-def test_an_edit_that_no_copy_can_keep_is_refused_unless_one_simulator_is_enough():
-    env = Engine()
-    assert rollout_of(pj.PPO(env, small())).next_obs[0].tolist() == [[1]] * 4
-    env.gravity = 2
-    with pytest.raises(pj.UsageError, match="Pass a function that builds it"):
+def test_an_instance_is_one_simulator():
+    env = Counter()
+    with pytest.raises(pj.UsageError, match="one simulator, and 4 are needed"):
         pj.PPO(env, small())
-    assert rollout_of(pj.PPO(env, small(num_envs=1))).next_obs[0].tolist() == [[2]]
+    assert plan(env, {}).members[0].config.num_envs == pj.PPO(env).config.num_envs == 1
+    rollout = rollout_of(pj.PPO(env, small(num_envs=1, rollout_steps=4)))
+    assert rollout.next_obs[0].tolist() == [[1]] and env.time
 
 
 class Dice(Counter):
@@ -142,10 +131,9 @@ class Dice(Counter):
         return np.array([each.random() for each in sources], np.float32)
 
 
-@pytest.mark.parametrize("build", [Dice, lambda: Dice], ids=["instance", "function"])
-def test_random_state_of_its_own_differs_between_copies_and_follows_the_seed(build):
+def test_random_state_of_its_own_differs_between_copies_and_follows_the_seed():
     before = np.random.get_state()[1].tolist(), random.getstate()
-    first, second = (play(build(), np.zeros((6, 3), int))[2].next_obs for _ in range(2))
+    first, second = (play(Dice, np.zeros((6, 3), int))[2].next_obs for _ in range(2))
     np.testing.assert_array_equal(first, second)
     assert len(np.unique(first)) == first.size
     assert before == (np.random.get_state()[1].tolist(), random.getstate())
@@ -176,7 +164,9 @@ def test_no_illegal_action_is_taken():
 
 def test_a_run_that_was_stored_before_masks_and_info_were_read_opens_and_resumes(tmp_path):
     run = pj.load(shutil.copytree(ROOT / "tests/stored/format-1/taxi", tmp_path / "run"))
-    assert run.policy().value(314) == pytest.approx(-0.3559477)  # as its release answered
+    assert run.policy().value({"observed": 314, "action_mask": np.ones(6, bool)}) == pytest.approx(
+        -0.3559477
+    )  # as its release answered
     metrics = pj.resume(run.path, total_steps=48).metrics
     assert metrics.step.tolist() == [16, 32, 48] and metrics["info/prob"].count() == 1
 

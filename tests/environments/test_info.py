@@ -25,9 +25,9 @@ class Relay(AsAgents):
         return state, step._replace(info=info)
 
 
-def test_a_time_step_is_still_four_and_keeps_its_info():
+def test_a_time_step_keeps_its_info():
     step = pj.TimeStep(1.0, 2.0, False, info={"x": 3.0})
-    assert tuple(step) == (1.0, 2.0, False, False)
+    assert pj.TimeStep(*step) == step != pj.TimeStep(1.0, 2.0, False)
     copies = step._replace(reward=0), pickle.loads(pickle.dumps(step)), jax.jit(lambda x: x)(step)
     assert [each.info for each in copies] == [{"x": 3.0}] * 3
 

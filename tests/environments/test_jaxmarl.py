@@ -103,7 +103,7 @@ def test_a_kitchen_is_convolved_with_its_channels_last(name):
     stored = pj.PPO(
         ppo.env, small(**migrate.settings({"scaling": "by_type"}))
     )  # as runs of format 1 were built
-    assert stored.groups["agent_0"].model.plan == {"": "cnn_channels_first"}
+    assert stored.teams["agent_0"].model.plan == {"": "cnn_channels_first"}
     with pytest.raises(pj.UsageError, match="Did you mean 'cramped_room'"):
         pj.make(f"jaxmarl/{name}", layout="cramped")
 

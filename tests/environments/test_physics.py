@@ -274,6 +274,6 @@ def test_mistakes_are_explained(name, options, message):
 
 @pytest.mark.parametrize("extra", ["brax", "playground", "jaxmarl", "craftax", "jumanji"])
 def test_a_missing_extra_is_named(extra, monkeypatch):
-    monkeypatch.setattr(registry, "find_spec", lambda name: None)
+    monkeypatch.setattr("purejaxppo.config.errors.find_spec", lambda name: None)
     with pytest.raises(pj.UsageError, match=rf'pip install "\.\[{extra}\]"'):
         pj.make(f"{extra}/anything")

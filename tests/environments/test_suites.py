@@ -113,7 +113,7 @@ def test_xminigrid_tells_its_goal_from_its_time_limit():
             assert (any(end_of(ours)), ours.reward) == (theirs.last(), theirs.reward)
         assert (end_of(ours), ours.info["success"]) == (end, end == TERMINATED)
         np.testing.assert_array_equal(ours.obs, theirs.observation)
-    assert pj.PPO(env).groups["agent"].model.plan == {"": "one_hot"}
+    assert pj.PPO(env).teams["agent"].model.plan == {"": "one_hot"}
     assert (picture(env, start) != picture(env, state)).any()
 
 

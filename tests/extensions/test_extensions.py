@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from helpers import (
     DIAL,
     KEY,
@@ -26,8 +27,11 @@ from helpers import (
     stop_at,
     tiny,
 )
+from jax.flatten_util import ravel_pytree
 
 import purejaxppo as pj
+from experiments.examples.redo import ReDo
+from experiments.examples.symmetry import Symmetry
 from purejaxppo.extensions import RND, Distillation, Lagrangian, Prediction
 from purejaxppo.runner.placement import Placement
 
@@ -50,9 +54,66 @@ class Tally:
 
     def loss(self, state, outputs, minibatch, context):
         gap = jnp.abs(minibatch.extra["doubled"] - 2 * minibatch.info["time"])
-        gap += jnp.abs(outputs.distribution.log_prob(minibatch.action) - minibatch.log_prob) * 0
         losses = 0.5 * (state["params"] - minibatch.reward) ** 2
         return losses, {"gap": gap, "seen_reward": minibatch.reward}
+
+
+def test_a_loss_gets_each_samples_own_outputs_and_can_ask_for_more():
+    class Asks:
+        def loss(self, state, outputs, minibatch, context):
+            again = context.apply(minibatch.obs).value
+            gap = jnp.abs(again - minibatch.value) + jnp.abs(outputs.value - minibatch.value)
+            return again, {"gap": gap}
+
+    ppo = pj.PPO(Noise(), small(1, extensions=[Asks], epochs=1, minibatches=1, optimizer="sgd"))
+    state, metrics = ppo.train(KEY, pj.Hyper(lr=0.25, value_coef=0, max_grad_norm=np.inf))
+    assert metrics["gap"] < 1e-6
+    assert state.learners["agent"].params["critic_head"]["bias"] == pytest.approx(-0.25)
+
+
+def test_redo_recycles_a_dormant_unit_and_adam_forgets_it():
+    ppo = pj.PPO(Noise(), small(extensions=[ReDo(every=2)], activation="relu"))
+    hyper = pj.Hyper(extra={"redo_threshold": 0.0})
+    state = ppo.init(KEY, hyper)
+    layer = state.learners["agent"].params["actor_0"]
+    layer["bias"] = jnp.full(8, 100.0).at[3].set(-100.0)
+    waiting, metrics = ppo.step(state)
+    assert metrics["redo/dormant_share"] == 1 / 8
+    assert waiting.learners["agent"].params["actor_0"]["bias"][3] == -100
+    own = ppo.step(waiting)[0].learners["agent"]
+    assert (own.params["actor_0"]["bias"] == 0).tolist() == [i == 3 for i in range(8)]
+    assert own.params["actor_head"]["kernel"].any(1).tolist() == [i != 3 for i in range(8)]
+    assert (own.params["actor_0"]["kernel"][:, 3] != layer["kernel"][:, 3]).all()
+    moments = ravel_pytree(own.params)[1](own.opt_state[0].nu)
+    assert (moments["actor_0"]["bias"] == 0).tolist() == [i == 3 for i in range(8)]
+
+
+def test_on_update_gets_trees_by_layer_and_a_nan_from_it_changes_nothing():
+    class Sets:
+        def on_update(self, state, params, opt_state, context):
+            assert jax.tree.structure(opt_state[0].mu) == jax.tree.structure(params)
+            params["actor_head"]["bias"] = jnp.full(3, context.hyper.extra["to"]) ** 0.5
+            return state, params, opt_state, {}
+
+    ppo = pj.PPO(Noise(), small(1, extensions=[Sets]))
+    train = jax.vmap(lambda x: ppo.train(KEY, pj.Hyper(lr=0, extra={"to": x})))
+    state, metrics = train(jnp.array([4.0, -1.0]))
+    assert state.learners["agent"].params["actor_head"]["bias"].tolist() == [[2] * 3, [0] * 3]
+    assert metrics["discarded"].tolist() == [[False], [True]]
+
+
+def test_the_symmetry_loss_makes_a_policy_symmetric():
+    env, obs = Noise(Box(-1.0, 1.0, (2,)), Box(-1.0, 1.0, (2,))), np.float32([0.5, 0.2])
+    config = small(100, extensions=[Symmetry([2, 1], [-1, 2])], normalize_obs=False)
+    ppo = pj.PPO(env, config)
+
+    def action(weight):
+        state, _ = ppo.train(KEY, pj.Hyper(lr=0.02, extra={"symmetry_coef": weight}))
+        return jnp.stack([ppo.policy(state).act(x)[0] for x in (obs, obs[::-1])])
+
+    # Both elements are paid, but the mirror turns the first one's sign.
+    free, held = jax.vmap(action)(jnp.array([0.0, 30.0]))
+    assert free[:, 0].sum() > 1 and abs(held[:, 0].sum()) < 0.2 and held[:, 1].min() > 0.3
 
 
 def test_an_extension_changes_what_is_learned_from_and_not_what_is_logged():

@@ -113,8 +113,8 @@ def test_packing_loses_nothing():
 
 
 @on_each_platform
-@pytest.mark.parametrize("bytes_ahead", [1, 50, 2**20])
-def test_a_lean_scan_with_work_done_ahead(platform, bytes_ahead, monkeypatch):
+@pytest.mark.parametrize(("bytes_ahead", "steps"), [(1, 1), (50, 3), (2**20, 6)])
+def test_a_lean_scan_with_work_done_ahead(platform, bytes_ahead, steps, monkeypatch):
     def step(total, xs):
         count, deferred = xs
         total += deferred.get()
@@ -124,6 +124,9 @@ def test_a_lean_scan_with_work_done_ahead(platform, bytes_ahead, monkeypatch):
     xs = jnp.arange(6), scan.Deferred(jnp.arange(6.0), lambda x: jnp.full(4, x**2))
     with compiling_for(platform):
         assert_same(scan.lean_scan(step, jnp.ones(4), xs), jax.lax.scan(step, jnp.ones(4), xs))
+        program = str(jax.make_jaxpr(lambda xs: scan.lean_scan(step, jnp.ones(4), xs))(xs))
+    squared_at_once = re.findall(r"f32\[(\d*)\] = integer_pow", program)
+    assert squared_at_once == [str(steps) if platform == "tpu" else ""]
 
 
 @on_each_platform

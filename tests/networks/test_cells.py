@@ -97,7 +97,7 @@ def test_without_learning_the_ratio_is_one(memory):
 def test_actor_and_critic_have_cells_of_their_own():
     cells = nn.GRUCell(5), nnx.LSTMCell(8, 5, rngs=nnx.Rngs(0))
     for cell in cells:
-        shapes = pj.PPO(Noise(), small(memory=cell)).groups["agent"].model.param_shapes
+        shapes = pj.PPO(Noise(), small(memory=cell)).teams["agent"].model.param_shapes
         assert shapes["actor_memory"] == shapes["critic_memory"] != {}
 
 

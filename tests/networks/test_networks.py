@@ -118,7 +118,7 @@ def test_a_network_that_cant_work_is_explained(settings, message):
 
 def test_bfloat16_reaches_the_convolution_the_layers_and_memory_but_not_the_heads():
     config = small(hidden=(12,), memory="gru", memory_size=10, compute_dtype="bfloat16")
-    model = pj.PPO("Breakout-MinAtar", config).groups["agent"].model
+    model = pj.PPO("Breakout-MinAtar", config).teams["agent"].model
     apply = compiling_for("cpu")(lambda p: model.network.apply({"params": p}, *model._example()))
     program = jax.jit(apply)
     products = re.findall(

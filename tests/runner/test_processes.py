@@ -9,9 +9,11 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import (
+    KEY,
     NOISE,
     ROOT,
     as_flags,
@@ -121,10 +123,9 @@ def test_two_hosts_write_one_run_and_resume_after_one_is_killed(whole, tmp_path,
 def test_the_commands_compiler_flags_change_only_the_rounding(tmp_path):
     shape = {"num_envs": 16, "rollout_steps": 8, "total_steps": 256, "epochs": 2}
     network = {"encoder": "flatten", "hidden": 16, "layer_norm": True, "memory": "gru"}
-    metrics = []
-    for name, variables in {"ours": {}, "jaxs": {"XLA_FLAGS": ""}}.items():
-        flags = as_flags(shape | network | {"out": tmp_path / name})
-        command("train", "Breakout-MinAtar", *flags, env=without_xla_flags(**variables), check=True)
-        metrics.append(pj.load(tmp_path / name).metrics)
-    learned = ["episode_return", "policy_loss", "value_loss", "entropy", "grad_norm"]
-    pd.testing.assert_frame_equal(*(each[learned] for each in metrics), rtol=1e-3, atol=1e-5)
+    flags = as_flags(shape | network | {"out": tmp_path})
+    command("train", "Breakout-MinAtar", *flags, env=without_xla_flags(), check=True)
+    ppo = pj.PPO("Breakout-MinAtar", pj.Config(**shape, **network, kernels="plain"))
+    found, (_, expected) = pj.load(tmp_path).metrics, ppo.train(KEY)
+    for name in ("episode_return", "policy_loss", "value_loss", "entropy", "grad_norm"):
+        np.testing.assert_allclose(found[name], expected[name], 1e-3, 1e-5, err_msg=name)

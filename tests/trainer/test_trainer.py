@@ -204,7 +204,9 @@ def test_evaluation_counts_each_environments_first_episode():
 
 def test_acting_is_greedy_without_a_key(ppo):
     policy, obs = ppo.policy(ppo.init(KEY)), np.full(3, 100.0)
-    assert len({int(policy.act(obs)[0]) for _ in range(5)}) == 1
+    for likeliest in range(3):  # by so little that a sample would seldom be it
+        head = {"kernel": jnp.zeros((8, 3)), "bias": 0.01 * jnp.eye(3)[likeliest]}
+        assert policy.replace(params=policy.params | {"actor_head": head}).act(obs)[0] == likeliest
     assert {int(policy.act(obs, key=key)[0]) for key in jax.random.split(KEY, 30)} == {0, 1, 2}
 
 
