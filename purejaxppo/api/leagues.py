@@ -94,7 +94,7 @@ class Tournament:
 
     def __repr__(self) -> str:
         table = self.ratings.loc[:, "rating":].rename_axis(None)
-        return table.to_string(float_format="{:.0f}".format)
+        return table.round().astype(int).to_string()
 
 
 def cross_play(

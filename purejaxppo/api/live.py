@@ -27,9 +27,11 @@ class LiveCurve:
 
     def draw_if_due(self) -> None:
         if (started := time.perf_counter()) >= self._due:
+            is_first = self._output is None  # its time is mostly that of imports
             self.draw()
             now = time.perf_counter()
-            self._due = now + max(_LEAST_PAUSE, _PAUSE_TO_DRAWING * (now - started))
+            pause = 0 if is_first else _PAUSE_TO_DRAWING * (now - started)
+            self._due = now + max(pause, _LEAST_PAUSE)
 
     def draw(self) -> None:
         try:

@@ -77,7 +77,7 @@ class Training:
             for group in self._groups
         )
         with closing(Progress(total, int(self._steps.sum()), show_progress)) as progress:
-            progress.say("compiling")
+            progress.say("compiling" if self._to_do() else "finished before")
             jobs = [job for to_do in self._to_do() for job in self._in_batches(*to_do)]
             types = {
                 name: x
