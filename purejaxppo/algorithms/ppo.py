@@ -1,7 +1,11 @@
 """Proximal Policy Optimization. Schulman et al. 2017, arXiv:1707.06347.
 
 In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each
-function is pure, and sees one policy of one member. Seeds, sweeps and devices are added around it.
+function is pure, and sees one policy of one seed. Seeds, sweeps and devices are added around it.
+
+The trainer calls `heads`, `interpret`, `init`, `act`, `learn` and `unused`, and reads the tables at
+the end. `learner` is what is fixed about the policy, `state` what it has learned, and `hyper` this
+iteration's hyperparameters. A row is one agent in one environment. See docs/algorithms.md.
 """
 
 import math
@@ -27,12 +31,18 @@ def heads(config: Config, actions: ActionSpace) -> dict[str, Head]:
 def interpret(
     config: Config, heads: dict[str, jax.Array], actions: ActionSpace, mask: PyTree
 ) -> tuple[ActionDistribution, jax.Array]:
-    """What the heads' outputs stand for: the policy π(· | s), and the value V(s)."""
+    """What the heads' outputs stand for: the policy π(· | s), and the value V(s).
+
+    The network adds `log_std`, the learned deviation of a Box action, beside the head named actor.
+    """
     return actions.distribution(heads["actor"], heads["log_std"], mask), heads["critic"][..., 0]
 
 
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
-    """`state.algorithm`. It holds multipliers, so that a change to `Hyper` always has effect."""
+    """The first `state.algorithm`: the factors that `adapt_to_kl` puts on `lr` and `kl_coef`.
+
+    They are factors, and not values, so that a schedule or PBT can still move those two.
+    """
     return {"lr_multiplier": 1.0, "kl_multiplier": 1.0}
 
 
@@ -66,6 +76,7 @@ def learn(
     rollout = rollout.replace(reward=learner.scale_rewards(state, rollout.reward, hyper))
     advantage, target = core.lambda_returns(rollout, hyper.gamma, hyper.gae_lambda)
     if rollout.added_advantage is not None:
+        # From an extension with its own critic, such as RND.
         # Where scaling magnifies tiny rewards, such as a step's cost, they mustn't drown a bonus.
         advantage += rollout.added_advantage / jnp.clip(learner.reward_scale(state), 1e-3, 1.0)
 
@@ -87,7 +98,8 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """objective + value_coef · ½(V − target)² − entropy_coef · entropy, for each sample.
 
-    Equation 9 of the paper, with its sign turned, since it is minimised.
+    Equation 9 of the paper, with its sign turned, since it is minimised. `outputs` are those of
+    the network with `params`, which a copy of this file may want for a penalty on weights.
     """
     log_prob = outputs.distribution.log_prob(sample.action)
     log_ratio = jnp.where(sample.valid, log_prob - sample.log_prob, 0.0)
@@ -221,7 +233,7 @@ def unused(config: Config) -> set[str]:
     return {"kl_rule", "kl_coef"} | (set() if config.kl_stop or config.kl_lr else {"kl_target"})
 
 
-FAMILY = "ppo"  # whose presets it takes
+FAMILY = "ppo"  # a copy that keeps this gets PPO's presets
 DEFAULTS: dict[str, Any] = {}  # for shared settings, where it wants others
 LACKS = ()  # shared settings that it would ignore, and so refuses
 

@@ -2,7 +2,7 @@
 
 Q(λ) on fresh experience. Many environments and LayerNorm take the place of DQN's replay buffer and
 target network. In each iteration, the trainer collects a rollout with `act`, and hands it to
-`learn`. Each function is pure, and sees one policy of one member.
+`learn`. Each function is pure, and sees one policy of one seed. See docs/pqn.md.
 """
 
 from functools import partial
@@ -57,14 +57,14 @@ def epsilon_greedy(preferences: ActionDistribution, epsilon: Any) -> ActionDistr
 
 
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
-    """`state.algorithm`. PQN keeps nothing but its network."""
+    """The first `state.algorithm`. PQN keeps nothing but its network."""
     if learner.config.vdn and len(learner.agents) == 1:
         raise core.UsageError('vdn sums over the agents of one policy. Set policy_of = "shared".')
     return {}
 
 
 def epsilon_at(progress: Any, hyper: Hyper) -> jax.Array:
-    """It falls linearly, and then stays."""
+    """The chance of a random action. It falls linearly, and then stays."""
     share = jnp.minimum(progress / hyper.epsilon_decay, 1.0)
     return hyper.epsilon_start + share * (hyper.epsilon_end - hyper.epsilon_start)
 
@@ -75,6 +75,8 @@ def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> ActionDistribution:
 
 
 class Sample(NamedTuple):
+    """What the loss reads of a step."""
+
     action: PyTree
     target: jax.Array
     valid: jax.Array
@@ -113,6 +115,7 @@ def loss(
     error = jnp.where(sample.valid, q - sample.target, 0.0)
     if learner.config.vdn:
         # A team's Q is the sum of its agents' (Sunehag et al. 2018), and so is its return.
+        # `by_team` has kept an environment's agents side by side, and each gets their sum.
         agents = len(learner.agents)
         error = error.reshape(-1, agents, error.shape[1]).sum(1).repeat(agents, axis=0)
     return 0.5 * error**2, {"td_loss": 0.5 * error**2, "q_value": q}

@@ -2,7 +2,7 @@
 
 Two critics, a learned temperature α, and a replay buffer. In each iteration, the trainer collects a
 rollout with `act`, and hands it to `learn`. Each function is pure, and sees one policy of one
-member. The critics and the entropy see actions with the Box's bounds at ±1.
+seed. The critics and the entropy see actions with the Box's bounds at ±1. See docs/sac.md.
 """
 
 import math
@@ -49,9 +49,9 @@ def replay_buffer(learner: Learner) -> core.ReplayBuffer:
 
 
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
-    """`state.algorithm`."""
+    """The first `state.algorithm`: an empty buffer, two new critics, and α."""
     buffer = replay_buffer(learner).init()
-    batch = replay_buffer(learner).sample(buffer, key)
+    batch = replay_buffer(learner).sample(buffer, key)  # for its shapes alone
     inputs = critic_inputs(learner, state, batch.obs, learner.actions.as_vectors(batch.action))
     critic = MLP(learner.config, 1)
     critics = jax.lax.map(lambda key: critic.init(key, inputs), jax.random.split(key))
@@ -71,6 +71,7 @@ def learn(
     """Store the rollout, and take `updates_per_step` updates for each of its steps."""
     config, replay = learner.config, replay_buffer(learner)
     buffer = replay.add(state.algorithm["buffer"], rollout)
+    # The updates carry all but the buffer, which they only read.
     before = state.replace(algorithm=state.algorithm["trained"])
 
     def step(state: LearnerState, key: jax.Array) -> tuple[LearnerState, Metrics]:
@@ -96,7 +97,7 @@ def update(
     weight = batch.valid / jnp.maximum(batch.valid.sum(), 1)
 
     def q_values(critics: PyTree, obs: PyTree, action: jax.Array) -> jax.Array:
-        """[2, batch]"""
+        """Both critics' values, [2, batch]."""
         inputs = critic_inputs(learner, state, obs, action)
         return jax.vmap(lambda params: MLP(learner.config, 1).apply(params, inputs))(critics)[
             ..., 0

@@ -18,7 +18,7 @@ from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, values_in
 ENV_HELP = {
     "env": "The environment's id. As a flag, it replaces the experiment's.",
     "env_options": "Arguments that build the environment, as in --env-options.backend spring.",
-    "env_params": "Its traced parameters, as in --env-params.gravity 5.",
+    "env_params": "The environment's parameters, as in --env-params.gravity 5.",
 }
 _WORDS = {"true": True, "false": False}
 
@@ -34,7 +34,7 @@ def add_flag(group: Any, name: str, **how: Any) -> None:
 def add_settings(parser: argparse.ArgumentParser, chosen: Sequence[str]) -> None:
     """Those that the algorithms share, and then each one's own."""
     shown = {name: x for name, x in SETTINGS.items() if not x.is_stored_only}
-    titles = "settings that shape the program", "hyperparameters, which sweep in one compilation"
+    titles = "settings that shape the program", "hyperparameters, which are cheap to sweep"
     for is_traced, title in enumerate(titles):
         own = {name: x for name, x in shown.items() if x.is_traced == is_traced}
         add_fields(parser.add_argument_group(title), own)

@@ -68,7 +68,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_experiment(train, argv, OPTION_FIELDS)
     _add_launch(train)
 
-    resume = command("resume", commands.resume, "Go on with a run or a study, or extend it.")
+    resume = command("resume", commands.resume, "Continue a run or a study, or extend it.")
     flags.add_flag(resume, "total_steps", metavar="N", help="Extend a run to this many steps.")
     flags.add_flag(resume, "trials", metavar="N", help="Extend a study to this many trials.")
     free = {name: x for name, x in (OPTION_FIELDS | SETTINGS).items() if x.may_change}
@@ -78,9 +78,9 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_launch(resume)
 
     evaluate = command("eval", commands.evaluate, "Play new episodes with each member of a run.")
-    flags.add_flag(evaluate, "episodes", metavar="N", help="For each member. [128]")
+    flags.add_flag(evaluate, "episodes", metavar="N", help="Episodes for each member. [128]")
     flags.add_flag(
-        evaluate, "seed", metavar="N", help="0 gives the episodes of the run's summary. [1]"
+        evaluate, "seed", metavar="N", help="Chooses the episodes. 0 repeats the summary's. [1]"
     )
     flags.add_flag(evaluate, "eval_env", help="Play in another environment, with the same spaces.")
     for name, text in _PLAYED_HELP.items():
@@ -93,7 +93,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     export = command("export", commands.export, "Write a policy for use without purejaxppo.")
     export.add_argument(
         "--out", required=True, metavar="FILE",
-        help="policy.jax or policy.onnx. Both take a policy with memory.",
+        help="The file to write. Its ending chooses the format: policy.jax or policy.onnx.",
     )  # fmt: skip
     flags.add_flag(export, "opset", metavar="N", help="The version of ONNX's operators. [23]")
     _add_policy(export, argv)
@@ -101,16 +101,16 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_viewers(command, argv)
 
     tune = command("tune", commands.tune, "Search a sweep with Optuna, and check the winner.")
-    flags.add_flag(tune, "trials", metavar="N", help="Points to try. [32]")
+    flags.add_flag(tune, "trials", metavar="N", help="Choices of settings to try. [32]")
     flags.add_flag(tune, "batch", metavar="N", help="Trials that train side by side. [8]")
     flags.add_flag(tune, "seeds", metavar="N", help="Seeds for each trial, or a list. [3]")
-    flags.add_flag(tune, "seed", metavar="N", help="The first of them. [1000]")
+    flags.add_flag(tune, "seed", metavar="N", help="The first of those seeds. [1000]")
     flags.add_flag(tune, "check_seeds", metavar="N", help="Fresh seeds for the winner. [8]")
     tune.add_argument("--no-prune", dest="prune", action="store_false", help="Stop no trial early.")
     _add_experiment(tune, argv, _MEMORY)
 
     benchmark = command(
-        "benchmark", commands.benchmark, "Find the fastest kernels, precision and physics here."
+        "benchmark", commands.benchmark, "Find the fastest settings for an experiment here."
     )
     flags.add_flag(benchmark, "seeds", metavar="N", help="How many seeds will train. [1]")
     sizing = {name: OPTION_FIELDS[name] for name in ("samples", "max_memory_gb")}
@@ -124,10 +124,10 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     )
     listing.add_argument("name", nargs="?")
 
-    check = command("check-env", commands.check_env, "Play at random, and report what is wrong.")
+    check = command("check-env", commands.check_env, "Test an environment with random actions.")
     check.add_argument("env", help=f"An id such as {_ENV_IDS}.")
     flags.add_flag(check, "steps", metavar="N", help="Steps to play in each of 8 copies. [200]")
-    flags.add_flag(check, "seed", metavar="N", help="[0]")
+    flags.add_flag(check, "seed", metavar="N", help="Chooses the episodes. [0]")
     flags.add_flag(check, "env_options", help=flags.ENV_HELP["env_options"])
     flags.add_dotted(check, argv)
     return parser
@@ -174,8 +174,8 @@ def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence
     video.add_argument(
         "--out", metavar="FILE", help=".gif, .mp4 or .webp. [RUN/videos/member-N.gif]"
     )
-    flags.add_flag(video, "seed", metavar="N", help="Of the episode. [0]")
-    flags.add_flag(video, "steps", metavar="N", help="The most to play. [1000]")
+    flags.add_flag(video, "seed", metavar="N", help="Chooses the episode. [0]")
+    flags.add_flag(video, "steps", metavar="N", help="The most steps to play. [1000]")
     _add_policy(video, argv)
 
 
@@ -207,13 +207,13 @@ def _add_experiment(
 
 
 def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    parser.add_argument("run", help="The folder.")
+    parser.add_argument("run", help="The run's folder.")
     parser.add_argument(
         "--use-edits",
         action="store_true",
-        help="Run edited files as they are now, not the run's copies.",
+        help="Use your Python files as they are now, and not the run's copies of them.",
     )
-    parser.epilog = "Where code has moved, name it again: --env new/place.py:Class."
+    parser.epilog = "If your code has moved, give its new place: --env new/place.py:Class."
     flags.add_moved_code(parser, argv if parser.prog.split()[-1] in argv[:1] else ())
     flags.add_dotted(parser, argv)
 
@@ -222,11 +222,11 @@ def _add_policy(
     parser: argparse.ArgumentParser, argv: Sequence[str], one_member: bool = True
 ) -> None:
     if one_member:
-        flags.add_flag(parser, "member", metavar="N", help="Its number, or best, by rank_by. [0]")
-    parser.add_argument("--best", action="store_true", help="The best policy, not the last.")
+        flags.add_flag(parser, "member", metavar="N", help="A member's number, or best. [0]")
+    parser.add_argument("--best", action="store_true", help="Use eval_every's best policy.")
     how = parser.add_mutually_exclusive_group()
     for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "Deterministic"):
-        text = f"{what} actions, however the run was scored."
+        text = f"{what} actions. Without either flag, it acts as the run was evaluated."
         how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
     _add_run(parser, argv)
 
@@ -239,15 +239,15 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 
 def _add_launch(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", action="store_true", help="End by writing report.html.")
-    group = parser.add_argument_group("several hosts")
+    group = parser.add_argument_group("several processes, on one machine or many")
     group.add_argument(
         "--distributed", action="store_true", help="Join the other processes of a SLURM or TPU job."
     )
     flags.add_flag(
-        group, "coordinator", type=str, metavar="HOST:PORT", help="Elsewhere: process 0."
+        group, "coordinator", type=str, metavar="HOST:PORT", help="Or name process 0 here."
     )
-    flags.add_flag(group, "processes", metavar="N", help="Elsewhere: how many there are.")
-    flags.add_flag(group, "process_id", metavar="N", help="Elsewhere: this one's number, from 0.")
+    flags.add_flag(group, "processes", metavar="N", help="Then give their number.")
+    flags.add_flag(group, "process_id", metavar="N", help="And this one's number, from 0.")
 
 
 def _names(text: str) -> list[str]:

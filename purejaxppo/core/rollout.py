@@ -35,7 +35,7 @@ class Feedback(NamedTuple):
     terminated: jax.Array  # the task is over, so no more reward can come
     truncated: jax.Array  # the episode was stopped, as by a time limit, but could have gone on
     valid: jax.Array  # false where there is nothing to learn from, as for an agent that has left
-    info: dict[str, jax.Array]  # the environment's own numbers
+    info: dict[str, jax.Array]  # the environment's own metrics
 
 
 class TrainingEnvs(Protocol):
@@ -70,7 +70,7 @@ class Rollout(struct.PyTreeNode):
         valid: False for an agent that has left, and for a step that wasn't finite.
         first: The step begins an episode.
         log_prob: The log-probability of `action`.
-        value: The critic's value of `obs`, in units of scaled reward.
+        value: The value of `obs`, in units of scaled reward. None if the algorithm has none.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins

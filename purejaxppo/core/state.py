@@ -26,10 +26,10 @@ class LearnerState(struct.PyTreeNode):
 
 
 class TrainState(struct.PyTreeNode):
-    """One member's training state, as `PPO.init`, `PPO.step` and `PPO.train` return it.
+    """One member's training state, as a `Trainer`'s `init`, `step` and `train` return it.
 
-    It is a pytree. Pass it to `PPO.policy` or `PPO.evaluate`, and change a hyperparameter with
-    `state.replace(hyper=...)`. Its other fields are internal.
+    It is a pytree. Pass it to the trainer's `policy` or `evaluate`, and change a hyperparameter
+    with `state.replace(hyper=...)`. Its other fields are internal.
 
     Attributes:
         iteration: How many iterations have been trained.

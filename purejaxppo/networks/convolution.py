@@ -52,7 +52,7 @@ def as_channels_last(images: jax.Array, channels_first: bool) -> jax.Array:
 
 
 def _layers(side: int) -> list[tuple[int, int, int]]:
-    """Channels, kernel size and stride: keep every cell of a small grid, shrink a picture."""
+    """Channels, kernel size and stride: keep every cell of a small grid, shrink a large image."""
     if side <= LARGEST_GRID_SIDE:
         return [(16, 3, 1)]
     halvings = max(1, math.ceil(math.log2(side / 4 / 6)))

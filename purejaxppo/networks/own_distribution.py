@@ -133,7 +133,7 @@ class OwnActionSpace(ActionSpace):
 
 
 def _mode(own: Any) -> PyTree:
-    """The likeliest value, or else the image of the inner distribution's, or else the mean."""
+    """The mode, or else the inner distribution's mode transformed, or else the mean."""
     try:
         return own.mode()
     except NotImplementedError:

@@ -11,7 +11,7 @@ from purejaxppo.config import NetworkConfig
 from purejaxppo.environments import spaces
 
 _SMALLEST_IMAGE_SIDE = 5
-LARGEST_GRID_SIDE = 12  # beyond it an image is a picture, and its elements are pixels
+LARGEST_GRID_SIDE = 12  # beyond it, an image's elements are pixels and not cells
 _FEATURES_OF_A_PART = 16  # what each counts as, unless all are narrower
 _PIXEL_RANGES = ((0, 255), (0, 1), (-1, 1))
 
@@ -108,7 +108,7 @@ def _holds_flags(part: Any) -> bool:
 
 
 def _holds_pixels(part: Any) -> bool:
-    """A picture's pixels share one scale, which its filters rely on."""
+    """A large image's pixels share one scale, which its filters rely on."""
     if not (is_image(part) and shorter_side(part.shape) > LARGEST_GRID_SIDE):
         return False
     return any((part.low == low).all() and (part.high == high).all() for low, high in _PIXEL_RANGES)
