@@ -9,6 +9,9 @@ nav:
   - Guide:
       - training.md
       - walkthrough.md
+      - pqn.md
+      - sac.md
+      - algorithms.md
       - extending.md
       - recipes.md
       - environments.md
@@ -26,6 +29,7 @@ nav:
       - notebooks/quickstart.md
       - notebooks/search.md
       - notebooks/custom.md
+      - notebooks/own_algorithm.md
       - notebooks/brax.md
       - notebooks/memory_and_agents.md
       - notebooks/meta_learning.md

@@ -21,7 +21,8 @@ A setting has the same name everywhere:
 | Python | `pj.run("cartpole", num_envs=64)`, or `pj.Config(num_envs=64)` |
 
 A **member** is one seed with one choice of settings, and a **run** is all the members that you
-train together. [The algorithm](algorithm.md) says exactly what the settings do.
+train together. [What training computes](algorithm.md) says exactly what the settings do.
+The shared settings are listed with PPO's defaults, and each algorithm's section gives its own.
 """
 _CONFIG = "These fields of `pj.Config` shape the program, so each choice of them compiles once."
 _HYPER = "These fields of `pj.Hyper` are traced, so a sweep or `vmap` over them compiles only once."
@@ -47,9 +48,10 @@ def _algorithm(name: str) -> str:
         text += f"\n\nIt refuses {', '.join(lacking)}."
     own = {x: each for x, each in declared.items() if x in module.SETTINGS}
     traced = ", ".join(f"`{x}`" for x, each in own.items() if each.is_traced)
-    return _section(
-        name.upper(), f"{text}\n\nOf its own settings, {traced} are hyperparameters.", own
-    )
+    searched = ", ".join(f"`{x} = {each.search}`" for x, each in declared.items() if each.search)
+    text += f"\n\nWithout a sweep, [`tune`](search.md#tuning) searches {searched}."
+    text += f"\n\nThese are its own settings, of which {traced} are hyperparameters."
+    return _section(name.upper(), text, own)
 
 
 def settings_page() -> str:

@@ -2,11 +2,14 @@ import re
 import sys
 import types
 
+import jax
 import pytest
 from helpers import ROOT
 
 import purejaxppo as pj
 from experiments.manual import gpu, reference, results, text, walkthrough
+from purejaxppo import core
+from purejaxppo.core.optimizers import ELEMENTWISE
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
 
@@ -23,7 +26,7 @@ def prose(page):
 
 
 def example_pages():
-    quick = "agents", "algorithm", "recipes"  # they compile much and train little
+    quick = "agents", "algorithm", "extending", "recipes"  # they compile much and train little
     return [
         pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem not in quick))
         for page in PAGES
@@ -80,6 +83,20 @@ def test_the_api_reference_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
     assert sorted(re.findall(r"^::: purejaxppo\.(\w+)$", page, re.MULTILINE)) == sorted(pj.__all__)
     assert all(f"`pj.{name}`" in page for name in pj.__all__)
+    parts = [n for n, x in vars(core).items() if n[0] != "_" and type(x) is not types.ModuleType]
+    assert [name for name in parts if f"`{name}`" not in page] == []
+
+
+def test_the_gpu_page_names_the_optimisers_that_are_fused():
+    [named] = re.findall(r"the optimiser too, if that is (.*)", (ROOT / "docs/gpu.md").read_text())
+    assert tuple(re.findall(r"`(\w+)`", named)) == ELEMENTWISE
+
+
+def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):
+    [code] = blocks(ROOT / "docs/algorithms.md", "py")
+    (tmp_path / "mine.py").write_text(code)
+    trainer = pj.Trainer("CartPole-v1", pj.Config(algorithm=tmp_path / "mine.py"))
+    assert "value_loss" in jax.eval_shape(trainer.train, jax.random.key(0))[1]
 
 
 @pytest.mark.parametrize("name", PRESETS)

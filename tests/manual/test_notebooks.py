@@ -13,6 +13,7 @@ REDUCED = {
     "quickstart": ("SEEDS, STEPS = 2, 20_000", 1, 1),
     "search": ("SEEDS, POPULATION, STEPS = 2, 4, 14_000", 4, 0),
     "custom": ("SEEDS, STEPS = 2, 4096", 1, 1),
+    "own_algorithm": ("SEEDS, STEPS = 2, 2048", 1, 0),
     "brax": ("SEEDS, ENVS, STEPS = 1, 32, 640", 1, 1),
     "memory_and_agents": ("SEEDS, STEPS = 1, 2048", 2, 1),
 }
