@@ -223,7 +223,7 @@ def _add_policy(
 ) -> None:
     if one_member:
         flags.add_flag(parser, "member", metavar="N", help="A member's number, or best. [0]")
-    parser.add_argument("--best", action="store_true", help="Use eval_every's best policy.")
+    parser.add_argument("--best", action="store_true", help="Its best policy, not its last.")
     how = parser.add_mutually_exclusive_group()
     for flag, greedy, what in ("--sample", False, "Sampled"), ("--greedy", True, "Deterministic"):
         text = f"{what} actions. Without either flag, it acts as the run was evaluated."
@@ -244,10 +244,10 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
         "--distributed", action="store_true", help="Join the other processes of a SLURM or TPU job."
     )
     flags.add_flag(
-        group, "coordinator", type=str, metavar="HOST:PORT", help="Or name process 0 here."
+        group, "coordinator", type=str, metavar="HOST:PORT", help="Otherwise, process 0's address."
     )
-    flags.add_flag(group, "processes", metavar="N", help="Then give their number.")
-    flags.add_flag(group, "process_id", metavar="N", help="And this one's number, from 0.")
+    flags.add_flag(group, "processes", metavar="N", help="How many processes there are.")
+    flags.add_flag(group, "process_id", metavar="N", help="This process's number, from 0.")
 
 
 def _names(text: str) -> list[str]:
