@@ -21,13 +21,14 @@ QUICK_COMPILER = (
 # By the start of a test's id.
 MARKS = {
     "known_answer": (
-        "core/", "kernels/", "algorithms/test_reference_update", "algorithms/test_pqn.py::test_an_update",
-        "algorithms/test_sac.py::test_an_update",
+        "core/", "kernels/", "algorithms/test_reference_update",
+        "algorithms/test_pqn.py::test_an_update", "algorithms/test_sac.py::test_an_update",
     ),
     "slow": (
         "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",
         "environments/test_vector_envs", "environments/test_pettingzoo", "kernels/test_fused",
-        "kernels/test_lanes.py::test_real_physics", "algorithms/test_reference_update.py::test_the_fused",
+        "kernels/test_lanes.py::test_real_physics",
+        "algorithms/test_reference_update.py::test_the_fused",
         "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
     ),
 }  # fmt: skip

@@ -18,7 +18,7 @@ from purejaxppo.config.shared import SETTINGS, NetworkConfig, SharedHyper, Train
 T = TypeVar("T")
 
 
-class _NotRead(UsageError):
+class UnusedSetting(UsageError):
     """Another algorithm may read it."""
 
 
@@ -33,11 +33,11 @@ def check_read(algorithm: str, name: str, also_known: Mapping[str, Any] = kind.T
         return
     readers = [each for each in algorithms.BUILT_IN if name in settings_of(each)]
     if readers and not (name in ADVICE and "minibatches" in declared):
-        raise _NotRead(
+        raise UnusedSetting(
             f"{algorithms.label(algorithm)} doesn't use {name}, which is for "
             f"{' and '.join(readers)}. Drop it, or choose another algorithm."
         )
-    raise _NotRead(
+    raise UnusedSetting(
         *unknown_name(
             "setting",
             name,
@@ -171,7 +171,7 @@ class Hyper(SharedHyper):
         for each in () if name.startswith("_") or self.algorithm else algorithms.BUILT_IN:
             with suppress(KeyError):
                 return vars(self.completed(each))[name]
-        raise AttributeError(f"This algorithm has no hyperparameter {name!r}.")
+        raise AttributeError(f"{algorithms.label(self.algorithm or 'Hyper')} has no hyperparameter {name!r}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _hyper, (self.algorithm, vars(self))
@@ -203,7 +203,7 @@ def _for_any_algorithm(attempt: Callable[[str], T]) -> T:
         except UsageError as error:
             errors.append(error)
     of_ours = errors[: len(algorithms.BUILT_IN)]
-    raise next((error for error in of_ours if not isinstance(error, _NotRead)), errors[0])
+    raise next((error for error in of_ours if not isinstance(error, UnusedSetting)), errors[0])
 
 
 def _parsed(algorithm: str, given: Mapping[str, Any], is_traced: bool) -> dict[str, Any]:
@@ -230,7 +230,7 @@ def _overrides(algorithm: str, policy: str, given: Any, is_traced: bool) -> dict
         if name in declared and declared[name].is_run_wide:
             raise UsageError(f"{place}.{name}: {name} is the same for all policies.")
         if name not in allowed:
-            raise _NotRead(*unknown_name(f"setting in {place}:", name, allowed).args)
+            raise UnusedSetting(*unknown_name(f"setting in {place}:", name, allowed).args)
     return {name: allowed[name].parse(f"{place}.{name}", x) for name, x in given.items()}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
@@ -44,6 +45,15 @@ class Postprocess:
     def on_rollout(self, state: None, rollout: Rollout, context: Context) -> tuple[Any, ...]:
         wants_hyper = "hyper" in inspect.signature(self._function).parameters
         return state, self._function(rollout, **{"hyper": context.hyper} if wants_hyper else {}), {}
+
+
+class _NoPolicyGradient(struct.PyTreeNode):
+    """For `outputs.distribution` in a loss, where a choice of the best action stands behind it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UsageError("this algorithm has no actor, so its distribution has no gradient.")
 
 
 class Extensions:
@@ -114,6 +124,8 @@ class Extensions:
 
         def total(params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: Any) -> Any:
             shape, valid = minibatch.valid.shape, minibatch.valid.ravel()
+            if "actor" not in outputs.heads:
+                outputs = outputs._replace(distribution=_NoPolicyGradient())  # type: ignore[arg-type]
             given = outputs._replace(carry=None), self._as_given(minibatch)
             given = jax.tree.map(lambda x: x.reshape(len(valid), *x.shape[2:]), given)
             key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])

@@ -16,7 +16,6 @@ from purejaxppo.trainer.layouts import Layout, differences, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.teams import Team
 
-_MEANINGFUL = [name for name, each in SETTINGS.items() if each.changes_meaning]
 
 
 class Weights(NamedTuple):
@@ -59,10 +58,10 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
-    for name in _MEANINGFUL:
-        usual = settings_of(team.config.algorithm).get(name)
-        was = weights.settings.get(name, usual.default if usual else vars(team.config)[name])
-        was, now = plain(was), plain(vars(team.config)[name])
+    for name, each in settings_of(team.config.algorithm).items():
+        if not each.changes_meaning:
+            continue
+        was, now = plain(weights.settings.get(name, each.default)), plain(vars(team.config)[name])
         if code_name(was) != code_name(now):
             raise misfit(name, was, now)
 

@@ -85,6 +85,11 @@ def test_the_value_goes_on_through_a_time_limit_with_any_discrete_action():
     assert abs(final) > 0.2 and first == pytest.approx(1 + 0.5 * final, abs=0.03)
 
 
+class Clones:
+    def loss(self, state, outputs, minibatch, context):
+        return -outputs.distribution.log_prob(minibatch.action), {}
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
@@ -99,6 +104,7 @@ def test_the_value_goes_on_through_a_time_limit_with_any_discrete_action():
             "RND.on_rollout .* no hyperparameter 'gae_lambda'",
         ),
         ("CartPole-v1", {"schedule": {"entropy_coef": [1, 0]}}, "'entropy_coef'"),
+        ("CartPole-v1", {"extensions": [Clones]}, "Clones.loss: this algorithm has no actor"),
         ("CartPole-v1", {"kernels": "fused"}, "other heads"),
     ],
 )
