@@ -4,15 +4,13 @@ Each takes one array [..., seeds] of normalised scores for each task. Every task
 however many seeds it has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
 
-from purejaxppo.analysis.statistics import RESAMPLES, Estimate, probability_of_beating
+from purejaxppo.analysis.statistics import probability_of_beating
 
 Tasks = Sequence[np.ndarray]
-_RESAMPLES_AT_ONCE = 250
 
 
 def interquartile_mean(tasks: Tasks) -> np.ndarray:
@@ -55,18 +53,3 @@ def improvement(both: Tasks) -> np.ndarray:
     """
     count = len(both) // 2
     return np.mean([*map(probability_of_beating, both[:count], both[count:])], axis=0)
-
-
-def stratified(statistic: Callable[[Tasks], np.ndarray], tasks: Tasks) -> Estimate:
-    """With its 95% interval, from drawing each task's seeds anew, and apart from the others'.
-
-    A task with one seed would pass for one without noise, so then there is no interval.
-    """
-    value = statistic(tasks)
-    if min(map(len, tasks)) < 2:
-        return Estimate(value, *np.full((2, *value.shape), np.nan))
-    result = stats.bootstrap(
-        tasks, lambda *drawn, axis: statistic(drawn), n_resamples=RESAMPLES,
-        batch=_RESAMPLES_AT_ONCE, method="percentile", rng=0,
-    )  # fmt: skip
-    return Estimate(value, *result.confidence_interval)

@@ -19,3 +19,25 @@ def lineage(taken: pd.DataFrame, member: int, steps: np.ndarray) -> np.ndarray:
             holders[steps <= step] = member = parent
             until = step
     return holders
+
+
+def descent(metrics: pd.DataFrame, best: int) -> pd.DataFrame:
+    """The family tree: a row for each copy, and each stretch of training that has heirs.
+
+    From `step` until `end`, the `member` trained on the state that `pbt_parent` had before.
+    `has_heirs` if a member ends with what came of it, and `is_ancestor` if `best` does.
+    """
+    taken, members = copies(metrics), np.unique(metrics.member)
+    starts, rows = np.union1d([0], taken.step), []
+    by_step = {step: own.set_index("member").pbt_parent for step, own in taken.groupby("step")}
+    alive, end = {*members.tolist()}, metrics.step.max()
+    for step in starts[::-1]:
+        parents = by_step[step].to_dict() if step in by_step else {}
+        for member in sorted(alive | parents.keys()):
+            rows.append(
+                (step, end, parents.get(member, member), member, member in alive, member == best)
+            )
+        alive = {parents.get(member, member) for member in alive}
+        best, end = parents.get(best, best), step
+    names = ["step", "end", "pbt_parent", "member", "has_heirs", "is_ancestor"]
+    return pd.DataFrame(rows[::-1], columns=names)

@@ -1,106 +1,84 @@
-"""The members of one environment side by side: how they differ, group and score."""
+"""The members of one environment side by side: their settings, their steps and their scores."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse.csgraph import connected_components
 
 from purejaxppo.analysis import curves as lines
-from purejaxppo.analysis.scores import choose_scoring
-from purejaxppo.analysis.statistics import Estimate, estimate
-from purejaxppo.analysis.tables import RunTables, Series
+from purejaxppo.analysis.scores import Scoring, asked_scoring, score_members
+from purejaxppo.analysis.statistics import STUDENT
+from purejaxppo.analysis.tables import RunTables
+from purejaxppo.analysis.wording import ABSENT, as_text
 from purejaxppo.config import ADJUSTABLE, OPTION_FIELDS, SETTINGS, settings
 from purejaxppo.experiment.files import storable
 
 EVERYTHING, NOTHING, RUN, FOLDER = "all settings", "nothing", "run", "folder"
+ALGORITHM, TOTAL_STEPS = "algorithm", "total_steps"
+SAME_STEPS = 0.98  # a run with this share of another's steps counts as equally long
 _NOT_COMPARED = (
-    "seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", "rank_by", *ADJUSTABLE,
+    "seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", "eval_episodes", "rank_by",
+    "algorithms", *ADJUSTABLE,
 )  # fmt: skip
 _STORED_DEFAULTS = settings.plain(
     storable({name: x.default_factory() for name, x in (SETTINGS | OPTION_FIELDS).items()})
 )
-_MOST_LEVELS, _RANGES = 12, 5
-_MOST_NAMED = 4
-
-
-class Band(NamedTuple):
-    steps: np.ndarray
-    seconds: np.ndarray
-    estimate: Estimate
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """Statistics are over `counted`: the members that have a score and didn't diverge."""
+class Choice:
+    """The members of one run that differ in nothing but the seed, or a whole population."""
 
-    key: str  # unlike the label, the same whichever other runs are compared
-    label: str
-    members: tuple[int, ...]
-    counted: tuple[int, ...]
-    diverged: int
-    is_pbt: bool
-    scores: np.ndarray  # one for each seed
+    run: RunTables
+    rows: list[int]
+    texts: dict[str, str]  # its run, its folder and its settings
+    swept: list[str]
+    scoring: Scoring
+    steps: int
+    length: int  # once it has finished, its steps before they were rounded to whole rollouts
+    is_finished: bool
 
-    def score(self, statistic: str) -> list[float]:
-        found = estimate(self.scores[:, None], statistic, intervals=not self.is_pbt)
-        return [float(x[0]) for x in found]
+    def text(self, name: str) -> str:
+        return self.texts.get(name, ABSENT)
 
 
 class EnvComparison:
     """`members` and the tables of settings have a row for each member of each run.
 
-    Groups name those rows. `settings` has the columns of `all_settings` in which members differ.
+    `settings` has the columns of `all_settings` in which the members of our own runs differ.
     """
 
-    def __init__(self, runs: Sequence[RunTables], rank_by: str | None = None) -> None:
-        self.runs, self.env, self.scoring = runs, runs[0].env, choose_scoring(runs, rank_by)
-        self.members = pd.concat(map(self._member_rows, range(len(runs))), ignore_index=True)
+    def __init__(
+        self,
+        runs: Sequence[RunTables],
+        rank_by: str | None = None,
+        intervals: str = STUDENT,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.runs, self.env, self.intervals, self.notes = runs, runs[0].env, intervals, notes
+        self.asked = asked_scoring(rank_by)
+        parts = [_member_rows(run, index, rank_by) for index, run in enumerate(runs)]
+        self.members = pd.concat(parts, ignore_index=True)
         self.all_settings = pd.concat(map(_settings_rows, runs), ignore_index=True)
-        self.settings = self.all_settings.loc[:, self.all_settings.map(as_text).nunique() > 1]
-        self.levels = {name: _levels(values) for name, values in self.settings.items()}
-        self._columns = {name: values.to_numpy() for name, values in self.members.items()}
+        texts = self.all_settings.map(as_text)
+        self.settings = self.all_settings.loc[:, texts[~self.members.is_outside].nunique() > 1]
+        self.columns = {name: x.to_numpy(copy=True) for name, x in self.members.items()}
+        self._texts = texts.to_dict("records")
+        choices = [*map(self._choice, self._rows_of_choices())]
+        self.choices = [each for each in choices if not each.run.is_outside]
+        self.outside = [each for each in choices if each.run.is_outside]
+        self.lengths = _equal_lengths(self.choices)
 
     def groupings(self) -> list[str]:
-        is_filed = 1 < self.members.folder.nunique() < len(self.runs)
-        names = [RUN] * (len(self.runs) > 1) + [FOLDER] * is_filed + list(self.levels)
-        return [EVERYTHING, *names, NOTHING] if names else [EVERYTHING]
-
-    def values(self, name: str) -> pd.Series:
-        """Each member's run, folder, or value of a setting."""
-        if name in (RUN, FOLDER):
-            return self.members["run_name" if name == RUN else name]
-        return self.all_settings.get(name, pd.Series(np.nan, self.members.index))
-
-    def groups(self, *by: str) -> list[Group]:
-        """The members that agree in each of `by`, in the order of their first."""
-        if by == (EVERYTHING,):
-            keys, labels = self._columns["key"], self._columns["label"]
-        elif by == (NOTHING,):
-            keys = labels = np.full(len(self.members), "all members")
-        else:
-            keys = labels = np.array(describe({name: self.level(name) for name in by}), object)
-        parts = sorted(self.members.groupby(keys).indices.values(), key=lambda rows: rows[0])
-        return [self._group(str(keys[rows[0]]), str(labels[rows[0]]), rows) for rows in parts]
-
-    def level(self, name: str) -> pd.Series:
-        return self.levels[name] if name in self.levels else self.values(name).map(as_text)
-
-    def band(
-        self, group: Group, curves: Sequence[lines.Curves], series: Series,
-        statistic: str, intervals: bool = True,
-    ) -> Band | None:  # fmt: skip
-        """A diverged member counts only in a group that has no other, which gets no interval."""
-        rows = [row for row in group.members if series in curves[row].values]
-        finite = [row for row in rows if not self._columns["diverged"][row]]
-        rows, intervals = finite or rows, intervals and bool(finite) and not group.is_pbt
-        if not rows:
-            return None
-        seeds = self._columns["seed"][rows].tolist()
-        steps, seconds, values = lines.by_seed([curves[row] for row in rows], seeds, series)
-        return Band(steps, seconds, estimate(values, statistic, intervals))
+        own = {choice.run for choice in self.choices}
+        is_filed = 1 < len({run.folder for run in own}) < len(own)
+        names = [RUN] * (len(own) > 1) + [FOLDER] * is_filed + [*self.settings]
+        return [EVERYTHING, *names, *[NOTHING] * (len(own) > 1)]
 
     def curves(self, metrics: Sequence[str], points: int) -> list[lines.Curves]:
         return [
@@ -115,87 +93,83 @@ class EnvComparison:
         axes = ("member", "seed", "step", "seconds")
         return [*dict.fromkeys(name for name in logged if name not in axes), lines.SPEED]
 
-    def _group(self, key: str, label: str, rows: np.ndarray) -> Group:
-        score, diverged, is_pbt, seed = (
-            self._columns[name][rows] for name in ("score", "diverged", "is_pbt", "seed")
-        )
-        kept = ~np.isnan(score) & ~diverged
-        scores = lines.mean_by(score[kept, None], seed[kept].tolist())[:, 0]
-        members, counted = (tuple(each.tolist()) for each in (rows, rows[kept]))
-        return Group(key, label, members, counted, int(diverged.sum()), bool(is_pbt.any()), scores)
+    def _rows_of_choices(self) -> Iterable[list[int]]:
+        found: dict[object, list[int]] = {}
+        for row, index in enumerate(self.columns["run"]):
+            swept = [self._texts[row][name] for name in self.runs[index].swept]
+            found.setdefault((index, *swept), []).append(row)
+        return found.values()
 
-    def _member_rows(self, index: int) -> pd.DataFrame:
-        run = self.runs[index]
-        swept = {name: run.summary[name].map(as_text) for name in run.swept if not run.is_pbt}
-        choices = describe(swept) or [""] * len(run.summary)
-        keys = [f"{run.name}, {choice}" if choice else run.name for choice in choices]
-        return run.summary[["member", "seed", "diverged"]].assign(
-            run=index,
-            run_name=run.name,
-            folder=run.folder,
-            key=keys,
-            label=choices if swept and len(self.runs) == 1 else keys,
-            is_pbt=run.is_pbt,
-            score=self.scoring.of(run),
-        )
+    def _choice(self, rows: list[int]) -> Choice:
+        """Where its seeds train in turn, those that lag behind the others get no score yet."""
+        columns, run = self.columns, self.runs[self.columns["run"][rows[0]]]
 
+        def progress(row: int) -> tuple[bool, int]:
+            return columns["scoring"][row].is_final, columns["steps"][row]
 
-def describe(texts: dict[str, pd.Series]) -> list[str]:
-    """For each member, such as "lr = 0.001, clip = 0.2"."""
-    return [
-        ", ".join(x if name in (RUN, FOLDER) else f"{name} = {x}" for name, x in row.items())
-        for row in pd.DataFrame(texts).to_dict("records")
-    ]
+        sound = [row for row in rows if not columns["diverged"][row]]
+        first = (min if run.is_outside else max)(sound or rows, key=progress)
+        lagging = [row for row in rows if progress(row) != progress(first) and not run.is_outside]
+        columns["score"][lagging] = np.nan
+        scoring, steps = columns["scoring"][first], int(columns["steps"][first])
+        if not sound:  # it may have no score, and then still ranks last among its like
+            beside = columns["scoring"][columns["run"] == columns["run"][first]]
+            scoring = max(beside, key=lambda each: each.is_final)
+        planned = self.all_settings[TOTAL_STEPS].iat[first] if not run.is_outside else steps
+        is_finished = bool(0 <= planned - steps < max(columns["rollout"][first], 1))
+        texts = self._texts[first] | {RUN: run.name, FOLDER: run.folder}
+        swept = [] if run.is_pbt else run.swept
+        length = int(planned) if is_finished else steps
+        return Choice(run, rows, texts, swept, scoring, steps, length, is_finished)
 
 
-def describe_scores(environments: Sequence[EnvComparison]) -> list[str]:
-    """What a score is, and where that differs, in which environments."""
-    kinds = dict[str, list[str]]()
-    for each in environments:
-        kinds.setdefault(each.scoring.sentence, []).append(each.env)
-    return [x if len(kinds) == 1 else f"{listed(envs)}: {x}" for x, envs in kinds.items()]
+def defines_task(setting: str) -> bool:
+    prefixes = "env_options", "env_params", "eval_env", "eval_max_steps"
+    return setting == "env" or setting.startswith(prefixes)
 
 
-def listed(names: Sequence[str]) -> str:
-    """Such as "a, b, c, d and 3 more"."""
-    more = len(names) - _MOST_NAMED
-    *others, last = [*names[:_MOST_NAMED], *[f"{more} more"] * (more > 0)]
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower()
-    if isinstance(value, float):
-        is_whole = value.is_integer() and abs(value) < 1e15
-        return "–" if np.isnan(value) else str(int(value)) if is_whole else f"{value:.5g}"
-    return str(value)
-
-
-def as_numbers(values: pd.Series) -> pd.Series | None:
-    """A setting's values, if all are finite numbers."""
-    return values.astype(float) if values.map(_is_number).all() else None
-
-
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _member_rows(run: RunTables, index: int, rank_by: str | None) -> pd.DataFrame:
+    scorings, scores = score_members(run, rank_by)
+    by_member = run.metrics.groupby("member").step
+    logged = by_member.agg(["min", "max"]).reindex(run.summary.member).fillna(0).astype(int)
+    seeds = run.summary.member if run.is_outside else run.summary.seed
+    return run.summary[["member", "seed", "diverged"]].assign(
+        run=index,
+        run_name=run.name,
+        is_outside=run.is_outside,
+        # A population's members copy each other, so together they are one sample.
+        sample=seeds.min() if run.is_pbt else seeds,
+        rollout=logged["min"].to_numpy(),
+        steps=logged["max"].to_numpy(),
+        scoring=scorings,
+        score=scores,
+    )
+
+
 def _settings_rows(run: RunTables) -> pd.DataFrame:
+    if run.is_outside:
+        return pd.DataFrame(index=run.summary.index)
     # A run from before a setting existed behaved as its default does.
     known = _STORED_DEFAULTS | dict(run.settings)
-    fixed = settings.dotted({k: v for k, v in known.items() if k not in _NOT_COMPARED})
-    columns = {name: str(x) if isinstance(x, list) else x for name, x in fixed.items()}
-    columns |= {name: "PBT" if run.is_pbt else run.summary[name].tolist() for name in run.swept}
-    return pd.DataFrame(columns, index=run.summary.index, dtype=object)
+    shared = settings.dotted({k: v for k, v in known.items() if k not in _NOT_COMPARED})
+    fixed = {}
+    for name in {*run.algorithms}:
+        own = known.get("algorithms", {}).get(re.sub(r"\W", "_", name), {})
+        values = (shared | settings.dotted(own)).items()
+        fixed[name] = {key: str(x) if isinstance(x, list) else x for key, x in values}
+    table = pd.DataFrame([fixed[name] for name in run.algorithms], dtype=object)
+    swept = {name: "PBT" if run.is_pbt else run.summary[name].astype(object) for name in run.swept}
+    return table.assign(**swept | {ALGORITHM: run.algorithms})
 
 
-def _levels(values: pd.Series) -> pd.Series:
-    """Each member's value as an ordered category. Many numbers are pooled into a few ranges."""
-    texts, numbers = values.map(as_text), values[values.map(_is_number)].astype(float)
-    if numbers.nunique() > _MOST_LEVELS:
-        parts = numbers.groupby(pd.qcut(numbers, _RANGES, labels=False, duplicates="drop"))
-        low, high = (parts.transform(end).map(as_text) for end in ("min", "max"))
-        texts[numbers.index] = low + " to " + high
-    order = pd.concat([texts[numbers.sort_values().index], texts])
-    return texts.astype(pd.CategoricalDtype(order.unique(), ordered=True))
+def _equal_lengths(choices: Sequence[Choice]) -> dict[Choice, int]:
+    """A number for each choice, which is the same for those that have trained equally long."""
+    distinct = sorted({(each.steps, each.length) for each in choices})
+    steps, lengths = np.reshape(distinct, (-1, 2, 1)).swapaxes(0, 1)
+    is_close = np.minimum(steps, steps.T) >= SAME_STEPS * np.maximum(steps, steps.T)
+    _, numbers = connected_components(is_close | (lengths == lengths.T))
+    return {each: numbers[distinct.index((each.steps, each.length))] for each in choices}

@@ -1,89 +1,104 @@
-"""Groups in the order of their scores, and who has won."""
+"""A study's groups in the order of their scores, and who has won."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison, Group, listed
+from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
+from purejaxppo.analysis.groups import Group
+from purejaxppo.analysis.matching import grouped
 from purejaxppo.analysis.statistics import probability_of_beating
-
-FEW_SEEDS = 5
+from purejaxppo.analysis.studies import Study, split
+from purejaxppo.analysis.wording import counted, quoted
 
 
 class Place(NamedTuple):
     group: Group
-    rank: int | None  # equal scores share one, and no score has none
+    rank: int | None  # equal scores share one
     score: float
     low: float
     high: float
 
 
-def rank(
-    comparison: EnvComparison, groups: Sequence[Group], statistic: str = "mean"
-) -> list[Place]:
-    """Best first. A group with a diverged member ranks below all without."""
+def rank(study: Study, statistic: str = "mean") -> list[Place]:
+    """Best first. A group with a diverged member ranks below all without.
 
-    def standing(place: Place) -> tuple[bool, bool, float]:
-        # Scores are float32, so a difference beyond its digits comes from the order of a sum.
-        score = float(f"{np.nan_to_num(place.score):.7g}")
-        return not place.group.counted, place.group.diverged > 0, -comparison.scoring.sign * score
-
-    places = sorted((Place(group, None, *group.score(statistic)) for group in groups), key=standing)
-    first: dict[object, int] = {}
-    return [
-        place._replace(rank=first.setdefault(standing(place), i)) if place.group.counted else place
-        for i, place in enumerate(places, 1)
-    ]
-
-
-def beats(comparison: EnvComparison, first: Group, second: Group) -> float:
-    """A single seed would give 0 or 1, and pass for certainty."""
-    if first is second or any(each.is_pbt or len(each.scores) < 2 for each in (first, second)):
-        return np.nan
-    sign = comparison.scoring.sign
-    return round(float(probability_of_beating(sign * first.scores, sign * second.scores)), 4)
-
-
-def verdict(places: Sequence[Place]) -> str:
-    """Who is first, and how clearly."""
-    best = [place for place in places if place.rank == 1]
-    if len(places) < 2 or not best:
-        return ""
-    if len(best) > 1:
-        names = listed([f"“{place.group.label}”" for place in best])
-        who = f"All {len(best)} groups" if len(best) == len(places) else names
-        return f"{who} tie for first place."
-    [first], others = best, places[1:]
-    close = sum(place.low <= first.high and first.low <= place.high for place in others)
-    overlap = "that of 1 other group" if close == 1 else f"those of {close} other groups"
-    doubt = f", but its interval overlaps {overlap}" if close else ""
-    return f"First is {first.group.label}{doubt}."
-
-
-def best_of_each_run(comparison: EnvComparison) -> dict[int, tuple[int, str]]:
-    """By run, the best run first: the best member of its best settings, and why it is that.
-
-    The highest score of all may be a lucky seed of settings that do worse on average.
+    One seed can't tell a method from its luck, so such a group comes after those with a rank.
     """
-    members, by_run = comparison.members, dict[int, list[Place]]()
-    for place in rank(comparison, comparison.groups(EVERYTHING)):
-        by_run.setdefault(int(members.run[place.group.members[0]]), []).append(place)
-    found = {}
-    for run, (first, *others) in by_run.items():
-        scores = comparison.scoring.sign * members.score[list(first.group.counted)]
-        row = int(scores.idxmax()) if len(scores) else first.group.members[0]
-        equals = int((scores == scores.max()).sum()) - 1
-        tied = sum(place.rank == first.rank for place in others)
-        kind = "member" if first.group.is_pbt else "seed"
-        why = f"It is the best of {len(scores)} {kind}s" if len(scores) > 1 else ""
-        why += f", tied with {_others(equals)}" * (equals > 0) + "." * bool(why)
-        if others and first.rank:
-            standing = f"tie with {_others(tied)} for" if tied else "have"
-            why = f"These settings {standing} the run's best mean score. {why}".strip()
-        found[run] = row, why
+    places = [Place(group, None, *group.score(statistic)) for group in study.groups]
+    places.sort(key=lambda place: _standing(place, study))
+    rivals = [place for place in places if len(place.group.scores) > 1]
+    if len(rivals) < 2 or not study.is_fair:
+        return places
+    first: dict[object, int] = {}
+    ranked = [
+        place._replace(rank=first.setdefault(_standing(place, study), i))
+        for i, place in enumerate(rivals, 1)
+    ]
+    return ranked + [place for place in places if len(place.group.scores) < 2]
+
+
+def _standing(place: Place, study: Study) -> tuple[bool, bool, float]:
+    # Scores are float32, so a difference beyond its digits comes from the order of a sum.
+    score = float(f"{np.nan_to_num(place.score):.7g}")
+    return not len(place.group.scores), place.group.diverged > 0, -study.scoring.sign * score
+
+
+def beats(study: Study, first: Place, second: Place) -> float:
+    if first is second or first.rank is None or second.rank is None:
+        return np.nan
+    scores = (study.scoring.sign * place.group.scores for place in (first, second))
+    return round(float(probability_of_beating(*scores)), 4)
+
+
+def verdict(study: Study, places: Sequence[Place]) -> str:
+    """Who is first, and how clearly. `ranking.js` says the same of the runs that are ticked."""
+    if not study.is_fair or len(places) < 2:
+        return ""
+    ranked = [place for place in places if place.rank]
+    best = [place for place in ranked if place.rank == 1]
+    if not ranked:
+        return "No verdict: that takes two groups with at least two seeds each."
+    if len(best) > 1:
+        return f"{quoted(place.group.label for place in best)} tie for first place."
+    first, *others = ranked
+    close = sum(place.low <= first.high and first.low <= place.high for place in others)
+    if not close:
+        return f"First is “{first.group.label}”."
+    return (
+        f"No clear winner: “{first.group.label}” leads, but its interval overlaps that of "
+        f"{counted(close, 'other group')}."
+    )
+
+
+def leaders(comparison: EnvComparison) -> dict[str, list[Place]]:
+    """By the run's name, the best run first: its choices of settings that share its best score."""
+    found: dict[str, list[Place]] = {}
+    for study in split(comparison, [EVERYTHING]).studies:
+        places = sorted(rank(study), key=lambda place: _standing(place, study))
+        for own in grouped(places, lambda place: place.group.choices[0].run.name):
+            best = [x for x in own if _standing(x, study) == _standing(own[0], study)]
+            found.setdefault(own[0].group.choices[0].run.name, best)
     return found
 
 
-def _others(count: int) -> str:
-    return f"{count} other{'s' * (count > 1)}"
+def best_member(places: Sequence[Place]) -> tuple[int, str]:
+    """The row of the best member of a run's best settings, and why it is that.
+
+    The highest score of all may be a lucky seed of settings that do worse on average.
+    """
+    group, tied = places[0].group, len(places) - 1
+    if not group.is_counted.any():
+        return group.members[0], ""
+    [choice] = group.choices
+    scores = choice.scoring.sign * group.member_scores[group.is_counted]
+    equals, sentences = int((scores == scores.max()).sum()) - 1, []
+    if choice.swept:
+        standing = f"tie with {counted(tied, 'other')} for" if tied else "have"
+        sentences.append(f"These settings {standing} the run's best mean score.")
+    if len(scores) > 1:
+        among = counted(len(scores), "member" if group.is_pbt else "seed")
+        tie = f", tied with {counted(equals, 'other')}" * (equals > 0)
+        sentences.append(f"It is the best of {among}{tie}.")
+    return int(np.array(group.members)[group.is_counted][scores.argmax()]), " ".join(sentences)

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from purejaxppo.analysis.curves import RETURN, member_curves
 from purejaxppo.analysis.tables import RunTables
-from purejaxppo.config import settings, unknown_name
+from purejaxppo.config import unknown_name
 
 EVAL_RETURN = "eval_return"
 _EVALUATION = ("eval_env", "eval_env_options", "eval_env_params", "eval_max_steps")
@@ -17,66 +17,74 @@ _RECENT = 0.1  # the share of training so far that scores a member by its curve
 
 @dataclass(frozen=True)
 class Scoring:
+    """Scores compare only where this is equal."""
+
     metric: str
     sign: int  # −1 where the lowest is best
     is_final: bool  # read from the summary, and not from the end of a curve
-    sentence: str
 
     @property
     def title(self) -> str:
         """For an axis or a column."""
-        return "score" if self.metric in (RETURN, EVAL_RETURN) else self.metric
+        return "score" if self.metric == EVAL_RETURN else self.metric
 
-    def of(self, run: RunTables) -> np.ndarray:
-        if not self.is_final:
-            return _recent(run, self.metric)
-        return run.summary[_summary_columns(run, self.metric)].astype(float).mean(axis=1).to_numpy()
+    def sentence(self, runs: Sequence[RunTables]) -> str:
+        runs, metric = [run for run in runs if not run.is_outside], self.metric
+        if not runs:
+            return "Scores are as the table gives them."
+        if self.is_final:
+            is_greedy = not any(run.option("eval_sampled") for run in runs)
+            what = f"mean {'greedy ' * is_greedy}return" if metric == EVAL_RETURN else metric
+            sentence = f"A score is the {what} of a member's final policy"
+            if others := [x for x in _EVALUATION if any(run.option(x) for run in runs)]:
+                sentence += f", played with {' and '.join(others)}"
+        else:
+            sentence, metric = "A score", _in_training(metric)
+            if metric != self.metric:
+                is_off = all(run.option("eval_episodes") == 0 for run in runs)
+                cause = "Evaluation is off, so" if is_off else "Without a final evaluation,"
+                sentence = f"{cause} a score"
+            what = "training return" if metric == RETURN else f"mean {metric}"
+            sentence += f" is the {what} in the latest tenth of a member's steps"
+        is_return = re.fullmatch(r"eval_([^/]+/)?return", self.metric)
+        if is_return and any(run.players for run in runs):
+            sentence += ", summed over agents"
+        elif any({*run.columns_of(metric)} - {""} for run in runs):
+            sentence += ", averaged over policies"
+        return sentence + (", and the lowest is best." if self.sign < 0 else ".")
 
 
-def choose_scoring(runs: Sequence[RunTables], rank_by: str | None = None) -> Scoring:
-    """All members are scored alike, so one that is still training decides for all."""
-    written = [rank_by] if rank_by else [run.option("rank_by") for run in runs]
-    asked = {_in_evaluation(name) for name in written if name}
-    name, notes = next(iter(asked), EVAL_RETURN), []
-    if len(asked) > 1:
-        name, notes = EVAL_RETURN, ["The runs' rank_by differ, so the return ranks them."]
-    metric = name.removeprefix("-")
-    if lacking := [run.name for run in runs if len(run.metrics) and not _knows(run, metric)]:
-        notes = [f"{lacking[0]} has no {_in_training(metric)}, so the return ranks the runs."]
-        name = metric = EVAL_RETURN
-    sign = -1 if name.startswith("-") else 1
+def asked_scoring(rank_by: str | None) -> Scoring:
+    name = _in_evaluation(rank_by or EVAL_RETURN)
+    return Scoring(name.removeprefix("-"), -1 if name.startswith("-") else 1, is_final=True)
 
-    is_final = all(_is_summed_up(run, metric) for run in runs)
-    if is_final:
-        is_greedy = not any(run.option("eval_sampled") for run in runs)
-        what = f"mean {'greedy ' * is_greedy}return" if metric == EVAL_RETURN else metric
-        sentence = f"A score is the {what} of a member's final policy"
-        if others := [x for x in _EVALUATION if any(run.option(x) for run in runs)]:
-            sentence += f", played with {' and '.join(others)}"
-    else:
-        sentence = "A score"
-        if (in_training := _in_training(metric)) != metric:
-            is_off = all(run.option("eval_episodes") == 0 for run in runs)
-            cause = "Evaluation is off" if is_off else "Not all members have a final evaluation"
-            metric, sentence = in_training, f"{cause}, so a score"
-        what = "training return" if metric == RETURN else f"mean {metric}"
-        sentence += f" is the {what} in the latest tenth of a member's steps"
-    if metric in (RETURN, EVAL_RETURN) and any(run.players for run in runs):
-        sentence += ", summed over agents"
-    elif any({*run.columns_of(metric)} - {""} for run in runs):
-        sentence += ", averaged over policies"
-    sentence += ", and the lowest is best." if sign < 0 else "."
-    return Scoring(metric, sign, is_final, " ".join([sentence, *notes]))
+
+def score_members(run: RunTables, rank_by: str | None) -> tuple[list[Scoring], np.ndarray]:
+    """Each member's kind of score, and its score. Neither depends on any other run."""
+    final = asked_scoring(rank_by or run.option("rank_by"))
+    if run.is_outside:
+        return [final] * len(run.summary), run.summary[EVAL_RETURN].to_numpy()
+    if len(run.metrics) and not _knows(run, final.metric):
+        final = asked_scoring(None)
+    columns = run.summary[_summary_columns(run, final.metric)]
+    scores = columns.astype(float).mean(axis=1).to_numpy()
+    is_final = ~np.isnan(scores)
+    if not is_final.all():
+        scores = np.where(is_final, scores, _recent(run, _in_training(final.metric)))
+    return [replace(final, is_final=bool(each)) for each in is_final], scores
 
 
 def check_rank_by(runs: Sequence[RunTables], rank_by: str | None) -> None:
-    if rank_by is None:
-        return
-    if not isinstance(rank_by, str):
-        raise settings.invalid("rank_by", rank_by, "a metric's name, as in -episode_length")
-    metric = rank_by.removeprefix("-")
-    if not any(_knows(run, _in_evaluation(metric)) for run in runs):
-        raise unknown_name("metric", metric, {own for run in runs for own, _ in run.columns})
+    metric = asked_scoring(rank_by).metric
+    if rank_by is not None and runs and not any(_knows(run, metric) for run in runs):
+        known = {own for run in runs for own, _ in run.columns}
+        raise unknown_name("metric", rank_by.removeprefix("-"), known)
+
+
+def curve_names(rank_by: str) -> list[str]:
+    """The metrics whose curves show this score, in evaluation and in training."""
+    metric = asked_scoring(rank_by).metric
+    return [metric, _in_training(metric)]
 
 
 def _in_evaluation(rank_by: str) -> str:
@@ -87,7 +95,7 @@ def _in_evaluation(rank_by: str) -> str:
 
 def _in_training(metric: str) -> str:
     """What stands in for a number of the evaluation."""
-    return metric.replace(EVAL_RETURN, RETURN).replace("eval_info/", "info/", 1)
+    return re.sub(rf"{EVAL_RETURN}$", RETURN, metric).replace("eval_info/", "info/", 1)
 
 
 def _knows(run: RunTables, metric: str) -> bool:
@@ -103,11 +111,6 @@ def _knows(run: RunTables, metric: str) -> bool:
 def _summary_columns(run: RunTables, metric: str) -> list[str]:
     names = [name for name in run.summary if name not in run.swept]
     return [metric] if metric in names else [x for x in names if run.series_of(x)[0] == metric]
-
-
-def _is_summed_up(run: RunTables, metric: str) -> bool:
-    names = _summary_columns(run, metric)
-    return bool(names and (run.summary[names].notna().any(axis=1) | run.summary.diverged).all())
 
 
 def _recent(run: RunTables, column: str) -> np.ndarray:

@@ -1,15 +1,18 @@
 """A run's summary, kept readable however many numbers its environment reports."""
 
+import re
+
 import pandas as pd
 
 from purejaxppo.config import Ranking
 
 _MOST_INFO_COLUMNS = 4
+_INFO = re.compile(r"eval_([^/]+/)?info/")
 
 
 def return_last(summary: pd.DataFrame) -> pd.DataFrame:
     """The environment's numbers in the middle, which is what pandas hides of a wide table."""
-    info = [name for name in summary if name.startswith("eval_info/")]
+    info = [name for name in summary if _INFO.match(name)]
     rest = [name for name in summary if name not in info]
     place = rest.index("eval_return")
     return summary[[*rest[:place], *info, *rest[place:]]]
@@ -20,7 +23,7 @@ def shortened(
 ) -> tuple[pd.DataFrame, list[str]]:
     """The columns to print, and sentences to go below them. `whole` says where the rest are."""
     summary, ranked, notes = return_last(summary), ranking.eval_metric, []
-    info = [name for name in summary if name.startswith("eval_info/") and name != ranked]
+    info = [name for name in summary if _INFO.match(name) and name != ranked]
     if len(info) > _MOST_INFO_COLUMNS:
         sums = [name for name in info if name.endswith("/sum")]
         hidden = sums if len(info) - len(sums) <= _MOST_INFO_COLUMNS else info

@@ -1,19 +1,15 @@
 """Runs' folders, read into the tables that are drawn."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from purejaxppo.config import local_path
-from purejaxppo.runs.directory import RunDirectory, find_runs, status
-from purejaxppo.runs.files import Folder
+from purejaxppo.runs.directory import RunDirectory, status
 
 Series = tuple[str, str]  # a metric and a policy. A lone policy, or a total, has the name "".
 
@@ -21,6 +17,11 @@ Series = tuple[str, str]  # a metric and a policy. A lone policy, or a total, ha
 def env_name(source: str) -> str:
     """Without a file's path, or the brackets that stand for an object."""
     return source.rpartition(":")[2].strip(" >")
+
+
+def algorithm_name(source: str) -> str:
+    """A file goes by its name."""
+    return re.split(r"[/\\]", source)[-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class RunTables:
     facts: dict[str, Any] = field(default_factory=dict)  # its status, speed and devices
     agents: dict[str, list[int]] = field(default_factory=dict)  # by policy, for each member
     folder: str = ""  # what it is filed under
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # charts and signs, by algorithm
 
     @property
     def env(self) -> str:
@@ -43,7 +45,18 @@ class RunTables:
 
     @property
     def is_pbt(self) -> bool:
-        return self.settings["pbt_every"] != "none"
+        return self.option("pbt_every") is not None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it stands for another library's scores. Then it has no settings."""
+        return "variant" in self.facts
+
+    @cached_property
+    def algorithms(self) -> list[str]:
+        """Each member's."""
+        fixed = self.settings.get("algorithm", next(iter(self.diagnostics), ""))
+        return [*map(algorithm_name, self.summary.get("algorithm", [fixed] * len(self.summary)))]
 
     def option(self, name: str) -> Any:
         """None if it is unset."""
@@ -62,6 +75,7 @@ class RunTables:
         names = [*self.metrics, *self.summary]
         found = (re.fullmatch(r"(.+)/(episodes|eval_return)", name, re.DOTALL) for name in names)
         owners = {x[1] for x in found if x and not re.search(r"(^|/)(eval_)?info(/|$)", x[1])}
+        owners -= {name for name in owners if f"{name}/return" in names}  # further evaluations
         return sorted(owners, key=lambda name: (-len(name), name))
 
     def series_of(self, column: str) -> Series:
@@ -91,16 +105,8 @@ def read_tables(directory: RunDirectory, name: str) -> RunTables:
     }
     return RunTables(
         name, experiment, directory.summary_table(), directory.metrics_table(), facts,
-        directory.manifest.get("agents", {}), directory.path.parent.name,
+        directory.manifest.get("agents", {}), directory.path.parent.name, directory.diagnostics,
     )  # fmt: skip
-
-
-def find_directories(paths: Iterable[Folder]) -> dict[str, RunDirectory]:
-    """The runs at or below each path, named by what their paths don't have in common."""
-    found = [run for path in map(local_path, paths) for run in [*find_runs(path)] or [path]]
-    runs = [*map(RunDirectory, dict.fromkeys(path.resolve() for path in found))]
-    shared = len(Path(os.path.commonpath([run.path.parent for run in runs])).parts)
-    return {"/".join(run.path.parts[shared:]): run for run in runs}
 
 
 def env_sources(directory: RunDirectory) -> list[str]:

@@ -1,20 +1,15 @@
 """The titles that tables, figures and the page share."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from purejaxppo.analysis.curves import SPEED
+from purejaxppo.analysis.statistics import BOOTSTRAP, STUDENT
+from purejaxppo.analysis.tables import RunTables
 
 RETURNS = {"episode_return": "Training return", "eval_return": "Evaluation return"}
-DIAGNOSTICS = {
-    "approx_kl": "KL of an update",
-    "kl_coef": "KL coefficient",
-    "clip_fraction": "Clip fraction",
-    "entropy": "Entropy",
-    "action_std": "Action noise",
-    "explained_variance": "Explained variance",
-    "episode_length": "Episode length",
-    SPEED: "Steps a second, for each member",
-}
-TITLES = RETURNS | DIAGNOSTICS
 STATISTIC_TITLES = {"mean": "Mean", "iqm": "Interquartile mean"}
+INTERVAL_TITLES = {STUDENT: "95% confidence interval", BOOTSTRAP: "95% bootstrap interval"}
 AGGREGATE_TITLES = {
     "iqm": "Interquartile mean",
     "median": "Median",
@@ -22,3 +17,17 @@ AGGREGATE_TITLES = {
     "optimality_gap": "Optimality gap",
 }
 TOTAL = "sum over agents"
+_CHARTS_OF_ANY_RUN = {
+    "episode_length": {"title": "Episode length"},
+    SPEED: {"title": "Steps a second, for each member"},
+}
+
+
+def charts(runs: Sequence[RunTables]) -> dict[str, dict[str, Any]]:
+    """By metric, what the runs' algorithms think worth a chart: a `title`, a `range`, and `log`."""
+    owns = [own.get("charts", {}) for run in runs for own in run.diagnostics.values()]
+    return {metric: chart for own in (*owns, _CHARTS_OF_ANY_RUN) for metric, chart in own.items()}
+
+
+def title_of(metric: str, runs: Sequence[RunTables]) -> str:
+    return str(RETURNS.get(metric) or charts(runs).get(metric, {}).get("title", metric))

@@ -1,23 +1,25 @@
 """`pj.compare`: runs side by side, as the tables and figures of a paper."""
 
 import io
-import os
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pandas as pd
 
-from purejaxppo.analysis import formats, sheets
-from purejaxppo.analysis.baselines import read_baselines
-from purejaxppo.analysis.benchmark import Benchmark, method_choices
-from purejaxppo.analysis.comparison import EVERYTHING, FOLDER, NOTHING, RUN, EnvComparison
+from purejaxppo.analysis import formats, sheets, sources
+from purejaxppo.analysis.benchmark import Benchmark
+from purejaxppo.analysis.comparison import EVERYTHING, FOLDER, NOTHING, RUN
+from purejaxppo.analysis.latex import as_latex
+from purejaxppo.analysis.methods import Environments, find_methods, method_choices
+from purejaxppo.analysis.outside import read_outside
 from purejaxppo.analysis.scores import check_rank_by
 from purejaxppo.analysis.statistics import STATISTICS
-from purejaxppo.analysis.tables import RunTables, by_environment, find_directories, read_tables
+from purejaxppo.analysis.tables import read_tables
 from purejaxppo.api.results import Run
 from purejaxppo.config import UsageError, local_path, settings, unknown_name
 from purejaxppo.runs.files import Folder, write_output
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Runs = Run | Folder | Iterable[Run | Folder]
+Runs: TypeAlias = Run | sources.Source | Iterable[Run | sources.Source]
 _TABLES = ("ranking", "runs", "curves", "beats", "schedule", *sheets.ACROSS_TASKS)
 _PICTURES = (".pdf", ".svg", ".png")
 
@@ -40,10 +42,12 @@ def compare(
     statistic: str = "mean",
     rank_by: str | None = None,
     baselines: Mapping[str, tuple[float, float]] | Folder | None = None,
+    intervals: str = "student",
 ) -> "Comparison":
     """Compare runs within each environment, and methods over all of them.
 
-    It executes nothing that the runs name.
+    Only members that trained equally long on one task are ranked together, and none are pooled
+    unless their other settings match. It executes nothing that the runs name.
 
     Example:
         ```python
@@ -53,12 +57,13 @@ def compare(
         ```
 
     Args:
-        runs: A `Run`, a run's folder, a folder of runs, or a list of those. A mapping gives
-            each method a name and its runs.
+        runs: A `Run`, a run's folder, a folder of runs, a table of outside scores, or a list of
+            those. A table is a DataFrame or a CSV file with the columns `method`, `task`, `seed`,
+            `score`, and for curves `step`. A mapping gives each method a name and its runs.
         by: What tells groups and methods apart: one or more settings, `"run"`, `"folder"` (the
-            one that holds a run) or `"nothing"`. Without it, a group is one choice of all
-            settings in one run, and a method is a choice of the settings that are varied alike
-            in several environments.
+            one that holds a run) or `"nothing"`, which pools the runs that differ only in their
+            seeds. Without it, a group is one choice of all settings in one run, and a method is a
+            choice of the settings that are varied alike on several tasks.
         env: The environments to keep. Without it, all.
         statistic: How an environment's seeds are combined: `"mean"`, or `"iqm"` for the
             interquartile mean.
@@ -66,30 +71,33 @@ def compare(
             Without it, the runs' own `rank_by`, or else the return.
         baselines: For each task, the scores that count as 0 and as 1, or a CSV file with the
             columns `task`, `low` and `high`. Without it, the worst and the best member's.
+        intervals: `"student"` holds with as few as 3 seeds. `"bootstrap"` is rliable's percentile
+            bootstrap, which is too narrow with so few.
 
     Returns:
         The comparison, of the runs as they stand now.
 
     Raises:
-        UsageError: A path holds no run, or a name is unknown.
+        UsageError: A path holds no run, a table can't be read, or a name is unknown.
     """
-    if isinstance(runs, Mapping):
-        by = FOLDER if by is None else by
-        tables = [
-            replace(run, name=f"{method}/{run.name}", folder=str(method))
-            for method, own in runs.items()
-            for run in _read(own)
-        ] or _read([])
-    else:
-        tables = _read(runs)
-    parts = by_environment(tables)
-    kept = _names("env", env, parts) or parts
-    check_rank_by([run for name in kept for run in parts[name]], rank_by)
-    environments = [EnvComparison(parts[name], rank_by) for name in kept]
+    rules, tables, outside = sources.read_rules(rank_by, baselines, intervals), [], []
+    for method, own in runs.items() if isinstance(runs, Mapping) and runs else [(None, runs)]:
+        folders, given = sources.sort_sources(_listed(own))
+        outside += given
+        for name, directory in sources.find_directories(folders).items():
+            tables.append(run := read_tables(directory, name))
+            if method is not None:
+                tables[-1], by = (
+                    replace(run, name=f"{method}/{name}", folder=str(method)),
+                    by or FOLDER,
+                )
+    check_rank_by(tables, rank_by)
+    found = {each.env: each for each in sources.environments(tables, read_outside(outside), rules)}
+    environments = [found[name] for name in _names("env", env, found) or found]
     known = [RUN, FOLDER, *(name for each in environments for name in each.all_settings)]
     names = [NOTHING] if by in (NOTHING, [NOTHING]) else _names("by", by, known)
     statistic = settings.choice([*STATISTICS])("statistic", statistic)
-    return Comparison(environments, names, statistic, read_baselines(baselines))
+    return Comparison(environments, names, statistic, rules.baselines)
 
 
 class Comparison:
@@ -97,10 +105,10 @@ class Comparison:
 
     | Name | A row for each | Figure |
     |---|---|---|
-    | `ranking` | Environment and group, with its score | |
+    | `ranking` | Group, with its score, and its `study` where not all groups compare | |
     | `runs` | Run | |
     | `curves` | Environment, group, policy and point of a learning curve | Yes |
-    | `beats` | Pair of an environment's best 10 groups | |
+    | `beats` | Pair of a study's best 10 groups | |
     | `schedule` | Point of the schedule that population-based training found | |
     | `aggregates` | Method, with its interquartile mean and other statistics over tasks | Yes |
     | `profiles` | Method and threshold of a performance profile | Yes |
@@ -112,7 +120,7 @@ class Comparison:
     """
 
     def __init__(
-        self, environments: sheets.Environments, by: list[str], statistic: str, baselines: Any
+        self, environments: Environments, by: list[str], statistic: str, baselines: Any
     ) -> None:
         self._environments, self._statistic, self._baselines = environments, statistic, baselines
         self._methods_by, self._by = by, by or [EVERYTHING]
@@ -125,10 +133,10 @@ class Comparison:
             metric: What `curves` shows: any metric that the runs log.
 
         Returns:
-            The table. Its `attrs["caption"]` says what it shows, and what was left out.
+            The table. Its `attrs["caption"]` says what it shows, what was left out, and who won.
         """
-        table, caption = self._sheet(name, metric)
-        table.attrs["caption"] = caption
+        table, caption, verdict, _ = self._sheet(name, metric)
+        table.attrs["caption"] = f"{caption} {verdict}".strip()
         return table
 
     def plot(
@@ -176,7 +184,7 @@ class Comparison:
             table = self._sheet(name, metric).table
             write_output(path, formats.BYTE_ORDER_MARK + formats.as_csv(table))
         elif suffix == ".tex":
-            write_output(path, formats.as_latex(self._sheet(name, metric)))
+            write_output(path, as_latex(self._sheet(name, metric)))
         elif suffix in _PICTURES:
             import matplotlib.pyplot as plt
 
@@ -192,28 +200,35 @@ class Comparison:
 
     @cached_property
     def _benchmark(self) -> Benchmark:
-        return Benchmark(self._environments, self._methods_by, self._baselines)
+        if self._methods_by:
+            return Benchmark(find_methods(self._environments, self._by), self._baselines)
+        return Benchmark(method_choices(self._environments)[0], self._baselines)
 
     @cached_property
-    def _curves_by(self) -> list[str]:
-        """By method where that pools nothing, since its name is the same in every environment."""
-        if self._methods_by or len(self._environments) == 1:
-            return self._by
-        by = method_choices(self._environments)[0]
-        is_same = all(len(x.groups(*by)) == len(x.groups(EVERYTHING)) for x in self._environments)
-        return by if is_same else self._by
+    def _curves_by(self) -> Sequence[str]:
+        """By method where that changes no group, since its name is the same on every task."""
+
+        def groups(by: Sequence[str]) -> list[set[tuple[int, ...]]]:
+            return [{x.members for x in each.labelled().values()} for each in self._ranked(by)]
+
+        with suppress(UsageError):
+            if len(self._environments) > 1 and groups(self._benchmark.by) == groups(self._by):
+                return self._benchmark.by
+        return self._by
+
+    def _ranked(self, by: Sequence[str]) -> list[sheets.Ranked]:
+        return sheets.rank_all(self._environments, by, self._statistic)
 
     def _sheet(self, name: str, metric: str) -> formats.Sheet:
-        grouped = self._environments, self._by, self._statistic
         match settings.choice(_TABLES)("table", name):
             case "ranking":
-                return sheets.ranking(*grouped)
+                return sheets.ranking(self._ranked(self._by), self._by, self._statistic)
             case "runs":
                 return sheets.runs(self._environments)
             case "curves":
-                return sheets.curves(self._environments, self._curves_by, self._statistic, metric)
+                return sheets.curves(self._ranked(self._curves_by), self._statistic, metric)
             case "beats":
-                return sheets.odds(*grouped)
+                return sheets.odds(self._ranked(self._by))
             case "schedule":
                 return sheets.schedule(self._environments)
         return sheets.across_tasks(self._benchmark, name)
@@ -222,15 +237,14 @@ class Comparison:
         return as_html("Ranking", self._environments, self._by, self._statistic)
 
     def __repr__(self) -> str:
-        return formats.as_cells(self.table()).to_string(index=False, max_rows=40)
+        table = self.table()
+        cells = formats.as_cells(table).to_string(index=False, max_rows=40)
+        return f"{cells}\n{textwrap.fill(table.attrs['caption'], 100)}"
 
 
-def _read(runs: Any) -> list[RunTables]:
-    is_many = isinstance(runs, Iterable) and not isinstance(runs, str | os.PathLike)
-    paths = [each.path if isinstance(each, Run) else each for each in (runs if is_many else [runs])]
-    if not paths:
-        raise UsageError("There are no runs to compare. Name a run, or a folder of runs.")
-    return [read_tables(run, name) for name, run in find_directories(paths).items()]
+def _listed(runs: Any) -> list[sources.Source]:
+    is_many = isinstance(runs, Iterable) and not isinstance(runs, str | pd.DataFrame)
+    return [each.path if isinstance(each, Run) else each for each in (runs if is_many else [runs])]
 
 
 def _names(argument: str, given: Any, known: Iterable[str]) -> list[str]:

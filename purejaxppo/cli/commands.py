@@ -125,13 +125,13 @@ def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **sco
     print(path)
 
 
-def dashboard(folder: str, run_code: bool, port: int = 8350, **scoring: Any) -> None:
+def dashboard(runs: list[str], run_code: bool, port: int = 8350, **scoring: Any) -> None:
     from purejaxppo.viz.page.dashboard import Dashboard
 
     _keep_off_accelerators()
     if hasattr(os, "nice"):
         os.nice(5)  # training comes first, but any lower and a replay would take minutes
-    with Dashboard(folder, port, run_code, **scoring) as server:
+    with Dashboard(runs, port, run_code, **scoring) as server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
         server.serve_forever()
 

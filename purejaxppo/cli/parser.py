@@ -122,12 +122,10 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
 
 def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence[str]) -> None:
     report = command("report", commands.report, "Write runs as one HTML file that works offline.")
-    report.add_argument("runs", nargs="+", metavar="RUN", help="A run, or a folder of runs.")
     report.add_argument("--out", metavar="FILE", help="[report.html, in the folder of a lone run]")
     report.add_argument("--no-replay", dest="replay", action="store_false", help="Play nothing.")
 
     dashboard = command("dashboard", commands.dashboard, "Serve that page, and follow runs live.")
-    dashboard.add_argument("folder", help="A run, or a folder of runs.")
     flags.add_flag(dashboard, "port", metavar="N", help="On 127.0.0.1; 0 finds a free one. [8350]")
     for viewer in report, dashboard:
         viewer.add_argument(
@@ -135,7 +133,6 @@ def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence
         )
 
     compare = command("compare", commands.compare, "Print or save a table or figure of runs.")
-    compare.add_argument("runs", nargs="+", metavar="RUN", help="A run, or a folder of runs.")
     compare.add_argument(
         "--show", default="ranking", metavar="NAME",
         help="In each environment: ranking, runs, curves, beats or schedule. Over all tasks: "
@@ -152,6 +149,10 @@ def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence
         "--metric", default="episode_return", metavar="NAME", help="Of curves. [episode_return]"
     )
     for viewer in report, dashboard, compare:
+        text = "A run, a folder of runs, or a CSV file of method, task, seed, score and maybe step."
+        viewer.add_argument("runs", nargs="+", metavar="RUN", help=text)
+        text = "bootstrap is rliable's, and too narrow with few seeds. [student]"
+        flags.add_flag(viewer, "intervals", type=str, metavar="student|bootstrap", help=text)
         text = "The metric that scores members. A - before it makes the lowest the best."
         flags.add_flag(viewer, "rank_by", type=str, metavar="NAME", help=text)
         text = "A CSV file of task, low and high: the scores that count as 0 and 1."

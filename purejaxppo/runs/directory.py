@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.config import Ranking, UsageError, local_path, read_ranking, settings
 from purejaxppo.config.ranking import rank_by
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
-from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
+from purejaxppo.runs.files import (
+    FORMAT,
+    Folder,
+    InUse,
+    locked_since,
+    read_json,
+    read_manifest,
+    write_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,12 +28,44 @@ if TYPE_CHECKING:
     from purejaxppo.runs.metrics import MetricFiles
 
 MANIFEST = "run.json"
-# A run that trains adds rows every few seconds.
+# A run that trains adds rows every few seconds, which tells its state where no lock does.
 _QUIET_SECONDS = 60
 # Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN and
 # were left out. A summary has them only where they aren't 0.
 SHARES = ("eval_cut_share", "eval_nonfinite_share")
 _UNTRAINED = {"steps": 0, "diverged": False}
+_DIAGNOSTICS = {
+    "charts": {
+        "approx_kl": {"title": "KL of an update"},
+        "kl_coef": {"title": "KL coefficient", "log": True},
+        "clip_fraction": {"title": "Clip fraction"},
+        "entropy": {"title": "Entropy"},
+        "action_std": {"title": "Action noise"},
+        "explained_variance": {"title": "Explained variance", "range": [-0.55, 1.05]},
+    },
+    "signs": [
+        {"metric": "entropy", "when": "collapses", "limit": 0.05, "unless_logged": "action_std",
+         "says": "Entropy collapsed early in {who}, and the return hasn't risen.",
+         "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+        {"metric": "action_std", "when": "collapses", "limit": 0.05,
+         "says": "Action noise collapsed early in {who}, and the return hasn't risen.",
+         "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+        {"metric": "approx_kl", "when": "median_above", "limit": 0.05,
+         "says": "Updates are large in {who}: the KL is mostly above 0.05.",
+         "advice": ["lower lr", "lower epochs"]},
+        {"metric": "approx_kl", "when": "always_below", "limit": 1e-4,
+         "says": "The policy hardly moves in {who}: the KL stays below 0.0001.",
+         "if_stuck": True, "advice": ["raise lr"]},
+        {"metric": "clip_fraction", "when": "median_above", "limit": 0.3,
+         "says": "Over 30% of samples are clipped in {who}, and teach nothing.",
+         "advice": ["lower lr", "lower epochs"]},
+        {"metric": "kl_coef", "when": "runs_away", "limit": 1000, "advice": ["lower lr"],
+         "says": "The KL coefficient has run away in {who}, and can't hold kl_target."},
+        {"metric": "explained_variance", "when": "always_below", "limit": 0.05, "if_stuck": True,
+         "says": "The critic never predicts returns in {who}, and the return hasn't risen. Check "
+         "normalize_reward and gamma, and that observations show what earns reward."},
+    ],
+}  # fmt: skip
 
 
 class RunDirectory:
@@ -62,6 +102,11 @@ class RunDirectory:
         from purejaxppo.runs.metrics import MetricFiles  # pyarrow is slow to import
 
         return MetricFiles(self.path / "metrics")
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """By the algorithm's file name: the metrics worth a chart, and the signs of trouble."""
+        return {"ppo": _DIAGNOSTICS}
 
     @property
     def steps_per_second(self) -> float:
@@ -145,10 +190,17 @@ def last_change(folder: Path) -> float:
 
 
 def status(directory: RunDirectory) -> str:
-    if directory.summary["finished"]:
-        return "finished"
-    is_recent = time.time() - last_change(directory.path) < _QUIET_SECONDS
-    return "training" if is_recent else "unfinished"
+    """A process holds the folder while it lives, and writes a summary once it has compiled."""
+    try:
+        since = locked_since(directory.path)
+    except OSError:
+        since = 0 if time.time() - last_change(directory.path) < _QUIET_SECONDS else None
+    summary = directory.path / "summary.json"
+    if since is not None and not (summary.exists() and summary.stat().st_mtime >= since):
+        return "compiling"
+    return (
+        "finished" if directory.summary["finished"] else "stopped" if since is None else "training"
+    )
 
 
 def _numbers(labels: list[Any]) -> list[Any]:

@@ -133,7 +133,8 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _LOCK, fallback_to_soft=False)  # a soft one outlives a kill
     with writing(folder):
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=_PAUSES[1])  # a viewer may be looking at it just then
+            (folder / _LOCK).touch()
         except Timeout:
             raise UsageError(
                 f"Another process is writing to {folder}: it holds {lock.lock_file}. Stop it first."
@@ -151,6 +152,20 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def locked_since(folder: Path) -> float | None:
+    """When the process that holds the folder took it. An OSError if the system can't tell."""
+    if sys.platform == "win32":
+        raise OSError("A lock can't be seen without writing to it.")
+    import fcntl
+
+    with suppress(FileNotFoundError), (folder / _LOCK).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return os.fstat(file.fileno()).st_mtime
+    return None
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def profiles(benchmark: Benchmark, ax: Any) -> Any:
 def improvement(benchmark: Benchmark, ax: Any) -> Any:
     table = benchmark.improvement
     if table.empty:
-        raise UsageError(f"There is one method, {benchmark.methods[0]}. Add runs of another.")
+        raise UsageError("This takes two methods with two seeds on each task. Add runs.")
     firsts, seconds = ([_wrapped(x) for x in table[name]] for name in ("method", "other"))
     ax = ax or new_figure((7.5, _height(firsts + seconds, len(table)))).subplots()
     colours = [COLOURS[benchmark.methods.index(method)] for method in table.method]

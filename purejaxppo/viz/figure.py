@@ -11,11 +11,12 @@ from matplotlib.ticker import EngFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from purejaxppo.analysis import sheets
-from purejaxppo.analysis.comparison import EVERYTHING, Band, EnvComparison, Group
-from purejaxppo.analysis.ranking import rank
+from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
+from purejaxppo.analysis.groups import Band, Group
+from purejaxppo.analysis.matching import grouped
 from purejaxppo.analysis.statistics import STATISTICS
 from purejaxppo.analysis.tables import RunTables
-from purejaxppo.analysis.titles import STATISTIC_TITLES, TITLES, TOTAL
+from purejaxppo.analysis.titles import STATISTIC_TITLES, TOTAL, title_of
 from purejaxppo.config import UsageError, settings, unknown_name
 from purejaxppo.viz.style import COLOURS
 
@@ -38,8 +39,8 @@ def draw_run(run: RunTables, choices: Choices, ax: Any) -> Any:
     comparison = EnvComparison([run])
     settings.choice([*STATISTICS])("statistic", choices.statistic)
     for name in choices.by:
-        if name not in comparison.levels:
-            raise unknown_name("swept setting", name, comparison.levels)
+        if name not in comparison.settings:
+            raise unknown_name("swept setting", name, comparison.settings)
     return draw([comparison], choices._replace(by=choices.by or [EVERYTHING]), ax)
 
 
@@ -117,19 +118,23 @@ def _panel(
     """Draws one environment, and gives its lines by name."""
     curves, series = found
     along, policies = {"step": "steps", "seconds": "seconds"}[choices.x], [x for _, x in series]
-    groups = [place.group for place in rank(each, each.groups(*choices.by), choices.statistic)]
-    shown = sorted(groups[: len(COLOURS)], key=lambda group: _position(each, choices.by, group))
+    [ranked] = sheets.rank_all([each], choices.by, choices.statistic)
+    groups = ranked.labelled()
+    # Each run's best comes before any second. In a legend, the order of the values reads better.
+    firsts = [own[0] for own in grouped(groups, lambda x: groups[x].choices[0].run.name)]
+    labels = [*dict.fromkeys([*firsts, *groups])][: len(COLOURS)]
+    labels.sort(key=lambda label: groups[label].members[0])
+    shown = [groups[label] for label in labels]
     is_named = len(shown) > 1 or not (is_alone or len(policies) > 1)
     legend, has_bands, used = {}, False, []
     sound: list[np.ndarray] = []  # the values of members that didn't diverge
-    for group in shown:
+    for label, group in zip(labels, shown, strict=True):
         free = [colour for colour in COLOURS if colour not in used]
         unseen = [colour for colour in free if colour not in colours.values()]
-        known = [colours[group.label]] if colours.get(group.label) in free else []
+        known = [colours[label]] if colours.get(label) in free else []
         used.append([*known, *unseen, *free][0])
-        colours.setdefault(group.label, used[-1])
-        bands = sheets.bands(each, [group], curves, series, choices.statistic)
-        for equals, band in _merged([(policy, band) for _, policy, band in bands]):
+        colours.setdefault(label, used[-1])
+        for equals, band in _merged([*sheets.bands(group, curves, series, choices.statistic)]):
             p = policies.index(equals[0])
             style = {"color": used[-1] if is_named else COLOURS[p % len(COLOURS)]}
             style["linestyle"] = _DASHES[(p + ("" in policies)) % len(policies) % len(_DASHES)]
@@ -143,16 +148,16 @@ def _panel(
             has_bands |= bool((high >= low).any())
             [line] = ax.plot(at, value, linewidth=1.8, marker="o" * (len(at) == 1), **style)
             who = " = ".join(policy or TOTAL for policy in equals)
-            names = [group.label] * is_named + [who] * (len(policies) > 1)
+            names = [label] * is_named + [who] * (len(policies) > 1)
             names += [f"{group.diverged} diverged"] * (is_named and group.diverged > 0)
             legend[", ".join(names)] = line
 
     note = _describe(each, shown, choices.statistic, has_bands)
     if any(group.diverged for group in shown) and _keep_in_sight(ax, sound):
         note += ", off the chart"
-    note += "; environments pooled" * (
-        "env" in each.levels and not {EVERYTHING, "env"} & {*choices.by}
-    )
+    used_rows = {row for group in groups.values() for row in group.members}
+    if left := len(each.members) - len(used_rows):
+        note += f"; {left} unmatched left out"
     note += f"; best {len(shown)} of {len(groups)}" * (len(shown) < len(groups))
     fits_beside = is_alone and 1.5 * len(each.env) + len(note) <= 90
     ax.set_title(
@@ -163,7 +168,7 @@ def _panel(
     else:
         ax.text(0, 1.02, note, transform=ax.transAxes, fontsize=8, color="#555555", va="bottom")
     ax.set_xlabel({"steps": "Environment steps", "seconds": "Seconds of training"}[along])
-    ax.set_ylabel(TITLES.get(choices.metric, choices.metric), **PLAIN)
+    ax.set_ylabel(title_of(choices.metric, each.runs), **PLAIN)
     if along == "steps":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.set_xlim(left=0)
@@ -208,12 +213,6 @@ def _describe(each: EnvComparison, shown: list[Group], statistic: str, has_bands
         note = f"{STATISTIC_TITLES[statistic]} of {seeds} seeds" + ", with 95% interval" * has_bands
     diverged = int(each.members.diverged.sum())
     return note + f"; {diverged} diverged" * (diverged > 0)
-
-
-def _position(each: EnvComparison, by: Sequence[str], group: Group) -> list[int]:
-    """The order of the values, which reads better in a legend than that of the scores."""
-    first = group.members[0]
-    return [*(each.levels[name].cat.codes[first] for name in by if name in each.levels), first]
 
 
 def _place_legend(ax: Any, legend: dict[str, Any], is_wide: bool) -> int:

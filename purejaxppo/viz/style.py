@@ -2,3 +2,14 @@
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
+# For the further curves that a viewer ticks, or that join a dashboard.
+MORE_COLOURS = (
+    "#332288",
+    "#999933",
+    "#882255",
+    "#44AA99",
+    "#8B4513",
+    "#AA44DD",
+    "#EE3377",
+    "#225522",
+)

@@ -10,7 +10,8 @@ const PLOT_CONFIG = {
 
 // `id` names the chart in the state, and `files` is what `offerFiles` takes. An axis may have a
 // `scope`, for whatever else gives its numbers their meaning, or a `clock` if it counts time.
-function plot(node, traces, { id, files, x = {}, y = {}, title, ...layout }) {
+// The legend is the page's own, since Plotly's can't wrap a name. It shows the named traces, or `key`.
+function plot(node, traces, { id, files, x = {}, y = {}, title, hasLegend, key, ...layout }) {
   const zoomKey = (letter, own) => scoped(id, letter, ...(own.clock ? [] : [own.scope ?? own.title, own.type].filter(Boolean)));
   node.zoomKeys = { xaxis: zoomKey("x", x), yaxis: zoomKey("y", y) };
   node.clock = x.clock;
@@ -19,19 +20,39 @@ function plot(node, traces, { id, files, x = {}, y = {}, title, ...layout }) {
     title: { text: asText(own.title ?? ""), standoff: 6 },
     ...(zoom && { autorange: false, range: clock ? clock(zoom) : zoom.slice(0, 2) }),
   });
-  const isNew = !node.layout;
+  const isNew = !node.layout, titleLines = wrapped(title || "", node.clientWidth / 8);
   const done = Plotly.react(node, traces, {
     font: { family: "system-ui, sans-serif", size: 12, color: "#1f2328" },
-    margin: { l: 52, r: 12, t: title ? 32 : 24, b: 40 },
-    title: { text: asText(title ?? ""), x: 0, xref: "paper", font: { size: 13 } },
+    margin: { l: 52, r: 12, t: 16 + 16 * titleLines.length, b: 40 },
+    title: { text: titleLines.map(asText).join("<br>"), x: 0, xref: "paper", font: { size: 13 } },
     xaxis: axis(x, state.zoom[node.zoomKeys.xaxis]), yaxis: axis(y, state.zoom[node.zoomKeys.yaxis]),
     width: node.clientWidth, height: node.clientHeight, dragmode: node.layout?.dragmode ?? "zoom",
-    legend: { orientation: "h", y: 0, yref: "container", yanchor: "bottom", traceorder: "normal", itemdoubleclick: false },
     showlegend: false, hoverlabel: { namelength: -1 }, ...layout,
   }, PLOT_CONFIG);
   if (isNew) listenTo(node);
+  node.legend = key ?? traces.filter((trace) => trace.name).map(({ meta, legendgroup, line, marker }) =>
+    ({ text: meta, legendgroup, color: (line ?? marker).color, dash: line?.dash }));
+  drawLegend(node, hasLegend || key ? node.legend : []);
   offerFiles(node, files);
   return done;
+}
+
+function drawLegend(node, entries) {
+  if (!node.nextElementSibling?.matches(".legend")) node.after(element("div", { class: "legend" }));
+  fill(node.nextElementSibling, ...entries.map(({ text, legendgroup, ...style }) => {
+    if (!legendgroup) return element("span", {}, text);
+    const attributes = { type: "button", "data-key": legendgroup, "data-mute": legendgroup, "aria-pressed": String(!state.muted.includes(legendgroup)) };
+    return element("button", attributes, svgElement("svg", { width: 26, height: 8 }, stroke(style, 0, 4)), text);
+  }));
+}
+
+function stroke({ color, dash }, x, y) {
+  const pattern = { dash: "8 4", dot: "2 3", dashdot: "8 3 2 3" }[dash] ?? "none";
+  return svgElement("path", { d: `M${x} ${y}h26`, stroke: color, "stroke-width": 3, "stroke-dasharray": pattern });
+}
+
+function noteOf(node) {
+  return node.parentNode.querySelector(".note");
 }
 
 // A chart's room changes with the window, and when a neighbour comes or goes.
@@ -53,10 +74,6 @@ function listenTo(node) {
     }
     // Going back, a chart gets its own range again, and not all that Plotly can find.
     (names.some((name) => name.endsWith(".autorange")) ? choose : remember)({ zoom });
-  });
-  node.on("plotly_legendclick", ({ curveNumber }) => {
-    choose({ muted: toggled(state.muted, node.data[curveNumber].legendgroup) });
-    return false;
   });
 }
 
@@ -80,6 +97,10 @@ function chartsIn(grid, keys) {
 // Plotly reads tags, templates and formulas in its labels, and users' names must stay text.
 function asText(text) {
   return String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+}
+
+function named(name) {
+  return { name: asText(name), meta: name };
 }
 
 // What the traces behind one entry of a legend share.
@@ -126,13 +147,32 @@ function heatMap(z, x, y, text, scale) {
   };
 }
 
-// A name is text or its lines. A long one is broken after a comma, and then cut short.
+// Lines of at most so many characters. A setting stays with its value where it can.
+function wrapped(text, most) {
+  const width = Math.max(Math.floor(most), 10), lines = [];
+  const words = text.split(/(?<=,) /).flatMap((part) => (part.length > width ? part.match(new RegExp(`\\S{1,${width}}`, "gu")) : [part]));
+  for (const word of words.filter(Boolean)) {
+    if (lines.length && lines.at(-1).length + word.length < width) lines[lines.length - 1] += ` ${word}`;
+    else lines.push(word);
+  }
+  return lines;
+}
+
 function namedAxis(names, more = {}) {
-  const most = innerWidth < 700 ? 20 : 44;
-  const short = (part) => asText(part.length > most ? `${part.slice(0, most - 1)}…` : part);
-  const lines = (name) => (name.length > most ? name.split(/(?<=,) (.*)/s, 2) : [name]);
-  const ticktext = names.map((name) => (Array.isArray(name) ? name : lines(name)).map(short).join("<br>"));
+  const ticktext = names.map((name) => wrapped(name, 14).map(asText).join("<br>"));
   return { showgrid: false, tickvals: [...names.keys()], ticktext, ...more };
+}
+
+// A layout with a row for each name, the first at the top. A name stands above its row, where it has the whole width.
+function namedRows(node, names, { room, scope }) {
+  const lines = names.map((name) => wrapped(name, (Math.min(node.clientWidth, PICTURE.width) - 30) / 7));
+  const height = room + 16 * Math.max(...lines.map((own) => own.length));
+  node.style.height = `${90 + height * names.length}px`;
+  const annotations = lines.map((own, y) => ({
+    text: own.map(asText).join("<br>"), y, yshift: room / 2 - 6, yanchor: "bottom", x: 0, xref: "paper", xanchor: "left", align: "left", showarrow: false,
+  }));
+  const below = room / 2 / height;
+  return { annotations, margin: { l: 12, r: 16, t: 32, b: 40 }, y: { visible: false, range: [names.length - 1 + below, below - 1], scope } };
 }
 
 // Logarithmic where the values are positive and far apart.

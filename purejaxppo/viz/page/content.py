@@ -5,8 +5,10 @@ from typing import Any
 
 from purejaxppo.analysis import formats, sheets, titles
 from purejaxppo.analysis.baselines import Baselines
-from purejaxppo.analysis.benchmark import Benchmark, defines_task, method_choices
-from purejaxppo.analysis.comparison import EnvComparison
+from purejaxppo.analysis.benchmark import Benchmark
+from purejaxppo.analysis.comparison import EnvComparison, defines_task
+from purejaxppo.analysis.latex import as_latex
+from purejaxppo.analysis.methods import method_choices
 from purejaxppo.config import UsageError, settings
 from purejaxppo.viz import style
 
@@ -21,9 +23,9 @@ def page_content(
         "hasTasks": len(offered) > 1 or has_variants,
         "pages": [],
         "tasks": None,
-        "colours": style.COLOURS,
+        "colours": style.COLOURS + style.MORE_COLOURS,
+        "mostDrawn": len(style.COLOURS),
         "returns": [*titles.RETURNS.items()],
-        "diagnostics": [*titles.DIAGNOSTICS.items()],
         "aggregates": [*titles.AGGREGATE_TITLES.items()],
         "total": titles.TOTAL,
     }
@@ -31,30 +33,32 @@ def page_content(
 
 def tasks_content(compared: Sequence[EnvComparison], baselines: Baselines | None) -> list[Any]:
     """For each way to tell methods apart, its tables, or why there are none."""
-    choices = []
-    for by in method_choices(compared) if compared else []:
-        choice: dict[str, Any] = {"name": ", ".join(by)}
-        try:
-            benchmark = Benchmark(compared, by, baselines)
-        except UsageError as error:
-            choices.append(choice | {"problem": str(error)})
-            continue
-        choice |= {"methods": benchmark.methods, "tasks": benchmark.tasks, "notes": benchmark.notes}
-        for name in sheets.ACROSS_TASKS:
-            sheet = sheets.across_tasks(benchmark, name)
-            choice[f"{name}Sheet"] = as_files(sheet, latex=name not in ("profiles", "scores"))
-            if name != "tasks":
-                choice[f"{name}Sheet"]["rows"] = sheet.table.to_dict("records")
-            if name in ("aggregates", "tasks"):
-                choice[f"{name}Sheet"] |= as_table(sheet)
-        choices.append(choice)
-    return settings.plain(choices)
+    try:
+        ways = method_choices(compared) if compared else []
+        benchmarks = [Benchmark(each, baselines) for each in ways]
+    except UsageError as error:
+        return [{"name": "", "problem": str(error)}]
+    return settings.plain([*map(_benchmark_content, benchmarks)])
 
 
-def as_files(sheet: formats.Sheet, latex: bool = True) -> dict[str, Any]:
-    """The very text that the command writes."""
-    files = {"caption": sheet.caption, "csv": formats.as_csv(sheet.table)}
-    return files | {"latex": formats.as_latex(sheet)} if latex else files
+def _benchmark_content(benchmark: Benchmark) -> dict[str, Any]:
+    content: dict[str, Any] = {"name": ", ".join(benchmark.by), "notes": benchmark.notes}
+    content |= {"methods": benchmark.methods, "tasks": benchmark.tasks}
+    content["interval"] = titles.INTERVAL_TITLES[benchmark.intervals]
+    for name in sheets.ACROSS_TASKS:
+        sheet = sheets.across_tasks(benchmark, name)
+        own = content[f"{name}Sheet"] = as_records(sheet)
+        if name in ("aggregates", "tasks"):
+            own |= as_table(sheet)
+        if name not in ("profiles", "scores"):
+            own["latex"] = as_latex(sheet)
+    return content
+
+
+def as_records(sheet: formats.Sheet) -> dict[str, Any]:
+    table = sheet.table.astype(object)
+    records = table.where(table.notna(), None).to_numpy().tolist()
+    return {"caption": sheet.caption, "columns": [*table], "records": records}
 
 
 def as_table(sheet: formats.Sheet) -> dict[str, Any]:

@@ -1,18 +1,10 @@
 // Metrics over training: the learning curves and the diagnostics.
 
 const DASHES = ["solid", "dash", "dot", "dashdot"], DASH_NAMES = ["solid", "dashed", "dotted", "dash-dotted"];
-// An update that goes wrong can send these beyond all bounds, and still leave them finite.
-const EXPLOSIVE = ["approx_kl", "kl", "entropy", "action_std", "policy_loss", "value_loss", "grad_norm"];
-const FIXED_AXES = new Map([
-  // An untrained critic's value is far below 0, and would flatten all the rest.
-  ["explained_variance", { range: [-0.55, 1.05] }],
-  ["kl_coef", { type: "log", dtick: 1 }],
-  ["steps_per_second", { rangemode: "tozero", tickformat: "~s" }],
-]);
 
 // A curve for each group and policy that has the metric.
 function curvesOf(metric, groups, { statistic, isMain }) {
-  const policies = policiesOf(metric), isAlone = ranking().rows.length === 1;
+  const policies = policiesOf(metric), isAlone = allGroups().length === 1;
   const isChosen = ({ name }) => name === state.policy || !policies.some((each) => each.name === state.policy);
   return groups.flatMap((group) => policies.flatMap((own) => {
     const p = allPolicies().indexOf(own.policy);
@@ -22,8 +14,8 @@ function curvesOf(metric, groups, { statistic, isMain }) {
     const hasMembers = state.seeds || (group.isPbt && isMain);
     return [{
       group, steps, seconds, y, ...(isMain && state.intervals && { low, high }),
-      policy: own.policy, who: own.name, label: isAlone && own.name ? "" : group.label,
-      style: { color: isAlone ? colour(p) : group.colour, dash: DASHES[p % DASHES.length] },
+      policy: own.policy, who: own.name, label: isAlone && own.name ? "" : group.legend,
+      style: { color: group.colour, dash: DASHES[p % DASHES.length] },
       isDiverged: group.diverged === group.members.length,
       members: hasMembers ? group.members.flatMap((row) => memberCurve(row, own.place)) : [],
     }];
@@ -59,7 +51,7 @@ function coverage(curves) {
   const covered = curves.filter((curve, i) => curves.slice(i + 1).some((later) => coincide(curve, later)));
   if (!covered.length) return "";
   if (covered.length === curves.length - 1) return "All curves are equal.";
-  return `Hidden behind an equal curve: ${listed(covered.map((curve) => `“${curve.name}”`))}.`;
+  return `Hidden behind an equal curve: ${quoted(covered.map((curve) => curve.name))}.`;
 }
 
 function curveTraces(curves, range) {
@@ -74,7 +66,7 @@ function curveTraces(curves, range) {
     ...curves.filter((curve) => curve.members.length).map((curve) =>
       ({ ...bundle(members(curve), curve.style, curve.members.length > 30 ? 0.2 : 0.4), ...shared(curve) })),
     ...curves.map((curve) => line(curve[state.x], near(curve.y), { ...curve.style, width: 2 },
-      { name: asText(curve.name), hovertemplate: "%{y:.4~g} at %{x:.4~s}", ...shared(curve) })),
+      { ...named(curve.name), hovertemplate: "%{y:.4~g} at %{x:.4~s}", ...shared(curve) })),
   ];
 }
 
@@ -97,33 +89,41 @@ function interpolated(value, from, to) {
 
 // The axis that suits the sound curves, and a sentence about any that it cuts off.
 function valueAxis(metric, curves) {
-  if (FIXED_AXES.has(metric)) {
-    const axis = FIXED_AXES.get(metric), below = curves.filter(({ y }) => y.findLast(Number.isFinite) < axis.range?.[0]);
-    return [axis, below.length > 0 && `Below the chart at the end: ${listed(below.map((each) => `“${each.name}”`))}.`];
+  const { range, log } = new Map(view.page.charts).get(metric) ?? {};
+  if (log) return [{ type: "log", dtick: 1 }, ""];
+  if (metric === "steps_per_second") return [{ rangemode: "tozero", tickformat: "~s" }, ""];
+  if (range) {
+    const isOff = (value) => value < range[0] || value > range[1], off = curves.filter(({ y }) => isOff(y.findLast(Number.isFinite)));
+    return [{ range }, off.length > 0 && `Off the chart at the end: ${quoted(off.map((each) => each.name))}.`];
   }
   const all = curves.flatMap((curve) => [curve, ...curve.members.map((each) => ({ ...each, name: curve.name }))]);
   const sound = all.some((each) => !each.isDiverged) ? all.filter((each) => !each.isDiverged) : all;
   const median = (values) => values.filter(Number.isFinite).sort((a, b) => a - b).find((_, i, { length }) => i === (length - 1) >> 1);
   // Failing that, the first point is from before anything went wrong.
   const usual = (each) => Math.min(median(each.y.map(Math.abs)), each.isDiverged ? Math.abs(each.y[0]) : Infinity);
-  const limit = EXPLOSIVE.includes(metric) ? Math.max(100 * median(sound.map(usual)), 1) : Infinity;
+  // An update that goes wrong can send an algorithm's own numbers beyond all bounds, and leave them finite.
+  const limit = /^(episode|eval)_|^info\//.test(metric) ? Infinity : Math.max(100 * median(sound.map(usual)), 1);
   const valuesOf = (each) => [each.y, each.low ?? [], each.high ?? []].flat();
   const [low, high] = extent(sound.flatMap(valuesOf).filter((value) => Math.abs(value) <= limit));
   const span = high - low || Math.abs(high) || 1, isFar = (value) => value < low - 2 * span || value > high + 2 * span;
   const beyond = low <= high ? all.filter((each) => each.y.some(isFar)) : [];
   if (!beyond.length) return [{}, ""];
   const [farthest] = extent(beyond.flatMap((each) => each.y).filter(isFar)).sort((a, b) => Math.abs(b) - Math.abs(a));
-  const names = listed(beyond.map((each) => `“${each.name}”`));
+  const names = quoted(beyond.map((each) => each.name));
   return [{ range: [low - span / 10, high + span / 10] }, `Off the chart, as far as ${formatted(farthest)}: ${names}.`];
 }
 
-function curveRows(curves, statistic) {
+function curveRows(curves, statistic, [start, end]) {
   const heads = ["environment", "group", "policy", "step", "seconds", statistic, `${statistic}_low`, `${statistic}_high`];
-  const rows = (label, policy, { steps, seconds, y, low, high }) =>
-    y.flatMap((value, i) => (Number.isFinite(value) ? [[envName(), label, policy, steps[i], seconds[i], value, low?.[i], high?.[i]]] : []));
+  // Curves are float32, whose further digits mean nothing.
+  const short = (value) => (Number.isFinite(value) ? Number(value.toPrecision(8)) : null);
+  const rows = (label, policy, { y, low, high, ...time }) => y.flatMap((value, i) => {
+    const isShown = Number.isFinite(value) && start <= time[state.x][i] && time[state.x][i] <= end;
+    return isShown ? [[envName(), label, policy, ...[time.steps[i], time.seconds[i], value, low?.[i], high?.[i]].map(short)]] : [];
+  });
   return [heads, ...curves.filter(({ group, policy }) => entry(group.key, policy).visible === true).flatMap((curve) => [
-    ...rows(curve.group.label, curve.policy, curve),
-    ...curve.members.flatMap((each) => rows(`${curve.group.label}, ${each.name}`, curve.policy, each)),
+    ...rows(curve.group.legend, curve.policy, curve),
+    ...curve.members.flatMap((each) => rows(`${curve.group.legend}, ${each.name}`, curve.policy, each)),
   ])];
 }
 
@@ -131,19 +131,23 @@ function plotCurves(node, metric, curves, { id, statistic, notes = [], y, ...lay
   const shown = merged(curves), [axis, cut] = valueAxis(metric, shown), title = titleOf(metric);
   const twins = shown.find((curve) => curve.equals.length > 1)?.equals;
   const remarks = [...notes, twins && `The curves of ${listed(twins)} are equal, and are drawn as one.`, coverage(shown), cut];
-  say(node.nextElementSibling, remarks);
-  const [fewest, most] = extent(curves.map((curve) => curve.group.seeds || curve.group.members.length));
+  say(noteOf(node), remarks);
+  const [fewest, most] = extent(curves.map((curve) => (curve.group.isPbt ? 1 : curve.group.seeds || curve.group.members.length)));
   const over = most > 1 ? `the ${statistic === "iqm" ? "interquartile " : ""}mean of ${listed([`${fewest}`, `${most}`]).replace("and", "to")} seeds` : "one seed";
-  const names = listed(curves.map((curve) => `“${curve.group.label}”`), 8), smoothing = state.smoothing && `Smoothed over ${2 * state.smoothing}% of training.`;
+  const smoothing = state.smoothing && `Smoothed over ${2 * state.smoothing}% of training.`;
   const by = grouping().name === EVERYTHING ? "" : ` by ${grouping().name}`;
   return plot(node, curveTraces(shown, axis.range), {
     id, x: timeAxis(curves), y: { ...y, ...axis, scope: metric }, ...layout,
     files: {
       subject: `${title}${by} ${statistic} against ${state.x}`.toLowerCase(),
-      caption: [`${title} in ${envName()}${shown.length === 1 ? `, for ${names}` : ""}: ${over}.`, smoothing, ...remarks].filter(Boolean).join(" "),
-      csv: () => curveRows(curves, statistic),
+      caption: [`${title} in ${envName()}: ${over}.`, smoothing, ...remarks].filter(Boolean).join(" "),
+      csv: () => curveRows(curves, statistic, node.layout.xaxis.range),
     },
   });
+}
+
+function hasBegun(group) {
+  return group.members.some((row) => array(view.page.curves[row][0]).length);
 }
 
 // Why these groups have no curve of the metric, and what to do.
@@ -151,9 +155,9 @@ function whyNoCurve(metric, groups) {
   const names = groups.flatMap((group) => group.members.map((row) => view.page.members.run_name[row]));
   const runs = view.page.runs.filter((run) => names.includes(run.name)), begun = runs.filter((run) => run.metrics.length);
   const named = (some) => listed(some.map((run) => run.name));
-  const next = runs.some((run) => run.status === "training") ? "It will appear as training goes on." : "Train on with purejaxppo resume.";
-  const who = listed(groups.map((group) => `“${group.label}”`)), isFinished = runs.every((run) => run.status === "finished");
-  const hasBegun = (group) => group.members.some((row) => array(view.page.curves[row][0]).length);
+  const next = runs.some((run) => ["training", "compiling"].includes(run.status)) ? "It will appear as training goes on." : "Train on with purejaxppo resume.";
+  const who = quoted(groups.map((group) => group.label)), isFinished = runs.every((run) => run.status === "finished");
+  if (groups[0].isOutside) return `The table of ${who} has no ${groups.some(hasBegun) ? `curve of ${metric}` : "steps, and so no curve"}.`;
   if (!groups.some(hasBegun)) return `No iteration of ${begun.length ? who : named(runs)} has been logged yet. ${next}`;
   const unevaluated = begun.filter((run) => !run.evalEvery);
   if (metric.startsWith("eval_") && unevaluated.length) {
@@ -174,16 +178,24 @@ function whyNoGroup() {
 }
 
 function drawCurves(groups) {
-  const { metric, statistic } = state, total = ranking().rows.length;
+  const { metric, statistic } = state, total = allGroups().length;
   const curves = curvesOf(metric, groups, { statistic, isMain: true });
   const lacking = groups.filter((group) => !curves.some((curve) => curve.group === group));
   $("#learning figure").hidden = !curves.length;
-  say($("#no-curves"), !groups.length && whyNoGroup(), lacking.length > 0 && whyNoCurve(metric, lacking));
+  const kinds = Map.groupBy(lacking, (group) => `${group.isOutside} ${hasBegun(group)}`);
+  const unseen = [...new Set(allGroups().flatMap((row) => row.runs))].filter((name) => !groups.some((group) => group.runs.includes(name)));
+  const cause = state.drawn[scoped(grouping().name)] ? "you chose the rows" : "all colours are taken";
+  say(
+    $("#no-curves"), [...kinds.values()].map((own) => whyNoCurve(metric, own)),
+    groups.length ? unseen.length > 0 && `Not drawn, since ${cause}: ${quoted(unseen)}. Tick any row in the ranking.` : whyNoGroup(),
+  );
   if (!curves.length) return;
   const hasTotal = curves.some((curve) => curve.who === view.content.total);
   const notes = [
     groups.length < total && `${groups.length} of ${total} groups are drawn.`,
-    curves.some((curve) => curve.low) && "Bands are 95% bootstrap intervals over seeds.",
+    curves.some((curve) => curve.low) && `A band is the ${view.page.interval} over seeds.`,
+    state.x === "seconds" && curves.some((curve) => curve.group.isOutside) && "Outside curves have no times.",
+    grouping().name !== EVERYTHING && grouping().notes.join(" "),
     groups.some((group) => group.isPbt)
       ? "A population's members aren't independent, so each is drawn, with no interval."
       : groups.every((group) => group.seeds <= 1) && "One seed gives no interval.",
@@ -192,13 +204,13 @@ function drawCurves(groups) {
   ];
   return plotCurves($("#curves"), metric, curves, {
     id: "curves", statistic, notes, y: { title: titleOf(metric) },
-    showlegend: total > 1 || policiesOf(metric).length > 1 || curves.some(({ group, policy }) => entry(group.key, policy).visible !== true),
+    hasLegend: true,
   });
 }
 
 function drawDiagnostics(groups) {
-  const found = view.content.diagnostics
-    .map(([metric, title]) => ({ metric, title, curves: curvesOf(metric, groups, { statistic: "mean" }) }))
+  const found = view.page.charts
+    .map(([metric, { title = metric }]) => ({ metric, title, curves: curvesOf(metric, groups, { statistic: "mean" }) }))
     .filter(({ curves }) => curves.length);
   $("#diagnostics").hidden = !found.length;
   const policies = [...new Set(found.flatMap(({ curves }) => curves.map((curve) => curve.policy)))].filter(Boolean);
@@ -206,7 +218,10 @@ function drawDiagnostics(groups) {
   say($("#diagnostics > .note"), "Means over seeds, in the colours of the learning curves.", dashes.length > 0 && `Policy ${listed(dashes, 8)}.`);
   return chartsIn($("#diagnostics .grid"), found.map(({ metric }) => metric)).map((node, i) => {
     const { metric, title, curves } = found[i];
-    return plotCurves(node, metric, curves, { id: metric, statistic: "mean", title, y: { tickformat: "~g" } });
+    // Algorithms log different metrics.
+    const without = groups.filter((group) => !group.isOutside && !curves.some((curve) => curve.group === group));
+    const notes = [without.length > 0 && `No value in ${quoted(without.map((group) => group.label))}.`];
+    return plotCurves(node, metric, curves, { id: metric, statistic: "mean", title, notes, y: { tickformat: "~g" } });
   });
 }
 

@@ -6,7 +6,7 @@ No request names a file: runs are asked for by the names that a search of the fo
 import shlex
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
@@ -15,24 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
-from purejaxppo.analysis.baselines import read_baselines
-from purejaxppo.analysis.comparison import EnvComparison
-from purejaxppo.analysis.tables import (
-    RunTables,
-    by_environment,
-    env_sources,
-    name_environments,
-    read_tables,
-)
-from purejaxppo.config import UsageError, local_path, settings
+from purejaxppo.analysis import outside, sources
+from purejaxppo.analysis.tables import RunTables, env_sources, name_environments, read_tables
+from purejaxppo.config import UsageError, settings
 from purejaxppo.runs.directory import MANIFEST, RunDirectory, find_runs, last_change, status
-from purejaxppo.runs.files import Folder
 from purejaxppo.viz.page import as_json, build_page
 from purejaxppo.viz.page.content import page_content, tasks_content
 from purejaxppo.viz.page.environment import environment_content
 from purejaxppo.viz.page.previews import Previews, identity
 
-_SHOWN_AT_FIRST = 8  # in each environment
 # Any other name in a request means that some web site's name was pointed at this machine.
 _OWN_NAMES = ("127.0.0.1", "localhost", "::1")
 _READ = ("run.json", "summary.json", "experiment.toml", "metrics/*", "checkpoints/**/*")
@@ -44,8 +35,6 @@ class Request(NamedTuple):
     env: str = ""  # without one, that of the run that began last
     is_across_tasks: bool = False
     metric: str = ""
-    kept: Collection[str] = ()  # runs that stay, however many newer ones come
-    hidden: Collection[str] = ()
 
 
 class _Found(NamedTuple):
@@ -57,14 +46,14 @@ class _Found(NamedTuple):
 
 class Dashboard(ThreadingHTTPServer):
     def __init__(
-        self, folder: Folder, port: int, run_code: bool,
-        rank_by: str | None = None, baselines: Any = None,
-    ) -> None:  # fmt: skip
-        self.folder = local_path(folder).resolve()
-        if not self.folder.is_dir():
-            raise UsageError(f"There is no folder {folder}. Name a run, or a folder for runs.")
-        self.page = build_page(None)
-        self._rank_by, self._baselines = rank_by, read_baselines(baselines)
+        self, given: Sequence[sources.Source], port: int, run_code: bool, **rules: Any
+    ) -> None:
+        folders, tables = sources.sort_sources(given)
+        for folder in folders:
+            if not folder.is_dir():
+                raise UsageError(f"There is no folder {folder}. Name a run, or a folder for runs.")
+        self._folders, self._outside = [*map(Path.resolve, folders)], outside.read_outside(tables)
+        self.page, self._rules = build_page(None), sources.read_rules(**rules)
         self._tables: dict[str, tuple[object, RunTables]] = {}
         self._content_lock = threading.Lock()
         self._previews, self._player = Previews(run_code), ThreadPoolExecutor(1)
@@ -77,42 +66,39 @@ class Dashboard(ThreadingHTTPServer):
     def content(self, request: Request, known: str = "") -> dict[str, Any] | None:
         """None if its version would be the `known` one."""
         runs, problems = self._runs()
-        sources = {name: env_sources(run.directory) for name, run in runs.items()}
-        env_names = name_environments(source for own in sources.values() for source in own)
+        homes = {name: env_sources(run.directory) for name, run in runs.items()}
+        env_names = name_environments(source for own in homes.values() for source in own)
         offered: dict[str, list[str]] = {}
-        for name, own in sources.items():
+        for name, own in homes.items():
             for each in dict.fromkeys(env_names[source] for source in own):
                 offered.setdefault(each, []).append(name)
+        for each, name in outside.names_of(self._outside, {*offered}):
+            offered.setdefault(each, []).append(name)
         env = request.env or next(iter(offered), "")
         wanted = [*offered] if request.is_across_tasks else [env]
-        shown = {
-            name: runs[name]
-            for each in wanted
-            for place, name in enumerate(offered.get(each, ()))
-            if (place < _SHOWN_AT_FIRST or name in request.kept) and name not in request.hidden
-        }
+        shown = {x: runs[x] for each in wanted for x in offered.get(each, ()) if x in runs}
         states = sorted((name, run.identity, run.state) for name, run in shown.items())
         version = _digest((offered, env, request.is_across_tasks, request.metric, states, problems))
         if version == known:
             return None
         with self._content_lock:
-            parts = by_environment(self._read(shown, problems), env_names)
-            compared = [
-                EnvComparison(parts[x], self._rank_by) for x in sorted(wanted) if x in parts
-            ]
-            content = page_content(
-                {name: sorted(offered[name]) for name in sorted(offered)}, compared
-            )
+            tables = self._read(shown, problems)
+            compared = sources.environments(tables, self._outside, self._rules, env_names)
+            compared = [each for each in compared if each.env in wanted]
+            content = page_content({x: sorted(offered[x]) for x in sorted(offered)}, compared)
             if request.is_across_tasks:
-                content["tasks"] = tasks_content(compared, self._baselines)
+                content["tasks"] = tasks_content(compared, self._rules.baselines)
             else:
-                content["pages"] = [environment_content(x, only=request.metric) for x in compared]
+                content["pages"] = [
+                    environment_content(each, 1 / len(offered), request.metric) for each in compared
+                ]
+        folder = next(iter(self._folders), Path("runs"))
         return content | {
             "version": version,
             "env": env,
-            "folder": str(self.folder),
-            "command": f"purejaxppo train cartpole --out {shlex.quote(str(self.folder / 'first'))}",
-            "shown": [[name, run.identity] for name, run in shown.items()],
+            "folder": str(folder),
+            "command": f"purejaxppo train cartpole --out {shlex.quote(str(folder / 'first'))}",
+            "identities": [[name, run.identity] for name, run in shown.items()],
             "problems": problems,
         }
 
@@ -138,8 +124,8 @@ class Dashboard(ThreadingHTTPServer):
     def _runs(self) -> tuple[dict[str, _Found], list[str]]:
         """By name, the last begun first, and a sentence for each that can't be read."""
         runs, problems = {}, []
-        for path in find_runs(self.folder):
-            name = path.name if path == self.folder else path.relative_to(self.folder).as_posix()
+        paths = [path for folder in self._folders for path in find_runs(folder)]
+        for name, path in sources.name_runs(self._folders, paths).items():
             try:
                 if self._links_outside(path):
                     raise UsageError(f"{name} is left out: it links to a file outside this folder.")
@@ -168,7 +154,8 @@ class Dashboard(ThreadingHTTPServer):
     def _links_outside(self, run: Path) -> bool:
         folders = [run / "metrics", run / "checkpoints"]
         paths = [*folders, *(path for pattern in _READ for path in _found(run, pattern))]
-        return any(p.is_symlink() and not p.resolve().is_relative_to(self.folder) for p in paths)
+        targets = [path.resolve() for path in paths if path.is_symlink()]
+        return not all(any(map(path.is_relative_to, self._folders)) for path in targets)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -183,8 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif address.path == "/":
             self._send(200, "text/html", self.server.page)
         elif address.path == "/content":
-            runs = query.get("run", ()), query.get("hide", ())
-            request = Request(first["env"], first["across"] == "true", first["metric"], *runs)
+            request = Request(first["env"], first["across"] == "true", first["metric"])
             self._send_json(self.server.content(request, first["known"]))
         elif address.path == "/replay" and first["member"].isdecimal():
             self._send_json(self.server.replay(first["run"], int(first["member"]), first["known"]))

@@ -1,27 +1,28 @@
 """All that the page draws of one environment: the browser only selects and smooths."""
 
 import base64
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from purejaxppo.analysis import ancestry, sheets
-from purejaxppo.analysis.comparison import EnvComparison, Group, as_numbers, as_text
+from purejaxppo.analysis import ancestry, sheets, titles
+from purejaxppo.analysis.comparison import EnvComparison, is_number
 from purejaxppo.analysis.curves import MOST_POINTS, Curves
 from purejaxppo.analysis.findings import findings
-from purejaxppo.analysis.ranking import beats, best_of_each_run, rank, verdict
+from purejaxppo.analysis.groups import Group
+from purejaxppo.analysis.ranking import Place, best_member, leaders
 from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.statistics import STATISTICS
+from purejaxppo.analysis.studies import split
 from purejaxppo.analysis.tables import RunTables, Series
-from purejaxppo.analysis.titles import RETURNS
 from purejaxppo.config import settings
-from purejaxppo.viz.page.content import as_files, as_table
+from purejaxppo.viz.page.content import as_records, as_table
+from purejaxppo.viz.page.rankings import heat_maps, rankings_content
 
 # Numbers in all curves together, which make about 7 MB. Many members get shorter curves.
 _BUDGET, _FEWEST_POINTS = 1_300_000, 20
-_MOST_COPIES = 5000
+_MOST_DEAD_ENDS = 2000
 
 
 class _Arrays:
@@ -43,24 +44,22 @@ def environment_content(
 ) -> dict[str, Any]:
     """It takes `share` of the page's size. With `only`, no other metric gets intervals."""
     store = _Arrays()
-    groupings = {by: comparison.groups(by) for by in comparison.groupings()}
-    distinct = {group.members: group for groups in groupings.values() for group in groups}
+    splits = {by: split(comparison, [by]) for by in comparison.groupings()}
+    distinct = {x.members: x for own in splits.values() for y in own.studies for x in y.groups}
     metrics = [name for name in comparison.metrics() if not name.startswith("pbt_")]
     points = _affordable_points(comparison, distinct, share)
     curves = comparison.curves(metrics, points)
     series = sorted({key for each in curves for key in each.values})
-    banded = metrics if only is None else [only, *RETURNS]
+    banded = metrics if only is None else [only, *titles.RETURNS]
     number = {members: i for i, members in enumerate(distinct)}
-    runs, sentences, scoring = sheets.runs([comparison]), findings(comparison), comparison.scoring
+    runs = sheets.runs([comparison])
 
     content = {
         "name": comparison.env,
-        "scoring": {"sign": scoring.sign, "sentence": scoring.sentence, "title": scoring.title},
-        "runsSheet": as_files(runs, latex=False) | as_table(runs),
-        "runs": [
-            _run(comparison, index, row, points, store) | {"why": why, "findings": sentences[index]}
-            for index, (row, why) in best_of_each_run(comparison).items()
-        ],
+        "interval": titles.INTERVAL_TITLES[comparison.intervals],
+        "charts": [*titles.charts(comparison.runs).items()],
+        "runsSheet": as_records(runs) | as_table(runs),
+        "runs": [_run(comparison, best, points, store) for best in leaders(comparison).values()],
         "series": series,
         "members": comparison.members[["run_name", "member", "seed", "score", "diverged"]].to_dict(
             "list"
@@ -69,24 +68,25 @@ def environment_content(
             [store(each.steps), store(each.seconds), *(store(each.values.get(k)) for k in series)]
             for each in curves
         ],
-        "settings": [_setting(comparison, name) for name in comparison.levels],
+        "settings": [
+            [name, [x if is_number(x) else None for x in values]]
+            for name, values in comparison.settings.items()
+            if splits[name].is_matched
+        ],
         "groups": [
             {
                 "members": group.members,
                 "seeds": len(group.scores),
                 "diverged": group.diverged,
                 "isPbt": group.is_pbt,
-                "bands": [
-                    _bands(comparison, group, curves, k, k[0] in banded, store) for k in series
-                ],
+                "isOutside": group.is_outside,
+                "runs": [*dict.fromkeys(choice.run.name for choice in group.choices)],
+                "bands": [_bands(group, curves, k, k[0] in banded, store) for k in series],
             }
             for group in distinct.values()
         ],
-        "groupings": [
-            {"name": by} | {x: _ranking(comparison, groups, by, x, number) for x in STATISTICS}
-            for by, groups in groupings.items()
-        ],
-    }
+        "heatMaps": heat_maps(comparison, splits),
+    } | rankings_content(comparison, splits, number)
     return settings.plain(content) | {"arrays": list(store.places)}
 
 
@@ -103,62 +103,27 @@ def _statistics(members: Sequence[int]) -> list[str]:
     return [*STATISTICS] if len(members) >= 4 else ["mean"]
 
 
-def _ranking(
-    comparison: EnvComparison,
-    groups: Sequence[Group],
-    by: str,
-    statistic: str,
-    number: dict[Any, int],
-) -> dict[str, Any]:
-    places = rank(comparison, groups, statistic)
-    sheet = sheets.ranking_of([comparison], [places], [by], statistic)
-    best = [place.group for place in places[: sheets.MOST_COMPARED]]
-    equals = Counter(place.rank for place in places)
-    return as_files(sheet) | {
-        "verdict": verdict(places),
-        "beats": [[beats(comparison, a, b) for b in best] for a in best],
-        "rows": [
-            place._asdict()
-            | {"group": number[place.group.members], "key": place.group.key}
-            | {
-                "label": place.group.label,
-                "isTied": bool(place.rank) and equals[place.rank] > 1,
-                "beatsFirst": share,
-            }
-            for place, share in zip(places, sheet.table.beats_first.tolist(), strict=True)
-        ],
-    }
-
-
 def _bands(
-    comparison: EnvComparison, group: Group, curves: list[Curves], series: Series, intervals: bool,
-    store: _Arrays,
-) -> dict[str, list[int]]:  # fmt: skip
+    group: Group, curves: list[Curves], series: Series, intervals: bool, store: _Arrays
+) -> dict[str, list[int]]:
     found = {}
     for statistic in _statistics(group.members) if intervals else ["mean"]:
-        if band := comparison.band(group, curves, series, statistic, intervals):
+        if band := group.band(curves, series, statistic, intervals):
             has_interval = not np.isnan(band.estimate.low).all()
             parts = band.estimate if has_interval else band.estimate[:1]
             found[statistic] = [*map(store, (band.steps, band.seconds, *parts))]
     return found
 
 
-def _setting(comparison: EnvComparison, name: str) -> dict[str, Any]:
-    levels, numbers = comparison.levels[name], as_numbers(comparison.settings[name])
-    return {
-        "name": name,
-        "levels": levels.cat.categories.tolist(),
-        "level": levels.cat.codes.tolist(),
-        "text": comparison.settings[name].map(as_text).tolist(),
-        "numbers": None if numbers is None else numbers.tolist(),
-    }
-
-
-def _run(comparison: EnvComparison, index: int, row: int, points: int, store: _Arrays) -> Any:
-    run, best = comparison.runs[index], int(comparison.members.member[row])
+def _run(comparison: EnvComparison, places: list[Place], points: int, store: _Arrays) -> Any:
+    run, (row, why) = places[0].group.choices[0].run, best_member(places)
+    best = int(comparison.members.member[row])
     content = {
         "name": run.name,
-        "first": int(np.searchsorted(comparison.members.run, index)),
+        "why": why,
+        "findings": findings(comparison, places),
+        "isOutside": run.is_outside,
+        "first": int(np.searchsorted(comparison.members.run, comparison.runs.index(run))),
         "size": len(run.summary),
         "best": best,
         "status": run.facts["status"],
@@ -171,13 +136,13 @@ def _run(comparison: EnvComparison, index: int, row: int, points: int, store: _A
 
 
 def _population(run: RunTables, best: int, points: int, store: _Arrays) -> dict[str, Any]:
-    taken, found = ancestry.copies(run.metrics), schedules(run, best, points)
-    shown = taken.iloc[:: len(taken) // _MOST_COPIES + 1]
+    tree, found = ancestry.descent(run.metrics, best), schedules(run, best, points)
+    is_thinned = bool((~tree.has_heirs).sum() > _MOST_DEAD_ENDS)
+    tree = tree[tree.has_heirs] if is_thinned else tree
     return {
-        "copies": [store(shown[name]) for name in shown],
-        "isThinned": len(shown) < len(taken),
+        "tree": {name: store(values) for name, values in tree.items()},
+        "isThinned": is_thinned,
         "steps": store(found.steps),
         "lineage": store(found.lineage),
         "schedules": [[name, [*map(store, values)]] for name, values in found.values.items()],
-        "every": int(run.metrics.step.min()) * run.settings["pbt_every"],
     }

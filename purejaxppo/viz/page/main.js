@@ -5,18 +5,21 @@ async function draw() {
   const { pages, tasks, folder } = view.content;
   if (state.across && !tasks && !folder) remember({ across: false });
   view.page = state.across ? null : pages.find(({ name }) => name === envName());
+  const isUnticked = view.page && !tickedRuns().length;
+  if (isUnticked) view.page = null;
   const hasTasks = state.across && tasks?.length > 0, isEmpty = !view.page && !hasTasks;
   $("#environment").hidden = !view.page;
   $("#tasks").hidden = !hasTasks;
-  if (folder) drawPicker();
+  drawPicker();
   drawTabs();
-  say($("#empty"), folder && isEmpty && liveSentences(true));
+  say($("#empty"), folder && isEmpty && liveSentences(true), isUnticked && "No run is ticked. Tick one in the list above.");
   say($("#command"), !view.content.environments.length && view.content.command);
   say($("#notice"), folder && !isEmpty && liveSentences(false));
-  const runs = view.page?.runs ?? [];
+  const runs = view.page ? tickedRuns() : [];
   const title = hasTasks ? "Across tasks" : runs.length > 1 ? `${runs.length} runs in ${envName()}` : runs[0]?.name ?? "purejaxppo";
   fill($("#title"), (document.title = title));
   await Promise.all(view.page ? drawEnvironment() : hasTasks ? drawTasks() : []);
+  if (folder) remember(); // the curves' colours
   document.body.dataset.drawn = Number(document.body.dataset.drawn ?? 0) + 1;
 }
 
@@ -26,7 +29,7 @@ function drawEnvironment() {
   drawRuns();
   drawReplay();
   drawRanking(groups);
-  return [drawCurves(groups), drawSensitivity(), drawHeatMap(), drawOdds(), drawPopulation(), drawDiagnostics(groups)].flat();
+  return [drawCurves(groups), drawSensitivity(), drawHeatMaps(), drawOdds(), drawPopulation(), drawDiagnostics(groups)].flat();
 }
 
 function drawTabs() {
@@ -52,8 +55,8 @@ addEventListener("change", ({ target }) => {
 const ACTIONS = {
   "show-best": () => drawOnly(null),
   "show-none": () => drawOnly([]),
-  "all-runs": () => tickRuns(pickableRuns(), true),
-  "no-runs": () => tickRuns(pickableRuns(), false),
+  "all-runs": () => tickRuns(offeredRuns(envName()), true),
+  "no-runs": () => tickRuns(offeredRuns(envName()), false),
   across: () => chooseAnew({ across: true }),
 };
 
@@ -61,6 +64,7 @@ addEventListener("click", ({ target }) => {
   const button = target.closest?.("button");
   if (!button) return;
   if (button.dataset.save) button.closest("figure").files[button.dataset.save]();
+  else if (button.dataset.mute) choose({ muted: toggled(state.muted, button.dataset.mute) });
   else if (button.dataset.env) chooseAnew({ env: button.dataset.env, across: false });
   else ACTIONS[button.id]?.();
 });

@@ -5,10 +5,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.analysis.baselines import read_baselines
-from purejaxppo.analysis.comparison import EnvComparison
+from purejaxppo.analysis import sources
+from purejaxppo.analysis.outside import read_outside
 from purejaxppo.analysis.scores import check_rank_by
-from purejaxppo.analysis.tables import by_environment, find_directories, read_tables
+from purejaxppo.analysis.tables import read_tables
 from purejaxppo.config import UsageError, local_path
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder, write_output
@@ -21,22 +21,22 @@ _USUAL_REPLAYS, _MOST_REPLAYS = 3, 8
 
 
 def write_report(
-    paths: Sequence[Folder], out: Folder | None, replay: bool, run_code: bool,
-    rank_by: str | None = None, baselines: Any = None,
-) -> Path:  # fmt: skip
-    directories, baselines = find_directories(paths), read_baselines(baselines)
-    first, *others = directories.values()
-    path = (Path() if others else first.path) / "report.html" if out is None else local_path(out)
+    given: Sequence[sources.Source], out: Folder | None, replay: bool, run_code: bool, **rules: Any
+) -> Path:
+    folders, tables = sources.sort_sources(given)
+    directories, chosen = sources.find_directories(folders), sources.read_rules(**rules)
+    home = next(iter(directories.values())).path if len(directories) == 1 else Path()
+    path = home / "report.html" if out is None else local_path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, which {path} doesn't.")
     runs = [read_tables(directory, name) for name, directory in directories.items()]
-    check_rank_by(runs, rank_by)
-    compared = [EnvComparison(own, rank_by) for own in by_environment(runs).values()]
+    check_rank_by(runs, chosen.rank_by)
+    compared = sources.environments(runs, read_outside(tables), chosen)
     content = page_content({x.env: [run.name for run in x.runs] for x in compared}, compared)
-    content["env"] = compared[0].env
+    content["env"] = max(compared, key=lambda each: len(each.choices)).env
     content["pages"] = [environment_content(each, share=1 / len(compared)) for each in compared]
     if content["hasTasks"]:
-        content["tasks"] = tasks_content(compared, baselines)
+        content["tasks"] = tasks_content(compared, chosen.baselines)
     if replay:
         _add_replays(content["pages"], directories, Previews(run_code))
     write_output(path, build_page(content))
@@ -48,6 +48,6 @@ def _add_replays(
 ) -> None:
     """Each takes a compilation, so the winner of every environment comes before any second."""
     by_rank = zip_longest(*(page["runs"] for page in pages))
-    runs = [run for equals in by_rank for run in equals if run]
+    runs = [run for equals in by_rank for run in equals if run and run["name"] in directories]
     for run in runs[: min(max(len(pages), _USUAL_REPLAYS), _MOST_REPLAYS)]:
         run["replay"] = previews.make(directories[run["name"]], run["best"])

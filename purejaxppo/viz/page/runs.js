@@ -1,9 +1,23 @@
 // Single runs: their state, their replays, and the history of a population. The best comes first.
 
+function tickRuns(names, isShown) {
+  return chooseAnew({ hidden: names.reduce((list, name) => toggled(list, name, !isShown), state.hidden) });
+}
+
+function drawPicker() {
+  const names = state.across ? [] : offeredRuns(envName()), shown = names.filter((name) => !state.hidden.includes(name));
+  $("#picker").hidden = names.length < 2 && shown.length === names.length;
+  if (names.length && !shown.length) $("#picker").open = true;
+  fill($("#picker summary"), `Showing ${shown.length} of ${names.length} run${names.length > 1 ? "s" : ""}`);
+  fill($("#picker span"), ...names.map((name) =>
+    element("label", { "data-key": name }, element("input", { type: "checkbox", checked: shown.includes(name), "data-run": name }), " ", name)));
+}
+
 function drawRuns() {
-  const { runs, runsSheet } = view.page;
-  fillSheet($("#runs"), runsSheet);
-  offerFiles($("#runs"), { ...runsSheet, subject: "runs" });
+  const runs = tickedRuns(), { heads, cells, columns, records, caption } = view.page.runsSheet;
+  const ticked = (rows) => rows.filter((_, i) => !state.hidden.includes(records[i][0]));
+  fillSheet($("#runs"), { heads, cells: ticked(cells) });
+  offerFiles($("#runs"), { subject: "runs", caption, csv: () => [columns, ...ticked(records)] });
   fill($("#findings"), ...runs.toSorted((a, b) => a.first - b.first).flatMap((run) => run.findings.map((sentence) =>
     element("li", {}, runs.length > 1 ? `${run.name}: ${sentence}` : sentence))));
 }
@@ -18,7 +32,7 @@ function chosenRun(name, runs) {
 }
 
 function drawReplay() {
-  const run = chosenRun("replay", view.page.runs.filter((each) => each.replay || view.content.folder));
+  const run = chosenRun("replay", tickedRuns().filter((each) => each.replay || (view.content.folder && !each.isOutside)));
   if (!run) return null;
   const { image, text, member } = run.replay ?? liveReplay(run), img = $("#replay img");
   img.hidden = !image;
@@ -30,10 +44,10 @@ function drawReplay() {
 }
 
 function drawPopulation() {
-  const run = chosenRun("population", view.page.runs.filter((each) => each.pbt));
+  const run = chosenRun("population", tickedRuns().filter((each) => each.pbt));
   if (!run) return [];
   const { pbt } = run, steps = array(pbt.steps), lineage = array(pbt.lineage);
-  const strokes = `Each grey stroke is a copy, from a good member to a poor one${pbt.isThinned ? " (a sample of them)" : ""}.`;
+  const strokes = `Each member has a row. An arrow is a copy, from a good member to the poor one that it replaces.${pbt.isThinned ? " Copies that left no heirs aren't drawn." : ""}`;
   const score = view.page.members.score[run.first + run.best];
   const orange = `Orange follows the ancestors of member ${run.best}${score === null ? "" : `, which scores ${formatted(score)}`}. ${run.why}`.trim();
   say($("#population > .note"), strokes, orange, pbt.schedules.length > 0 && "A schedule shows the values that were used, after any annealing.");
@@ -58,27 +72,30 @@ function drawPopulation() {
 }
 
 function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
-  const [at, parents, children] = pbt.copies.map(array), steps = array(pbt.steps), lineage = array(pbt.lineage);
-  const strokes = at.map((step, i) => ({
-    x: [step, step + pbt.every / 3], y: [parents[i], children[i]], text: `${children[i]} copied ${parents[i]}`,
-  }));
-  const path = [{ x: 0, y: lineage[0] }];
-  lineage.forEach((member, i) => {
-    if (i && member !== lineage[i - 1]) {
-      const step = Math.ceil(steps[i - 1] / pbt.every) * pbt.every;
-      path.push({ x: step, y: lineage[i - 1] }, { x: step + pbt.every / 3, y: member });
-    }
-  });
-  path.push({ x: Math.max(steps.at(-1), path.at(-1).x), y: best });
+  const columns = Object.entries(pbt.tree).map(([column, place]) => [column, array(place)]);
+  const tree = columns[0][1].map((_, i) => Object.fromEntries(columns.map(([column, values]) => [column, values[i]])));
+  // A copy takes no time, but upright arrows would cover each other.
+  const landing = ({ step, end }) => step + (end - step) * 0.6, isCopy = (row) => row.member !== row.pbt_parent;
+  const layer = (label, rows, { color, width }) => {
+    const lines = rows.map((row) => ({
+      x: [row.step, landing(row), row.end], y: [row.pbt_parent, row.member, row.member],
+      text: isCopy(row) ? `${row.member} copied ${row.pbt_parent}` : `member ${row.member}`,
+    }));
+    const sizes = rows.flatMap((row) => [0, isCopy(row) ? 6 + width : 0, 0, 0]);
+    const marker = { symbol: "arrow", angleref: "previous", color, size: sizes, opacity: 1, line: { width: 0 } };
+    return { ...bundle(lines, { color, width, backoff: 0 }, 1), mode: size > 64 ? "lines" : "lines+markers", marker, hovertemplate: "%{text}<extra></extra>", ...named(label), ...entry(name, label) };
+  };
+  $("#ancestry").style.height = `${Math.min(Math.max(240, 70 + 24 * size), 800)}px`;
   return plot($("#ancestry"), [
-    bundle(strokes, { color: GREY }, strokes.length > 500 ? 0.3 : 0.7),
-    line(path.map((p) => p.x), path.map((p) => p.y), bold, { hoverinfo: "y" }),
+    layer("Copies that left no heirs", tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
+    layer("Ancestors of the other members", tree.filter((row) => row.has_heirs && !row.is_ancestor), { color: colour(0), width: 1.5 }),
+    layer(`Ancestors of member ${best}`, tree.filter((row) => row.is_ancestor), bold),
   ], {
-    id: `ancestry of ${name}`, x, y: { title: "Member", range: [-0.5, size - 0.5], dtick: Math.ceil(size / 16) },
+    id: `ancestry of ${name}`, hasLegend: true, x, y: { title: "Member", range: [-0.5, size - 0.5], dtick: Math.ceil(size / 32) },
     files: {
       subject: `ancestry in ${name}`,
       caption: `Who copied whom in ${name}, in ${envName()}. ${caption}`,
-      csv: () => [["step", "member", "pbt_parent"], ...at.map((step, i) => [step, children[i], parents[i]])],
+      csv: () => [Object.keys(pbt.tree), ...tree.map(Object.values)],
     },
   });
 }

@@ -1,20 +1,20 @@
 // A table's or a chart's numbers and picture, as files whose names say what they hold.
 
 const SVG = "http://www.w3.org/2000/svg";
-const PICTURE = { font: "Arial, Helvetica, sans-serif", size: 12, line: 18, margin: 12 };
+const PICTURE = { font: "Arial, Helvetica, sans-serif", size: 12, line: 18, margin: 12, width: 760 };
 
-// `node` is a chart or a table, in a figure. `csv` is its text, or a function that gives its rows.
+// `node` is a chart or a table, in a figure. `csv` gives its rows and `latex` its text, as they stand then.
 function offerFiles(node, { subject, caption, csv, latex }) {
   const where = state.across ? [] : [envName(), view.page.runs.length === 1 ? view.page.runs[0].name : ""];
   const slug = (text) => text.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "");
   const name = [...where, subject].map((part) => [...slug(part)].slice(0, 60).join("")).filter(Boolean).join("_");
-  const picture = node instanceof HTMLTableElement ? tablePicture : chartPicture;
+  const picture = node.matches(".chart") ? chartPicture : tablePicture;
   const figure = node.closest("figure");
   figure.files = {
     // By its first character Excel knows the file for UTF-8.
-    CSV: () => download(`${name}.csv`, `\ufeff${typeof csv === "string" ? csv : asCsv(csv())}`),
+    CSV: () => download(`${name}.csv`, `\ufeff${asCsv(csv())}`),
     SVG: async () => download(`${name}.svg`, captioned(await picture(node), caption)),
-    ...(latex && { LaTeX: () => download(`${name}.tex`, latex) }),
+    ...(latex && { LaTeX: () => download(`${name}.tex`, latex()) }),
   };
   const bar = figure.querySelector(".save") ?? figure.appendChild(element("div", { class: "save" }));
   fill(bar, "Save", ...Object.keys(figure.files).map((kind) =>
@@ -29,45 +29,58 @@ function download(name, text) {
 
 function asCsv(rows) {
   const cell = (value) => {
-    // Curves are float32, whose further digits mean nothing.
-    if (typeof value !== "string") return Number.isFinite(value) ? Number(value.toPrecision(7)) : "";
+    if (typeof value !== "string") return value ?? "";
     const text = /^\s*[=+\-@]/.test(value) ? `'${value}` : value; // or a spreadsheet would run it
     return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
   };
   return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
 }
 
-// At one size on any screen, and with the legend that the page shows elsewhere.
+// At one size on any screen, with the same zoom, and with a legend of what is drawn.
 async function chartPicture(node) {
-  const names = node.data.filter((trace) => trace.name && trace.visible !== "legendonly").length;
-  const layout = { ...node.layout, showlegend: names > 1, font: { ...node.layout.font, family: PICTURE.font } };
-  layout.legend = { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom", traceorder: "normal" };
+  const layout = { ...node.layout, font: { ...node.layout.font, family: PICTURE.font } };
   const data = node.data.filter((trace) => trace.visible !== "legendonly");
-  const size = { width: 760, height: Math.max(node.clientHeight, 400) + 10 * names };
+  const size = { width: PICTURE.width, height: Math.max(node.clientHeight, 360) };
   const text = await Plotly.toImage({ data, layout }, { format: "svg", imageDataOnly: true, ...size });
-  return new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
-}
-
-function tablePicture(table) {
-  const rows = [...table.rows].map((row) => [...row.querySelectorAll(":scope > :not(.narrow)")].map((cell) => cell.textContent));
-  const svg = document.createElementNS(SVG, "svg");
-  let x = PICTURE.margin;
-  rows[0].forEach((_, column) => {
-    rows.forEach((row, i) => svg.append(svgText(row[column], x, (i + 1.5) * PICTURE.line, i ? "normal" : "bold")));
-    x += extent(rows.map((row) => textWidth(row[column], "bold")))[1] + 20;
-  });
-  svg.setAttribute("width", Math.ceil(Math.max(x, 480)));
-  svg.setAttribute("height", (rows.length + 1) * PICTURE.line);
+  const svg = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
+  let y = size.height;
+  for (const { text, legendgroup, ...style } of node.legend.filter((each) => !state.muted.includes(each.legendgroup))) {
+    const x = PICTURE.margin + (legendgroup ? 34 : 0);
+    if (legendgroup) svg.append(stroke(style, PICTURE.margin, y + PICTURE.line - 4));
+    for (const line of fitted(text, size.width - x - PICTURE.margin)) svg.append(svgText(line, x, (y += PICTURE.line)));
+  }
+  svg.setAttribute("height", y + 6);
   return svg;
 }
 
-function captioned(svg, caption) {
-  const [width, top] = ["width", "height"].map((name) => Number(svg.getAttribute(name))), lines = [];
-  for (const word of caption.split(/\s+/)) {
-    const longer = `${lines.at(-1)} ${word}`;
-    if (lines.length && textWidth(longer) < width - 2 * PICTURE.margin) lines[lines.length - 1] = longer;
+// `node` is a table, or holds several, each below its heading.
+function tablePicture(node) {
+  const textOf = (cell) => (cell.querySelector("b") ?? cell).textContent;
+  const rows = [...node.querySelectorAll("h3:not([hidden]), tr")].map((row) => ({
+    cells: row.cells ? [...row.cells].map(textOf) : [row.textContent], weight: row.querySelector("td") ? "normal" : "bold",
+  }));
+  const widthOf = (column) => extent(rows.map(({ cells }) => (cells.length > 1 ? textWidth(cells[column] ?? "", "bold") : 0)))[1] + 20;
+  const svg = svgElement("svg", { height: (rows.length + 1) * PICTURE.line });
+  let x = PICTURE.margin;
+  for (let column = 0; rows.some(({ cells }) => column < cells.length); x += widthOf(column++)) {
+    rows.forEach(({ cells, weight }, i) => svg.append(svgText(cells[column] ?? "", x, (i + 1.5) * PICTURE.line, weight)));
+  }
+  svg.setAttribute("width", Math.ceil(Math.max(x, 480, ...rows.map(({ cells }) => textWidth(cells[0], "bold") + 2 * PICTURE.margin))));
+  return svg;
+}
+
+function fitted(text, width) {
+  const lines = [];
+  for (const word of text.split(/\s+/)) {
+    if (lines.length && textWidth(`${lines.at(-1)} ${word}`) < width) lines[lines.length - 1] += ` ${word}`;
     else lines.push(word);
   }
+  return lines;
+}
+
+function captioned(svg, caption) {
+  const [width, top] = ["width", "height"].map((name) => Number(svg.getAttribute(name)));
+  const lines = fitted(caption, width - 2 * PICTURE.margin);
   const height = top + lines.length * PICTURE.line + PICTURE.margin;
   svg.prepend(svgElement("title", {}, caption), svgElement("rect", { width, height, fill: "white" }));
   svg.append(...lines.map((line, i) => svgText(line, PICTURE.margin, top + (i + 1) * PICTURE.line)));

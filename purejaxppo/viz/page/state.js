@@ -6,9 +6,10 @@ const DEFAULTS = {
   metric: "episode_return", by: EVERYTHING, statistic: "mean", x: "steps", policy: "",
   smoothing: 0, intervals: true, seeds: false,
   heatX: "", heatY: "", replay: "", population: "",
-  runs: [], hidden: [], // on a dashboard: the runs that stay, and those that were unticked
+  hidden: [], // the runs that were unticked
   muted: [], // curves that a click in the legend has hidden
   drawn: {}, // by environment and grouping: the ticked groups' keys, in the order of their colours
+  best: {}, // the like until rows are ticked, so that a run that joins takes no curve's colour
   zoom: {}, // by axis: its two ends, and for time, what they count
 };
 // An address may have been cut short or edited, and what makes no sense is then passed over.
@@ -17,6 +18,7 @@ const IS_VALID = {
   x: (value) => ["steps", "seconds"].includes(value),
   smoothing: (value) => value >= 0 && value <= 10,
   drawn: (value) => Object.values(value).every(Array.isArray),
+  best: (value) => IS_VALID.drawn(value),
   zoom: (value) => Object.values(value).every((ends) => [0, 1].every((i) => Number.isFinite(ends?.[i]))),
 };
 

@@ -4,7 +4,6 @@ const view = {
   content: null,
   page: null, // the chosen environment's part of it
   decoded: new WeakMap(), // by page: its arrays
-  best: new Map(), // until rows are ticked: the keys of the best groups, in the order of their colours
 };
 
 function envName() {
@@ -28,19 +27,42 @@ function ranking(name) {
   return grouping(name)[state.statistic];
 }
 
-// The groups of a grouping, best first by the chosen statistic.
-function ranked(name) {
-  return ranking(name).rows.map((row) => ({ ...view.page.groups[row.group], ...row }));
+function isTicked({ runs }) {
+  return !runs.some((name) => state.hidden.includes(name));
+}
+
+function tickedRuns() {
+  return view.page.runs.filter((run) => !state.hidden.includes(run.name));
+}
+
+// A grouping's studies, each with its groups from the ticked runs, best first.
+function studies(name) {
+  return view.page.studies[ranking(name).studies].flatMap((study) => {
+    const rows = study.rows.map((row) => ({ ...view.page.groups[row.group], legend: row.label, ...row })).filter(isTicked);
+    const ranks = rows.map((row) => row.rank).filter(Boolean);
+    const rankOf = ({ rank }) => (rank && ranks.length > 1 ? ranks.indexOf(rank) + 1 : null);
+    return rows.length ? [{ ...study, rows: rows.map((row) => ({ ...row, rank: rankOf(row) })) }] : [];
+  });
+}
+
+// Each once, though outside scores may stand in several studies.
+function allGroups() {
+  return [...new Map(studies().flatMap((study) => study.rows).map((row) => [row.key, row])).values()];
 }
 
 // The keys of the groups to draw. A key's place is its colour, so one that goes leaves a gap.
 function drawnKeys() {
-  const scope = scoped(grouping().name);
+  const scope = scoped(grouping().name), { colours, mostDrawn } = view.content;
   if (state.drawn[scope]) return state.drawn[scope];
-  const best = ranking().rows.slice(0, view.content.colours.length).map((row) => row.key);
-  const staying = (view.best.get(scope) ?? []).map((key) => (best.includes(key) ? key : null));
-  view.best.set(scope, best.reduce(withKey, staying));
-  return view.best.get(scope);
+  // A curve gives way only to a better one of its own run. Each run's best is drawn while colours last.
+  const groups = allGroups(), byRun = [...Map.groupBy(groups, (row) => row.runs[0]).values()];
+  const before = state.best[scope] ?? [], count = (own) => Math.max(own.filter((row) => before.includes(row.key)).length, 1);
+  const [known, fresh] = [true, false].map((isKnown) => byRun.filter((own) => own.some((row) => before.includes(row.key)) === isKnown));
+  const wanted = new Set([...known, ...fresh].flatMap((own) => own.slice(0, count(own))).slice(0, colours.length));
+  for (const row of groups) if (wanted.size < mostDrawn) wanted.add(row);
+  const keys = groups.filter((row) => wanted.has(row)).map((row) => row.key);
+  state.best[scope] = keys.reduce(withKey, before.map((key) => (keys.includes(key) ? key : null)));
+  return state.best[scope];
 }
 
 function withKey(keys, key) {
@@ -50,7 +72,7 @@ function withKey(keys, key) {
 
 function drawnGroups() {
   const keys = drawnKeys();
-  return ranked().filter((row) => keys.includes(row.key)).map((row) => ({ ...row, colour: colour(keys.indexOf(row.key)) }));
+  return allGroups().filter((row) => keys.includes(row.key)).map((row) => ({ ...row, colour: colour(keys.indexOf(row.key)) }));
 }
 
 // Without keys, the best are drawn.
@@ -68,17 +90,11 @@ function colour(place) {
 }
 
 function titleOf(metric) {
-  return new Map([...view.content.returns, ...view.content.diagnostics]).get(metric) ?? metric;
+  return new Map(view.content.returns).get(metric) ?? new Map(view.page.charts).get(metric)?.title ?? metric;
 }
 
 function statisticTitle() {
   return $(`[name=statistic] [value=${state.statistic}]`).text;
-}
-
-// Such as "Mean", or where the return isn't what ranks, "Mean eval_info/cost".
-function scoreTitle() {
-  const { title } = view.page.scoring;
-  return title === "score" ? statisticTitle() : `${statisticTitle()} ${title}`;
 }
 
 // Each policy that has the metric, with its place among the series. A total comes first.
@@ -121,6 +137,10 @@ function formatted(value) {
 
 function percent(share) {
   return share === null ? "" : `${Math.round(100 * share)}%`;
+}
+
+function quoted(names, most) {
+  return listed(names.map((name) => `“${name}”`), most);
 }
 
 // Such as "a, b and 3 more".
