@@ -3,9 +3,12 @@
 Tests import it before pytest loads it as a plugin, hence PYTEST_DONT_REWRITE.
 """
 
+import io
 import threading
 from contextlib import contextmanager
+from xml.etree import ElementTree
 
+import pandas as pd
 import pytest
 
 from experiments.benchmarks.browser import CHROMIUM, chromium, wait_until_drawn
@@ -32,7 +35,7 @@ def visit(browser):
     with browser.new_context(viewport={"width": 1300, "height": 1000}) as context:
 
         def open_page(address):
-            context.set_offline(address.startswith("file:"))
+            context.set_offline(address.startswith("file:") and not context.pages)
             page = context.new_page()
             page.on("console", lambda message: problems.append(message.text))
             page.on("pageerror", problems.append)
@@ -55,7 +58,13 @@ def lines(page, chart="#curves"):
     """The named lines that are really in the picture."""
     drawn = "(c) => [...document.querySelectorAll(`${c} .scatterlayer .trace`)]"
     traces = page.evaluate(f"{drawn}.map((node) => node.__data__[0].trace._input)", chart)
-    return {each["name"]: each["y"] for each in traces if "name" in each}
+    return {each["meta"]: each["y"] for each in traces if "meta" in each}
+
+
+def colours(page):
+    return page.eval_on_selector(
+        "#curves", "(c) => Object.fromEntries(c.legend.map((x) => [x.text, x.color]))"
+    )
 
 
 def count_traces(page):
@@ -63,8 +72,8 @@ def count_traces(page):
 
 
 @contextmanager
-def serving(folder, run_code=False):
-    with Dashboard(folder, 0, run_code) as server:
+def serving(*sources, run_code=False):
+    with Dashboard(sources, 0, run_code) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -97,7 +106,9 @@ def wait_for_text(page, selector, text):
 
 
 def ranking(page):
-    return [row.split("\t") for row in page.inner_text("#ranking").strip().split("\n")[1:]]
+    """Each row's cells: its rank, group, score, interval, seeds and so on."""
+    rows = page.locator("#ranking tr:has(td)").all_inner_texts()
+    return [[cell.strip() for cell in row.split("\t")] for row in rows]
 
 
 def save(page, selector, kind):
@@ -107,3 +118,11 @@ def save(page, selector, kind):
             f"[data-save={kind}]"
         ).click()
     return started.value.suggested_filename, started.value.path().read_bytes()
+
+
+def saved_table(page, selector):
+    return pd.read_csv(io.BytesIO(save(page, selector, "CSV")[1]))
+
+
+def texts_in(picture):
+    return ["".join(x.itertext()) for x in ElementTree.fromstring(picture).findall(".//{*}text")]

@@ -112,9 +112,6 @@ class EnvComparison:
         lagging = [row for row in rows if progress(row) != progress(first) and not run.is_outside]
         columns["score"][lagging] = np.nan
         scoring, steps = columns["scoring"][first], int(columns["steps"][first])
-        if not sound:  # it may have no score, and then still ranks last among its like
-            beside = columns["scoring"][columns["run"] == columns["run"][first]]
-            scoring = max(beside, key=lambda each: each.is_final)
         planned = self.all_settings[TOTAL_STEPS].iat[first] if not run.is_outside else steps
         is_finished = bool(0 <= planned - steps < max(columns["rollout"][first], 1))
         texts = self._texts[first] | {RUN: run.name, FOLDER: run.folder}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from purejaxppo.analysis import curves as lines
+from purejaxppo.analysis import matching
 from purejaxppo.analysis.comparison import FOLDER, RUN, SAME_STEPS, Choice, EnvComparison
 from purejaxppo.analysis.matching import Level
 from purejaxppo.analysis.statistics import Estimate, estimate
@@ -32,7 +33,8 @@ class Group:
     @property
     def key(self) -> str:
         """Unlike the label, it is the same whichever other runs there are."""
-        return describe(((RUN, self.choices[0].run.name), *self.level))
+        first = self.choices[0]
+        return describe((*matching.level(first, [RUN, *first.swept]), *self.level))
 
     @property
     def is_pbt(self) -> bool:

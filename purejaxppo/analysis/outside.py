@@ -78,7 +78,7 @@ def _read(source: OutsideTable) -> pd.DataFrame:
     table.names("score")  # leaving out a seed that failed would flatter its method
     rows = rows.assign(
         seed=rows.seed.str.replace(r"^0*(\d+)([.,]0*)?$", r"\1", regex=True),
-        step=table.numbers("step") if "step" in table.cells else np.nan,
+        step=table.numbers("step", are_whole=True) if "step" in table.cells else np.nan,
         score=table.numbers("score"),
         where=rows.index.map(table.where),
     )

@@ -69,6 +69,10 @@ def score_members(run: RunTables, rank_by: str | None) -> tuple[list[Scoring], n
     columns = run.summary[_summary_columns(run, final.metric)]
     scores = columns.astype(float).mean(axis=1).to_numpy()
     is_final = ~np.isnan(scores)
+    # A member that diverged may have no score, and must still rank last among its like.
+    is_evaluated = run.facts.get("status") == "finished" and run.option("eval_episodes") != 0
+    if is_final.any() or (is_evaluated and final.metric.startswith("eval_")):
+        is_final |= run.summary.diverged.to_numpy(bool)
     if not is_final.all():
         scores = np.where(is_final, scores, _recent(run, _in_training(final.metric)))
     return [replace(final, is_final=bool(each)) for each in is_final], scores

@@ -31,19 +31,23 @@ class Table(NamedTuple):
             raise UsageError(f"{self.where(row)} has no {column}. Fill it in, or remove the row.")
         return texts
 
-    def numbers(self, column: str) -> pd.Series:
+    def numbers(self, column: str, are_whole: bool = False) -> pd.Series:
         """An empty cell gives NaN."""
         cells = self.cells[column].map(_text)
         # One number that can be read in only one way shows how its column is written.
         marks = {*map(_decimal_mark, cells)} - {""}
-        mark = marks.pop() if len(marks) == 1 else ""
+        mark = marks.pop() if len(marks) == 1 else self._usual_mark * are_whole
         numbers = [self._number(row, cell, column, mark) for row, cell in cells.items()]
         return pd.Series(numbers, cells.index)
 
+    @property
+    def _usual_mark(self) -> str:
+        """Where semicolons part the cells, a comma marks decimals."""
+        return "," if self.delimiter == ";" else "."
+
     def _number(self, row: Any, cell: str, column: str, mark: str) -> float:
         text = re.sub(r"(?<=\d)[ \xa0\u202f'’](?=\d{3})", "", cell.replace("−", "-"))
-        # Where semicolons part the cells, a comma marks decimals and a point may mark thousands.
-        decimal = _decimal_mark(text) or mark or ("," if self.delimiter == ";" else ".")
+        decimal = _decimal_mark(text) or mark or self._usual_mark
         thousands = "," if decimal == "." else "."
         grouped = re.match(rf"-?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+(?!\d)", text)
         if grouped and not mark and len(re.sub(r"[^.,]", "", text)) == 1:

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
+from folders import scored
 
 import purejaxppo as pj
-from experiments.benchmarks.invented_run import invent_run
 from purejaxppo import cli
-from purejaxppo.analysis import aggregates
+from purejaxppo.analysis import aggregates, stratified
 from purejaxppo.analysis.baselines import read_baselines
 
 BASELINES = {"Acrobot-v1": (-500, -100), "CartPole-v1": (20, 500), "Pendulum-v1": (-1200, -200)}
@@ -32,27 +32,20 @@ BY_HAND = {
 }
 
 
-def scored(folder, scores, **settings):
-    def edit(metrics, outcomes, manifest):
-        outcomes.update(eval_return=np.array(scores, float), diverged=np.isnan(scores))
-
-    return invent_run(folder, 3, edit, **{"seeds": len(scores)} | settings)
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Two objectives on three tasks, each with a learning rate of its own."""
+    """Two objectives on three tasks, with a learning rate that was tuned for each task."""
     folder = tmp_path_factory.mktemp("paper")
-    for (m, method), (t, env) in itertools.product(enumerate(NORMALISED), enumerate(BASELINES)):
+    for method, (t, env) in itertools.product(NORMALISED, enumerate(BASELINES)):
         low, high = BASELINES[env]
         scores = low + NORMALISED[method][t] * (high - low)
-        scored(folder / method / env, scores, env=env, objective=method, lr=1e-3 * (1 + m + 2 * t))
+        scored(folder / method / env, scores, env=env, objective=method, lr=1e-3 * (1 + 2 * t))
     return folder
 
 
 @pytest.fixture(scope="module")
 def results(runs):
-    return pj.compare(runs, baselines=BASELINES)
+    return pj.compare(runs, baselines=BASELINES, intervals="bootstrap")
 
 
 def assert_bootstrap(statistic, tasks, row, name):
@@ -103,15 +96,18 @@ def test_a_task_with_more_seeds_weighs_no_more():
 
 def test_seeds_are_drawn_within_their_task():
     steady = [np.zeros(4), np.ones(4)]
-    assert aggregates.stratified(aggregates.mean, steady) == (0.5, 0.5, 0.5)
-    assert np.isnan(aggregates.stratified(aggregates.mean, [np.zeros(1), np.ones(4)]).low)
+    assert stratified.aggregate("mean", steady, "bootstrap") == (0.5, 0.5, 0.5)
+    assert np.isnan(stratified.aggregate("mean", [np.zeros(1), np.ones(4)], "student").low)
 
 
 def test_methods_can_be_named_or_filed_by_folder(runs, results):
     named = {"PPO": runs / "clip", "$KL_": [pj.load(path) for path in (runs / "spo").iterdir()]}
     for compared, methods in [
-        (pj.compare(named, baselines=BASELINES), ["PPO", "$KL_"]),
-        (pj.compare(runs, by="folder", baselines=BASELINES), ["clip", "spo"]),
+        (pj.compare(named, baselines=BASELINES, intervals="bootstrap"), ["PPO", "$KL_"]),
+        (
+            pj.compare(runs, by="folder", baselines=BASELINES, intervals="bootstrap"),
+            ["clip", "spo"],
+        ),
     ]:
         expected = results.table("aggregates").assign(method=methods)
         pd.testing.assert_frame_equal(compared.table("aggregates"), expected)
@@ -129,7 +125,7 @@ def test_what_is_missing_diverged_or_level_is_handled_and_said(tmp_path):
         "method: “Pendulum-v1”",
         "task: “clip = 0.9”",
         "on Acrobot-v1 are equal",
-        "A diverged",
+        "1 diverged member",
     ):
         assert words in table.attrs["caption"]
     lowest = pj.compare(tmp_path, rank_by="-eval_return").table("scores")
@@ -172,7 +168,7 @@ def test_the_command_writes_what_python_does(runs, results, tmp_path, capsys):
     file.write_text(
         "task,low,high\n" + "".join(f"{t},{a},{b}\n" for t, (a, b) in BASELINES.items())
     )
-    command = ["compare", str(runs), "--baselines", str(file), "--show"]
+    command = ["compare", str(runs), "--baselines", str(file), "--intervals", "bootstrap", "--show"]
     for name, out in ("aggregates", "a.csv"), ("ranking", "r.tex"), ("profiles", "p.png"):
         assert cli.main([*command, name, "--out", str(tmp_path / out)]) == 0
         assert (tmp_path / out).read_bytes() == results.save(
@@ -207,11 +203,21 @@ def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
         rows = [(row["folder"], row["mean"], row["rank"]) for row in csv.DictReader(file)]
     assert rows == [(name, "-2.0", "1") for name in ("'=1+1", '\'-a,"b"', names[2])]
     assert (
-        r"1 & {[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}\textasciicircum{}"
-        r"\textless{}\textgreater{}-{}- $\lambda$ & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]}"
-        r" & 2 & 0.50 \\"
-    ) in results.save("ranking", tmp_path / "r.tex").read_text().splitlines()
+        r"1 & {[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}"
+        r"\textasciicircum{}\textless{}\textgreater{}-{}- $\lambda$"
+        r" & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]} & 2 \\"
+    ) in results.save("ranking", tmp_path / "r.tex").read_text()
     assert "&lt;&gt;" in results._repr_html_()
+
+
+def test_latex_wraps_long_names_and_goes_on_in_another_float(tmp_path):
+    name = "a_method_whose_name_goes_on, and on, far beyond the edge of any page {}"
+    scores = [(name.format(i), "Maze", seed, i + seed) for i in range(40) for seed in (0, 1)]
+    results = pj.compare(pd.DataFrame(scores, columns=["method", "task", "seed", "score"]))
+    floats = results.save("ranking", tmp_path / "r.tex").read_text().split(r"\end{table")[:-1]
+    rows = [each.count(r"\parbox") for each in floats]
+    assert sum(rows) == 40 and max(rows) <= 14  # of three lines each
+    assert [r"\caption" in each for each in floats] == [True] + [False] * (len(floats) - 1)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +241,7 @@ def test_baselines_read_alike_however_they_were_saved(tmp_path, content):
         (b"task;low;high\nA;0;1.200\n", "thousands or decimals"),
         (b"task,low,high\nA,0,1,200\n", "too many cells"),
         (b"task,low,high\nA,1,2\nA,1,3\n", "second time"),
-        (b"task,low,high\nA,1,inf\n", "two different numbers"),
+        (b"task,low,high\nA,1,inf\n", "'inf' as its high"),
         ("task,low,high\n".encode("utf-16"), "isn't UTF-8"),
     ],
 )
@@ -251,10 +257,11 @@ def test_mistakes_get_a_message_that_says_what_to_do(runs, results, tmp_path):
         (lambda: pj.compare([]), "no runs to compare"),
         (lambda: pj.compare(tmp_path), "There is no run at"),
         (lambda: pj.compare(one, by="objectve"), "Did you mean 'objective'"),
+        (lambda: pj.compare(one, intervals="bootstrp"), "Did you mean 'bootstrap'"),
         (lambda: pj.compare(one, env="cartpole"), "Did you mean 'CartPole-v1'"),
         (lambda: pj.compare(one, rank_by="-entrop"), "Did you mean 'entropy'"),
         (lambda: pj.compare(one).table("profiles"), "scores on two tasks"),
-        (lambda: pj.compare(runs / "spo").plot("improvement"), "There is one method"),
+        (lambda: pj.compare(runs / "spo").plot("improvement"), "takes two methods"),
         (lambda: pj.compare(runs, baselines={"A": (0, 1)}).table("tasks"), "lack Acrobot-v1"),
         (lambda: results.table("profile"), "Did you mean 'profiles'"),
         (lambda: results.table("schedule"), "pbt_every"),

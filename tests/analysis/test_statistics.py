@@ -5,25 +5,30 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
+from helpers import ROOT
 
-from purejaxppo.analysis import ancestry
+from experiments.benchmarks import coverage
+from purejaxppo.analysis import ancestry, stratified
 from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
 from purejaxppo.analysis.curves import SPEED, member_curves
 from purejaxppo.analysis.findings import findings
-from purejaxppo.analysis.ranking import best_of_each_run, rank, verdict
+from purejaxppo.analysis.ranking import best_member, leaders, rank, verdict
 from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.statistics import estimate, probability_of_beating
+from purejaxppo.analysis.studies import split
 from purejaxppo.analysis.tables import RunTables
+from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.warnings import _is_sign
 
 NAN = np.nan
+DIAGNOSTICS = RunDirectory(ROOT / "tests/stored/format-1/run").diagnostics
 BY_HAND = {
     "mean": statistics.fmean,
     "iqm": lambda xs: statistics.fmean(sorted(xs)[len(xs) // 4 : len(xs) - len(xs) // 4]),
 }
 
 
-def tables(summary, name="run", settings=(), **metrics):
+def tables(summary, name="run", settings=(), diagnostics=DIAGNOSTICS, **metrics):
     """`metrics` are [members, iterations], at 10 steps and half a second for each iteration."""
     summary = pd.DataFrame(summary)
     swept = dict.fromkeys(summary.columns.difference(["seed", "eval_return", "diverged"]))
@@ -38,14 +43,27 @@ def tables(summary, name="run", settings=(), **metrics):
     rows = summary[["member", "seed"]].merge(pd.Series(range(1, count + 1), name="i"), "cross")
     rows = rows.assign(step=10 * rows.i, seconds=rows.i / 2, episodes=1)
     rows = rows.assign(**{name: np.ravel(values) for name, values in metrics.items()})
-    return RunTables(name, {"sweep": swept, "pbt_every": "none", **dict(settings)}, summary, rows)
+    known = {"sweep": swept, "total_steps": 10 * count, "epochs": 4, **dict(settings)}
+    return RunTables(name, known, summary, rows, diagnostics=diagnostics)
+
+
+def only_study(comparison, by=EVERYTHING):
+    [study] = split(comparison, [by]).studies
+    return study
+
+
+def signs_in(run):
+    comparison = EnvComparison([run])
+    return findings(comparison, leaders(comparison)[run.name])
 
 
 @pytest.mark.parametrize("statistic", BY_HAND)
-def test_an_interval_matches_the_enumeration_of_every_resample(statistic):
+def test_a_bootstrap_matches_the_enumeration_of_every_resample(statistic):
     values = np.random.default_rng(0).lognormal(size=(6, 3))
     values[2:, 1], values[5, 2] = NAN, NAN
-    for column, value, low, high in zip(values.T, *estimate(values, statistic), strict=True):
+    for column, value, low, high in zip(
+        values.T, *estimate(values, statistic, "bootstrap"), strict=True
+    ):
         known = column[~np.isnan(column)].tolist()
         assert value == pytest.approx(BY_HAND[statistic](known))
         every = np.array([*map(BY_HAND[statistic], itertools.product(known, repeat=len(known)))])
@@ -60,18 +78,55 @@ def test_an_interval_matches_the_enumeration_of_every_resample(statistic):
 @pytest.mark.parametrize(
     ("statistic", "cut", "seeds"), [("mean", 0, 9), ("iqm", 0.25, 9), ("iqm", 0.25, 50)]
 )
-def test_an_interval_is_scipys(statistic, cut, seeds):
+def test_a_bootstrap_is_scipys(statistic, cut, seeds):
     values = np.sort(np.random.default_rng(1).normal(size=(seeds, 40)), axis=0)
     expected = scipy.stats.bootstrap(
         (values,), lambda x, axis: scipy.stats.trim_mean(x, cut, axis), n_resamples=2000,
         method="percentile", rng=0,
     )  # fmt: skip
-    np.testing.assert_allclose(estimate(values, statistic)[1:], expected.confidence_interval)
+    np.testing.assert_allclose(
+        estimate(values, statistic, "bootstrap")[1:], expected.confidence_interval
+    )
 
 
-def test_intervals_cover_the_true_mean_about_as_often_as_they_claim():
-    _, low, high = estimate(np.random.default_rng(0).normal(size=(40, 2000)), "mean")
-    assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.96
+@pytest.mark.parametrize("seeds", [3, 5, 8])
+def test_students_intervals_are_scipys(seeds):
+    values = np.random.default_rng(seeds).normal(size=seeds)
+    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    np.testing.assert_allclose(np.ravel(estimate(values[:, None], "mean")[1:]), expected)
+    # Against a constant so long that it adds no variance, Yuen's test is that of one sample.
+    expected = scipy.stats.ttest_ind(values, np.zeros(100), equal_var=False, trim=0.25)
+    found = np.ravel(estimate(values[:, None], "iqm")[1:])
+    np.testing.assert_allclose(found, expected.confidence_interval())
+
+
+def test_the_mean_of_two_tasks_has_welchs_interval():
+    first, second = np.array([0.1, 0.5, 0.6]), np.array([0.2, 0.9, 1.3, 2.0, 0.4])
+    expected = scipy.stats.ttest_ind(first / 2, -second / 2, equal_var=False).confidence_interval()
+    np.testing.assert_allclose(
+        stratified.aggregate("mean", [first, second], "student")[1:], expected
+    )
+
+
+def test_a_profile_has_wilsons_interval_and_a_clean_sweep_is_no_certainty():
+    tasks = [np.array([0.1, 0.7, 0.9]), np.array([0.2, 0.8, 0.6])]
+    expected = scipy.stats.binomtest(4, 6).proportion_ci(method="wilson")
+    found = stratified.profile(tasks, np.array(0.5), "student")
+    np.testing.assert_allclose(found[1:], expected, atol=1e-3)
+    value, low, high = stratified.improvement([x + 9 for x in tasks], tasks, "student")
+    assert 0.5 < low < 0.8 and value == high == 1
+
+
+@pytest.mark.parametrize("seeds", coverage.SEEDS)
+def test_intervals_hold_the_truth_with_few_seeds_and_are_not_needlessly_wide(seeds):
+    found = {name: coverage.in_one_task(name, "normal", seeds, 4000) for name in BY_HAND}
+    found |= {
+        f"{x} over tasks": coverage.over_tasks(x, "normal", seeds, 400) for x in coverage.OVER_TASKS
+    }
+    # With three seeds even the exact interval is twice as wide as if the variance were known.
+    for name, (held, width) in found.items():
+        assert held >= 0.9 and width < {3: 2.1, 5: 2, 8: 1.6}[seeds], name
+    assert coverage.in_one_task("mean", "normal", seeds, 4000, "bootstrap")[0] < 0.9
 
 
 def test_one_seed_and_none_give_no_interval():
@@ -100,17 +155,13 @@ def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
         "eval_return": [1, 2, 3, 6, 50, 50, 50, 1e9], "diverged": [False] * 7 + [True],
     }  # fmt: skip
     comparison = EnvComparison([tables(summary, entropy=np.c_[summary["eval_return"]])])
-    sound, broken = (place.group for place in rank(comparison, comparison.groups("lr")))
-    assert (sound.label, sound.scores.tolist(), sound.score("mean")) == (
-        "lr = 1",
-        [2, 4],
-        [3, 2, 4],
-    )
+    sound, broken = (place.group for place in rank(only_study(comparison, "lr")))
+    assert (sound.label, sound.scores.tolist(), sound.score("mean")[0]) == ("lr = 1", [2, 4], 3)
     assert (broken.diverged, broken.score("mean")[0]) == (1, 50)
-    band = comparison.band(broken, comparison.curves(["entropy"], 9), ("entropy", ""), "mean")
+    band = broken.band(comparison.curves(["entropy"], 9), ("entropy", ""), "mean")
     assert band.estimate.value.tolist() == [50]
-    assert rank(comparison, comparison.groups(EVERYTHING))[-1].group.label == "clip = 0.2, lr = 2"
-    assert best_of_each_run(comparison)[0][0] == 4
+    assert rank(only_study(comparison))[-1].group.label == "clip = 0.2, lr = 2"
+    assert best_member(leaders(comparison)["run"])[0] == 4
 
 
 def test_an_unfinished_score_counts_each_agent_of_a_shared_policy():
@@ -130,14 +181,22 @@ def test_runs_are_told_apart_by_the_settings_that_differ():
 
 def test_a_population_gets_no_interval():
     run = tables({"lr": [1.0, 2.0], "eval_return": [1, 3]}, settings={"pbt_every": 2})
-    [group] = EnvComparison([run]).groups(EVERYTHING)
+    [group] = only_study(EnvComparison([run])).groups
     np.testing.assert_equal(group.score("mean"), [2, NAN, NAN])
 
 
 def test_a_lineage_follows_copies_back_but_not_within_one_round():
     parents = [[0, 1, 0, 0], [1, 2, 1, 1], [2, 2, 0, 2]]
-    taken = ancestry.copies(tables({"seed": [0, 1, 2]}, pbt_parent=parents).metrics)
+    metrics = tables({"seed": [0, 1, 2]}, pbt_parent=parents).metrics
+    taken = ancestry.copies(metrics)
     assert ancestry.lineage(taken, 2, np.array([10, 20, 30, 40])).tolist() == [1, 0, 2, 2]
+    tree = ancestry.descent(metrics, 2).set_index(["step", "member"])
+    assert tree[tree.is_ancestor].index.tolist() == [(0, 1), (10, 0), (20, 2)]
+    assert tree.pbt_parent[10].to_dict() == {0: 1, 1: 2}
+    assert tree.has_heirs.all() and tree.end[20].tolist() == [40] * 3
+    parents[0][3] = parents[2][3] = 1  # which ends the line of member 0
+    tree = ancestry.descent(tables({"seed": [0, 1, 2]}, pbt_parent=parents).metrics, 2)
+    assert tree[~tree.has_heirs][["step", "member"]].to_numpy().tolist() == [[10, 0], [20, 2]]
 
 
 HEALTHY = {
@@ -162,15 +221,48 @@ HEALTHY = {
 )
 def test_trouble_gets_one_sentence_that_names_the_member(metric, curve, words):
     metrics = {name: [own, curve if name == metric else own] for name, own in HEALTHY.items()}
-    [[sentence]] = findings(EnvComparison([tables({"gamma": [0.9, 0.5]}, **metrics)]))
+    if metric != "episode_return":
+        metrics["episode_return"][1] = [20, 21] * 10
+    [sentence] = signs_in(tables({"gamma": [0.9, 0.5]}, **metrics))
     assert words in sentence
     assert "member 1 (gamma = 0.5)" in sentence
+
+
+STUCK = HEALTHY | {"explained_variance": [-0.1] * 20, "episode_return": [20, 21] * 10}
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({"episode_return": HEALTHY["episode_return"], "entropy": [0.7] + [0.01] * 19}, {}),
+        ({}, {"total_steps": 10_000}),
+        ({}, {"init_from": "/runs/solved"}),
+        ({"approx_kl": [0] * 20}, {"frozen": True}),
+    ],
+)
+def test_no_trouble_is_seen_in_a_run_that_learns_has_just_begun_or_has_no_need(changes, settings):
+    metrics = {name: [curve] for name, curve in (STUCK | changes).items()}
+    assert signs_in(tables({"seed": [0]}, settings=settings, **metrics)) == []
+
+
+def test_one_cause_gets_one_sentence():
+    metrics = {name: [curve] for name, curve in (STUCK | {"approx_kl": [0] * 20}).items()}
+    [sentence] = signs_in(tables({"seed": [0]}, **metrics))
+    assert sentence.startswith("The policy hardly moves")
+
+
+def test_an_algorithms_own_signs_concern_its_members_alone():
+    sign = {"metric": "q", "when": "runs_away", "limit": 100, "says": "Q explodes in {who}."}
+    own = {"mine.py": {"signs": [sign | {"advice": ["lower gamma", "raise unknown"]}]}, "ppo": {}}
+    metrics = {"q": [2.0 ** np.arange(20)] * 2, "episode_return": [HEALTHY["episode_return"]] * 2}
+    run = tables({"algorithm": ["ppo", "/x/mine.py"]}, diagnostics=own, **metrics)
+    assert signs_in(run) == ["Q explodes in member 1 (algorithm = mine.py). Lower gamma."]
 
 
 def test_a_gaussians_falling_entropy_is_no_trouble():
     gaussian = {"entropy": [np.linspace(1.4, -2, 20)], "action_std": [np.linspace(1, 0.1, 20)]}
     run = tables({"seed": [0]}, episode_return=[[1] * 20], **gaussian)
-    assert findings(EnvComparison([run])) == [[]]
+    assert signs_in(run) == []
 
 
 @pytest.mark.parametrize(
@@ -187,7 +279,7 @@ def test_advice_never_contradicts_the_results(scores, troubled, settings, advice
     metrics = {name: np.array([own] * 3) for name, own in HEALTHY.items()}
     metrics["approx_kl"][troubled] = 0.2
     run = tables({"lr": [0.001, 0.01, 0.1], "eval_return": scores}, settings=settings, **metrics)
-    [[sentence]] = findings(EnvComparison([run]))
+    [sentence] = signs_in(run)
     assert sentence.partition("0.05. ")[2] == advice
 
 
@@ -195,15 +287,17 @@ def test_the_winner_is_a_group_and_ties_and_overlaps_are_named():
     def judged(scores):
         summary = {"seed": [0, 1] * 3, "lr": [1, 1, 2, 2, 3, 3], "eval_return": scores}
         comparison = EnvComparison([tables(summary)])
-        return verdict(rank(comparison, comparison.groups("lr"))), *best_of_each_run(comparison)[0]
+        study = only_study(comparison, "lr")
+        return verdict(study, rank(study)), *best_member(leaders(comparison)["run"])
 
     assert judged([9, 0, 5, 6, 1, 2]) == (
-        "First is lr = 2, but its interval overlaps that of 1 other group.",
+        "No clear winner: “lr = 2” leads, but its interval overlaps that of 2 other groups.",
         3,
         "These settings have the run's best mean score. It is the best of 2 seeds.",
     )
+    assert judged([1, 2, 50, 51, 3, 4])[0] == "First is “lr = 2”."
     assert judged([5] * 6) == (
-        "All 3 groups tie for first place.",
+        "“lr = 1”, “lr = 2” and “lr = 3” tie for first place.",
         0,
         "These settings tie with 2 others for the run's best mean score. "
         "It is the best of 2 seeds, tied with 1 other.",
@@ -214,17 +308,27 @@ def test_rank_by_names_the_score_and_which_way_is_up():
     costs = {"info/cost": [[9] * 9 + [2], [1] * 9 + [3]]}
     run = tables({"lr": [1, 2], "eval_return": [0, 5]}, settings={"rank_by": "-info/cost"}, **costs)
     comparison = EnvComparison([run])
-    assert [(x.group.label, x.score) for x in rank(comparison, comparison.groups("lr"))] == [
+    assert [(x.group.label, x.score) for x in rank(only_study(comparison, "lr"))] == [
         ("lr = 1", 2),
         ("lr = 2", 3),
     ]
-    assert "info/cost in the latest tenth" in comparison.scoring.sentence
-    assert "lowest is best" in comparison.scoring.sentence
+    assert "info/cost in the latest tenth" in only_study(comparison).sentence
+    assert "lowest is best" in only_study(comparison).sentence
     # The training's number only stood in until there was an evaluation.
     run.summary["eval_info/cost"] = [7.0, 8.0]
     assert EnvComparison([run]).members.score.tolist() == [7, 8]
     assert EnvComparison([run], "eval_info/cost").members.score.tolist() == [7, 8]
     assert EnvComparison([run], "info/other").members.score.tolist() == [0, 5]
+
+
+def test_a_further_evaluation_is_a_metric_like_any_other():
+    names = "eval_hard/return", "eval_hard/info/episodes", "eval_hard/episodes"
+    run = tables({"seed": [0, 1]}, **dict.fromkeys(names, ((1, 2), (3, 4))))
+    assert run.players == [] and {*names} < {*EnvComparison([run]).metrics()}
+    assert EnvComparison([run], "eval_hard/return").members.score.tolist() == [2, 4]
+    run.summary["eval_hard/return"], run.summary["eval_hard/info/cost"] = [7.0, 8.0], [1.0, 5.0]
+    assert EnvComparison([run], "eval_hard/return").members.score.tolist() == [7, 8]
+    assert rank(only_study(EnvComparison([run], "-eval_hard/info/cost")))[0].score == 3
 
 
 def test_a_slash_in_a_metrics_name_makes_no_policy_and_no_warning():

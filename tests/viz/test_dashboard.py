@@ -2,14 +2,18 @@
 
 import http.client
 import json
+import os
 import shutil
 
 import pytest
+from folders import outside_scores, scored
 from helpers import ROOT, stop_at, tiny
-from pages import lines, ranking, serving, span, wait_for_text, zoom
+from pages import colours, lines, ranking, report_of, serving, span, wait_for_text, zoom
 
 import purejaxppo as pj
 from experiments.benchmarks.invented_run import invent_run
+from purejaxppo.experiment.plan import plan
+from purejaxppo.runner import launch
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.viz.page.previews import Previews
 
@@ -65,8 +69,7 @@ def test_the_replay_samples_its_actions_if_evaluation_does():
     assert greedy["image"] != sampled["image"]
 
 
-def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr("purejaxppo.viz.page.dashboard._SHOWN_AT_FIRST", 1)
+def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path):
     invent_run(tmp_path / "sweep", 12, seeds=2, sweep={"clip": [0.1, 0.2, 0.3]})
     with serving(tmp_path) as server:
         page = visit(f"http://127.0.0.1:{server.server_port}/")
@@ -81,6 +84,7 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path, monkeypat
 
         invent_run(tmp_path / "second", 12)
         wait_for_text(page, "#picker summary", "2 of 2")
+        assert "Not drawn, since you chose the rows: “second”" in page.inner_text("#no-curves")
         renamed = {f"sweep, {name}": y for name, y in curves.items()}
         assert (lines(page), span(page)) == (renamed, zoomed)
         page.reload()
@@ -94,7 +98,7 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path, monkeypat
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#ranking b'))")
         set_scores(tmp_path / "sweep", [900, 900, 800, 800, 1, 1])
         wait_for_text(page, "#ranking b", "900")
-        assert (ranking(page)[-1][1], page.evaluate("String(getSelection())")) == ("1", "1")
+        assert (ranking(page)[-2][2], page.evaluate("String(getSelection())")) == ("1", "1")
         page.keyboard.press("Space")
         assert list(lines(page)) == ["sweep, clip = 0.1", "sweep, clip = 0.3"]
 
@@ -110,11 +114,60 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path, monkeypat
 
         for name in "second", "sweep":
             shutil.rmtree(tmp_path / name)
-        wait_for_text(page, "#empty", "sweep is no longer in this folder. There is no run in Cart")
+        wait_for_text(page, "#empty", "are no longer in this folder. There is no run in Cart")
         page.click("[data-env=Pendulum-v1]")
         wait_for_text(page, "#title", "other")
         assert len(lines(page)) == 2
         assert not page.is_visible("#notice")
+        page.close()
+
+
+def test_a_ninth_run_is_drawn_and_the_others_keep_their_colours(visit, tmp_path):
+    folder = tmp_path / "runs"
+    for number in range(8):
+        scored(folder / f"run{number}", [10 * number, 10 * number + 1], 3)
+    with serving(folder) as server:
+        page = visit(f"http://127.0.0.1:{server.server_port}/")
+        before = colours(page)
+        scored(folder / "best", [500, 501], 3)
+        wait_for_text(page, "#learning .legend", "best")
+        after = colours(page)
+        assert after == before | {"best": after["best"]}
+        assert len({*after.values()}) == len(lines(page)) == 9
+
+        page.click("#picker summary")
+        page.uncheck("[data-run=run7]")
+        page.select_option("[name=statistic]", "iqm")
+        report = visit(f"{report_of(folder)}#{page.url.partition('#')[2]}")
+        assert report.inner_text("#picker summary") == "Showing 8 of 9 runs"
+        assert (ranking(report), lines(report)) == (ranking(page), lines(page))
+        assert colours(report) == colours(page) == {x: after[x] for x in after if x != "run7"}
+        page.close()
+
+
+def test_a_runs_state_is_true_at_once(visit, tmp_path):
+    with serving(tmp_path) as server:
+        page = visit(f"http://127.0.0.1:{server.server_port}/")
+        with launch.starting(plan("CartPole-v1", {}), tmp_path / "a", "") as held:
+            for path in held.directory.path.iterdir():  # a long compilation writes nothing
+                os.utime(path, (1e9, 1e9))
+            wait_for_text(page, "#runs", "compiling")
+            held.directory.save_summary()
+            wait_for_text(page, "#runs", "training")
+        wait_for_text(page, "#runs", "stopped")
+        os.utime(tmp_path / "a/summary.json", (1e9, 1e9))
+        with launch.resuming(tmp_path / "a", {}):
+            wait_for_text(page, "#runs", "compiling")
+        page.close()
+
+
+def test_outside_scores_are_served_without_any_run(visit, tmp_path):
+    outside_scores().to_csv(tmp_path / "scores.csv")
+    with serving(tmp_path / "scores.csv") as server:
+        page = visit(f"http://127.0.0.1:{server.server_port}/#env=CartPole-v1")
+        assert [row[1] for row in ranking(page)] == ["SB3 (outside)", "CleanRL (outside)"]
+        page.click("#across")
+        wait_for_text(page, "#tasks-note", "The 3 tasks are")
         page.close()
 
 
@@ -134,7 +187,7 @@ def test_the_server_gives_out_nothing_outside_its_folder(tmp_path_factory, tmp_p
 
     with serving(tmp_path) as server:
         assert server.server_address[0] == "127.0.0.1"
-        content = json.loads(ask(f"/content?run=own&run=half&run=linked&run={outside}")[1])
+        content = json.loads(ask("/content")[1])
         assert [run["name"] for run in content["pages"][0]["runs"]] == ["own"]
         assert content["environments"] == [{"name": "CartPole-v1", "runs": ["own"]}]
         assert "half is left out" in content["problems"][0]

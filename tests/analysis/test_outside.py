@@ -1,0 +1,115 @@
+"""Scores and curves from outside, alone and beside runs."""
+
+import folders
+import numpy as np
+import pandas as pd
+import pytest
+from folders import STEPS, outside_scores
+
+import purejaxppo as pj
+from purejaxppo import cli
+
+CLEAN = "method,task,seed,step,score\nMy λ,Maze,0,50000,1490.25\nMy λ,Maze,1,50000,-0.125\n"
+HEADS = "method,task,seed,score\n"
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    return folders.study(tmp_path_factory.mktemp("runs") / "study")
+
+
+def test_outside_curves_are_read_where_the_runs_end_and_join_every_table(study, tmp_path):
+    results = pj.compare(
+        [study, outside_scores()], baselines=dict.fromkeys(folders.TASKS, (0, 100))
+    )
+    table = results.table().query("environment == 'CartPole-v1'").set_index("run")
+    assert table["mean"][["SB3 (outside)", "CleanRL (outside)"]].tolist() == [183, 195]
+    assert table["rank"].tolist() == [1, 2, 3, 4]
+    assert "For “CleanRL (outside)”, the table doesn't say after how many" in table.attrs["caption"]
+    assert "No run has these tasks of the outside scores: Cartpole-v0." in table.attrs["caption"]
+
+    means = results.table("aggregates").set_index("method")["mean"]
+    assert len(means) == 4 and means["SB3 (outside)"] == pytest.approx((73 + 183 + 43) / 300)
+    assert "SB3 (outside)" in results.save("aggregates", tmp_path / "a.tex").read_text()
+    curve = results.table("curves").query(
+        "environment == 'Acrobot-v1' and 'SB3 (outside)' == group"
+    )
+    np.testing.assert_allclose(curve["mean"], 70 * curve.step / STEPS + 3)
+    assert "SB3 (outside)" in [text.get_text() for text in results.plot().legends[0].get_texts()]
+
+
+def test_a_curve_that_ends_too_soon_is_said_to_differ(study):
+    short = outside_scores().query(f"step <= {STEPS // 2}")
+    results = pj.compare([study, short])
+    last = results.table().iloc[-1]
+    assert (last.run, last.study) == ("SB3 (outside)", "after 6,144 steps (from outside)")
+    assert pd.isna(last["rank"])
+    caption = results.table("aggregates").attrs["caption"]
+    assert "after equal steps on every task: “SB3 (outside)”" in caption
+
+
+def test_one_method_of_ours_compares_with_outside_ones_despite_other_runs(tmp_path):
+    folders.scored(tmp_path / "main", range(6), seeds=2, sweep={"env": folders.TASKS})
+    folders.scored(tmp_path / "trial", [1, 2], gamma=0.5)
+    table = pj.compare([tmp_path, outside_scores()]).table("tasks")
+    assert {*table.method} == {"main", "SB3 (outside)", "CleanRL (outside)"}
+    assert {*table.task} == {*folders.TASKS}
+
+
+def test_the_command_takes_a_table_alone(tmp_path, capsys):
+    outside_scores().to_csv(file := tmp_path / "scores.csv")
+    assert cli.main(["compare", str(file), "--show", "improvement"]) == 0
+    assert capsys.readouterr().out.split()[3:8] == [
+        "SB3",
+        "(outside)",
+        "CleanRL",
+        "(outside)",
+        "1.000",
+    ]
+    assert cli.main(["report", str(file), "--out", str(tmp_path / "r.html")]) == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffMethod;Task;Seed;Step;Score\r\n"
+        "My λ;Maze;0;50.000;1.490,25\r\nMy λ;Maze;1;50.000;-0,125\r\n;;;;\r\n",
+        "Results\n\nscore,note,step,seed,task,method\n"
+        '"1,490.25",,"50,000",0.0, Maze ,My λ\n−0.125,ok,5E+04,1.0,Maze,My λ\n',
+        CLEAN.replace(",", "\t").replace("\n", "\r"),
+    ],
+)
+def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, text):
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    (tmp_path / "saved.csv").write_bytes(text.encode())
+    clean, saved = (pj.compare(tmp_path / x).table("curves") for x in ("clean.csv", "saved.csv"))
+    assert clean[["step", "mean"]].to_numpy().tolist() == [[50_000, 745.0625]]
+    pd.testing.assert_frame_equal(saved, clean)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("method,task,score\nA,Maze,1\n", "no column named seed"),
+        (HEADS, "no rows"),
+        (HEADS + "A,Maze,0,1\nA,Maze,1,\n", "Line 3 .* has no score"),
+        (HEADS + "A,Maze,0,#DIV/0!\n", "'#DIV/0!' as its score"),
+        (HEADS + "A,Maze,0,1\n,Maze,1,2\n", "Line 3 .* has no method"),
+        (HEADS + "A,Maze,0,1\nA,Maze,0.0,2\n", "Line 3 .* a second score"),
+        (HEADS + 'A,Maze,0,"1,200"\n', "thousands or decimals"),
+        ("method,task,seed,step,score\nA,Maze,0,0.5,1\n", "whole environment steps"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, text, words):
+    (tmp_path / "scores.csv").write_text(text)
+    with pytest.raises(pj.UsageError, match=words):
+        pj.compare(tmp_path / "scores.csv")
+
+
+def test_a_dataframe_may_have_an_index_and_seeds_that_are_names(tmp_path):
+    table = pd.DataFrame({"method": "A", "task": "Maze", "seed": ["x", "y"], "score": [1.234, 3]})
+    assert pj.compare(table.set_index(["method", "task"])).table()["mean"][0] == 2.117
+    with pytest.raises(pj.UsageError, match="Row 1 of the table has no score"):
+        pj.compare(table.assign(score=[1, np.nan]))
+    with pytest.raises(pj.UsageError, match="There is no file"):
+        pj.compare(tmp_path / "missing.csv")

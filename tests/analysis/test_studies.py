@@ -1,0 +1,199 @@
+"""Like is compared with like, however many studies a folder holds."""
+
+import itertools
+
+import folders
+import numpy as np
+import pandas as pd
+import pytest
+from folders import STEPS, noisy, scored
+
+import purejaxppo as pj
+from experiments.benchmarks.invented_run import invent_run
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return folders.mixed(tmp_path_factory.mktemp("mixed"))
+
+
+def ranking(runs, **how):
+    table = pj.compare(runs, **how).table()
+    return table, table.attrs["caption"]
+
+
+@pytest.mark.parametrize("name", ["improvement", "aggregates", "tasks"])
+def test_unrelated_runs_change_nothing_in_a_study_over_tasks(mixed, name):
+    among, alone = (pj.compare(runs).table(name) for runs in (mixed, mixed / "study"))
+    pd.testing.assert_frame_equal(among, alone)
+    assert "“sweep” (differing in lr and clip)" in among.attrs["caption"]
+
+
+@pytest.mark.parametrize(
+    ("run", "by"),
+    [("study", "objective"), ("sweep", "lr"), ("sweep", "clip"), ("algorithms", "algorithm")],
+)
+def test_a_setting_is_judged_by_the_run_that_sweeps_it(mixed, run, by):
+    table, caption = ranking(mixed, by=by, env="CartPole-v1")
+    own = pj.load(mixed / run).summary if run != "study" else pj.load(mixed / run).summary[10:20]
+    means = own.groupby(by).eval_return.mean().sort_values(ascending=False)
+    assert dict(zip(table[by], table["mean"], strict=True)) == pytest.approx(means.to_dict())
+    assert "“population” (a population)" in caption
+    assert "“stopped” (differing in steps and the kind of score)" in caption
+
+
+def test_a_population_and_a_stopped_run_stand_apart_and_move_no_rank(mixed):
+    among, caption = ranking(mixed, env="CartPole-v1")
+    alone, _ = ranking(
+        [mixed / name for name in ("algorithms", "study", "sweep")], env="CartPole-v1"
+    )
+    columns = ["rank", "run", "mean", "mean_low", "seeds", "beats_first"]
+    pd.testing.assert_frame_equal(among[columns][:-2], alone[columns])
+    assert among.study.tolist()[-2:] == [
+        "after 12,288 steps (population-based)",
+        "after 6,144 steps (unfinished)",
+    ]
+    assert among["rank"][-2:].isna().all() and np.isnan(among.mean_low.iloc[-2])
+    assert "they differ in steps and the kind of score" in caption
+
+
+def test_another_runs_rank_by_scores_no_other_run(tmp_path):
+    scored(tmp_path / "a", [1, 2, 8, 9], seeds=2, sweep={"clip": [0.1, 0.2]})
+
+    def edit(metrics, outcomes, manifest):
+        outcomes["eval_info/cost"] = np.array([5.0, 6.0])
+
+    invent_run(tmp_path / "b", 12, edit, seeds=2, rank_by="-info/cost")
+    table, _ = ranking(tmp_path)
+    assert table["mean"].tolist() == [8.5, 1.5, 5.5]
+    assert table.study[2] == "after 12,288 steps (by eval_info/cost)"
+
+
+def test_a_run_in_which_all_diverged_ranks_last_among_its_like(tmp_path):
+    for env in folders.TASKS[:2]:
+        scored(tmp_path / "sound" / env, [1, 2], env=env)
+        scored(tmp_path / "broken" / env, [np.nan] * 2, env=env, lr=9)
+    results = pj.compare(tmp_path)
+    assert "study" not in results.table()
+    assert results.table("aggregates")["mean"].tolist() == [0.5, 0]
+
+
+def test_each_task_of_one_run_has_its_own_curves(tmp_path):
+    sweep = {"env_params.gravity": [5.0, 9.0], "lr": [1, 2]}
+    run = pj.load(scored(tmp_path, [1, 2, 30, 40], seeds=1, sweep=sweep))
+    [ax] = run.plot(by="lr").axes
+    assert [line.get_ydata()[-1] for line in ax.lines] == [1, 2, 30, 40]
+    assert "env_params.gravity = 9" in ax.get_legend().get_texts()[-1].get_text()
+
+
+def test_unequal_lengths_get_no_verdict_unless_length_is_the_question(tmp_path):
+    scored(tmp_path / "short", [1, 2, 3], objective="dpo")
+    scored(tmp_path / "long", [91, 92, 93], 24)
+    for by in None, "objective", "run":
+        table, caption = ranking(tmp_path, by=by)
+        assert table["rank"].isna().all() and "differ in steps" in caption
+        assert "First" not in caption
+    scored(tmp_path / "middle", [41, 42, 43], 18)
+    table, caption = ranking(tmp_path, by="total_steps")
+    assert table.total_steps.tolist() == [24 * 1024, 18 * 1024] and "First is" in caption
+
+
+def test_rounding_to_whole_rollouts_is_no_difference_in_length(tmp_path):
+    scored(tmp_path / "fine", [1, 2], total_steps=STEPS + 1000)
+    coarse = scored(tmp_path / "coarse", [51, 52], total_steps=STEPS + 1000, num_envs=40)
+    for path in (coarse / "metrics").glob("*.parquet"):
+        table = pd.read_parquet(path).query("step <= 2048")
+        table.assign(step=5 * table.step).to_parquet(path)
+    assert ranking(tmp_path)[0]["rank"].tolist() == [1, 2]
+
+
+def test_one_seed_gives_scores_and_no_verdict(tmp_path):
+    sweep = {"env": folders.TASKS[:2], "clip": [0.1, 0.2]}
+    results = pj.compare(scored(tmp_path, [1, 9, 2, 8], seeds=1, sweep=sweep))
+    table = results.table()
+    assert table["mean"].tolist() == [9, 1, 8, 2] and table["rank"].isna().all()
+    assert "No verdict" in table.attrs["caption"]
+    assert r"\textbf" not in results.save("ranking", tmp_path / "r.tex").read_text()
+    assert results.table("improvement").empty and results.table("beats").empty
+
+
+def test_the_matched_part_is_compared_and_the_rest_is_named(tmp_path):
+    scored(tmp_path / "a", [1, 2, 3, 4, 900, 900], seeds=2, sweep={"lr": [1, 2, 3]})
+    scored(tmp_path / "b", [11, 12, 13, 14], seeds=2, sweep={"lr": [1, 2]}, objective="dpo")
+    table, caption = ranking(tmp_path, by="objective")
+    assert (table.objective.tolist(), table["mean"].tolist()) == (["dpo", "clip"], [12.5, 2.5])
+    assert "Left out: 2 members of “a” (differing in lr)" in caption
+    assert "pools the same values of lr" in caption
+
+
+def test_separate_runs_pool_where_they_balance_with_equally_many_seeds(tmp_path):
+    grid = itertools.product(["clip", "dpo"], [1, 2])
+    by_run = [1, 3], [101, 103, 900], [2, 4, 0], [102, 104]
+    for (objective, lr), scores in zip(grid, by_run, strict=True):
+        scored(tmp_path / f"{objective}{lr}", scores, objective=objective, lr=lr)
+    table, caption = ranking(tmp_path, by="objective")
+    assert table["mean"].tolist() == [53, 52] and "1 member of “clip2”" in caption
+
+
+def test_seeds_in_separate_runs_are_pooled(tmp_path):
+    for seed in range(3):
+        scored(tmp_path / f"{seed}", [seed], seed=seed)
+    scored(tmp_path / "other", [50], gamma=0.5)
+    table, _ = ranking(tmp_path, by="nothing")
+    assert table[["mean", "seeds"]].to_numpy().tolist() == [[50, 1], [1, 3]]
+
+
+def test_where_nothing_matches_the_settings_are_named(tmp_path):
+    for env in folders.TASKS[:2]:
+        scored(tmp_path / "old" / env, [1, 2], env=env)
+        scored(tmp_path / "new" / env, [71, 72], env=env, objective="dpo", gamma=0.5)
+    table, caption = ranking(tmp_path, by="objective")
+    assert table["rank"].isna().all() and table["mean"].tolist() == [71.5, 1.5] * 2
+    assert "the closest also differ in gamma. So there is no verdict" in caption
+    with pytest.raises(pj.UsageError, match="also differ in gamma"):
+        pj.compare(tmp_path, by="objective").table("improvement")
+    # Named as a whole, each is a method with all its settings.
+    named = pj.compare(tmp_path, by="folder").table("improvement")
+    assert named.probability.tolist() == [1]
+    assert "also differ in objective and gamma" in named.attrs["caption"]
+
+
+def test_two_sweeps_of_one_setting_are_two_studies(tmp_path):
+    scored(tmp_path / "a", [1, 2, 31, 32], seeds=2, sweep={"lr": [1, 2]})
+    scored(tmp_path / "b", [91, 92, 1, 2], seeds=2, sweep={"lr": [1, 2]}, gamma=0.5)
+    table, _ = ranking(tmp_path, by="lr")
+    assert table.query("rank == 1")[["lr", "mean"]].to_numpy().tolist() == [[2, 31.5], [1, 91.5]]
+
+
+def test_a_random_search_shows_trends_in_its_own_ranges_and_gives_no_verdict(tmp_path):
+    sweep = {"lr": "log:1e-4..1e-2", "clip": "0.1..0.5"}
+    search = invent_run(tmp_path / "search", 2, seeds=2, sweep=sweep, samples=20)
+    scored(tmp_path / "other", [5, 6], 2, lr=7)
+    table, caption = ranking(tmp_path, by="lr")
+    pd.testing.assert_frame_equal(table, ranking(search, by="lr")[0])
+    assert len(table) == 5 and table["rank"].isna().all() and "drawn at random" in caption
+
+
+def test_algorithms_come_with_their_own_settings_in_one_sweep_or_in_several_runs(tmp_path):
+    envs, names = folders.TASKS[:2], ("ppo", "pqn", "/x/mine.py")
+    together = folders.algorithms(tmp_path / "together", names, (100, 300, 200), envs=envs)
+    for name, mean in zip(names, (100, 300, 200), strict=True):
+        folders.algorithms(tmp_path / "apart" / name[-3:].strip("."), [name], [mean], envs=envs)
+    scored(tmp_path / "apart/unrelated", noisy([900, 900], 4), seeds=4, sweep={"clip": [0.1, 0.2]})
+    for runs in together, tmp_path / "apart":
+        table, caption = ranking(runs, by="algorithm", env="CartPole-v1")
+        assert table.algorithm.tolist() == ["pqn", "mine.py", "ppo"]
+        assert (
+            "First is “algorithm = pqn”" in caption and "also differ in lr and epsilon" in caption
+        )
+        over_tasks = pj.compare(runs).table("aggregates")
+        assert over_tasks.method.tolist() == [f"algorithm = {x}" for x in table.algorithm]
+    assert ranking(together, env="CartPole-v1")[0].lr.tolist() == [5e-4, 7e-4, 1e-3]
+
+
+def test_seeds_that_lag_behind_the_others_count_in_no_score(tmp_path):
+    def edit(metrics, outcomes, manifest):
+        outcomes["eval_return"] = np.array([1, 3, np.nan])
+
+    table, _ = ranking(invent_run(tmp_path, 3, edit, seeds=3))
+    assert table[["mean", "seeds"]].to_numpy().tolist() == [[2, 2]]
