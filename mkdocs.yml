@@ -18,6 +18,7 @@ nav:
       - games.md
       - runs.md
       - viewing.md
+      - comparing.md
       - search.md
       - gpu.md
       - scale.md

@@ -72,12 +72,13 @@ def _judge(found: Estimate, truth: np.ndarray) -> tuple[float, float]:
 def main() -> None:
     cases: list[tuple[Any, str, int]] = [(in_one_task, name, 10_000) for name in STATISTICS]
     cases += [(over_tasks, name, 1000) for name in OVER_TASKS]
-    columns = [(shape, STUDENT) for shape in SHAPES] + [("normal", BOOTSTRAP)]
-    print("Percent held, with", SEEDS, "seeds:", *map(" ".join, columns), sep=" | ")
+    print(f"Percent held, with {SEEDS} seeds", *SHAPES, "normal, by the bootstrap", sep=" | ")
     for measure, name, trials in cases:
+        columns = [(shape, trials, STUDENT) for shape in SHAPES]
+        columns.append(("normal", trials // 5, BOOTSTRAP))  # which is slow
         cells = (
-            ", ".join(f"{100 * measure(name, shape, n, trials, how)[0]:.0f}" for n in SEEDS)
-            for shape, how in columns
+            ", ".join(f"{100 * measure(name, shape, n, *how)[0]:.0f}" for n in SEEDS)
+            for shape, *how in columns
         )
         print(f"{name} {measure.__name__}", *cells, sep=" | ", flush=True)
 

@@ -22,18 +22,18 @@ def lineage(taken: pd.DataFrame, member: int, steps: np.ndarray) -> np.ndarray:
 
 
 def descent(metrics: pd.DataFrame, best: int) -> pd.DataFrame:
-    """The family tree: a row for each copy, and each stretch of training that has heirs.
+    """The family tree: a row for each member in each stretch between rounds of copying.
 
     From `step` until `end`, the `member` trained on the state that `pbt_parent` had before.
     `has_heirs` if a member ends with what came of it, and `is_ancestor` if `best` does.
     """
-    taken, members = copies(metrics), np.unique(metrics.member)
+    taken, members = copies(metrics), np.unique(metrics.member).tolist()
     starts, rows = np.union1d([0], taken.step), []
     by_step = {step: own.set_index("member").pbt_parent for step, own in taken.groupby("step")}
-    alive, end = {*members.tolist()}, metrics.step.max()
+    alive, end = {*members}, metrics.step.max()
     for step in starts[::-1]:
         parents = by_step[step].to_dict() if step in by_step else {}
-        for member in sorted(alive | parents.keys()):
+        for member in members:
             rows.append(
                 (step, end, parents.get(member, member), member, member in alive, member == best)
             )

@@ -20,7 +20,7 @@ HEADS = {
     "steps_planned": "Steps planned",
     "steps_per_second": "Steps a second", "devices": "Devices",
     "normalised": "Normalised", "score_of_0": "Score of 0", "score_of_1": "Score of 1",
-    "group": "Group", "study": "Study", "seed": "Seed",
+    "group": "Group", "study": "Study", "settings": "Settings", "seed": "Seed",
 }  # fmt: skip
 _PROBABILITIES = ("beats_first", "probability")
 

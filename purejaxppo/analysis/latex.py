@@ -49,7 +49,7 @@ def as_latex(sheet: Sheet) -> str:
         lines, before = [parts.heads[start > 0]], None
         shown = slice(start, start + parts.rows_a_page)
         for heading, row in zip(parts.headings[shown], parts.rows[shown], strict=True):
-            if sheet.brief is not None and row[0] == "1":
+            if "rank" in sheet.table and row[0] == "1":
                 row[2] = rf"\textbf{{{row[2]}}}"
             lines += [heading] * (heading != before) + [" & ".join(row) + r" \\"]
             before = heading
@@ -92,11 +92,11 @@ def latex_parts(sheet: Sheet) -> Latex:
     # In a paper of two columns, a starred table spans both.
     kind = "table" + "*" * (sum(min(x, most) + 2 for x in widths.values()) > _CHARACTERS * 2 / 3)
     begin = ["% Needs \\usepackage{booktabs,graphicx}", rf"\begin{{{kind}}}", r"\centering\small"]
-    captions = rf"\caption{{{_escaped(sheet.caption)}}}", r"\textit{Continued}\par\medskip"
+    captions = rf"\caption{{{_escaped(sheet.caption)}}}\medskip", r"\textit{Continued}\par\medskip"
     heading = rf"\midrule\multicolumn{{{len(columns)}}}{{l}}{{{{\itshape %s}}}} \\"
     lines = _LINES - len(sheet.caption) // _CHARACTERS
     is_headed = blocks.nunique() > 1
-    # At the worst, every row has a heading.
+    # A row's share of the headings.
     height += 1.5 * is_headed * blocks.nunique() / max(len(blocks), 1)
     return Latex(
         ["\n".join([*begin, caption, *top]) for caption in captions],

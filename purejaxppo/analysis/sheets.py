@@ -11,14 +11,14 @@ from purejaxppo.analysis.benchmark import MOST_DRAWN, Benchmark
 from purejaxppo.analysis.comparison import EVERYTHING, RUN, TOTAL_STEPS, EnvComparison
 from purejaxppo.analysis.curves import MOST_POINTS, Curves
 from purejaxppo.analysis.formats import Sheet
-from purejaxppo.analysis.groups import Band, Group
+from purejaxppo.analysis.groups import Band, Group, describe
 from purejaxppo.analysis.methods import Environments
 from purejaxppo.analysis.ranking import Place, beats, best_member, leaders, rank, verdict
 from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.studies import Split, Study, split
 from purejaxppo.analysis.tables import RunTables, Series
 from purejaxppo.analysis.titles import INTERVAL_TITLES, STATISTIC_TITLES, title_of
-from purejaxppo.analysis.wording import as_text, listed
+from purejaxppo.analysis.wording import ABSENT, as_text, listed
 from purejaxppo.config import UsageError, unknown_name
 
 MOST_COMPARED = 10
@@ -61,16 +61,21 @@ def rank_all(environments: Environments, by: Sequence[str], statistic: str) -> l
 
 
 def runs(environments: Environments) -> Sheet:
-    rows = []
+    rows, settings = [], []
     for each in environments:
         parts = each.members.groupby("run").indices.values()
         values = [{name: _among(x[own]) for name, x in each.settings.items()} for own in parts]
         ours = [own for run, own in zip(each.runs, values, strict=True) if not run.is_outside]
         differing = [x for x in each.settings if len({as_text(own[x]) for own in ours}) > 1]
         for run, own in zip(each.runs, values, strict=True):
-            rows.append(_facts(run) | {x: own[x] for x in differing if x != TOTAL_STEPS})
+            named = {name: own[name] for name in differing if name != TOTAL_STEPS}
+            rows.append(_facts(run) | named)
+            texts = ((name, as_text(value)) for name, value in named.items())
+            settings.append(describe(tuple(each for each in texts if each[1] != ABSENT)))
     table = pd.DataFrame(rows, dtype=object).astype({"steps_per_second": float})
-    return Sheet(table, f"The runs in {_names(environments)}, and the settings that differ.")
+    brief = table[["environment", "run", "members", "steps"]].convert_dtypes()
+    caption = f"The runs in {_names(environments)}, and the settings that differ."
+    return Sheet(table, caption, brief=brief.assign(settings=settings))
 
 
 def _facts(run: RunTables) -> dict[str, Any]:

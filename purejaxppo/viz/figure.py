@@ -143,7 +143,7 @@ def _panel(
                     ax.plot(getattr(curves[row], along), values, lw=0.6, alpha=0.35, **style)
                     sound += [] if each.members.diverged[row] else [values]
             at, (value, low, high) = getattr(band, along), band.estimate
-            sound += band.estimate if group.diverged < len(group.members) else []
+            sound += [value] if group.diverged < len(group.members) else []
             ax.fill_between(at, low, high, color=style["color"], alpha=0.2, linewidth=0)
             has_bands |= bool((high >= low).any())
             [line] = ax.plot(at, value, linewidth=1.8, marker="o" * (len(at) == 1), **style)
@@ -153,7 +153,7 @@ def _panel(
             legend[", ".join(names)] = line
 
     note = _describe(each, shown, choices.statistic, has_bands)
-    if any(group.diverged for group in shown) and _keep_in_sight(ax, sound):
+    if _keep_in_sight(ax, sound) and any(group.diverged for group in shown):
         note += ", off the chart"
     used_rows = {row for group in groups.values() for row in group.members}
     if left := len(each.members) - len(used_rows):
@@ -177,14 +177,14 @@ def _panel(
 
 
 def _keep_in_sight(ax: Any, sound: list[np.ndarray]) -> bool:
-    """Fits the axis to these values if diverged ones would flatten them, and says if it did."""
+    """Fits the axis to these values if diverged ones or wide bands would flatten them."""
     if not sound:
         return False
     values = np.concatenate(sound)
     low, high = np.nanmin(values), np.nanmax(values)
     span = high - low or abs(high) or 1
     if is_flattened := bool(ax.dataLim.height > 5 * span):
-        ax.set_ylim(low - span / 10, high + span / 10)
+        ax.set_ylim(low - span / 2, high + span / 2)
     return is_flattened
 
 

@@ -1,10 +1,14 @@
 """Scores and curves from outside, alone and beside runs."""
 
+import re
+
 import folders
 import numpy as np
 import pandas as pd
 import pytest
 from folders import STEPS, outside_scores
+from helpers import ROOT
+from tensorboardX import SummaryWriter
 
 import purejaxppo as pj
 from purejaxppo import cli
@@ -67,6 +71,22 @@ def test_the_command_takes_a_table_alone(tmp_path, capsys):
         "1.000",
     ]
     assert cli.main(["report", str(file), "--out", str(tmp_path / "r.html")]) == 0
+
+
+def test_the_manuals_recipes_read_the_files_of_sb3_and_cleanrl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed in 1, 2:
+        (folder := tmp_path / f"sb3/Acrobot-v1/{seed}").mkdir(parents=True)
+        np.savez(folder / "evaluations", timesteps=[10_000, 20_000], results=[[0, 1], [seed, 9]])
+        with SummaryWriter(f"cleanrl/runs/Acrobot-v1__ppo__{seed}__1700000000") as writer:
+            for step, score in (400, 0), (10_400, seed), (19_600, 29), (19_600, 30):
+                writer.add_scalar("charts/episodic_return", score, step)
+    text, names = (ROOT / "docs/comparing.md").read_text(), {}
+    for code in re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(code, names)
+    table = pj.compare(["sb3.csv", "cleanrl.csv"]).table()
+    assert table.run.tolist() == ["CleanRL ppo (outside)", "SB3 (outside)"]
+    assert table["mean"].tolist() == pytest.approx([60.5 / 3, 5.25])
 
 
 @pytest.mark.parametrize(

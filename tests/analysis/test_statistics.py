@@ -192,11 +192,9 @@ def test_a_lineage_follows_copies_back_but_not_within_one_round():
     assert ancestry.lineage(taken, 2, np.array([10, 20, 30, 40])).tolist() == [1, 0, 2, 2]
     tree = ancestry.descent(metrics, 2).set_index(["step", "member"])
     assert tree[tree.is_ancestor].index.tolist() == [(0, 1), (10, 0), (20, 2)]
-    assert tree.pbt_parent[10].to_dict() == {0: 1, 1: 2}
-    assert tree.has_heirs.all() and tree.end[20].tolist() == [40] * 3
-    parents[0][3] = parents[2][3] = 1  # which ends the line of member 0
-    tree = ancestry.descent(tables({"seed": [0, 1, 2]}, pbt_parent=parents).metrics, 2)
-    assert tree[~tree.has_heirs][["step", "member"]].to_numpy().tolist() == [[10, 0], [20, 2]]
+    assert tree.pbt_parent[10].tolist() == [1, 2, 2]
+    assert tree[~tree.has_heirs].index.tolist() == [(0, 0), (10, 2)]
+    assert tree.end[20].tolist() == [40] * 3
 
 
 HEALTHY = {

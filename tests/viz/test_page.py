@@ -239,7 +239,7 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
     ]:
         assert page.inner_text(f"[data-key={metric}] .note") == note
     ax = run.plot("approx_kl", seeds=True).axes[0]
-    assert 0 < ax.get_ylim()[1] < 0.05
+    assert 0 < ax.get_ylim()[1] < 0.02
     assert ax.get_title("right").endswith("2 diverged, off the chart")
 
     # A diverged choice has no score to be drawn at, and mustn't crowd the other values.

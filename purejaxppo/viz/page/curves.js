@@ -103,14 +103,16 @@ function valueAxis(metric, curves) {
   const usual = (each) => Math.min(median(each.y.map(Math.abs)), each.isDiverged ? Math.abs(each.y[0]) : Infinity);
   // An update that goes wrong can send an algorithm's own numbers beyond all bounds, and leave them finite.
   const limit = /^(episode|eval)_|^info\//.test(metric) ? Infinity : Math.max(100 * median(sound.map(usual)), 1);
-  const valuesOf = (each) => [each.y, each.low ?? [], each.high ?? []].flat();
-  const [low, high] = extent(sound.flatMap(valuesOf).filter((value) => Math.abs(value) <= limit));
+  const [low, high] = extent(sound.flatMap((each) => each.y).filter((value) => Math.abs(value) <= limit));
   const span = high - low || Math.abs(high) || 1, isFar = (value) => value < low - 2 * span || value > high + 2 * span;
   const beyond = low <= high ? all.filter((each) => each.y.some(isFar)) : [];
-  if (!beyond.length) return [{}, ""];
+  // The bands of two or three seeds can be so wide that they would flatten the curves.
+  const [bottom, top] = extent([low, high, ...sound.flatMap((each) => [each.low ?? [], each.high ?? []].flat())]);
+  const fitted = [Math.max(bottom, low - span) - span / 10, Math.min(top, high + span) + span / 10];
+  if (!beyond.length) return [high > low && (bottom < fitted[0] || top > fitted[1]) ? { range: fitted } : {}, ""];
   const [farthest] = extent(beyond.flatMap((each) => each.y).filter(isFar)).sort((a, b) => Math.abs(b) - Math.abs(a));
   const names = quoted(beyond.map((each) => each.name));
-  return [{ range: [low - span / 10, high + span / 10] }, `Off the chart, as far as ${formatted(farthest)}: ${names}.`];
+  return [{ range: fitted }, `Off the chart, as far as ${formatted(farthest)}: ${names}.`];
 }
 
 function curveRows(curves, statistic, [start, end]) {

@@ -21,8 +21,8 @@ from purejaxppo.viz.page.content import as_records, as_table
 from purejaxppo.viz.page.rankings import heat_maps, rankings_content
 
 # Numbers in all curves together, which make about 7 MB. Many members get shorter curves.
-_BUDGET, _FEWEST_POINTS = 1_300_000, 20
-_MOST_DEAD_ENDS = 2000
+_BUDGET, _FEWEST_POINTS = 1_280_000, 20
+_MOST_DEAD_ENDS = 5000
 
 
 class _Arrays:

@@ -47,7 +47,7 @@ function drawPopulation() {
   const run = chosenRun("population", tickedRuns().filter((each) => each.pbt));
   if (!run) return [];
   const { pbt } = run, steps = array(pbt.steps), lineage = array(pbt.lineage);
-  const strokes = `Each member has a row. An arrow is a copy, from a good member to the poor one that it replaces.${pbt.isThinned ? " Copies that left no heirs aren't drawn." : ""}`;
+  const strokes = `Each member has a row. An arrow is a copy, from a good member to the poor one that it replaces.${pbt.isThinned ? " Lines that died out aren't drawn." : ""}`;
   const score = view.page.members.score[run.first + run.best];
   const orange = `Orange follows the ancestors of member ${run.best}${score === null ? "" : `, which scores ${formatted(score)}`}. ${run.why}`.trim();
   say($("#population > .note"), strokes, orange, pbt.schedules.length > 0 && "A schedule shows the values that were used, after any annealing.");
@@ -75,10 +75,10 @@ function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
   const columns = Object.entries(pbt.tree).map(([column, place]) => [column, array(place)]);
   const tree = columns[0][1].map((_, i) => Object.fromEntries(columns.map(([column, values]) => [column, values[i]])));
   // A copy takes no time, but upright arrows would cover each other.
-  const landing = ({ step, end }) => step + (end - step) * 0.6, isCopy = (row) => row.member !== row.pbt_parent;
+  const [shortest] = extent(tree.map(({ step, end }) => end - step)), isCopy = (row) => row.member !== row.pbt_parent;
   const layer = (label, rows, { color, width }) => {
     const lines = rows.map((row) => ({
-      x: [row.step, landing(row), row.end], y: [row.pbt_parent, row.member, row.member],
+      x: [row.step, row.step + 0.6 * shortest, row.end], y: [row.pbt_parent, row.member, row.member],
       text: isCopy(row) ? `${row.member} copied ${row.pbt_parent}` : `member ${row.member}`,
     }));
     const sizes = rows.flatMap((row) => [0, isCopy(row) ? 6 + width : 0, 0, 0]);
@@ -87,7 +87,7 @@ function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
   };
   $("#ancestry").style.height = `${Math.min(Math.max(240, 70 + 24 * size), 800)}px`;
   return plot($("#ancestry"), [
-    layer("Copies that left no heirs", tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
+    layer("Lines that died out", tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
     layer("Ancestors of the other members", tree.filter((row) => row.has_heirs && !row.is_ancestor), { color: colour(0), width: 1.5 }),
     layer(`Ancestors of member ${best}`, tree.filter((row) => row.is_ancestor), bold),
   ], {
