@@ -33,10 +33,9 @@ def descent(metrics: pd.DataFrame, best: int) -> pd.DataFrame:
     alive, end = {*members}, metrics.step.max()
     for step in starts[::-1]:
         parents = by_step[step].to_dict() if step in by_step else {}
-        for member in members:
-            rows.append(
-                (step, end, parents.get(member, member), member, member in alive, member == best)
-            )
+        for member in members[::-1]:
+            parent = parents.get(member, member)
+            rows.append((step, end, parent, member, member in alive, member == best))
         alive = {parents.get(member, member) for member in alive}
         best, end = parents.get(best, best), step
     names = ["step", "end", "pbt_parent", "member", "has_heirs", "is_ancestor"]

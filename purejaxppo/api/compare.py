@@ -81,16 +81,16 @@ def compare(
         UsageError: A path holds no run, a table can't be read, or a name is unknown.
     """
     rules, tables, outside = sources.read_rules(rank_by, baselines, intervals), [], []
-    for method, own in runs.items() if isinstance(runs, Mapping) and runs else [(None, runs)]:
+    named = runs if isinstance(runs, Mapping) and runs else {}
+    by = FOLDER if named and by is None else by
+    for method, own in named.items() or [("", runs)]:
         folders, given = sources.sort_sources(_listed(own))
         outside += given
         for name, directory in sources.find_directories(folders).items():
-            tables.append(run := read_tables(directory, name))
-            if method is not None:
-                tables[-1], by = (
-                    replace(run, name=f"{method}/{name}", folder=str(method)),
-                    by or FOLDER,
-                )
+            run = read_tables(directory, name)
+            tables.append(
+                replace(run, name=f"{method}/{name}", folder=str(method)) if named else run
+            )
     check_rank_by(tables, rank_by)
     found = {each.env: each for each in sources.environments(tables, read_outside(outside), rules)}
     environments = [found[name] for name in _names("env", env, found) or found]
