@@ -55,7 +55,7 @@ def test_each_study_has_its_own_ranking_and_charts(visit, mixed, report):
     page.select_option("[name=by]", "objective")
     assert "“sweep” (differing in lr and clip)" in page.inner_text("#ranking-note")
     page.select_option("[name=by]", "pbt_every")
-    assert "also differ in lr. So there is no verdict" in page.inner_text("#ranking-note")
+    assert "alone: the closest also differ in lr" in page.inner_text("#ranking-note")
     assert {row[0] for row in ranking(page)} == {"–"} and not page.is_visible(".verdict")
 
     page.click("#across")
