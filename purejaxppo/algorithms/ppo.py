@@ -283,5 +283,33 @@ SETTINGS = {
 }  # fmt: skip
 
 # What the report draws, and which curves it takes for trouble.
-CHARTS: dict[str, Any] = {}
-SIGNS: list[Any] = []
+CHARTS = {
+    "approx_kl": {"title": "KL of an update"},
+    "kl_coef": {"title": "KL coefficient", "log": True},
+    "clip_fraction": {"title": "Clip fraction"},
+    "entropy": {"title": "Entropy"},
+    "action_std": {"title": "Action noise"},
+    "explained_variance": {"title": "Explained variance", "range": [-0.55, 1.05]},
+}
+SIGNS = [
+    {"metric": "entropy", "when": "collapses", "limit": 0.05, "unless_logged": "action_std",
+     "says": "Entropy collapsed early in {who}, and the return hasn't risen.",
+     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+    {"metric": "action_std", "when": "collapses", "limit": 0.05,
+     "says": "Action noise collapsed early in {who}, and the return hasn't risen.",
+     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+    {"metric": "approx_kl", "when": "median_above", "limit": 0.05,
+     "says": "Updates are large in {who}: the KL is mostly above 0.05.",
+     "advice": ["lower lr", "lower epochs"]},
+    {"metric": "approx_kl", "when": "always_below", "limit": 1e-4,
+     "says": "The policy hardly moves in {who}: the KL stays below 0.0001.",
+     "if_stuck": True, "advice": ["raise lr"]},
+    {"metric": "clip_fraction", "when": "median_above", "limit": 0.3,
+     "says": "Over 30% of samples are clipped in {who}, and teach nothing.",
+     "advice": ["lower lr", "lower epochs"]},
+    {"metric": "kl_coef", "when": "runs_away", "limit": 1000, "advice": ["lower lr"],
+     "says": "The KL coefficient has run away in {who}, and can't hold kl_target."},
+    {"metric": "explained_variance", "when": "always_below", "limit": 0.05, "if_stuck": True,
+     "says": "The critic never predicts returns in {who}, and the return hasn't risen. Check "
+     "normalize_reward and gamma, and that observations show what earns reward."},
+]  # fmt: skip

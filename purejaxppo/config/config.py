@@ -171,7 +171,9 @@ class Hyper(SharedHyper):
         for each in () if name.startswith("_") or self.algorithm else algorithms.BUILT_IN:
             with suppress(KeyError):
                 return vars(self.completed(each))[name]
-        raise AttributeError(f"{algorithms.label(self.algorithm or 'Hyper')} has no hyperparameter {name!r}.")
+        raise AttributeError(
+            f"{algorithms.label(self.algorithm or 'Hyper')} has no hyperparameter {name!r}."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _hyper, (self.algorithm, vars(self))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from purejaxppo.config import UsageError, reopening, settings
+from purejaxppo.config import UsageError, algorithms, reopening, settings
 from purejaxppo.config.options import is_given_policy
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.experiment import Experiment
@@ -68,6 +68,7 @@ def starting(experiment: Experiment, out: files.Folder | None, name: str) -> Ite
         "launches": [],
         "experiment": definition.describe(experiment),
         "members": settings.plain(labels),
+        "diagnostics": algorithms.diagnostics(experiment.algorithms),
     }
     if out is None and jax.distributed.is_initialized():
         raise UsageError("Several processes need one folder that all can read. Name it with out.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import SETTINGS, PyTree, UsageError, settings_of
+from purejaxppo.config import PyTree, UsageError, settings_of
 from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.core.normalisers import Moments, reward_scale, start_obs_stats
@@ -15,7 +15,6 @@ from purejaxppo.environments.spaces import named_parts
 from purejaxppo.trainer.layouts import Layout, differences, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.teams import Team
-
 
 
 class Weights(NamedTuple):
