@@ -9,6 +9,9 @@ nav:
   - Guide:
       - training.md
       - walkthrough.md
+      - pqn.md
+      - sac.md
+      - algorithms.md
       - extending.md
       - recipes.md
       - environments.md
@@ -19,6 +22,7 @@ nav:
       - runs.md
       - evaluation.md
       - viewing.md
+      - comparing.md
       - search.md
       - colab.md
       - gpu.md
@@ -28,6 +32,7 @@ nav:
       - notebooks/quickstart.md
       - notebooks/search.md
       - notebooks/custom.md
+      - notebooks/own_algorithm.md
       - notebooks/brax.md
       - notebooks/memory_and_agents.md
       - notebooks/meta_learning.md

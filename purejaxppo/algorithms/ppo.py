@@ -1,7 +1,11 @@
 """Proximal Policy Optimization. Schulman et al. 2017, arXiv:1707.06347.
 
 In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each
-function is pure, and sees one policy of one member. Seeds, sweeps and devices are added around it.
+function is pure, and sees one policy of one seed. Seeds, sweeps and devices are added around it.
+
+The trainer calls `heads`, `interpret`, `init`, `act`, `learn` and `unused`, and reads the tables at
+the end. `learner` is what is fixed about the policy, `state` what it has learned, and `hyper` this
+iteration's hyperparameters. A row is one agent in one environment. See docs/algorithms.md.
 """
 
 import math
@@ -27,12 +31,18 @@ def heads(config: Config, actions: ActionSpace) -> dict[str, Head]:
 def interpret(
     config: Config, heads: dict[str, jax.Array], actions: ActionSpace, mask: PyTree
 ) -> tuple[ActionDistribution, jax.Array]:
-    """What the heads' outputs stand for: the policy π(· | s), and the value V(s)."""
+    """What the heads' outputs stand for: the policy π(· | s), and the value V(s).
+
+    The network adds `log_std`, the learned deviation of a Box action, beside the head named actor.
+    """
     return actions.distribution(heads["actor"], heads["log_std"], mask), heads["critic"][..., 0]
 
 
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
-    """`state.algorithm`. It holds multipliers, so that a change to `Hyper` always has effect."""
+    """The first `state.algorithm`: the factors that `adapt_to_kl` puts on `lr` and `kl_coef`.
+
+    They are factors, and not values, so that a schedule or PBT can still move those two.
+    """
     return {"lr_multiplier": 1.0, "kl_multiplier": 1.0}
 
 
@@ -66,6 +76,7 @@ def learn(
     rollout = rollout.replace(reward=learner.scale_rewards(state, rollout.reward, hyper))
     advantage, target = core.lambda_returns(rollout, hyper.gamma, hyper.gae_lambda)
     if rollout.added_advantage is not None:
+        # From an extension with its own critic, such as RND.
         # Where scaling magnifies tiny rewards, such as a step's cost, they mustn't drown a bonus.
         advantage += rollout.added_advantage / jnp.clip(learner.reward_scale(state), 1e-3, 1.0)
 
@@ -87,7 +98,8 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """objective + value_coef · ½(V − target)² − entropy_coef · entropy, for each sample.
 
-    Equation 9 of the paper, with its sign turned, since it is minimised.
+    Equation 9 of the paper, with its sign turned, since it is minimised. `outputs` are those of
+    the network with `params`, which a copy of this file may want for a penalty on weights.
     """
     log_prob = outputs.distribution.log_prob(sample.action)
     log_ratio = jnp.where(sample.valid, log_prob - sample.log_prob, 0.0)
@@ -221,7 +233,7 @@ def unused(config: Config) -> set[str]:
     return {"kl_rule", "kl_coef"} | (set() if config.kl_stop or config.kl_lr else {"kl_target"})
 
 
-FAMILY = "ppo"  # whose presets it takes
+FAMILY = "ppo"  # a copy that keeps this gets PPO's presets
 DEFAULTS: dict[str, Any] = {}  # for shared settings, where it wants others
 LACKS = ()  # shared settings that it would ignore, and so refuses
 
@@ -271,5 +283,33 @@ SETTINGS = {
 }  # fmt: skip
 
 # What the report draws, and which curves it takes for trouble.
-CHARTS: dict[str, Any] = {}
-SIGNS: list[Any] = []
+CHARTS = {
+    "approx_kl": {"title": "KL of an update"},
+    "kl_coef": {"title": "KL coefficient", "log": True},
+    "clip_fraction": {"title": "Clip fraction"},
+    "entropy": {"title": "Entropy"},
+    "action_std": {"title": "Action noise"},
+    "explained_variance": {"title": "Explained variance", "range": [-0.55, 1.05]},
+}
+SIGNS = [
+    {"metric": "entropy", "when": "collapses", "limit": 0.05, "unless_logged": "action_std",
+     "says": "Entropy collapsed early in {who}, and the return hasn't risen.",
+     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+    {"metric": "action_std", "when": "collapses", "limit": 0.05,
+     "says": "Action noise collapsed early in {who}, and the return hasn't risen.",
+     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
+    {"metric": "approx_kl", "when": "median_above", "limit": 0.05,
+     "says": "Updates are large in {who}: the KL is mostly above 0.05.",
+     "advice": ["lower lr", "lower epochs"]},
+    {"metric": "approx_kl", "when": "always_below", "limit": 1e-4,
+     "says": "The policy hardly moves in {who}: the KL stays below 0.0001.",
+     "if_stuck": True, "advice": ["raise lr"]},
+    {"metric": "clip_fraction", "when": "median_above", "limit": 0.3,
+     "says": "Over 30% of samples are clipped in {who}, and teach nothing.",
+     "advice": ["lower lr", "lower epochs"]},
+    {"metric": "kl_coef", "when": "runs_away", "limit": 1000, "advice": ["lower lr"],
+     "says": "The KL coefficient has run away in {who}, and can't hold kl_target."},
+    {"metric": "explained_variance", "when": "always_below", "limit": 0.05, "if_stuck": True,
+     "says": "The critic never predicts returns in {who}, and the return hasn't risen. Check "
+     "normalize_reward and gamma, and that observations show what earns reward."},
+]  # fmt: skip

@@ -23,6 +23,8 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     flags.add_flag(partners, "metric", type=str, metavar="NAME", help="Or info/NAME. [return]")
     opponents = command("tournament", tournament, "Rate runs' policies by games between them.")
     flags.add_flag(opponents, "games", metavar="N", help="For each pair, in each seat. [32]")
+    flags.add_greedy(partners)
+    flags.add_greedy(opponents, otherwise="they are sampled")
     for parser, steps in (partners, "last"), (opponents, "kept"):
         parser.add_argument("runs", nargs="+", metavar="RUN", help="A run's folder.")
         flags.add_flag(parser, "members", metavar="A,B", help="Numbers, or best. [all]")
@@ -30,7 +32,6 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
         text = "The agents of one side. [the first]"
         flags.add_flag(parser, "agents", type=lambda x: x.split(","), metavar="A,B", help=text)
         flags.add_flag(parser, "seed", metavar="N", help="Chooses the episodes. [0]")
-        flags.add_greedy(parser)
         flags.add_json(parser)
         parser.add_argument("--out", metavar="FILE", help=f"Also write {', '.join(_ENDINGS)}.")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 from purejaxppo.config.errors import UsageError, blaming, unknown_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.projects import run_file
+from purejaxppo.config.settings import plain
 
 FOLDER = Path(__file__).parents[1] / "algorithms"
 DEFAULT = "ppo"
@@ -38,6 +40,12 @@ def parse(name: str, value: Any) -> str:
             f"{path} lacks {', '.join(missing)}, which every algorithm has. To start from one of "
             f"ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
         )
+    charts = module.CHARTS.values() if isinstance(module.CHARTS, dict) else [None]
+    for entries, fields in (charts, {"title"}), (module.SIGNS, {"metric", "when", "limit", "says"}):
+        if not all(isinstance(each, dict) and fields <= each.keys() for each in entries):
+            raise UsageError(
+                f"{path} has a chart or a sign that lacks {', '.join(sorted(fields))}."
+            )
     files[str(path)] = module
     return str(path)
 
@@ -52,6 +60,11 @@ def function(algorithm: str, module: ModuleType, name: str) -> Any:
     """Whatever a user's function raises names their own line."""
     own = getattr(module, name)
     return own if algorithm in BUILT_IN else blaming(label(algorithm))(own)
+
+
+def diagnostics(chosen: Iterable[str]) -> dict[str, Any]:
+    """For a run's manifest, so that a report can draw them without running the file."""
+    return {label(x): plain({"charts": load(x).CHARTS, "signs": load(x).SIGNS}) for x in chosen}
 
 
 def label(algorithm: str) -> str:

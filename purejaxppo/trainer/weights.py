@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import SETTINGS, PyTree, UsageError, settings_of
+from purejaxppo.config import PyTree, UsageError, settings_of
 from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.core.normalisers import Moments, reward_scale, start_obs_stats
@@ -15,8 +15,6 @@ from purejaxppo.environments.spaces import named_parts
 from purejaxppo.trainer.layouts import Layout, differences, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.teams import Team
-
-_MEANINGFUL = [name for name, each in SETTINGS.items() if each.changes_meaning]
 
 
 class Weights(NamedTuple):
@@ -59,10 +57,10 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
-    for name in _MEANINGFUL:
-        usual = settings_of(team.config.algorithm).get(name)
-        was = weights.settings.get(name, usual.default if usual else vars(team.config)[name])
-        was, now = plain(was), plain(vars(team.config)[name])
+    for name, each in settings_of(team.config.algorithm).items():
+        if not each.changes_meaning:
+            continue
+        was, now = plain(weights.settings.get(name, each.default)), plain(vars(team.config)[name])
         if code_name(was) != code_name(now):
             raise misfit(name, was, now)
 
