@@ -18,7 +18,7 @@ DRAWN = f"{__file__}:Drawn"
 
 class Drawn(Noise):
     def render(self, state, params):
-        return np.zeros((8, 8, 3), np.uint8)
+        return np.eye(8)
 
 
 @pytest.fixture(scope="module")
