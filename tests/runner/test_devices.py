@@ -22,9 +22,9 @@ CARD = SimpleNamespace(
 )
 
 
-def on_a_card(ppo, members=1):
+def on_a_card(trainer, members=1):
     placement = SimpleNamespace(devices=[CARD], members_a_device=members, axis_name=())
-    return [SimpleNamespace(ppo=ppo, placement=placement)]
+    return [SimpleNamespace(trainer=trainer, placement=placement)]
 
 
 @pytest.mark.optimised

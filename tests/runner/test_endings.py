@@ -34,7 +34,8 @@ def test_a_signal_to_the_whole_job_or_a_dead_worker_loses_nothing(target, tmp_pa
     )
     job = subprocess.Popen(
         [sys.executable, "-m", "purejaxppo", *shlex.split(line)],
-        cwd=ROOT / "tests",
+        cwd=ROOT / "tests/runner",
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,

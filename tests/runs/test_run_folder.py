@@ -204,7 +204,7 @@ def test_a_trained_policy_can_become_a_frozen_partner():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden": [9]}, r"actor_0.bias is \(8,\) in .* and \(9,\) here"),
+        ({"hidden": [9]}, r"actor_0.bias is \(8,\) there, and \(9,\) here"),
         ({"normalize_obs": False}, "obs_stats.* and absent here"),
         ({"activation": "relu"}, "activation is tanh"),
         ({"policies": {"agent": {"activation": "relu"}}}, "activation is tanh"),
