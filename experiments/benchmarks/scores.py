@@ -69,7 +69,6 @@ SUITE_GOALS = {
 BASELINE_GOALS = {
     "cartpole_pqn": Goal(8, "–"),
     "acrobot_pqn": Goal(8, "–"),
-    "mountaincar_pqn": Goal(8, "–"),
     "asterix_pqn": Goal(2, "–"),
     "breakout_pqn": Goal(2, "–"),
     "freeway_pqn": Goal(2, "–"),

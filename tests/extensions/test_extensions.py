@@ -65,7 +65,8 @@ def test_a_loss_gets_each_samples_own_outputs_and_can_ask_for_more():
             gap = jnp.abs(again - minibatch.value) + jnp.abs(outputs.value - minibatch.value)
             return again, {"gap": gap}
 
-    ppo = pj.PPO(Noise(), small(1, extensions=[Asks], epochs=1, minibatches=1, optimizer="sgd"))
+    env = Noise(Box(-1.0, 1.0, (3,)))  # larger inputs would give every sample the same value
+    ppo = pj.PPO(env, small(1, extensions=[Asks], epochs=1, minibatches=1, optimizer="sgd"))
     state, metrics = ppo.train(KEY, pj.Hyper(lr=0.25, value_coef=0, max_grad_norm=np.inf))
     assert metrics["gap"] < 1e-6
     assert state.learners["agent"].params["critic_head"]["bias"] == pytest.approx(-0.25)
