@@ -132,7 +132,10 @@ def _naming_columns(found: Sequence[Ranked], by: Sequence[str]) -> list[str]:
     names: list[str] = []
     for each, own, _ in found:
         if [*by] == [EVERYTHING] or not own.is_matched:
-            names += [RUN] * (len(each.runs) > 1) + [*each.settings]
+            # Within one run, the sweep says all: other settings only follow from an algorithm.
+            ours = [run for run in each.runs if not run.is_outside]
+            telling = [name for name in each.settings if len(ours) > 1 or name in ours[0].swept]
+            names += [RUN] * (len(each.runs) > 1) + telling
         else:
             groups = [group for study in own.studies for group in study.groups]
             names += [name for x in groups if not x.is_outside for name, _ in x.level]

@@ -1,6 +1,5 @@
 """`pj.compare`: runs side by side, as the tables and figures of a paper."""
 
-import io
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -186,14 +185,9 @@ class Comparison:
         elif suffix == ".tex":
             write_output(path, as_latex(self._sheet(name, metric)))
         elif suffix in _PICTURES:
-            import matplotlib.pyplot as plt
+            from purejaxppo.viz.figure import as_picture
 
-            figure, picture = self.plot(name, metric=metric), io.BytesIO()
-            # Journals refuse matplotlib's usual Type 3 fonts.
-            with plt.rc_context({"pdf.fonttype": 42}):
-                figure.savefig(picture, format=suffix[1:], dpi=200)
-            plt.close(figure)
-            write_output(path, picture.getvalue())
+            write_output(path, as_picture(self.plot(name, metric=metric), suffix[1:]))
         else:
             raise UsageError(f"{path} must end in .csv, .tex, {', '.join(_PICTURES)}.")
         return path

@@ -155,7 +155,7 @@ def test_where_nothing_matches_the_settings_are_named(tmp_path):
     # Named as a whole, each is a method with all its settings.
     named = pj.compare(tmp_path, by="folder").table("improvement")
     assert named.probability.tolist() == [1]
-    assert "also differ in objective and gamma" in named.attrs["caption"]
+    assert "also differ in gamma and objective" in named.attrs["caption"]
 
 
 def test_two_sweeps_of_one_setting_are_two_studies(tmp_path):

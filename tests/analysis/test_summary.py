@@ -50,7 +50,7 @@ def test_members_are_evaluated_with_other_parameters_options_or_environment(unev
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed since")
-def test_the_command_does_too_and_still_takes_code_that_has_moved(unevaluated, tmp_path, capsys):
+def test_the_command_does_too_and_takes_code_that_has_moved(unevaluated, tmp_path, capsys):
     def evaluate(*flags):
         assert cli.main(["eval", str(unevaluated.path), "--episodes=2", *flags]) == 0
         return capsys.readouterr().out
@@ -60,7 +60,7 @@ def test_the_command_does_too_and_still_takes_code_that_has_moved(unevaluated, t
 
     assert returns("--env-params.level", "5", "--max-steps", "3") == [15, 15]
     assert returns("--eval-env-options.max_steps=6") == [12, 18]
-    assert returns("--env", DIAL, "--env-options.level=7.0") == [28, 28]
+    assert returns("--eval-env", DIAL, "--eval-env-options.level=7.0") == [28, 28]
     moved = shutil.copy(__file__, tmp_path)
     printed = evaluate("--env", f"{moved}:Wasteful").splitlines()
     assert [line.split()[-2] for line in printed[:3]] == ["eval_return", "8", "12"]
