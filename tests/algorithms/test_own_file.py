@@ -172,6 +172,7 @@ def test_a_sweep_gives_each_algorithm_its_own_defaults_and_resumes(tmp_path, sin
     assert (pqn["activation"], pqn["q_lambda"], pqn["gamma"]) == ("relu", 0.3, 0.5)
     assert "clip" not in pqn and stored["num_envs"] == 4
     assert whole.metrics.groupby("algorithm").td_loss.count().tolist() == [0, 3]
+    assert [*pj.compare(whole).table("ranking")][:4] == ["environment", "rank", "algorithm", "mean"]
     resumed = pj.resume(pj.run(NOISE, **settings, callback=stop_at(32)).path)
     pd.testing.assert_frame_equal(resumed.metrics, whole.metrics)
 
