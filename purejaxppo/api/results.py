@@ -151,7 +151,12 @@ class Run:
         write_output(
             path,
             export_policy(
-                trainer, trainer.policy(state), path, self._saved.is_greedy(greedy), opset
+                trainer,
+                trainer.policy(state),
+                path,
+                self._saved.is_greedy(greedy),
+                opset,
+                state.env_params,
             ),
         )
         return path

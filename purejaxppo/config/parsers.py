@@ -10,7 +10,7 @@ from purejaxppo.config import settings as kind
 from purejaxppo.config.errors import UsageError
 from purejaxppo.config.extra import Extra
 from purejaxppo.config.paths import local_path
-from purejaxppo.config.ranges import read_range
+from purejaxppo.config.ranges import is_range, read_range
 from purejaxppo.config.references import is_reference
 from purejaxppo.config.settings import Table
 
@@ -22,7 +22,10 @@ EXTENSIONS = {
     "distillation": "purejaxppo.extensions:Distillation",
     "prediction": "purejaxppo.extensions:Prediction",
     "curriculum": "purejaxppo.extensions:Curriculum",
+    "level_replay": "purejaxppo.extensions:LevelReplay",
+    "learnability": "purejaxppo.extensions:Learnability",
 }
+_LONGEST_DELAY = 1024
 _any_number = kind.number("a number", lambda x: x == x)
 
 
@@ -97,6 +100,37 @@ def randomize(name: str, value: Any) -> Any:
     return Table({n: draws(f"{name}.{n}", x) for n, x in by_name if not _is_unset(x)}) or None
 
 
+@kind.taking_whole_numbers
+def action_delay(name: str, value: Any) -> Any:
+    steps = kind.whole(0, _LONGEST_DELAY)
+    if is_range(value):
+        low, high, log, _ = read_range(name, value, whole=True)
+        if log or low < 0 or high > _LONGEST_DELAY:
+            raise kind.invalid(name, value, f"an even range within 0..{_LONGEST_DELAY}")
+        return value
+    if not kind.is_sequence(value):
+        return steps(name, value)
+    if not value:
+        raise kind.invalid(name, value, "a number of steps, a list of them, or a range")
+    delays = tuple(steps(name, each) for each in value)
+    return delays if any(delays) else 0
+
+
+def possible_delays(value: Any) -> list[int]:
+    """What an episode draws from, given a checked `action_delay`."""
+    if not isinstance(value, str):
+        return np.ravel(value).tolist()
+    low, high, *_ = read_range("action_delay", value)
+    return [*range(int(low), int(high) + 1)]
+
+
+def obs_noise(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        by_part = kind.dotted(value).items()
+        return Table({n: _deviation(f"{name}.{n}", x) for n, x in by_part if not _is_unset(x)})
+    return _deviation(name, value)
+
+
 def extra(name: str, value: Any) -> Mapping[str, Any]:
     if isinstance(value, Extra):
         return value
@@ -116,6 +150,20 @@ def _extension(entry: Any) -> Any:
     if entry["name"] == "distillation" and isinstance(entry.get("teacher"), str | os.PathLike):
         options["teacher"] = str(local_path(entry["teacher"]).absolute())  # a run resumes anywhere
     return kind.freeze(options)
+
+
+def _deviation(name: str, value: Any) -> Any:
+    wanted = 'a deviation of at least 0, a list with one for each element, or a range like "0..0.1"'
+    if is_range(value):
+        lowest = read_range(name, value).low
+    elif kind.is_sequence(value) or np.ndim(value):
+        value = _numbers(name, value, wanted)
+        lowest = np.min(value)
+    else:
+        lowest = value = float(kind.non_negative(name, value))
+    if lowest < 0:
+        raise kind.invalid(name, value, wanted)
+    return value
 
 
 def _is_unset(value: Any) -> bool:

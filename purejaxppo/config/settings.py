@@ -114,14 +114,14 @@ def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
             raise invalid(name, value, f"a whole number {limit}")
         return int(value)
 
-    return _taking_whole_numbers(parse)
+    return taking_whole_numbers(parse)
 
 
 def takes_whole_numbers(parse: Parser) -> bool:
     return getattr(parse, "is_whole", False)
 
 
-def _taking_whole_numbers(parse: Any) -> Parser:
+def taking_whole_numbers(parse: Any) -> Parser:
     parse.is_whole = True
     return parse
 
@@ -161,7 +161,7 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-@_taking_whole_numbers
+@taking_whole_numbers
 def widths(name: str, value: Any) -> tuple[int, ...]:
     entries = value if is_sequence(value) else [value]
     try:
@@ -204,4 +204,4 @@ def optional(parse: Parser) -> Parser:
     def unless_none(name: str, value: Any) -> Any:
         return None if value is None or value == "none" else parse(name, value)
 
-    return _taking_whole_numbers(unless_none) if takes_whole_numbers(parse) else unless_none
+    return taking_whole_numbers(unless_none) if takes_whole_numbers(parse) else unless_none

@@ -90,6 +90,20 @@ class NetworkConfig(Settings):
         "Steps that gradients flow back through memory, and that the transformer attends over. "
         "Without it, the whole rollout.",
     )
+    history: int = _run_wide(
+        1,
+        kind.whole(1, 1024),
+        "How many of the latest observations the network reads. With action_delay, it also reads "
+        "as many of its own actions.",
+        changes_meaning=True,
+        aliases=("frame_stack", "n_stack"),
+    )
+    action_delay: int | str | tuple[int, ...] = _run_wide(
+        0,
+        parsers.action_delay,
+        "Steps of the environment before an action reaches it. From a list, or a range such as "
+        "0..3, each episode draws its own.",
+    )
     normalize_obs: bool = setting(
         True, kind.switch, "Standardise observations, except flags, categories and pixels."
     )
@@ -162,6 +176,19 @@ class TrainingConfig(Settings):
         kind.optional(kind.whole(1, 2**30)),
         "For costly resets: each rollout draws this many starts, and restarts its episodes from "
         "them. Without it, each episode has its own.",
+    )
+    action_repeat: int = _run_wide(
+        1,
+        kind.whole(1, 1024),
+        "Steps of the environment that each action is held for. Their rewards are summed.",
+        aliases=("frame_skip", "decimation"),
+    )
+    obs_noise: Any = _run_wide(
+        None,
+        kind.optional(parsers.obs_noise),
+        "Standard deviation of the noise on what the actor sees: a number, a list by element, a "
+        "range that each episode draws from, or a table of those by part.",
+        is_table=True,
     )
     physics: str = _run_wide(
         "auto",

@@ -1,13 +1,13 @@
 """What an extension is given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import Hyper, PyTree
+from purejaxppo.config import Hyper, PyTree, UsageError
 from purejaxppo.core.learner import Learner
 from purejaxppo.core.state import LearnerState
 from purejaxppo.core.statistics import moments
@@ -19,7 +19,7 @@ class Spaces(NamedTuple):
 
     Attributes:
         policy: The policy's name.
-        observation: One agent's observation space.
+        observation: One agent's observation space, before any `history`.
         action: Its action space.
         info: The shape of each entry of `rollout.info`, by name.
         obs_size: The width of what `context.flatten_obs` gives.
@@ -75,7 +75,7 @@ class Context:
         progress: 0 in the first iteration, and 1 in the last. It never goes back.
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
-            if none ended. It is empty in `env_params`, which comes before the rollout.
+            if none ended. It is empty in `env_params` and `levels`, which come before the rollout.
     """
 
     key: jax.Array
@@ -84,6 +84,7 @@ class Context:
     metrics: Mapping[str, jax.Array]
     _learner: Learner = field(repr=False)
     _state: LearnerState = field(repr=False)
+    _play: Callable[..., dict[str, jax.Array]] | None = field(default=None, repr=False)
 
     def apply(self, obs: PyTree, params: PyTree = None) -> Outputs:
         """The network's outputs on any observations, each as an episode's first.
@@ -114,6 +115,34 @@ class Context:
     def sum(self, x: PyTree) -> PyTree:
         """The sum of each device's `x`, in the same shape. It is for counts."""
         return jax.lax.psum(x, self._learner.axis_name)
+
+    def gather(self, x: PyTree) -> PyTree:
+        """Each device's `x`, joined along the first axis, so that all can keep the same state."""
+        axis_name = self._learner.axis_name
+        return jax.lax.all_gather(x, axis_name, tiled=True) if axis_name else x
+
+    def play(self, levels: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+        """In `levels`: one episode on each of these, with sampled actions and no learning.
+
+        Args:
+            levels: The seeds of `reset`, as uint32 [episodes].
+            key: For the actions and the steps.
+
+        Returns:
+            `episode_return`, `info/NAME` and `info/NAME/sum`, each [episodes].
+        """
+        if self._play is None:
+            raise UsageError("context.play is for an extension's method levels.")
+        return self._play(levels, key)
+
+    def scale_rewards(self, rewards: jax.Array) -> jax.Array:
+        """Raw rewards in the units of `rollout.value`."""
+        return self._learner.scale_rewards(self._state, rewards, self.hyper)
+
+    def newest_obs(self, obs: PyTree) -> PyTree:
+        """A rollout's `obs` without its history, as `Policy.act` takes it."""
+        history = self._learner.model.history
+        return history.newest(obs) if history else obs
 
     def flatten_obs(self, obs: PyTree) -> jax.Array:
         """What the actor sees of `obs`, scaled as for the actor, as vectors [..., obs_size]."""

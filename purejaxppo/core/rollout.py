@@ -36,6 +36,7 @@ class Feedback(NamedTuple):
     truncated: jax.Array  # the episode was stopped, as by a time limit, but could have gone on
     valid: jax.Array  # false where there is nothing to learn from, as for an agent that has left
     info: dict[str, jax.Array]  # the environment's own numbers
+    level: jax.Array | None = None
 
 
 class TrainingEnvs(Protocol):
@@ -61,7 +62,7 @@ class Rollout(struct.PyTreeNode):
     environment. `rollout.replace(reward=...)` gives a changed copy.
 
     Attributes:
-        obs: The observation, as the environment gave it.
+        obs: The observation as the environment gave it, with any noise and history.
         action: The action as sampled, before any clipping to its Box.
         reward: The raw reward.
         next_obs: The observation that the step led to, before any restart.
@@ -73,6 +74,7 @@ class Rollout(struct.PyTreeNode):
         value: The critic's value of `obs`, in units of scaled reward.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
+        level: The seed of the episode's `reset`. It is None unless an extension has `levels`.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
             the advantages after GAE, and leaves the critic's targets alone. Where rewards are
             scaled up, so is it. It is None in an algorithm that has no advantages.
@@ -94,6 +96,7 @@ class Rollout(struct.PyTreeNode):
     carry: PyTree
     joint_obs: PyTree
     info: dict[str, jax.Array] = struct.field(default_factory=dict)
+    level: PyTree = None
     added_advantage: PyTree = None
     extra: dict[str, PyTree] = struct.field(default_factory=dict)
 
@@ -188,4 +191,5 @@ def add_values(
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,
         info=feedback.info,
+        level=feedback.level,
     )

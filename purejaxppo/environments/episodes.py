@@ -30,6 +30,7 @@ class Episodes(struct.PyTreeNode):
     returns: dict[str, jax.Array]  # by agent: raw reward so far
     present: dict[str, jax.Array]  # by agent: hasn't left this episode
     info_sums: Info  # so far, of the scalars in `info`
+    level: jax.Array | None = None  # the seed of its `reset`, where an extension chooses those
 
 
 class Outcome(NamedTuple):
@@ -48,9 +49,17 @@ class Outcome(NamedTuple):
 
 
 def begin(
-    envs: VectorEnv, key: jax.Array, params: PyTree, count: int, stagger: bool = False
+    envs: VectorEnv,
+    key: jax.Array,
+    params: PyTree,
+    count: int,
+    stagger: bool = False,
+    levels: jax.Array | None = None,
 ) -> Episodes:
-    env_state, obs = envs.reset(key, params, count)
+    if levels is None:
+        env_state, obs = envs.reset(key, params, count)
+    else:
+        env_state, obs = envs.reset_to(levels, key, params)
     head_start = jnp.arange(count) / count * envs.time_limit(params) if stagger else None
     return Episodes(
         env_state=env_state,
@@ -62,6 +71,7 @@ def begin(
         info_sums=jax.tree.map(
             lambda _: jnp.zeros(count, jnp.float32), scalars(envs.info_types, leading=0)
         ),
+        level=levels,
     )
 
 
@@ -120,15 +130,15 @@ def step(
 @jax.named_scope("environment")
 def restart(envs: VectorEnv, episodes: Episodes, draw_start: Callable[[], Start]) -> Episodes:
     """Begin a new episode wherever all agents have left. `draw_start` gives one for every row."""
-    ended, obs = has_ended(episodes), episodes.obs
+    ended = has_ended(episodes)
+    env_state, obs = envs.restart((episodes.env_state, episodes.obs), ended, draw_start)
     present = {agent: jnp.ones_like(ended) for agent in envs.agents}
     if len(envs.agents) > 1:
-        obs = {agent: blank(~episodes.present[agent], obs[agent]) for agent in obs}
         present = {agent: episodes.present[agent] | ended for agent in present}
-    env_state, obs = envs.restart((episodes.env_state, obs), ended, draw_start)
+        obs = {agent: blank(~present[agent], obs[agent]) for agent in obs}
     counters = episodes.steps, episodes.head_start, episodes.returns, episodes.info_sums
     steps, head_start, returns, info_sums = jax.tree.map(lambda x: jnp.where(ended, 0, x), counters)
-    return Episodes(env_state, obs, steps, head_start, returns, present, info_sums)
+    return Episodes(env_state, obs, steps, head_start, returns, present, info_sums, episodes.level)
 
 
 def info_metrics(

@@ -36,6 +36,7 @@ _LIBRARIES = {
     "xminigrid": ("xminigrid", "xminigrid"),
     "navix": ("navix", "navix"),
     "pgx": ("pgx", "pgx"),
+    "pettingzoo": ("pettingzoo", "pettingzoo"),
 }
 # The base classes of each library's environments, by where they live, and their adapters.
 _BASE_CLASSES = {
@@ -43,6 +44,8 @@ _BASE_CLASSES = {
     ("envpool.python.envpool", "EnvPoolMixin"): "envpool",
     ("gymnasium.vector", "VectorEnv"): "gymnasium_vector",
     ("gymnasium", "Env"): "gymnasium",
+    ("pettingzoo", "ParallelEnv"): "pettingzoo",
+    ("pettingzoo", "AECEnv"): "pettingzoo",
     ("brax.envs.base", "Env"): "brax",
     ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"): "jaxmarl",
     ("mujoco_playground", "MjxEnv"): "playground",
@@ -54,7 +57,7 @@ _BASE_CLASSES = {
     ("navix.environments.environment", "Environment"): "navix",
     ("navix.environments.wrappers", "ToGymnax"): "navix",
 }
-_ON_HOST = gymnasium.Env, gymnasium.vector.VectorEnv
+_ON_HOST = ("ale", "envpool", "gymnasium_vector", "gymnasium", "pettingzoo")
 _WITH_PARAMS = ("craftax", "xminigrid", "navix")  # like gymnax, these may come as (env, params)
 
 
@@ -64,7 +67,7 @@ def make(env_id: str, /, **options: Any) -> Any:
     Args:
         env_id: Such as `CartPole-v1` (gymnax), `brax/hopper`, `jaxmarl/MPE_simple_spread_v3`,
             `playground/CartpoleBalance`, `craftax/Craftax-Symbolic-v1`, `jumanji/Snake-v1`,
-            `pgx/othello`, `gymnasium/LunarLander-v3`,
+            `pgx/othello`, `gymnasium/LunarLander-v3`, `pettingzoo/sisl/pursuit_v6`,
             `path/to/file.py:Class` or `package.module:Class`.
         **options: Arguments for the environment's constructor.
 
@@ -95,7 +98,7 @@ def adapt(env: Any) -> Any:
     """An `Env` from an id, another library's environment, an `Env`, or a function giving one."""
     if isinstance(env, str):
         return make(env)
-    if isinstance(env, type) and not issubclass(env, gymnasium.Env):
+    if isinstance(env, type) and _library_of_class(env) not in _ON_HOST:
         raise UsageError(f"Pass an environment, not its class: {env.__name__}().")
     if isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
         check_options(env, {}, getattr(env, "__name__", "the environment"))
@@ -129,16 +132,20 @@ def vectorise(env: Any) -> VectorEnv:
 def _from_function(build: Callable[..., Any]) -> Any:
     """Simulators on the host are built again for each copy. A JAX environment is needed once."""
     first = build()
-    if isinstance(first, _ON_HOST):
-        return _adapter(_library_of(first)).from_function(build, first)
+    if (library := _library_of(first)) in _ON_HOST:
+        return _adapter(library).from_function(build, first)
     return adapt(first)
 
 
 def _library_of(env: Any) -> str:
     env = env.unwrapped if isinstance(env, gymnasium.vector.VectorEnv) else env
+    return _library_of_class(type(env))
+
+
+def _library_of_class(kind: type) -> str:
     for (module, base), library in _BASE_CLASSES.items():
         # A library that nobody has imported can't have made this object.
-        if module in sys.modules and isinstance(env, getattr(sys.modules[module], base)):
+        if module in sys.modules and issubclass(kind, getattr(sys.modules[module], base)):
             return library
     return ""
 

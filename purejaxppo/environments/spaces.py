@@ -14,7 +14,7 @@ Part = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 MASK_KEY = "action_mask"
 CRITIC_KEY = "critic"
-BARE_KEY = "observed"  # an observation that is no Dict, where an adapter has put a mask beside it
+BARE_KEY = "observed"  # an observation that is no Dict, where an adapter has put more beside it
 # Many environments write "unbounded" as the largest float or integer.
 _LARGEST_REAL_BOUND = 1e8
 
@@ -47,6 +47,11 @@ def named_parts(tree: Any) -> dict[str, Any]:
         jax.tree_util.keystr(path, simple=True, separator="."): part
         for path, part in jax.tree.leaves_with_path(tree)
     }
+
+
+def is_bare(tree: Any) -> bool:
+    """Whether the actor's part is no Dict, and stands in one only for the critic's sake."""
+    return isinstance(tree, dict) and tree.keys() == {BARE_KEY, CRITIC_KEY}
 
 
 def dtype_of(part: Any) -> np.dtype:

@@ -78,6 +78,17 @@ class VectorEnv:
         """One step in each copy. None resets itself."""
         raise NotImplementedError
 
+    def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
+        """Begin an episode for each of `levels`, the seeds of `reset`. `key` is for all else."""
+        raise NotImplementedError
+
+    def step_where(
+        self, active: jax.Array, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        """As `step`, while ended copies wait for `restart`. Their results mean nothing."""
+        stepped, result = self.step(key, state, actions, params)
+        return select(active, stepped, state), result
+
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
         """`current`, with new episodes in the copies that have `ended`."""
         return only_if_any(ended, lambda: select(ended, draw_start(), current), current)
@@ -85,6 +96,10 @@ class VectorEnv:
     def around(self, env: Any) -> "VectorEnv":
         """The same vectorised form, of an environment with the same spaces."""
         return type(self)(env)
+
+    def unwrapped(self, state: PyTree, obs: PyTree) -> Start:
+        """Without what the trainer's wrappers add."""
+        return state, obs
 
     def was_idle(self, state: PyTree) -> jax.Array | None:
         """Where the `step` that gave `state` ignored the action, and began a new episode."""
@@ -159,8 +174,12 @@ class JaxVectorEnv(VectorEnv):
             )
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        state, obs = self._reset_all(params, consecutive_keys(key, count))
-        return self._packed(state), self._narrowed(obs)
+        return self._reset_with(consecutive_keys(key, count), params)
+
+    def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
+        # Under `vmap`, the rbg generator would draw by the first copy's key alone.
+        keys = jax.vmap(lambda level: jax.random.key(level, impl="threefry2x32"))(levels)
+        return self._reset_with(keys, params)
 
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
@@ -169,6 +188,10 @@ class JaxVectorEnv(VectorEnv):
         state = self.unpacked(state, len(keys))
         state, result = self._step_all(params, (keys, state, actions))
         return self._packed(state), result._replace(obs=self._narrowed(result.obs))
+
+    def _reset_with(self, keys: jax.Array, params: PyTree) -> Start:
+        state, obs = self._reset_all(params, keys)
+        return self._packed(state), self._narrowed(obs)
 
     def _narrowed(self, obs: PyTree) -> PyTree:
         def narrow(part: Any, x: jax.Array) -> jax.Array:

@@ -8,6 +8,8 @@ from purejaxppo.extensions.atari import Atari
 from purejaxppo.extensions.curriculum import Curriculum
 from purejaxppo.extensions.distillation import Distillation
 from purejaxppo.extensions.lagrangian import Lagrangian
+from purejaxppo.extensions.learnability import Learnability
+from purejaxppo.extensions.level_replay import LevelReplay
 from purejaxppo.extensions.prediction import Prediction
 from purejaxppo.extensions.rnd import RND
 from purejaxppo.networks import Outputs
@@ -19,6 +21,8 @@ __all__ = [
     "Curriculum",
     "Distillation",
     "Lagrangian",
+    "Learnability",
+    "LevelReplay",
     "Minibatch",
     "Outputs",
     "Prediction",

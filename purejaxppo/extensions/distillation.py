@@ -40,7 +40,8 @@ class Distillation:
             carry = jax.tree.map(lambda x: jnp.where(first, jnp.zeros_like(x), x), carry)
             return state["teacher"].act(obs, carry, key)[::-1]
 
-        steps = rollout.obs, rollout.first, jax.random.split(context.key, rollout.first.shape)
+        keys = jax.random.split(context.key, rollout.first.shape)
+        steps = context.newest_obs(rollout.obs), rollout.first, keys
         carry, actions = jax.lax.scan(lambda c, x: jax.vmap(advise)(c, *x), state["rows"], steps)
         return state | {"rows": carry}, rollout.replace(extra={"teacher": actions}), {}
 

@@ -27,6 +27,7 @@ from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.custom import as_linen
 from purejaxppo.networks.dense import native_if_chosen
 from purejaxppo.networks.encoders import Encoder, plan_encoders
+from purejaxppo.networks.history import history_of
 from purejaxppo.networks.memory import memory_layer
 from purejaxppo.networks.network import Head, Network
 from purejaxppo.networks.own_distribution import OwnActionSpace
@@ -80,8 +81,10 @@ class Model:
         self, config: NetworkConfig, obs_space: PyTree, action_space: PyTree, joint_space: PyTree
     ) -> None:
         self.config, self.rules = config, ScalingRules(**config.scaling)
-        self.obs_space, self.joint_space = obs_space, joint_space
-        self.spaces = sort_inputs(obs_space, joint_space)
+        self.raw_obs_space, self.history = obs_space, history_of(config, obs_space, action_space)
+        self.obs_space = self.history.space if self.history else obs_space
+        self.joint_space = joint_space
+        self.spaces = sort_inputs(self.obs_space, joint_space)
         self.actions = _action_space(config, action_space)
         self.memory: Any = memory_layer(config)
         if not jax.tree.leaves(self.spaces.actor) or not self.actions.parts:
@@ -215,7 +218,7 @@ class Model:
         return self.blank_carry(2), obs, critic_obs, jnp.ones((2, 1), bool)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.config, self.obs_space, self.actions.tree, self.joint_space)
+        return Model, (self.config, self.raw_obs_space, self.actions.tree, self.joint_space)
 
     def __eq__(self, other: object) -> bool:
         """Policies of equal trainers have one structure as pytrees, and share compiled programs."""

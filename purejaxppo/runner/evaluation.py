@@ -40,7 +40,7 @@ class Evaluation:
                 self._kept = {name for each in group.members for name in each.env_params}
                 scheduled = (x for x in member.config.schedule if x.startswith("env_params."))
                 self._kept |= {name.removeprefix("env_params.") for name in scheduled}
-            self.envs = vectorise(build_env(env, arguments, options.ranking))
+            self.envs = vectorise(group.trainer.adapted(build_env(env, arguments, options.ranking)))
             _check_alike(group.trainer.envs, self.envs)
         self._changes = checked_changes(
             "eval_env_params", self.envs.default_params, options.eval_env_params

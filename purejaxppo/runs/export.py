@@ -1,5 +1,7 @@
 """A policy with its normaliser as one file, for programs that don't have purejaxppo."""
 
+import dataclasses
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from purejaxppo.trainer.trainer import Trainer
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _CHECKED_OBSERVATIONS = 64
 _ONNX_OPSET = 23
+_STEP_LENGTHS = ("dt", "tau")  # what environments call the seconds of a step
 
 
 def export_policy(
@@ -26,8 +29,10 @@ def export_policy(
     path: Path,
     greedy: bool,
     opset: int | None = None,
+    env_params: PyTree = None,
 ) -> bytes:
     """ONNX if `path` ends in .onnx, and otherwise `jax.export`'s format."""
+    timing = _timing(trainer, trainer.envs.default_params if env_params is None else env_params)
     space = {agent: _for_actor(tree) for agent, tree in trainer.envs.obs_spaces.items()}
     space = space if trainer.envs.is_multi_agent else space.popitem()[1]
     obs = spaces.zeros(space)
@@ -46,24 +51,46 @@ def export_policy(
                 "for deterministic actions with --greedy, or greedy=True."
             )
         opset = whole(1)("opset", _ONNX_OPSET if opset is None else opset)
-        return _as_onnx(act, space, [blank] * bool(blank.size), opset)
+        return _as_onnx(act, space, [blank] * bool(blank.size), opset, timing)
     if opset is not None:
         raise UsageError(f"opset concerns ONNX, but {path.name} doesn't end in .onnx.")
     examples = [obs, *[blank] * bool(blank.size), *[np.uint32(0)] * (not greedy)]
     batch = jax.export.symbolic_shape("batch")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype), examples)
     exported = jax.export.export(jax.jit(jax.vmap(act)), platforms=_PLATFORMS)(*shapes)
-    return bytes(exported.serialize())
+    # The format has no place for metadata, but it keeps the function's name.
+    return bytes(dataclasses.replace(exported, fun_name=json.dumps(timing)).serialize())
+
+
+def _timing(trainer: Trainer, params: PyTree) -> dict[str, float]:
+    """How often the policy expects to be called: in steps, and in seconds where those are known."""
+    repeats, named = trainer.config.action_repeat, spaces.named_parts(params)
+    own = getattr(trainer.env, "unwrapped", trainer.env)
+    own = getattr(own, "unwrapped", own) if trainer.envs.on_host else own
+    found = (named.get(name, getattr(own, name, None)) for name in _STEP_LENGTHS)
+    seconds = next((x for x in found if x is not None), None)
+    if seconds is None or np.ndim(seconds):
+        return {"action_repeat": repeats}
+    period = float(seconds) * getattr(own, "action_repeat", 1) * repeats  # brax's wrapper has one
+    return {"action_repeat": repeats, "seconds_between_calls": float(f"{period:.6g}")}
 
 
 def _for_actor(tree: PyTree) -> PyTree:
     if not isinstance(tree, dict):
         return tree
+    if spaces.is_bare(tree):
+        return tree[spaces.BARE_KEY]
     return {name: part for name, part in tree.items() if name != spaces.CRITIC_KEY}
 
 
-def _as_onnx(act: Callable[..., PyTree], space: PyTree, carry: list[Any], opset: int) -> bytes:
-    """`carry` holds the blank one, or without memory, nothing."""
+def _as_onnx(
+    act: Callable[..., PyTree],
+    space: PyTree,
+    carry: list[Any],
+    opset: int,
+    timing: dict[str, float],
+) -> bytes:
+    """`carry` holds the blank one, or without memory or history, nothing."""
     require_extra("jax2onnx", "onnx", "ONNX")
     import jax2onnx
     import onnxruntime
@@ -102,6 +129,8 @@ def _as_onnx(act: Callable[..., PyTree], space: PyTree, carry: list[Any], opset:
         for theirs, ours in zip(session.run(None, feed), expected, strict=True):
             if not np.allclose(theirs[0], ours, rtol=1e-2, atol=1e-2):
                 raise UsageError("The ONNX model acts unlike the policy. Export to a .jax file.")
+    for name, value in timing.items():
+        model.metadata_props.add(key=name, value=str(value))
     return model.SerializeToString()
 
 

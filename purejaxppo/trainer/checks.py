@@ -15,8 +15,10 @@ from purejaxppo.config import (
 )
 from purejaxppo.core.minibatches import count_windows
 from purejaxppo.core.state import TrainState
+from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.vector import HostVectorEnv
 from purejaxppo.environments.vector import VectorEnv
+from purejaxppo.environments.wrappers.noise import Noise
 
 
 def check_team(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Config) -> None:
@@ -40,10 +42,25 @@ def check_team(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Conf
         raise UsageError("reset_pool copies states, so it needs a JAX environment. Leave it out.")
     if config.randomize and envs.on_host:
         raise UsageError("randomize draws env_params, so it needs a JAX environment. Leave it out.")
+    check_wrappers(envs, config)
     if config.memory is None and config.window not in (None, 1):
         raise UsageError(f"window = {config.window} has no effect without memory: set memory.")
     if "minibatches" in settings_of(config.algorithm):
         _check_minibatches(config, config.num_envs * len(agents))
+
+
+def check_wrappers(envs: VectorEnv, config: Config) -> None:
+    repeats = config.action_repeat > 1
+    if isinstance(envs.env, Seat) and (repeats or config.action_delay):
+        name = "action_repeat" if repeats else "action_delay"
+        raise UsageError(f"{name} would make illegal moves in a game in turns. Leave it out.")
+    if repeats and envs.on_host and not envs.env.restarts_one:
+        raise UsageError(
+            "action_repeat must restart single copies, which this vector environment can't. Give "
+            "an id or a function that builds one copy, or use the simulator's own frame skip."
+        )
+    if config.obs_noise:
+        Noise(config.obs_noise, envs)
 
 
 def _check_minibatches(config: Config, rows: int) -> None:

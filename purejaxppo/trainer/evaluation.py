@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.kernels.batching import in_any_member
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team
+from purejaxppo.trainer.wrapped_envs import wrapped
 
 # An environment without a time limit may never end, and a compiled loop can't be interrupted.
 LONGEST_EPISODE = 100_000
@@ -46,13 +48,20 @@ class Player:
     teams: Mapping[str, Team]
     greedy: bool
 
-    def begin(self, key: jax.Array, params: PyTree, count: int) -> tuple[Episodes, PyTree]:
+    @cached_property
+    def wrapped_envs(self) -> VectorEnv:
+        """With the wrappers that the policies were trained in."""
+        return wrapped(self.envs, self.teams)
+
+    def begin(
+        self, key: jax.Array, params: PyTree, count: int, levels: jax.Array | None = None
+    ) -> tuple[Episodes, PyTree]:
         """`count` new episodes, and each policy's memory for them."""
         carries = {
             name: team.model.blank_carry(count * len(team.agents))
             for name, team in self.teams.items()
         }
-        return episodes.begin(self.envs, key, params, count), carries
+        return episodes.begin(self.wrapped_envs, key, params, count, levels=levels), carries
 
     def step(
         self,
@@ -75,7 +84,7 @@ class Player:
             action = distribution.mode() if self.greedy else distribution.sample(noise)
             actions |= team.from_rows(space.clip(guards.made_finite(action)))
         stepped, outcomes = episodes.step(
-            self.envs, under_way, actions, keys[0], params, guards.step_guard()
+            self.wrapped_envs, under_way, actions, keys[0], params, guards.step_guard()
         )
         return stepped, carries, outcomes
 
@@ -86,17 +95,18 @@ class Player:
         key: jax.Array,
         count: int,
         max_steps: int | None = None,
+        levels: jax.Array | None = None,
     ) -> Scores:
         """From one episode in each of `count` new environments, or its first `max_steps`.
 
         Taking each environment's first episode, not the first to end, favours no length.
         An episode with a broken step returns NaN, and so do all if a parameter isn't finite.
         """
-        reset_key, play_key = jax.random.split(key)
-        limit = self.envs.time_limit(params)
+        envs, (reset_key, play_key) = self.wrapped_envs, jax.random.split(key)
+        limit = envs.time_limit(params)
         if max_steps or limit is None:  # an episode still ends at the environment's own limit
             limit = max_steps or LONGEST_EPISODE
-        first, carries = self.begin(reset_key, params, count)
+        first, carries = self.begin(reset_key, params, count, levels)
 
         def is_unfinished(loop: _Progress) -> jax.Array:
             return in_any_member((loop.playing & (loop.step < limit)).any())
@@ -106,7 +116,7 @@ class Player:
             stepped, carries, outcomes = self.step(
                 learners, loop.under_way, loop.carries, key, params
             )
-            agents = self.envs.agents
+            agents = envs.agents
             scores = jax.tree.map(
                 lambda new, old: jnp.where(
                     loop.playing, guards.mark(new, outcomes[agents[0]].broken), old
@@ -115,14 +125,14 @@ class Player:
                 loop.scores,
             )
             # No later episode counts, so each replays its first start, which costs no reset.
-            restarted = episodes.restart(self.envs, stepped, lambda: (first.env_state, first.obs))
+            restarted = episodes.restart(envs, stepped, lambda: (first.env_state, first.obs))
             playing = loop.playing & ~episodes.has_ended(stepped)
             return _Progress(loop.step + 1, restarted, carries, playing, scores)
 
         info = dict.fromkeys(metric_names(first.info_sums), jnp.zeros(count, jnp.float32))
         start = _Progress(0, first, carries, jnp.ones(count, bool), (first.returns, info))
         end = jax.lax.while_loop(is_unfinished, play_step, start)
-        self.envs.release(end.under_way.env_state)
+        envs.release(end.under_way.env_state)
         is_sound = guards.are_finite([own.params for own in learners.values()])
         returns, info = jax.tree.map(lambda x: guards.mark(x, ~is_sound), end.scores)
         return Scores(returns, info, end.playing)

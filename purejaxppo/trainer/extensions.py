@@ -28,7 +28,7 @@ from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks import Outputs
 from purejaxppo.trainer import answers, guards
 
-_METHODS = ("init", "env_params", "on_rollout", "loss", "on_update")
+_METHODS = ("init", "env_params", "levels", "on_rollout", "loss", "on_update")
 
 Owned = tuple[str, str]  # a policy, and one of its extensions
 Reports = dict[str, Metrics]  # by the method that gave them
@@ -74,6 +74,18 @@ class Extensions:
     ) -> PyTree:
         changed = self._call(name, "env_params", context, state, params)
         return answers.alike(f"{name}.env_params", "params", params, changed, same_types=False)
+
+    def levels(
+        self, name: str, state: LearnerState, levels: jax.Array, context: Context
+    ) -> tuple[LearnerState, jax.Array, Reports]:
+        owner, axis_name = f"{name}.levels", context._learner.axis_name
+        answer = self._call(name, "levels", context, state, levels)
+        new, chosen, measured = answers.unpack(owner, answer, "state, levels, metrics")
+        if not jnp.issubdtype(jnp.result_type(chosen), jnp.integer):
+            raise UsageError(f"{owner} must return levels as whole numbers, which seed reset.")
+        chosen = answers.alike(owner, "levels", levels, chosen)
+        reports = {owner: jax.lax.pmean(answers.metrics(owner, measured, ()), axis_name)}
+        return _stored(name, owner, state, new, axis_name), chosen, reports
 
     def on_rollout(
         self, state: LearnerState, rollout: Rollout, context: Context
@@ -198,7 +210,7 @@ def sharing_the_environment(by_policy: Mapping[str, Extensions]) -> dict[Owned, 
     setting = [
         ((policy, name), own.entries[name])
         for policy, own in by_policy.items()
-        for name in own.having("env_params")
+        for name in own.having("env_params") | own.having("levels")
     ]
     firsts = {own: next(x for x, other in setting if other == entry) for own, entry in setting}
     return {own: first for own, first in firsts.items() if first[0] != own[0]}

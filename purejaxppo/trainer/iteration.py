@@ -16,12 +16,14 @@ from purejaxppo.environments import episodes
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
-from purejaxppo.trainer import extensions
+from purejaxppo.trainer import answers, extensions
 from purejaxppo.trainer.learning import Experience, learn_from
+from purejaxppo.trainer.levels import LevelChoice
 from purejaxppo.trainer.schedule import Schedule, scheduled_hyper, scheduled_params
 from purejaxppo.trainer.self_play import Opponents
 from purejaxppo.trainer.teams import Team
 from purejaxppo.trainer.training_envs import TeamEnvs
+from purejaxppo.trainer.wrapped_envs import wrapped
 
 
 class Now(NamedTuple):
@@ -44,6 +46,7 @@ class Iteration:
         self._sharing = extensions.sharing_the_environment(
             {n: x.extensions for n, x in teams.items()}
         )
+        self._levels = LevelChoice(envs, teams, config, self._sharing)
         self._check_writers(self.schedule.written_params)
 
     def first_state(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
@@ -66,11 +69,9 @@ class Iteration:
             past_selves={},
         )
         state = self.opponents.remember(state.replace(past_selves=self.opponents.empty_pool(state)))
-        envs, params = (
-            self.opponents.in_training(self._envs, state),
-            self._now(state, ()).env_params,
-        )
-        begun = episodes.begin(envs, env_key, params, config.num_envs, config.stagger)
+        envs = wrapped(self.opponents.in_training(self._envs, state), self._teams)
+        params, levels = self._now(state, ()).env_params, self._levels.first(env_key)
+        begun = episodes.begin(envs, env_key, params, config.num_envs, config.stagger, levels)
         return state.replace(episodes=begun)
 
     def step(self, state: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
@@ -82,18 +83,19 @@ class Iteration:
         now, playing = self._now(state, axis_name), self.opponents.in_training(self._envs, state)
         learners = {name: x.learner_at(now.progress, axis_name) for name, x in self._teams.items()}
         count = len(state.episodes.steps)
-        envs = TeamEnvs(playing, self._teams, self._config, now.env_params, count, axis_name)
+        states, levels, of_levels = self._levels.choose(
+            playing, now.env_params, learners, now.states, now.hypers, key, count
+        )
+        envs = TeamEnvs(
+            playing, self._teams, self._config, now.env_params, count, axis_name, levels
+        )
 
         start = envs.begin_scoring(state.episodes), state.carries
         (scored, carries), decisions, feedback = collect_rollout(
-            learners, now.states, now.hypers, envs, start, rollout_key
+            learners, states, now.hypers, envs, start, rollout_key
         )
 
-        states, returns, scores = (
-            dict(now.states),
-            dict(state.discounted_returns),
-            envs.metrics(scored),
-        )
+        returns, scores = dict(state.discounted_returns), envs.metrics(scored)
         metrics = {
             f"schedule/{n}": x.astype("float32") for n, x in now.scheduled.items() if not x.ndim
         }
@@ -102,6 +104,7 @@ class Iteration:
                 Experience(decisions[name], feedback[name], scores[name]),
                 team, learners[name], states[name], returns[name], now.hypers[name], own_key,
             )  # fmt: skip
+            own = answers.merged(own, of_levels[name])
             metrics |= {f"{name}/" * self._envs.is_multi_agent + n: x for n, x in own.items()}
 
         states, extension_rows = extensions.without_rows(states)

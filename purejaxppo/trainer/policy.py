@@ -1,7 +1,7 @@
 """Trained policies, to be used one observation at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,15 @@ from purejaxppo.environments.vector import same_structure
 from purejaxppo.networks import Inputs, Model, Outputs, sort_inputs
 
 POLICY_PARTS = ("params", "obs_stats", "return_stats")  # of a `LearnerState`
+
+
+class _Recall(NamedTuple):
+    """The carry of a policy with `history`. It is all float32, and zeros begin an episode."""
+
+    memory: PyTree
+    past: PyTree
+    action: PyTree  # the last one, if the history holds actions
+    has_begun: jax.Array
 
 
 class Policy(struct.PyTreeNode):
@@ -39,7 +48,7 @@ class Policy(struct.PyTreeNode):
 
         Args:
             obs: As the environment gives it. Its `critic` part may be left out.
-            carry: The memory that the last call returned. Begin each episode with None.
+            carry: The memory and history that the last call returned. Begin each episode with None.
             key: With a key the action is sampled, and without one it is deterministic.
 
         Returns:
@@ -76,7 +85,8 @@ class Policy(struct.PyTreeNode):
         require_extra("distrax", "distrax", "policy.distribution")
         from purejaxppo.networks.as_distrax import as_distrax
 
-        return as_distrax(self._forward(self._for_actor(obs), carry, None).distribution)
+        outputs, _ = self._forward(self._for_actor(obs), carry, None)
+        return as_distrax(outputs.distribution)
 
     def fit_normalizer(self, obs: PyTree) -> "Policy":
         """A copy whose normaliser has also seen these observations.
@@ -88,12 +98,12 @@ class Policy(struct.PyTreeNode):
         """
         if self.model.config.central_critic:
             raise UsageError("fit_normalizer can't see what a central critic reads. Turn that off.")
-        inputs = sort_inputs(jax.vmap(self._conform)(obs))
+        inputs = sort_inputs(jax.vmap(lambda x: self._shown(self._conform(x), None)[0])(obs))
         everything = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
         return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
 
     def _conform(self, obs: PyTree) -> PyTree:
-        space = self.model.obs_space
+        space = self.model.raw_obs_space
         has_mask = isinstance(obs, Mapping) and spaces.MASK_KEY in obs
         if isinstance(space, dict) and spaces.MASK_KEY in space and not has_mask:
             raise UsageError(
@@ -103,28 +113,57 @@ class Policy(struct.PyTreeNode):
         return spaces.conform(space, obs, "obs")
 
     def _for_actor(self, obs: PyTree) -> PyTree:
-        space = self.model.obs_space
+        space = self.model.raw_obs_space
+        if spaces.is_bare(space) and not isinstance(obs, Mapping):
+            obs = {spaces.BARE_KEY: obs}
         if isinstance(space, dict) and spaces.CRITIC_KEY in space and isinstance(obs, Mapping):
             obs = {spaces.CRITIC_KEY: spaces.zeros(space[spaces.CRITIC_KEY]), **obs}
         return self._conform(obs)
 
-    def _forward(self, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> Outputs:
-        model = self.model
+    def _shown(self, obs: PyTree, carry: PyTree) -> tuple[PyTree, PyTree]:
+        """What the network reads, and the history with `obs` in it."""
+        if carry is not None and not same_structure(carry, first_carry(self)):
+            raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
+        if not (history := self.model.history):
+            return obs, None
+        past = history.begin(obs)
+        if carry is not None:
+            pushed = history.push(carry.past, carry.action, obs)
+            past = jax.tree.map(
+                lambda new, first: jnp.where(carry.has_begun > 0, new, first).astype(first.dtype),
+                pushed,
+                past,
+            )
+        return history.shown(past, obs), past
+
+    def _forward(self, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> tuple[Outputs, PyTree]:
+        """Also gives the history."""
+        model, (obs, past) = self.model, self._shown(obs, carry)
+        carry = carry.memory if isinstance(carry, _Recall) else carry
         if not (model.joint_space and joint_obs):
             joint_obs = spaces.zeros(model.joint_space)
-        if carry is not None and not same_structure(carry, model.blank_carry(1)):
-            raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
         row = Observation(obs, joint_obs, first=jnp.array(False)), carry
         observation, carry = jax.tree.map(lambda x: x[None], row)
         carry = model.blank_carry(1) if carry is None else carry
         outputs = forward(model, self.params, self.obs_stats, carry, observation)
-        return jax.tree.map(lambda x: x[0], outputs)
+        return jax.tree.map(lambda x: x[0], outputs), past
 
 
 def first_carry(policy: Policy) -> PyTree:
     """What `act` takes None for, in the shape that it returns."""
     model = policy.model
-    return jax.tree.map(lambda x: x[0], model.blank_carry(1)) if model.config.memory else None
+    memory = jax.tree.map(lambda x: x[0], model.blank_carry(1))
+    past = model.history and model.history.begin(spaces.zeros(model.raw_obs_space))
+    carry = _carry(model, memory, past, spaces.zeros(model.actions.tree))
+    return jax.tree.map(jnp.zeros_like, carry) if model.history else carry
+
+
+def _carry(model: Model, memory: PyTree, past: PyTree, action: PyTree) -> PyTree:
+    memory = memory if model.config.memory else None
+    if not model.history:
+        return memory
+    kept = past, action if model.config.action_delay else None, True
+    return _Recall(memory, *jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), kept))
 
 
 def scaling_of(policy: Any) -> Any:
@@ -135,7 +174,7 @@ def scaling_of(policy: Any) -> Any:
 
 def has_spaces_of(policy: Policy, model: Model) -> bool:
     own = policy.model
-    return bool((own.obs_space, own.actions.tree) == (model.obs_space, model.actions.tree))
+    return bool((own.raw_obs_space, own.actions.tree) == (model.raw_obs_space, model.actions.tree))
 
 
 def _as_numpy(part: Any, action: jax.Array) -> Any:
@@ -148,14 +187,15 @@ def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree
 ) -> tuple[PyTree, PyTree]:
     actions = policy.model.actions
-    carry, distribution, *_ = policy._forward(obs, carry, joint_obs)
+    (memory, distribution, *_), past = policy._forward(obs, carry, joint_obs)
     action = distribution.mode() if key is None else distribution.sample(actions.noise(key, ()))
-    return actions.clip(action), carry if policy.model.config.memory else None
+    action = actions.clip(action)
+    return action, _carry(policy.model, memory, past, action)
 
 
 @jax.jit
 def _value(policy: Policy, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> jax.Array:
-    if (value := policy._forward(obs, carry, joint_obs).value) is None:
+    if (value := policy._forward(obs, carry, joint_obs)[0].value) is None:
         raise UsageError("This algorithm's policy has no value of an observation alone.")
     return value * reward_scale(policy.return_stats)
 
@@ -176,7 +216,7 @@ class JointPolicy(struct.PyTreeNode):
         """As `Policy.act`, for the agents in `obs`. Actions and carries are dicts by agent."""
         policies = self._by_agent(obs)
         obs = {agent: policy._for_actor(obs[agent]) for agent, policy in policies.items()}
-        joint_obs = self._joint_obs(obs)
+        joint_obs = self._joint_obs(obs, carry)
         actions, carries = {}, {}
         for i, (agent, policy) in enumerate(policies.items()):
             own_key = None if key is None else jax.random.fold_in(key, i)
@@ -188,8 +228,9 @@ class JointPolicy(struct.PyTreeNode):
         """As `Policy.value`, for the agents in `obs`."""
         policies = self._by_agent(obs)
         obs = {agent: policy._conform(obs[agent]) for agent, policy in policies.items()}
+        joint_obs = self._joint_obs(obs, carry)
         return {
-            agent: _value(policy, obs[agent], (carry or {}).get(agent), self._joint_obs(obs))
+            agent: _value(policy, obs[agent], (carry or {}).get(agent), joint_obs)
             for agent, policy in policies.items()
         }
 
@@ -201,10 +242,12 @@ class JointPolicy(struct.PyTreeNode):
             raise unknown_name("agent", agent, known)
         return {agent: policy for agent, policy in known.items() if agent in obs}
 
-    def _joint_obs(self, obs: dict[str, PyTree]) -> dict[str, PyTree]:
+    def _joint_obs(self, obs: dict[str, PyTree], carry: PyTree) -> dict[str, PyTree]:
         """As in training, an agent that has left shows zeros to a central critic."""
         return {
-            agent: obs[agent] if agent in obs else spaces.zeros(policy.model.obs_space)
+            agent: policy._shown(obs[agent], (carry or {}).get(agent))[0]
+            if agent in obs
+            else spaces.zeros(policy.model.obs_space)
             for policy in self.policies.values()
             for agent in policy.agents
         }

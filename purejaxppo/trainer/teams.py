@@ -28,6 +28,7 @@ from purejaxppo.core.optimizers import check_optimizer
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks import Model
+from purejaxppo.networks.history import history_of
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.extensions import Extensions
 from purejaxppo.trainer.kernel_choice import KernelChoice
@@ -41,7 +42,7 @@ class Team:
         static, self.own_hyper = split_settings(config.algorithm, config.policies.get(name, {}))
         config = config.replace(**static)
         checks.check_team(name, agents, envs, config)
-        joint_space = envs.obs_spaces if config.central_critic else None
+        joint_space = _all_that_is_read(envs, config) if config.central_critic else None
         own_spaces = envs.obs_spaces[agents[0]], envs.action_spaces[agents[0]]
         self.model = Model(config.for_network(), *own_spaces, joint_space)
         self.algorithm = algorithms.load(config.algorithm)
@@ -127,6 +128,13 @@ class Team:
     def repeat(self, by_env: PyTree) -> PyTree:
         """[envs, ...] to [envs × agents, ...]."""
         return self.to_rows(dict.fromkeys(self.agents, by_env))
+
+
+def _all_that_is_read(envs: VectorEnv, config: Config) -> dict[str, PyTree]:
+    """Each agent's observation space, with its history."""
+    spaces = envs.obs_spaces
+    histories = {a: history_of(config, spaces[a], envs.action_spaces[a]) for a in envs.agents}
+    return {agent: x.space if x else spaces[agent] for agent, x in histories.items()}
 
 
 def form_teams(envs: VectorEnv, config: Config) -> dict[str, Team]:

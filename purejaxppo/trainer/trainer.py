@@ -23,6 +23,7 @@ from purejaxppo.core.normalisers import Moments
 from purejaxppo.core.state import Metrics, TrainState
 from purejaxppo.core.statistics import is_debugging
 from purejaxppo.environments.host.callback import own_errors
+from purejaxppo.environments.host.simulators import HostAdapter
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, vectorise
@@ -68,7 +69,8 @@ class Trainer:
             raise UsageError(f"config is for {given['algorithm']}, but this is {self.ALGORITHM}.")
         # Spaces and limits are read as plain numbers, also where this is called inside `jit`.
         with jax.core.eval_context():
-            self.env = adapt(env)
+            self._has_central_critic = given.get("central_critic", False)
+            self.env = self.adapted(env)
             self.envs = self.fixed_envs = vectorise(self.env)
             if self.envs.on_host and self.env.size:
                 given.setdefault("num_envs", self.env.size)
@@ -91,6 +93,12 @@ class Trainer:
         self._jitted_play = jax.jit(
             self._play, static_argnames=("envs", "count", "greedy", "max_steps", "debugging")
         )
+
+    def adapted(self, env: Any) -> Any:
+        """Any environment as an `Env` that shows what these settings need."""
+        env = adapt(env)
+        asks_for_state = self._has_central_critic and isinstance(env, HostAdapter)
+        return env.with_global_state() if asks_for_state else env
 
     def train(
         self,

@@ -20,6 +20,7 @@ from purejaxppo.kernels.scan import Deferred
 from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team
+from purejaxppo.trainer.wrapped_envs import wrapped
 
 
 class ScoredEpisodes(NamedTuple):
@@ -33,6 +34,7 @@ class ScoredEpisodes(NamedTuple):
 class Randomness(NamedTuple):
     step_key: jax.Array
     start: Deferred  # a new episode for each environment, of which only ended ones are used
+    levels: jax.Array | None = None  # of those, where an extension has chosen them
 
 
 class TeamEnvs:
@@ -46,9 +48,10 @@ class TeamEnvs:
         params: PyTree,
         count: int,
         axis_name: AxisName = (),
+        levels: jax.Array | None = None,
     ) -> None:
-        self._axis_name = axis_name
-        self._envs, self._teams, self._params, self._count = envs, teams, params, count
+        self._envs, self._axis_name, self._levels = wrapped(envs, teams), axis_name, levels
+        self._teams, self._params, self._count = teams, params, count
         self.rollout_steps, self._pool_size = config.rollout_steps, config.reset_pool
         self.rows = {name: count * len(team.agents) for name, team in teams.items()}
 
@@ -66,6 +69,9 @@ class TeamEnvs:
         step_keys, reset_keys = keys[:, 0], keys[:, 1]
         if self._envs.on_host:  # its simulators draw their own starts
             return Randomness(step_keys, Deferred(None, lambda _: None))
+        if self._levels is not None:
+            chosen = Deferred((self._levels, reset_keys), self._reset_to)
+            return Randomness(step_keys, chosen, self._levels)
         if self._pool_size is None:
             return Randomness(step_keys, Deferred(reset_keys, self._reset))
         pool_key, choice_key = jax.random.split(reset_keys[0])
@@ -100,8 +106,9 @@ class TeamEnvs:
             own = team.to_rows(outcomes)
             next_obs = _next_observation(team, outcomes)
             info = own.info if team.extensions.by_name else {}
+            level = team.repeat(stepped.level)
             feedback[name] = Feedback(
-                next_obs, own.reward, own.terminated, own.truncated, own.valid, info
+                next_obs, own.reward, own.terminated, own.truncated, own.valid, info, level
             )
             statistics[name] = scored.statistics[name] + _count(team, own, decisions[name].obs)
         info = {
@@ -109,6 +116,9 @@ class TeamEnvs:
             for name, sums in scored.info.items()
         }
         restarted = episodes.restart(self._envs, stepped, randomness.start.get)
+        if randomness.levels is not None:
+            level = jnp.where(episodes.has_ended(stepped), randomness.levels, stepped.level)
+            restarted = restarted.replace(level=level)
         return ScoredEpisodes(restarted, statistics, info), feedback
 
     def metrics(self, scored: ScoredEpisodes) -> dict[str, Metrics]:
@@ -130,6 +140,10 @@ class TeamEnvs:
     @jax.named_scope("environment")
     def _reset(self, key: jax.Array) -> Start:
         return self._envs.reset(key, self._params, self._count)
+
+    @jax.named_scope("environment")
+    def _reset_to(self, levels_and_key: tuple[jax.Array, jax.Array]) -> Start:
+        return self._envs.reset_to(*levels_and_key, self._params)
 
 
 def _next_observation(team: Team, outcomes: dict[str, Outcome]) -> Observation:

@@ -56,15 +56,15 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     ours, theirs = (
         {n: x.shape for n, x in own.items() if x.size} for own in (like, weights.arrays)
     )
-    for name in sorted(ours.keys() | theirs.keys()):
-        if ours.get(name) != theirs.get(name):
-            raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
     for name in _MEANINGFUL:
         usual = settings_of(team.config.algorithm).get(name)
         was = weights.settings.get(name, usual.default if usual else vars(team.config)[name])
         was, now = plain(was), plain(vars(team.config)[name])
         if code_name(was) != code_name(now):
             raise misfit(name, was, now)
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
 
     arrays = {name: weights.arrays[name].astype(like[name].dtype) for name in ours}
     changes = list(differences(weights.layout or layout, layout))

@@ -54,8 +54,11 @@ class GymnasiumEnv(HostAdapter):
             )
         self.refuses_masks = not (values.shows_mask(self.observation_space) or is_reopening())
         self.numbers = OwnNumbers()
-        self.numbers.try_out(_Copies(self, 1, [first]), values.RandomActions(self.action_space))
+        self.numbers.try_out(_Copies(self, 1, [first]), self.random_actions())
         self.info_names = self.numbers.names
+
+    def random_actions(self) -> Callable[[PyTree, int], PyTree]:
+        return values.RandomActions(self.action_space)
 
     def open(self, count: int) -> "_Copies":
         return _Copies(self, count, [])
@@ -66,7 +69,10 @@ class GymnasiumEnv(HostAdapter):
         can_draw = "rgb_array" in self.unwrapped.metadata.get("render_modes", ())
         if not (can_draw and takes_render_mode(self.build)):
             raise UsageError(f'{self.unwrapped} can\'t be drawn without render_mode="rgb_array".')
-        return from_function(partial(self.build, render_mode="rgb_array"))
+        return self.rebuilt(render_mode="rgb_array")
+
+    def rebuilt(self, **options: Any) -> "GymnasiumEnv":
+        return from_function(partial(self.build, **options))
 
     def too_few(self, needed: int) -> str:
         return (
@@ -95,7 +101,7 @@ class _Copies:
             self._latest: list[Any] = []
             for env, seed in zip(self._envs, seeds, strict=True):
                 seed_own_generators(env, seed)
-                self._latest.append(_as_step(*env.reset(seed=seed)))
+                self._latest.append(self._as_step(*env.reset(seed=seed)))
             return self._observed()
 
     def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
@@ -105,16 +111,17 @@ class _Copies:
                 self._latest[row] = self._envs[row].step(own[row])
             obs = self._observed()
         _, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
-        ends = _column(terminated, "terminated", bool), _column(truncated, "truncated", bool)
+        column = partial(_column, agent_axis=self._source.agent_axis)
+        ends = column(terminated, "terminated", bool), column(truncated, "truncated", bool)
         for own_info in filter(None, infos):
             self._note(own_info)
         info = _info_columns(infos, self._source.numbers.keys)
-        return Stepped(obs, _column(rewards, "reward", np.float32), *ends, self._no, info)
+        return Stepped(obs, column(rewards, "reward", np.float32), *ends, self._no, info)
 
     def restart(self, rows: np.ndarray) -> PyTree:
         with self._generators:
             for row in np.flatnonzero(rows):
-                self._latest[row] = _as_step(*self._envs[row].reset())
+                self._latest[row] = self._as_step(*self._envs[row].reset())
             return self._observed()
 
     def render(self) -> Any:
@@ -123,6 +130,10 @@ class _Copies:
     def close(self) -> None:
         while self._envs and not self._source.is_sole:
             self._envs.pop().close()
+
+    def _as_step(self, obs: Any, info: Any) -> tuple[Any, ...]:
+        nothing = np.zeros(self._source.agent_axis, bool)
+        return obs, nothing, nothing, nothing, info
 
     def _observed(self) -> PyTree:
         source = self._source
@@ -149,19 +160,15 @@ def _names_in(info: Any) -> tuple[Any, ...]:
     return *info, *(_names_in(x) for x in info.values() if type(x) is dict)
 
 
-def _as_step(obs: Any, info: Any) -> tuple[Any, ...]:
-    return obs, 0.0, False, False, info
-
-
 def _own_mask(env: gymnasium.Env, info: Any) -> Any:
     if spaces.MASK_KEY in info or not env.has_wrapper_attr("action_masks"):
         return info.get(spaces.MASK_KEY)
     return env.get_wrapper_attr("action_masks")()
 
 
-def _column(entries: Sequence[Any], name: str, dtype: Any) -> np.ndarray:
+def _column(entries: Sequence[Any], name: str, dtype: Any, agent_axis: Any) -> np.ndarray:
     try:
-        return np.array(entries, dtype).reshape(len(entries))
+        return np.array(entries, dtype).reshape(len(entries), *agent_axis)
     except ValueError:  # some have shape (1,), or are no scalars at all
         if any(np.size(x) != 1 for x in entries):
             raise UsageError(f"step's {name} must be a scalar, not {entries[0]!r}.") from None

@@ -53,7 +53,9 @@ class VectorSource(HostAdapter):
             self.is_masked = True
         self.is_stored = is_reopening()
         self.refuses_masks = not (values.shows_mask(self.observation_space) or self.is_stored)
-        self.numbers.try_out(self.wrap(first), values.RandomActions(self.action_space))
+        tried = self.wrap(first)
+        self.restarts_one = tried.restarts_one
+        self.numbers.try_out(tried, values.RandomActions(self.action_space))
         self.info_names = self.numbers.names
 
     def open(self, count: int) -> "Vector":
@@ -119,11 +121,15 @@ class Vector:
             self._waiting, rows = self._waiting & ~self._ended, rows & ~self._ended
         if not rows.any():
             return self.obs
-        if self._mode is AutoresetMode.DISABLED or self.resets_rows():
+        if self.restarts_one:
             self.obs = _merged(rows, self._observed(*self._ask(self.reset_rows, rows)), self.obs)
         else:
             self._waiting = self._waiting | rows
         return self.obs
+
+    @property
+    def restarts_one(self) -> bool:
+        return self._mode is AutoresetMode.DISABLED or self.resets_rows()
 
     def render(self) -> Any:
         return self.envs.render()[0]

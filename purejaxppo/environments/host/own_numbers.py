@@ -2,13 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-import numpy as np
-
+from purejaxppo.config import PyTree
 from purejaxppo.environments.host.simulators import Simulators
-from purejaxppo.environments.host.values import RandomActions
 
 T = TypeVar("T")
 
@@ -61,14 +59,14 @@ class OwnNumbers:
         named = {_SPARE.sub(lambda found: key_of[found[0]], name): x for name, x in metrics.items()}
         return {name: x for name, x in named.items() if not _SPARE.search(name)}
 
-    def try_out(self, simulators: Simulators, actions: RandomActions) -> None:
+    def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
         """Play until an episode ends, since a number such as `is_success` may come only then."""
         try:
             obs = simulators.reset(list(range(simulators.size)))
             for _ in range(_LONGEST_TRIAL):
                 stepped = simulators.step(actions(obs, simulators.size), None)
                 obs = stepped.obs
-                if np.any(stepped.terminated | stepped.truncated):
+                if stepped.ended.any():
                     break
         finally:
             self.is_trying = False

@@ -52,16 +52,22 @@ class Pool:
         self._open(shares)
         return _tickets(shares), _stack([_observed(share) for share in shares])
 
-    def step(self, tickets: np.ndarray, actions: PyTree) -> tuple[np.ndarray, Stepped, PyTree]:
-        """Also gives the observations to go on from, which differ where an episode has ended."""
+    def step(
+        self, tickets: np.ndarray, actions: PyTree, active: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Stepped, PyTree]:
+        """Also gives the observations to go on from, which differ where an episode has ended.
+
+        Rows that aren't `active` have just begun an episode, and are left at the start of one.
+        """
         shares, interrupted = self._claim(tickets, jax.tree.leaves(actions)[0].shape[1])
         by_share = {share: _rows(actions, i) for i, share in enumerate(shares)}
+        resting = {} if active is None else dict(zip(shares, ~active, strict=True))
         results: dict[_Share, tuple[Stepped, PyTree]] = {}
         for bank in _banks(shares):
             if bank.shares[0] in interrupted:
                 results |= {share: self._idle(share) for share in bank.shares}
             else:
-                results |= self._step_bank(bank, by_share)
+                results |= self._step_bank(bank, by_share, resting)
         if len(shares) == 1:  # `call_host` adds the axis, which costs less
             return _tickets(shares), *results[shares[0]]
         stepped, obs = _stack([results[share] for share in shares])
@@ -168,15 +174,20 @@ class Pool:
         # New simulators repeat a seed's first observations. The user's own may not.
         return shares if self._source.is_sole else cut_short
 
-    def _step_bank(self, bank: _Bank, actions: dict[_Share, PyTree]) -> dict[_Share, Any]:
+    def _step_bank(
+        self, bank: _Bank, actions: dict[_Share, PyTree], resting: dict[_Share, np.ndarray]
+    ) -> dict[_Share, Any]:
         simulators, first = bank.simulators, bank.shares[0]
         is_whole = first.count == simulators.size
         parts = [actions[share] for share in bank.shares]
         if spare := simulators.size - first.count * len(parts):
             parts.append(bank.spare_actions(_rows(bank.obs, slice(-spare, None)), spare))
         joined = parts[0] if is_whole else jax.tree.map(lambda *x: np.concatenate(x), *parts)
-        stepped = simulators.step(joined, first.playing if is_whole else None)
-        bank.obs, ended = stepped.obs, stepped.terminated | stepped.truncated
+        playing = ~resting[first] if resting and first.playing is None else first.playing
+        stepped = simulators.step(joined, playing if is_whole else None)
+        bank.obs, ended = stepped.obs, stepped.ended
+        for share in bank.shares if resting and not simulators.can_wait else ():
+            ended[share.rows] |= resting[share]  # they have had to step too
         if first.playing is not None:
             for share in bank.shares:
                 share.playing = share.playing & ~ended[share.rows]
@@ -187,9 +198,9 @@ class Pool:
         return {share: _rows((stepped, bank.obs), share.rows) for share in bank.shares}
 
     def _idle(self, share: _Share) -> tuple[Stepped, PyTree]:
-        obs, zeros, no = _observed(share), np.zeros(share.count, "f4"), np.zeros(share.count, bool)
+        obs, no = _observed(share), np.zeros((share.count, *self._source.agent_axis), bool)
         info = np.zeros((share.count, len(self._source.info_names)), "f4")
-        return Stepped(obs, zeros, no, no, ~no, info), obs
+        return Stepped(obs, no.astype("f4"), no, no, np.ones(share.count, bool), info), obs
 
 
 def _banks(shares: Sequence[_Share]) -> list[_Bank]:

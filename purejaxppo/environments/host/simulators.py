@@ -10,7 +10,10 @@ from purejaxppo.environments.adapter import Adapter
 
 
 class Stepped(NamedTuple):
-    """Each array has a row for each simulator."""
+    """Each array has a row for each simulator.
+
+    With several agents, `obs` is a dict by agent, and the next three have a column for each.
+    """
 
     obs: PyTree  # the true final one where an episode ends
     reward: np.ndarray
@@ -18,6 +21,12 @@ class Stepped(NamedTuple):
     truncated: np.ndarray
     idle: np.ndarray  # the simulator ignored the action, and `obs` may begin an episode
     info: np.ndarray  # a column for each of `info_names`
+
+    @property
+    def ended(self) -> np.ndarray:
+        """Where no agent is left."""
+        has_left = self.terminated | self.truncated
+        return has_left if has_left.ndim == 1 else has_left.all(1)
 
 
 class Simulators(Protocol):
@@ -46,6 +55,8 @@ class HostAdapter(Adapter):
 
     size: int | None = None  # of what `open` gives, where that can't be chosen
     is_sole = False  # `open` always gives the same simulators, which are the user's own
+    restarts_one = True  # a copy can begin anew at any time, while the others go on
+    agent_axis: tuple[int, ...] = ()  # with several agents, their number
     info_names: Sequence[str] = ()
     numbers: Any  # the `OwnNumbers` that holds them
     has_time_limit = False  # as far as can be told from outside
@@ -54,6 +65,10 @@ class HostAdapter(Adapter):
     def open(self, count: int) -> Simulators:
         """At least `count` copies."""
         raise NotImplementedError
+
+    def with_global_state(self) -> "HostAdapter":
+        """For a central critic: the same environment, showing it any state that it has."""
+        return self
 
     def for_video(self) -> "HostAdapter":
         """The same environment, in copies that draw themselves."""

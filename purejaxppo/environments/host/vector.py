@@ -55,19 +55,16 @@ class HostVectorEnv(VectorEnv):
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        count = len(jax.tree.leaves(actions)[0])
-        flags: Any = jax.ShapeDtypeStruct((count,), bool)
-        numbers: Any = jax.ShapeDtypeStruct((count,), jnp.float32)
-        info: Any = jax.ShapeDtypeStruct((count, len(self.info_types)), jnp.float32)
-        obs = self._obs_shapes(count)
-        shapes = _TICKET, Stepped(obs, numbers, flags, flags, flags, info), obs
-        ticket, stepped, obs = self._call(
-            self._step_pool, shapes, count, _ticket(state), actions[SOLE_AGENT]
-        )
-        restarted = stepped.terminated | stepped.truncated | stepped.idle
-        result = TimeStep(*({SOLE_AGENT: entry} for entry in stepped[:4]))
-        result = result._replace(info=dict(zip(self.info_types, stepped.info.T, strict=True)))
-        return _AfterStep(ticket, obs, restarted, stepped.idle), result
+        return self._step(state, actions)
+
+    def step_where(
+        self, active: jax.Array, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        after, result = self._step(state, actions, active)
+        if isinstance(state, _AfterStep):
+            idle = jnp.where(active, after.idle, state.idle)
+            after = after._replace(restarted=after.restarted | ~active, idle=idle)
+        return after, result
 
     def was_idle(self, state: PyTree) -> jax.Array:
         return state.idle
@@ -89,7 +86,7 @@ class HostVectorEnv(VectorEnv):
             restart_rows,
             (state.ticket, state.obs, ended & ~state.restarted),
         )
-        return ticket, {SOLE_AGENT: obs}
+        return ticket, self._keyed(obs)
 
     def render(self, state: PyTree) -> np.ndarray:
         return self.pool.render(np.asarray(_ticket(state)))
@@ -100,19 +97,43 @@ class HostVectorEnv(VectorEnv):
     def release_all(self) -> None:
         self.pool.close()
 
-    def _step_pool(self, tickets: np.ndarray, actions: PyTree) -> PyTree:
-        return self.pool.step(tickets, actions)
+    def _step(self, state: PyTree, actions: PyTree, *active: jax.Array) -> tuple[Any, TimeStep]:
+        count = len(jax.tree.leaves(actions)[0])
+        flags: Any = jax.ShapeDtypeStruct((count, *self.env.agent_axis), bool)
+        rewards: Any = jax.ShapeDtypeStruct(flags.shape, jnp.float32)
+        idle: Any = jax.ShapeDtypeStruct((count,), bool)
+        info: Any = jax.ShapeDtypeStruct((count, len(self.info_types)), jnp.float32)
+        obs = self._obs_shapes(count)
+        shapes = _TICKET, Stepped(obs, rewards, flags, flags, idle, info), obs
+        ticket, stepped, obs = self._call(
+            self._step_pool, shapes, count, _ticket(state), self._as_theirs(actions), *active
+        )
+        columns = (
+            dict(zip(self.agents, x.reshape(count, -1).T, strict=True)) for x in stepped[1:4]
+        )
+        info = dict(zip(self.info_types, stepped.info.T, strict=True))
+        result = TimeStep(self._keyed(stepped.obs), *columns)._replace(info=info)
+        return _AfterStep(ticket, obs, stepped.ended | stepped.idle, stepped.idle), result
+
+    def _step_pool(self, *given: PyTree) -> PyTree:
+        return self.pool.step(*given)
+
+    def _keyed(self, obs: PyTree) -> dict[str, PyTree]:
+        return obs if self.is_multi_agent else {SOLE_AGENT: obs}
+
+    def _as_theirs(self, by_agent: dict[str, PyTree]) -> PyTree:
+        return by_agent if self.is_multi_agent else by_agent[SOLE_AGENT]
 
     def _reset(self, function: Callable[..., Any], key: jax.Array, count: int, *more: Any) -> Start:
         seed = jax.random.randint(key, (), 0, 2**31 - 1, jnp.int32)
         ticket, obs = self._call(function, (_TICKET, self._obs_shapes(count)), count, seed, *more)
-        return ticket, {SOLE_AGENT: obs}
+        return ticket, self._keyed(obs)
 
     def _call(self, function: Callable[..., Any], shapes: PyTree, count: int, *args: Any) -> PyTree:
         return call_host(function, shapes, *args, check=partial(self.check_room, count))
 
     def _obs_shapes(self, count: int) -> PyTree:
-        return jax.eval_shape(lambda: spaces.zeros(self.obs_spaces[SOLE_AGENT], (count,)))
+        return jax.eval_shape(lambda: spaces.zeros(self._as_theirs(self.obs_spaces), (count,)))
 
 
 class Watcher:
@@ -150,7 +171,7 @@ class Round(HostVectorEnv):
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
         state, _ = current
-        return state.ticket, {SOLE_AGENT: state.obs}
+        return state.ticket, self._keyed(state.obs)
 
     def release(self, state: PyTree) -> None:
         pool, watcher, rounds = self.pool, self._watcher, self._rounds
@@ -163,8 +184,8 @@ class Round(HostVectorEnv):
 
         self._call(end, _TICKET, 0, _ticket(state), self._traced[0])
 
-    def _step_pool(self, tickets: np.ndarray, actions: PyTree) -> PyTree:
-        results = self.pool.step(tickets, actions)
+    def _step_pool(self, *given: PyTree) -> PyTree:
+        results = self.pool.step(*given)
         self._watcher.stepped(self.pool.still_playing(results[0]))
         return results
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from purejaxppo.config import SEED, UsageError, reopening, settings
+from purejaxppo.config import SEED, PyTree, UsageError, reopening, settings
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes
@@ -59,14 +59,16 @@ def record(
     stage = _on_host if scored_in.on_host else _in_jax
     played = Replay(b"", 0, 0.0)
 
-    def pictures(player: Player, draw: Callable[[Episodes], Any]) -> Iterator[tuple[Any, str]]:
+    def pictures(player: Player, draw: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
         nonlocal played
         for step, moment in enumerate(itertools.islice(_moments(player, state, key), last + 1)):
             played = Replay(b"", step, sum(float(x[0]) for x in moment.returns.values()))
             if step % stride == 0 or step == last or episodes.has_ended(moment)[0]:
-                yield draw(moment), f"step {step}    return {played.episode_return:.5g}"
+                picture = draw(*player.wrapped_envs.unwrapped(moment.env_state, moment.obs))
+                yield picture, f"step {step}    return {played.episode_return:.5g}"
 
     with stage(trainer, scored_in, state) as (envs, draw, rate):
+        rate /= trainer.config.action_repeat
         stride = math.ceil(rate / _MOST_FRAMES_A_SECOND)
         last = int(min(steps, seconds * rate))
         frames = pictures(Player(envs, trainer.teams, evaluation.greedy), draw)
@@ -78,14 +80,14 @@ def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Epis
     """One episode, from its start to its last state."""
     learners, params = state.learners, jax.device_get(state.env_params)
     moment, carries = jax.jit(partial(player.begin, count=1))(key, params)
-    start = moment.env_state, moment.obs
+    envs, start = player.wrapped_envs, (moment.env_state, moment.obs)
 
     play_step = jax.jit(partial(player.step, learners, params=params))
-    clear_leavers = jax.jit(lambda moment: episodes.restart(player.envs, moment, lambda: start))
+    clear_leavers = jax.jit(lambda moment: episodes.restart(envs, moment, lambda: start))
     yield moment
     for step in itertools.count(1):
         moment, carries, outcomes = play_step(moment, carries, jax.random.fold_in(key, step))
-        if outcomes[player.envs.agents[0]].broken[0]:
+        if outcomes[envs.agents[0]].broken[0]:
             raise UsageError(f"The environment or the policy gave NaN or infinity by step {step}.")
         yield moment
         if episodes.has_ended(moment)[0]:
@@ -98,9 +100,9 @@ def _in_jax(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterat
     envs: Any = trainer.opponents.fixed(scored_in)
     params = jax.device_get(state.env_params)
 
-    def draw(moment: Episodes) -> Any:
-        obs = moment.obs if envs.is_multi_agent else moment.obs[SOLE_AGENT]
-        copies = jax.device_get((envs.unpacked(moment.env_state, 1), obs))
+    def draw(env_state: PyTree, obs: PyTree) -> Any:
+        obs = obs if envs.is_multi_agent else obs[SOLE_AGENT]
+        copies = jax.device_get((envs.unpacked(env_state, 1), obs))
         env_state, obs = jax.tree.map(lambda x: x[0, ...], copies)
         return renderer.draw(env_state, params, obs)
 
@@ -118,10 +120,10 @@ def _on_host(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Itera
     pooled: Any = scored_in if source is scored_in.env else vectorise(source)
     envs = Round(pooled, Watcher())
 
-    def draw(moment: Episodes) -> Any:
-        jax.block_until_ready(moment)  # its callbacks have run
+    def draw(env_state: PyTree, obs: PyTree) -> Any:
+        jax.block_until_ready((env_state, obs))  # its callbacks have run
         try:
-            return envs.render(moment.env_state)
+            return envs.render(env_state)
         # A missing library or screen comes as any error, from pygame, MuJoCo or OpenGL.
         except Exception as error:
             raise UsageError(f"The environment can't be drawn: {error}") from error

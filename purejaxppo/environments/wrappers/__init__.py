@@ -1,0 +1,1 @@
+"""What stands between a policy and a real robot: latency, a slower controller, noisy sensors."""
