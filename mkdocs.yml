@@ -16,6 +16,9 @@ nav:
       - networks.md
       - agents.md
       - games.md
+      - pettingzoo.md
+      - robots.md
+      - levels.md
       - runs.md
       - viewing.md
       - search.md

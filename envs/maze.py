@@ -15,7 +15,7 @@ from scipy.ndimage import binary_dilation
 import purejaxppo as pj
 
 SIZE = 7
-SIGHT = 2  # cells in each direction
+SIGHT = 3  # cells in each direction
 MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 MOST_WALLS = 0.4  # the share of the cells
 HARD_LEVELS = 256
@@ -77,33 +77,31 @@ class Maze:
 
 
 def _level(draws: Any, xp: Any) -> State:
-    """From uniform numbers, with `xp` as NumPy or JAX's."""
-    cells = SIZE**2
-    start = (draws[-1] * cells).astype("int32")
-    goal = (start + 1 + (draws[-2] * (cells - 1)).astype("int32")) % cells
-    is_free = (xp.arange(cells) == start) | (xp.arange(cells) == goal)
-    walls = (draws[:cells] < MOST_WALLS * draws[-3]) & ~is_free
-    return State(walls.reshape(SIZE, SIZE), *(xp.stack(divmod(x, SIZE)) for x in (start, goal)))
+    """From uniform numbers [..., SIZE² + 3], with `xp` as NumPy or JAX's."""
+    cells = xp.arange(SIZE**2)
+    start = (draws[..., -1] * len(cells)).astype("int32")
+    goal = (start + 1 + (draws[..., -2] * (len(cells) - 1)).astype("int32")) % len(cells)
+    is_free = (cells == start[..., None]) | (cells == goal[..., None])
+    walls = (draws[..., :-3] < MOST_WALLS * draws[..., -3, None]) & ~is_free
+    places = (xp.stack(divmod(cell, SIZE), -1) for cell in (start, goal))
+    return State(walls.reshape(*start.shape, SIZE, SIZE), *places)
 
 
-def shortest_way(level: State) -> float:
-    """In steps, or infinity if there is none."""
-    reached = np.zeros((SIZE, SIZE), bool)
-    reached[tuple(level.position)] = True
-    for steps in range(SIZE**2):
-        if reached[tuple(level.goal)]:
-            return steps
-        reached = binary_dilation(reached, mask=~level.walls)
-    return np.inf
+def shortest_ways(levels: State) -> np.ndarray:
+    """The steps that each of a batch of levels takes, or infinity."""
+    each, reached = np.arange(len(levels.walls)), np.zeros_like(levels.walls)
+    reached[each, *levels.position.T] = True
+    ways = np.full(len(each), np.inf)
+    for steps in range(Maze.max_steps):
+        ways = np.where(reached[each, *levels.goal.T], np.minimum(ways, steps), ways)
+        reached = binary_dilation(reached, mask=~levels.walls, axes=(1, 2))
+    return ways
 
 
 @cache
 def hard_levels() -> State:
     """They come from NumPy's generator, and so from no key that training could draw."""
-    generator, found = np.random.default_rng(0), list[State]()
-    while len(found) < HARD_LEVELS:
-        level = _level(generator.random(SIZE**2 + 3), np)
-        steps = shortest_way(level)
-        if np.abs(level.goal - level.position).sum() + LEAST_DETOUR <= steps <= Maze.max_steps // 2:
-            found.append(level)
-    return jax.tree.map(lambda *each: np.stack(each), *found)
+    levels = _level(np.random.default_rng(0).random((100 * HARD_LEVELS, SIZE**2 + 3)), np)
+    ways, straight = shortest_ways(levels), np.abs(levels.goal - levels.position).sum(1)
+    is_hard = (ways >= straight + LEAST_DETOUR) & (ways <= Maze.max_steps // 2)
+    return jax.tree.map(lambda x: x[is_hard][:HARD_LEVELS], levels)

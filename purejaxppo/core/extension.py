@@ -75,7 +75,7 @@ class Context:
         progress: 0 in the first iteration, and 1 in the last. It never goes back.
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
-            if none ended. It is empty in `env_params` and `levels`, which come before the rollout.
+            if none ended. It is empty in the methods that come before the rollout.
     """
 
     key: jax.Array
@@ -122,7 +122,7 @@ class Context:
         return jax.lax.all_gather(x, axis_name, tiled=True) if axis_name else x
 
     def play(self, levels: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
-        """In `levels`: one episode on each of these, with sampled actions and no learning.
+        """In `choose_levels`: one episode on each level, with sampled actions and no learning.
 
         Args:
             levels: The seeds of `reset`, as uint32 [episodes].
@@ -132,7 +132,7 @@ class Context:
             `episode_return`, `info/NAME` and `info/NAME/sum`, each [episodes].
         """
         if self._play is None:
-            raise UsageError("context.play is for an extension's method levels.")
+            raise UsageError("context.play is for an extension's method choose_levels.")
         return self._play(levels, key)
 
     def scale_rewards(self, rewards: jax.Array) -> jax.Array:

@@ -74,7 +74,7 @@ class Rollout(struct.PyTreeNode):
         value: The critic's value of `obs`, in units of scaled reward.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
-        level: The seed of the episode's `reset`. It is None unless an extension has `levels`.
+        level: The seed of the episode's `reset`. It is None unless an extension chooses those.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
             the advantages after GAE, and leaves the critic's targets alone. Where rewards are
             scaled up, so is it. It is None in an algorithm that has no advantages.

@@ -45,7 +45,7 @@ class Learnability:
         levels = jnp.zeros(self.capacity, jnp.uint32)
         return {"levels": levels, "learnability": jnp.zeros(self.capacity), "iteration": 0}
 
-    def levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
+    def choose_levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
         search_key, choice_key = jax.random.split(context.key)
         # It runs once or never. Under `vmap`, a branch would search at every iteration.
         # So would a loop whose body ignores its counter, which the compiler moves out of it.

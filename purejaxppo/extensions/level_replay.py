@@ -49,7 +49,7 @@ class LevelReplay:
         # An episode may span rollouts, so each row keeps its sums so far.
         return {"kept": kept, "iteration": 0, "rows": jnp.zeros(3)}
 
-    def levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
+    def choose_levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
         kept, (replay_key, choice_key) = state["kept"], jax.random.split(context.key)
         fill = jnp.isfinite(kept.score).mean()
         chance = context.hyper.extra.get("replay_probability", 0.8) * (fill >= _LEAST_FILL)

@@ -20,7 +20,6 @@ from purejaxppo.trainer.trainer import Trainer
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _CHECKED_OBSERVATIONS = 64
 _ONNX_OPSET = 23
-_STEP_LENGTHS = ("dt", "tau")  # what environments call the seconds of a step
 
 
 def export_policy(
@@ -67,9 +66,9 @@ def _timing(trainer: Trainer, params: PyTree) -> dict[str, float]:
     repeats, named = trainer.config.action_repeat, spaces.named_parts(params)
     own = getattr(trainer.env, "unwrapped", trainer.env)
     own = getattr(own, "unwrapped", own) if trainer.envs.on_host else own
-    found = (named.get(name, getattr(own, name, None)) for name in _STEP_LENGTHS)
-    seconds = next((x for x in found if x is not None), None)
-    if seconds is None or np.ndim(seconds):
+    name = "tau" if type(own).__name__.startswith("CartPole") else "dt"
+    seconds: Any = named.get(name, getattr(own, name, None))
+    if not (isinstance(seconds, int | float) or getattr(seconds, "shape", None) == ()):
         return {"action_repeat": repeats}
     period = float(seconds) * getattr(own, "action_repeat", 1) * repeats  # brax's wrapper has one
     return {"action_repeat": repeats, "seconds_between_calls": float(f"{period:.6g}")}

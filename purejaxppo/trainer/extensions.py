@@ -28,7 +28,7 @@ from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks import Outputs
 from purejaxppo.trainer import answers, guards
 
-_METHODS = ("init", "env_params", "levels", "on_rollout", "loss", "on_update")
+_METHODS = ("init", "env_params", "choose_levels", "on_rollout", "loss", "on_update")
 
 Owned = tuple[str, str]  # a policy, and one of its extensions
 Reports = dict[str, Metrics]  # by the method that gave them
@@ -75,11 +75,11 @@ class Extensions:
         changed = self._call(name, "env_params", context, state, params)
         return answers.alike(f"{name}.env_params", "params", params, changed, same_types=False)
 
-    def levels(
+    def choose_levels(
         self, name: str, state: LearnerState, levels: jax.Array, context: Context
     ) -> tuple[LearnerState, jax.Array, Reports]:
-        owner, axis_name = f"{name}.levels", context._learner.axis_name
-        answer = self._call(name, "levels", context, state, levels)
+        owner, axis_name = f"{name}.choose_levels", context._learner.axis_name
+        answer = self._call(name, "choose_levels", context, state, levels)
         new, chosen, measured = answers.unpack(owner, answer, "state, levels, metrics")
         if not jnp.issubdtype(jnp.result_type(chosen), jnp.integer):
             raise UsageError(f"{owner} must return levels as whole numbers, which seed reset.")
@@ -210,7 +210,7 @@ def sharing_the_environment(by_policy: Mapping[str, Extensions]) -> dict[Owned, 
     setting = [
         ((policy, name), own.entries[name])
         for policy, own in by_policy.items()
-        for name in own.having("env_params") | own.having("levels")
+        for name in own.having("env_params") | own.having("choose_levels")
     ]
     firsts = {own: next(x for x, other in setting if other == entry) for own, entry in setting}
     return {own: first for own, first in firsts.items() if first[0] != own[0]}

@@ -27,8 +27,12 @@ class LevelChoice:
         sharing: Mapping[Owned, Owned],
     ) -> None:
         self._teams, self._config = teams, config
-        owned = ((n, x) for n, team in teams.items() for x in team.extensions.having("levels"))
-        self._choosers = [each for each in owned if each not in sharing]
+        self._choosers = [
+            (policy, name)
+            for policy, team in teams.items()
+            for name in team.extensions.having("choose_levels")
+            if (policy, name) not in sharing
+        ]
         for _, name in self._choosers:
             if envs.on_host:
                 raise UsageError(
@@ -61,7 +65,7 @@ class LevelChoice:
             learner, own_key = learners[policy], jax.random.fold_in(key, _STREAM + i)
             progress = jnp.asarray(learner.progress)
             context = Context(own_key, hypers[policy], progress, {}, learner, states[policy], play)
-            states[policy], levels, own = self._teams[policy].extensions.levels(
+            states[policy], levels, own = self._teams[policy].extensions.choose_levels(
                 name, states[policy], levels, context
             )
             reports[policy] |= own

@@ -56,10 +56,7 @@ class Policy(struct.PyTreeNode):
             the observation is, as a Gymnasium environment wants it.
         """
         action, carry = _act(self, self._for_actor(obs), carry, key, None)
-        is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
-        if is_traced or any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
-            return action, carry
-        return jax.tree.map(_as_numpy, self.model.actions.tree, action), carry
+        return _like(obs, self, action), carry
 
     def value(self, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's estimate of the discounted return, with reward scaling undone.
@@ -122,12 +119,10 @@ class Policy(struct.PyTreeNode):
 
     def _shown(self, obs: PyTree, carry: PyTree) -> tuple[PyTree, PyTree]:
         """What the network reads, and the history with `obs` in it."""
-        if carry is not None and not same_structure(carry, first_carry(self)):
-            raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
         if not (history := self.model.history):
             return obs, None
         past = history.begin(obs)
-        if carry is not None:
+        if isinstance(carry, _Recall):
             pushed = history.push(carry.past, carry.action, obs)
             past = jax.tree.map(
                 lambda new, first: jnp.where(carry.has_begun > 0, new, first).astype(first.dtype),
@@ -138,6 +133,8 @@ class Policy(struct.PyTreeNode):
 
     def _forward(self, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> tuple[Outputs, PyTree]:
         """Also gives the history."""
+        if carry is not None and not same_structure(carry, first_carry(self)):
+            raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
         model, (obs, past) = self.model, self._shown(obs, carry)
         carry = carry.memory if isinstance(carry, _Recall) else carry
         if not (model.joint_space and joint_obs):
@@ -175,6 +172,14 @@ def scaling_of(policy: Any) -> Any:
 def has_spaces_of(policy: Policy, model: Model) -> bool:
     own = policy.model
     return bool((own.raw_obs_space, own.actions.tree) == (model.raw_obs_space, model.actions.tree))
+
+
+def _like(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
+    """`action` in NumPy's types, if `obs` came in those."""
+    is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
+    if is_traced or any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
+        return action
+    return jax.tree.map(_as_numpy, policy.model.actions.tree, action)
 
 
 def _as_numpy(part: Any, action: jax.Array) -> Any:
@@ -215,13 +220,14 @@ class JointPolicy(struct.PyTreeNode):
     ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         """As `Policy.act`, for the agents in `obs`. Actions and carries are dicts by agent."""
         policies = self._by_agent(obs)
-        obs = {agent: policy._for_actor(obs[agent]) for agent, policy in policies.items()}
-        joint_obs = self._joint_obs(obs, carry)
+        seen = {agent: policy._for_actor(obs[agent]) for agent, policy in policies.items()}
+        joint_obs = self._joint_obs(seen, carry)
         actions, carries = {}, {}
         for i, (agent, policy) in enumerate(policies.items()):
             own_key = None if key is None else jax.random.fold_in(key, i)
             own_carry = (carry or {}).get(agent)
-            actions[agent], carries[agent] = _act(policy, obs[agent], own_carry, own_key, joint_obs)
+            action, carries[agent] = _act(policy, seen[agent], own_carry, own_key, joint_obs)
+            actions[agent] = _like(obs, policy, action)
         return actions, carries
 
     def value(self, obs: Mapping[str, PyTree], carry: PyTree = None) -> dict[str, jax.Array]:
