@@ -49,6 +49,13 @@ def named_parts(tree: Any) -> dict[str, Any]:
     }
 
 
+def sensed(obs: Any) -> Any:
+    """An observation or its space, less the mask and the critic's part."""
+    if not isinstance(obs, dict):
+        return obs
+    return {name: part for name, part in obs.items() if name not in (MASK_KEY, CRITIC_KEY)}
+
+
 def is_bare(tree: Any) -> bool:
     """Whether the actor's part is no Dict, and stands in one only for the critic's sake."""
     return isinstance(tree, dict) and tree.keys() == {BARE_KEY, CRITIC_KEY}

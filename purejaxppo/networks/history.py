@@ -17,7 +17,6 @@ from purejaxppo.environments.wrappers.delay import neutral_action
 from purejaxppo.networks.scaling import has_channels_first, is_image
 
 ACTIONS_KEY = "past_actions"
-_PRESENT_ALONE = spaces.MASK_KEY, spaces.CRITIC_KEY
 
 Past = tuple[PyTree, PyTree]  # the stacked observations, and the stacked actions or None
 
@@ -31,7 +30,7 @@ class History:
 
     def __init__(self, config: NetworkConfig, obs_space: PyTree, action_space: PyTree) -> None:
         self._length, self._obs_space = config.history, obs_space
-        self._parts = _remembered(obs_space), action_space if config.action_delay else None
+        self._parts = spaces.sensed(obs_space), action_space if config.action_delay else None
         if config.action_delay and isinstance(obs_space, dict) and ACTIONS_KEY in obs_space:
             raise UsageError(f"history adds a part {ACTIONS_KEY!r}. Rename the observation's own.")
         self.space = self.shown(jax.tree.map(self._stacked_space, self._parts), obs_space)
@@ -44,7 +43,7 @@ class History:
         def repeated(part: Any, x: jax.Array) -> jax.Array:
             return jnp.concatenate([_as_frame(part, x)] * self._length, _axis(part))
 
-        return jax.tree.map(repeated, self._parts, (_remembered(obs), action))
+        return jax.tree.map(repeated, self._parts, (spaces.sensed(obs), action))
 
     def push(self, past: Past, action: PyTree, obs: PyTree) -> Past:
         """After a step, in which `action` was chosen and `obs` came."""
@@ -54,7 +53,7 @@ class History:
             older = jax.lax.slice_in_dim(stack, frame.shape[axis], None, axis=axis)
             return jnp.concatenate([older, frame], axis)
 
-        newest = _remembered(obs), None if self._parts[1] is None else action
+        newest = spaces.sensed(obs), None if self._parts[1] is None else action
         return jax.tree.map(pushed, self._parts, past, newest)
 
     def shown(self, past: Past, obs: PyTree) -> PyTree:
@@ -78,7 +77,7 @@ class History:
             stacks = shown if self._parts[1] is None else shown[spaces.BARE_KEY]
             return jax.tree.map(newest_frame, parts, stacks)
         own = {name: shown[name] for name in self._obs_space}
-        return own | jax.tree.map(newest_frame, parts, _remembered(own))
+        return own | jax.tree.map(newest_frame, parts, spaces.sensed(own))
 
     def _stacked_space(self, part: Any) -> Any:
         low, high = (
@@ -97,12 +96,6 @@ class History:
 
 def history_of(config: NetworkConfig, obs_space: PyTree, action_space: PyTree) -> History | None:
     return History(config, obs_space, action_space) if config.history > 1 else None
-
-
-def _remembered(obs: PyTree) -> PyTree:
-    if not isinstance(obs, dict):
-        return obs
-    return {name: part for name, part in obs.items() if name not in _PRESENT_ALONE}
 
 
 def _axis(part: Any) -> int:

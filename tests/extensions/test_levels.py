@@ -51,9 +51,9 @@ class Witness:
         return state, rollout, measured
 
 
-def on_two_devices(env, extension, iterations):
+def on_two_devices(env, extension, iterations, **settings):
     """The extension's state, which must be the same on both, and the metrics."""
-    settings = {"num_envs": 64, "minibatches": 1, "epochs": 1, "normalize_reward": False}
+    settings |= {"num_envs": 64, "minibatches": 1, "epochs": 1, "normalize_reward": False}
     ppo = pj.PPO(env, small(iterations, extensions=[extension, Witness], **settings))
     placement = Placement(ppo, 1, jax.devices()[:2])
     assert placement.axis_name
@@ -78,7 +78,7 @@ def test_level_replay_scores_episodes_across_rollouts_and_replays_the_best():
 
 
 def test_learnability_keeps_the_levels_that_are_won_half_the_time():
-    state, metrics = on_two_devices(Lottery(), LEARNABILITY, 4)
+    state, metrics = on_two_devices(Lottery(), LEARNABILITY, 4, history=2, action_delay="0..1")
     assert np.abs(number_of(state["levels"]) - 0.5).mean() < 0.15
     assert state["learnability"].min() > 0.24
     assert metrics["kept"][:4].mean() < 0.15 < 0.2 < metrics["new"][:4].mean()

@@ -55,11 +55,8 @@ class Noise:
 
 
 def _by_part(setting: Any, envs: VectorEnv) -> dict[str, Any]:
-    boxes = {
-        path: part
-        for path, part in spaces.named_parts(envs.obs_spaces).items()
-        if isinstance(part, Box) and not {spaces.MASK_KEY, spaces.CRITIC_KEY} & {*path.split(".")}
-    }
+    seen = {agent: spaces.sensed(tree) for agent, tree in envs.obs_spaces.items()}
+    boxes = {path: x for path, x in spaces.named_parts(seen).items() if isinstance(x, Box)}
     if not boxes:
         raise UsageError("obs_noise needs a Box among what the actor sees, but there is none.")
     if not isinstance(setting, Mapping):
