@@ -38,7 +38,7 @@ class Maze:
     """
 
     observation_space = spaces.MultiBinary((2 * SIGHT + 1) ** 2 + 2 * (2 * SIZE - 1))
-    action_space = spaces.Discrete(len(MOVES))
+    action_space: spaces.Space = spaces.Discrete(len(MOVES))
     max_steps = 24
     default_params = None
 

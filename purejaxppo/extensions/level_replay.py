@@ -46,7 +46,7 @@ class LevelReplay:
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
         zeros, lowest = jnp.zeros(self.capacity, jnp.int32), jnp.full(self.capacity, -jnp.inf)
         kept = Levels(zeros.astype(jnp.uint32), lowest, lowest, zeros)
-        # An episode may span rollouts, so each row keeps its sums so far.
+        # An episode may span rollouts, so each row keeps its length, return and score so far.
         return {"kept": kept, "iteration": 0, "rows": jnp.zeros(3)}
 
     def choose_levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
@@ -71,14 +71,19 @@ class LevelReplay:
         )
         terms = jnp.where(rollout.valid[..., None], terms, 0.0)
 
-        def add(sums: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-            return (jnp.where(step[0][:, None], 0.0, sums) + step[1],) * 2
+        def add(sums: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+            is_first, more = step
+            sums = jnp.where(is_first[:, None], 0.0, sums) + more
+            return sums, sums
 
         rows, sums = jax.lax.scan(add, state["rows"], (rollout.first, terms))
         ends = rollout.valid & (rollout.terminated | rollout.truncated)
-        steps = context.gather((rollout.level.ravel(), ends.ravel(), sums.reshape(-1, 3)))
-        kept = self._with_episodes(state["kept"], *steps, state["iteration"], context.hyper)
-        return {"kept": kept, "iteration": state["iteration"] + 1, "rows": rows}, rollout, {}
+        seeds, ends, sums = context.gather(
+            (rollout.level.ravel(), ends.ravel(), sums.reshape(-1, 3))
+        )
+        now = state["iteration"]
+        kept = self._with_episodes(state["kept"], seeds, ends, sums, now, context.hyper)
+        return {"kept": kept, "iteration": now + 1, "rows": rows}, rollout, {}
 
     def _terms(self, rollout: pj.Rollout, reward: jax.Array, context: Context) -> jax.Array:
         if self.score == "max_mc":

@@ -116,7 +116,7 @@ class TeamEnvs:
             for name, sums in scored.info.items()
         }
         restarted = episodes.restart(self._envs, stepped, randomness.start.get)
-        if randomness.levels is not None:
+        if randomness.levels is not None and stepped.level is not None:
             level = jnp.where(episodes.has_ended(stepped), randomness.levels, stepped.level)
             restarted = restarted.replace(level=level)
         return ScoredEpisodes(restarted, statistics, info), feedback

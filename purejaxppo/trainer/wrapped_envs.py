@@ -24,7 +24,7 @@ class Kept(NamedTuple):
 
     pending: Pending | None
     clock: Clock | None
-    noise: dict[str, jax.Array] | None
+    noise: dict[str, jax.Array]  # the deviations that were drawn, by part
     past: dict[str, Past]  # by agent
 
 
@@ -40,8 +40,9 @@ class WrappedEnvs(VectorEnv):
         self._inner, self.on_host, self.info_types = inner, inner.on_host, inner.info_types
         config = next(iter(teams.values())).config
         self._repeats = config.action_repeat
-        self._delay = config.action_delay and Delay(config.action_delay, inner.action_spaces)
-        self._noise = config.obs_noise and Noise(config.obs_noise, inner)
+        delay, noise = config.action_delay, config.obs_noise
+        self._delay = Delay(delay, inner.action_spaces) if delay else None
+        self._noise = Noise(noise, inner) if noise else None
         models = {agent: team.model for team in teams.values() for agent in team.agents}
         self._histories = {agent: x.history for agent, x in models.items() if x.history}
         self.obs_spaces = {agent: x.obs_space for agent, x in models.items()}
@@ -62,7 +63,7 @@ class WrappedEnvs(VectorEnv):
     ) -> tuple[WrappedState, TimeStep]:
         step_key, noise_key, restart_key = jax.random.split(key, 3)
         inner, (pending, clock, noise, past), _ = state
-        if pending:
+        if self._delay and pending:
             pending, arriving = self._delay.send(pending, actions, self._repeats)
         else:
             arriving = jax.tree.map(lambda x: x[None].repeat(self._repeats, 0), actions)
@@ -101,7 +102,7 @@ class WrappedEnvs(VectorEnv):
     def _begin(self, key: jax.Array, inner: PyTree, obs: PyTree) -> tuple[WrappedState, PyTree]:
         delay_key, std_key, noise_key = jax.random.split(key, 3)
         count = len(jax.tree.leaves(obs)[0])
-        noise = self._noise.begin(std_key, count) if self._noise else None
+        noise = self._noise.begin(std_key, count) if self._noise else {}
         obs = self._noise.add(noise_key, noise, obs) if self._noise else obs
         kept = Kept(
             pending=self._delay.begin(delay_key, count) if self._delay else None,

@@ -113,6 +113,13 @@ def test_delayed_and_repeated_actions_and_their_history_are_as_by_hand(env, repe
             np.testing.assert_equal(found, expected)
 
 
+def test_on_envpool_a_repeated_action_pays_for_each_step_of_a_whole_episode():
+    pushes = {"agent": np.ones((8, 3), np.int32)}
+    own = play("envpool/CartPole-v1", pushes, action_repeat=4)[1]["agent"]
+    assert own.valid.all() and own.finished.sum() >= 6
+    assert set(own.episode_return[own.finished]) <= {8, 9, 10, 11}  # the pole falls that soon
+
+
 def test_an_agent_that_leaves_during_a_repeat_keeps_its_last_observation_and_earns_no_more():
     env = AsAgents(early=Clock(ends_at=2), late=Clock(ends_at=5))
     actions = dict.fromkeys(env.agents, np.zeros((3, 1), np.int32))

@@ -47,7 +47,7 @@ class AllAgents(gymnasium.Env):
         state = self._state_space() if self.shows_state else None
         self.shows_state, self.masked, by_agent = state is not None, set(), {}
         for agent, own in self.ids.items():
-            space, actions = self.parallel.observation_space(own), self.action_space[agent]
+            space, actions = self.parallel.observation_space(own), self.parallel.action_space(own)
             if values.takes_mask(space, actions, infos.get(own, {}).get(spaces.MASK_KEY)):
                 space = values.with_mask_space(space, actions)
                 self.masked.add(agent)
