@@ -9,6 +9,9 @@ nav:
   - Guide:
       - training.md
       - walkthrough.md
+      - pqn.md
+      - sac.md
+      - algorithms.md
       - extending.md
       - recipes.md
       - environments.md
@@ -21,6 +24,7 @@ nav:
       - levels.md
       - runs.md
       - viewing.md
+      - comparing.md
       - search.md
       - gpu.md
       - scale.md
@@ -29,6 +33,7 @@ nav:
       - notebooks/quickstart.md
       - notebooks/search.md
       - notebooks/custom.md
+      - notebooks/own_algorithm.md
       - notebooks/brax.md
       - notebooks/memory_and_agents.md
       - notebooks/meta_learning.md

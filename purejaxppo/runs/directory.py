@@ -13,7 +13,15 @@ from purejaxppo.config import Ranking, UsageError, algorithms, local_path, read_
 from purejaxppo.config.ranking import rank_by
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
-from purejaxppo.runs.files import FORMAT, Folder, InUse, read_json, read_manifest, write_json
+from purejaxppo.runs.files import (
+    FORMAT,
+    Folder,
+    InUse,
+    locked_since,
+    read_json,
+    read_manifest,
+    write_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +29,7 @@ if TYPE_CHECKING:
     from purejaxppo.runs.metrics import MetricFiles
 
 MANIFEST = "run.json"
-# A run that trains adds rows every few seconds.
+# A run that trains adds rows every few seconds, which tells its state where no lock does.
 _QUIET_SECONDS = 60
 # Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN and
 # were left out. A summary has them only where they aren't 0.
@@ -64,6 +72,12 @@ class RunDirectory:
         from purejaxppo.runs.metrics import MetricFiles  # pyarrow is slow to import
 
         return MetricFiles(self.path / "metrics")
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """By the algorithm's file name: the metrics worth a chart, and the signs of trouble."""
+        # Older formats knew the default algorithm alone, whose file is ours to run.
+        return self.manifest.get("diagnostics") or algorithms.diagnostics([algorithms.DEFAULT])
 
     @property
     def steps_per_second(self) -> float:
@@ -171,10 +185,17 @@ def last_change(folder: Path) -> float:
 
 
 def status(directory: RunDirectory) -> str:
-    if directory.summary["finished"]:
-        return "finished"
-    is_recent = time.time() - last_change(directory.path) < _QUIET_SECONDS
-    return "training" if is_recent else "unfinished"
+    """A process holds the folder while it lives, and writes a summary once it has compiled."""
+    try:
+        since = locked_since(directory.path)
+    except OSError:
+        since = 0 if time.time() - last_change(directory.path) < _QUIET_SECONDS else None
+    summary = directory.path / "summary.json"
+    if since is not None and not (summary.exists() and summary.stat().st_mtime >= since):
+        return "compiling"
+    return (
+        "finished" if directory.summary["finished"] else "stopped" if since is None else "training"
+    )
 
 
 def _numbers(labels: list[Any]) -> list[Any]:
