@@ -19,6 +19,9 @@ nav:
       - networks.md
       - agents.md
       - games.md
+      - pettingzoo.md
+      - robots.md
+      - levels.md
       - runs.md
       - evaluation.md
       - viewing.md
