@@ -31,7 +31,8 @@ def interpret(
     config: Config, heads: dict[str, jax.Array], actions: ActionSpace, mask: PyTree
 ) -> tuple[ActionDistribution, jax.Array]:
     q = actions.distribution(heads["q"], heads["log_std"], mask)  # its logits are the Q-values
-    return epsilon_greedy(q, 0.05), sum(part.logits.max(-1).sum(-1) for part in q.parts)
+    value = jnp.concatenate([part.logits.max(-1) for part in q.parts], -1).sum(-1)
+    return epsilon_greedy(q, 0.05), value
 
 
 def epsilon_greedy(preferences: ActionDistribution, epsilon: Any) -> ActionDistribution:

@@ -40,7 +40,7 @@ def interpret(
 ) -> tuple[ActionDistribution, jax.Array]:
     """The policy, and the value V(s) = max Q(s, a), both over the actions that the mask allows."""
     q = actions.distribution(heads["q"], heads["log_std"], mask)  # its logits are the Q-values
-    value = sum(part.logits.max(-1).sum(-1) for part in q.parts)
+    value = jnp.concatenate([part.logits.max(-1) for part in q.parts], -1).sum(-1)
     return epsilon_greedy(q, SAMPLED_EPSILON), value
 
 

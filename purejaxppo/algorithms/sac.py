@@ -99,9 +99,8 @@ def update(
     def q_values(critics: PyTree, obs: PyTree, action: jax.Array) -> jax.Array:
         """Both critics' values, [2, batch]."""
         inputs = critic_inputs(learner, state, obs, action)
-        return jax.vmap(lambda params: MLP(learner.config, 1).apply(params, inputs))(critics)[
-            ..., 0
-        ]
+        values: Any = jax.vmap(MLP(learner.config, 1).apply, (0, None))(critics, inputs)
+        return values[..., 0]
 
     # y = r + γ · (min Q_target(s′, a′) − α log π(a′|s′)), with a′ ~ π. A time limit bootstraps.
     next_action, next_log_prob = squashed(learner.apply(state, batch.next_obs), next_noise)

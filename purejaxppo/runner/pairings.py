@@ -72,7 +72,7 @@ def check_fit(entrants: Sequence[Entrant], envs: VectorEnv) -> None:
     first = vars(entrants[0].trainer.config)
     for entrant in entrants:
         own = vars(entrant.trainer.config)
-        wrappers = [(x, first[x], own[x]) for x in _WRAPPERS if first.get(x) != own.get(x)]
+        wrappers = [(x, first[x], own[x]) for x in _WRAPPERS if first[x] != own[x]]
         for part, needed, found in [*misfits(envs, entrant.trainer.envs), *wrappers]:
             raise UsageError(
                 f"{entrant.name} can't play with {entrants[0].name}: its {part} is {found}, where "

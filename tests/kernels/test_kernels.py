@@ -175,7 +175,10 @@ def test_an_accelerators_training_equals_a_cpus(env, settings, monkeypatch):
             state, metrics = ppo.step(ppo.step(state)[0])
             return state.learners, metrics, ppo.evaluate(state, KEY, episodes=3, greedy=False)
 
-    assert_same(train("tpu"), train("cpu"), 1e-4)
+    expected = train("cpu")
+    # No user compiles an accelerator's program for a CPU, and LLVM's vectoriser hangs on one.
+    jax.config.update("jax_disable_most_optimizations", True)
+    assert_same(train("tpu"), expected, 1e-4)
 
 
 def lowered(ppo, platform):
