@@ -117,6 +117,7 @@ def profile() -> str:
     parts = []
     for entries in [on_cpu("speed"), *on_accelerators()]:
         rows = []
+        entries = {name: entry for name, entry in entries.items() if name not in BASELINES}
         for name, entry in entries.items():
             own, ceiling = entry["command"], ["", "", ""]
             if "flops_a_step" in own:
