@@ -63,7 +63,9 @@ class MetricFiles:
 def _read(path: Path, columns: Sequence[str] | None) -> pa.Table:
     try:
         with path.open("rb") as file:  # pyarrow would read some paths as addresses
-            return pq.ParquetFile(file, page_checksum_verification=True).read(columns)
+            # A thread of pyarrow's that still holds a Python buffer at exit hangs the process.
+            reader = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            return reader.read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise UsageError(
             f"{path} is damaged: {error}. Move it away to go on without its rows."
