@@ -30,6 +30,7 @@ _BEFORE_THE_MANIFEST = re.compile(r"\.lock|\..*\.partial|experiment\.toml|code")
 _BYSTANDERS = re.compile(r"\.hydra|\.submitit|\.DS_Store|.*\.(log|out|err)")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _PAUSES = (0.02, 0.1, 0.5)  # seconds
+_LOCK_SECONDS = 0.1
 
 
 class InUse(UsageError):
@@ -134,7 +135,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _LOCK, fallback_to_soft=False)  # a soft one outlives a kill
     with writing(folder):
         try:
-            lock.acquire(timeout=_PAUSES[1])  # a viewer may be looking at it just then
+            lock.acquire(timeout=_LOCK_SECONDS)  # a viewer may be looking at it just then
             (folder / _LOCK).touch()
         except Timeout:
             raise UsageError(

@@ -2,6 +2,7 @@ import random
 import shutil
 import signal
 from functools import partial
+from unittest.mock import Mock
 
 import gymnasium
 import jax
@@ -109,11 +110,12 @@ def test_edited_physics_is_kept(is_instance):
 
 def test_an_instance_is_one_simulator():
     env = Counter()
+    env.step = Mock(wraps=env.step)
     with pytest.raises(pj.UsageError, match="one simulator, and 4 are needed"):
         pj.PPO(env, small())
     assert plan(env, {}).members[0].config.num_envs == pj.PPO(env).config.num_envs == 1
     rollout = rollout_of(pj.PPO(env, small(num_envs=1, rollout_steps=4)))
-    assert rollout.next_obs[0].tolist() == [[1]] and env.time
+    assert rollout.next_obs[0].tolist() == [[1]] and env.step.call_count >= 4
 
 
 class Dice(Counter):

@@ -104,4 +104,4 @@ def test_the_preset_whose_robot_needs_a_download_names_real_things_and_builds_a_
 )
 def test_every_shipped_file_builds_a_trainer(source):
     member = plan_experiment(source, {}).members[-1]
-    assert pj.PPO(pj.make(member.env, **member.env_options), member.config).describe()
+    assert pj.Trainer(pj.make(member.env, **member.env_options), member.config).describe()

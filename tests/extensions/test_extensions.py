@@ -304,7 +304,7 @@ def test_the_shipped_ones_use_the_public_api_alone():
     }:
         nodes = list(ast.walk(ast.parse(file.read_text())))
         imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        assert {x for x in imported if x.startswith("purejaxppo")} == {"purejaxppo.core"}
+        assert {x for x in imported if x.startswith("purejaxppo.")} == {"purejaxppo.core"}
         for node in (node for node in nodes if isinstance(node, ast.Attribute)):
             owner = getattr(node.value, "id", None)
             assert (
