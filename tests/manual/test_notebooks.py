@@ -52,7 +52,7 @@ def test_a_notebook_runs_and_shows_its_figures_and_videos(name):
     assert "steps/s" in "".join(output.get("text", "") for output in outputs)
     assert sum("image/png" in output.get("data", {}) for output in outputs) == figures
     html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
-    assert "95% bootstrap interval" in html
+    assert "95% confidence interval" in html
     gifs = re.findall(r"data:image/gif;base64,([^\"]+)", html)
     assert len(gifs) == videos
     assert all(Image.open(io.BytesIO(base64.b64decode(gif))).n_frames > 1 for gif in gifs)
