@@ -337,7 +337,8 @@ def test_a_population_shows_ancestry_and_schedules_and_no_interval(visit, tmp_pa
     np.testing.assert_allclose(schedule, best.current_lr, 1e-6)
     assert schedule[-1] == pytest.approx(best.pbt_lr.iloc[-1] / 2)
     np.testing.assert_allclose(pj.compare(run).table("schedule").lr, best.current_lr)
-    assert page.evaluate("document.querySelector('#replay img').naturalWidth") == 480
+    once_decoded = "(img) => img.decode().then(() => img.naturalWidth)"
+    assert page.eval_on_selector("#replay img", once_decoded) == 480
 
     def level(metrics, outcomes, manifest):
         outcomes["eval_return"] = np.float32([1, 5, 5])
