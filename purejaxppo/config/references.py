@@ -12,10 +12,12 @@ from purejaxppo.config.projects import run_file
 
 # What stands in a file for a value that TOML can't hold.
 _OBJECT = re.compile(r"<object: (.*)>")
+# A range, such as "log:1e-4..1e-2", has a colon too, but no name has two dots in a row.
+_RANGE = re.compile(r"[^:]*:[^:]*\.\.[^:]*")
 
 
 def is_reference(value: object) -> bool:
-    return isinstance(value, str) and ":" in value
+    return isinstance(value, str) and ":" in value and not _RANGE.fullmatch(value)
 
 
 def names_code(value: object) -> bool:
