@@ -18,6 +18,8 @@ QUICK_COMPILER = (
     else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+# A CPU only interprets the GPU's kernels, which no user does, and optimising that takes minutes.
+FUSED = ("kernels/test_fused", "algorithms/test_reference_update.py::test_the_fused")
 # By the start of a test's id.
 MARKS = {
     "known_answer": (
@@ -26,9 +28,8 @@ MARKS = {
     ),
     "slow": (
         "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",
-        "environments/test_vector_envs", "environments/test_pettingzoo", "kernels/test_fused",
+        "environments/test_vector_envs", "environments/test_pettingzoo", *FUSED,
         "kernels/test_lanes.py::test_real_physics",
-        "algorithms/test_reference_update.py::test_the_fused",
         "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
     ),
 }  # fmt: skip
@@ -47,8 +48,9 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        name = item.nodeid.removeprefix("tests/")
         for mark, starts in MARKS.items():
-            if item.nodeid.removeprefix("tests/").startswith(starts):
+            if name.startswith(starts) and not (mark == "known_answer" and name.startswith(FUSED)):
                 item.add_marker(mark)
         if item.get_closest_marker("optimised") and not item.get_closest_marker("known_answer"):
             item.add_marker("slow")
