@@ -21,6 +21,7 @@ class Target(NamedTuple):
     in_gradient: bool = False
     native: bool = False  # dense layers may run in C++
     physics: str = "auto"  # as the setting
+    native_physics: bool = False  # its substeps may run in C++
 
 
 # It is part of `jit`'s cache key, so a function traced for one target never serves another.

@@ -286,7 +286,8 @@ class Trainer:
         return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
 
     def _with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return choosing(physics=self.config.physics)(function)
+        config = self.config
+        return choosing(physics=config.physics, native_physics=config.kernels != "plain")(function)
 
     def _complete(self, hyper: Hyper) -> Hyper:
         """Add the defaults, and the values in `Config.policies`, beneath those in `Hyper`.

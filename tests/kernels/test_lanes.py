@@ -11,12 +11,13 @@ from jax import lax
 import purejaxppo as pj
 from purejaxppo.environments.registry import vectorise
 from purejaxppo.environments.vector import strongly_typed
-from purejaxppo.kernels import lanes, target
+from purejaxppo.kernels import lanes, native, target
 from purejaxppo.runner.placement import Placement
 
 
 def with_physics(physics, function, platform="cpu"):
-    return jax.jit(target.compiling_for(platform)(target.choosing(physics=physics)(function)))
+    choices = target.choosing(physics=physics, native_physics=True)
+    return jax.jit(target.compiling_for(platform)(choices(function)))
 
 
 @jax.custom_jvp
@@ -135,6 +136,7 @@ def test_real_physics_takes_that_layout_and_steps_alike(name, options):
     )
     assert "optimization_barrier" in str(auto.jaxpr)
     assert "optimization_barrier" not in str(plain.jaxpr)
+    assert "_Step" in str(auto.jaxpr) or name != "brax/hopper" or not native.is_available()
     found, expected = (x.lower().compile()(KEY, state, actions, params) for x in (auto, plain))
     assert_same(found, expected, 2e-3)
 

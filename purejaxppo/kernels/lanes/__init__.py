@@ -96,7 +96,7 @@ def _in_blocks(function: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
     """Equal blocks of whole vectors. Copies of the first rows fill the last block."""
     count = _count(rows)
     blocks = 1 if target.on_accelerator() else math.ceil(count / _BLOCK)
-    size = math.ceil(count / blocks / _FEWEST_ROWS) * _FEWEST_ROWS
+    size = math.ceil(count / blocks / _WIDEST_VECTOR) * _WIDEST_VECTOR
     if blocks * size > count:
         rows = jax.tree.map(lambda x: x[np.arange(blocks * size) % count], rows)
     results = jax.lax.map(

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from purejaxppo.kernels import target
-from purejaxppo.kernels.lanes import rules
+from purejaxppo.kernels.lanes import compiled, rules
 from purejaxppo.kernels.lanes.rules import Value
 
 # Left alone, XLA's CPU compiler fuses hundreds of operations into loops that it can't vectorise,
@@ -82,9 +82,8 @@ def _scan(equation: Any, inputs: list[Value], size: int) -> list[Value]:
     flags = _settled(body, _flags(fixed), _flags(start), _flags(xs))
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-        found = evaluate(
-            body, [*fixed, *map(Value, carry, flags), *map(Value, x, _flags(xs))], size
-        )
+        given = [*fixed, *map(Value, carry, flags), *map(Value, x, _flags(xs))]
+        found = compiled.evaluate(evaluate, body, given, size)
         return _arrays(found[:carried], flags, size), [y.spread(size) for y in found[carried:]]
 
     how = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
@@ -137,7 +136,11 @@ def _flags(values: Iterable[Value]) -> list[bool]:
 
 
 def _arrays(values: Iterable[Value], flags: Iterable[bool], size: int) -> list[Any]:
-    return [x.spread(size) if flag else x.array for x, flag in zip(values, flags, strict=True)]
+    """C++ gives each row a copy of what they all share."""
+    return [
+        x.spread(size) if flag else x.array[..., 0] if x.is_batched else x.array
+        for x, flag in zip(values, flags, strict=True)
+    ]
 
 
 def _select(which: jax.Array, *choices: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-// The two calls that XLA makes: their buffers, the members of any `vmap`, and threads.
+// The calls that XLA makes: their buffers, the members of any `vmap`, and threads.
+#include <map>
+#include <shared_mutex>
+
 #include "layer.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
@@ -102,3 +105,29 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(Forward, forward, with_layer().Ret<Floats>().Ret<F
 XLA_FFI_DEFINE_HANDLER_SYMBOL(Backward, backward,
                               with_layer().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Ret<Floats>().Ret<Floats>().Ret<Floats>());
+
+// Generated steps are libraries of their own, without XLA's headers, which are slow to compile.
+using Generated = void (*)(void* const* in, void* const* out, long rows, long row);
+static std::map<std::string, Generated, std::less<>> generated;
+static std::shared_mutex of_generated;
+
+extern "C" void remember(const char* name, Generated function) {
+  std::unique_lock lock(of_generated);
+  generated[name] = function;
+}
+
+static ffi::Error step(std::string_view name, int64_t rows, ffi::RemainingArgs given,
+                       ffi::RemainingRets results) {
+  std::shared_lock lock(of_generated);
+  auto found = generated.find(name);
+  if (found == generated.end()) return ffi::Error::Internal("This step was traced in another process.");
+  std::vector<void*> in(given.size()), out(results.size());
+  for (size_t i = 0; i < in.size(); i++) in[i] = given.get<ffi::AnyBuffer>(i)->untyped_data();
+  for (size_t i = 0; i < out.size(); i++) out[i] = (*results.get<ffi::AnyBuffer>(i))->untyped_data();
+  for (long row = 0; row < rows; row += LANES) found->second(in.data(), out.data(), rows, row);
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Step, step,
+                              ffi::Ffi::Bind().Attr<std::string_view>("name").Attr<int64_t>("rows")
+                                  .RemainingArgs().RemainingRets());
