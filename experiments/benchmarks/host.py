@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS)
     given = parser.parse_args()
     if not (given.peer / "bin/python").exists():
-        parser.error(f"{given.peer} is no virtual environment. docs/performance.md shows how.")
+        parser.error(f"{given.peer} is no virtual environment. docs/speed.md shows how.")
     for name in given.workloads:
         result = race(HOST[name], ["command", "sb3"], given.peer, given.repeats, at_once=2)
         if "failed" in result:

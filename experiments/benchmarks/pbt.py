@@ -13,7 +13,14 @@ import purejaxppo as pj
 from experiments.benchmarks.hardware import RESULTS, record
 from purejaxppo.runner import machine
 
-TASKS = {"Pendulum-v1": 200_000, "Acrobot-v1": 100_000, "CartPole-v1": 50_000}
+# PBT's defaults were chosen on the first two, with smaller networks and other seeds.
+TASKS: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"total_steps": 50_000},
+    "Pendulum-v1": {"total_steps": 100_000},
+    "Acrobot-v1": {"total_steps": 100_000},
+    "Reacher-misc": {"total_steps": 100_000},
+    "Breakout-MinAtar": {"total_steps": 100_000, "encoder": "flatten"},
+}
 RANGES = {
     "poor": {"lr": "log:1e-5..1e-4", "entropy_coef": "log:0.03..0.3", "gamma": "0.99..0.999"},
     "wide": {"lr": "log:1e-5..1e-1", "entropy_coef": "log:1e-4..0.3", "gamma": "0.9..0.999"},
@@ -24,7 +31,7 @@ METHODS: dict[str, dict[str, Any]] = {"random": {}, "pbt": {"pbt_every": 8}}
 def score(env: str, sweep: dict[str, str], repeat: int, method: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         run = pj.run(
-            env, total_steps=TASKS[env], anneal_lr=False, sweep=sweep, samples=16,
+            env, **TASKS[env], anneal_lr=False, sweep=sweep, samples=16,
             seed=repeat, sample_seed=repeat, out=folder, **method,
         )  # fmt: skip
         best = run.summary.query("not diverged").eval_return.idxmax()
@@ -44,7 +51,7 @@ def main() -> None:
                 method: [score(env, sweep, repeat, changes) for repeat in range(given.repeats)]
                 for method, changes in METHODS.items()
             }
-            result = {"steps": TASKS[env], "sweep": sweep} | scores
+            result = {"steps": TASKS[env]["total_steps"], "sweep": sweep} | scores
             record("pbt", f"{env}, {name}", result, given.out)
             print(env, name, scores, flush=True)
 

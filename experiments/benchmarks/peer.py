@@ -1,17 +1,14 @@
 """The folder that holds rejax and its older gymnax, beside our own jax."""
 
 import argparse
-import io
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.hardware import ROOT
 
-RELEASE = "827f8d7"
 _PACKAGES = ROOT / "experiments/benchmarks/peer.txt"
 # The contenders share one GPU, so none may claim its memory ahead.
 _ENVIRONMENT = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -27,16 +24,6 @@ def install(folder: Path) -> None:
         how: Any = ["install", "--quiet", "--no-deps", "--target", folder, "-r", _PACKAGES]
         subprocess.run([sys.executable, "-m", "pip", *how], check=True)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-
-
-def release() -> Path:
-    """A copy of the release that speed is compared with, from the clone's history."""
-    folder = ROOT / f".venv-release-{RELEASE}"
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-    return folder
 
 
 def environment(folder: Path | None) -> dict[str, str]:

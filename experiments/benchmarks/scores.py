@@ -1,14 +1,17 @@
 """Train the presets and experiment files, and record their returns.
 
-python -m experiments.benchmarks.scores
+    python -m experiments.benchmarks.scores
+
+The runs stay in `runs/scores/`. After a stop, the same command goes on where it was.
 """
 
 import argparse
+import hashlib
 import os
 import subprocess
 import sys
-import tempfile
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,19 +41,20 @@ GOALS = {
     "cartpole": Goal(8, "500, Zoo"),
     "acrobot": Goal(8, "−66.6, ARLBench"),
     "pendulum": Goal(8, "−172, Zoo"),
-    "mountaincar": Goal(8, "−110.4, Zoo"),
+    "mountaincar": Goal(8, "−110.4, Zoo", first_seed=4),
     "mountaincar_continuous": Goal(8, "98.7, ARLBench"),
     "asterix": Goal(4, "17.0, DiscoGen"),
-    "breakout": Goal(8, "69.9, DiscoGen"),
+    "breakout": Goal(16, "69.9, DiscoGen"),
     "freeway": Goal(4, "61.8, DiscoGen"),
     "space_invaders": Goal(4, "180.9, DiscoGen"),
     "simple_spread": Goal(4, "−27.7, DiscoGen"),
     "atari": Goal(1, "21.0 at 10M, Zoo", cpu_steps=524_288),
     "inverted_pendulum": Goal(4, "–"),
-    "hopper": Goal(4, "2504 at 50M, DiscoGen", cpu_steps=10_000_000),
-    "ant": Goal(4, "7091, DiscoGen", needs_a_gpu=True),
-    "halfcheetah": Goal(4, "5049, DiscoGen", needs_a_gpu=True),
-    "walker2d": Goal(4, "–", needs_a_gpu=True),
+    "hopper": Goal(3, "2504, DiscoGen"),
+    "halfcheetah": Goal(3, "5049, DiscoGen", first_seed=3),  # its tuning saw 0 to 2
+    "ant": Goal(3, "7091, DiscoGen"),
+    "walker2d": Goal(3, "–"),
+    "cartpole_swingup": Goal(3, "–"),
     "humanoid": Goal(4, "6309, DiscoGen", needs_a_gpu=True),
 }
 # Those without a published score stand beside random play.
@@ -81,44 +85,45 @@ FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.to
 # Columns of the summary that are reported beside the return.
 OTHER_METRICS = {"road_with_a_cost_limit": ["eval_info/cost/sum"]}
 _CURVE_POINTS = 32
-_SEEDS_WITH_DEFAULTS = 4
+RUNS = ROOT / "runs/scores"
 
 
 def written_settings(name: str) -> dict[str, Any]:
     return tomllib.loads((FILES | PRESETS)[name].read_text())
 
 
-def score(name: str, with_defaults: bool = False) -> dict[str, Any]:
+def train(name: str, source: str, flags: Sequence[str], runs: Path) -> RunTables:
+    """In a process of its own. Other settings get another folder."""
+    digest = hashlib.sha256(repr([written_settings(name), Path(source).name, *flags]).encode())
+    folder = runs / f"{name}-{digest.hexdigest()[:8]}"
+    line = [sys.executable, "-m", "purejaxppo", "train", source, *flags, "--resume", "--out"]
+    subprocess.run([*line, str(folder)], check=True, stdout=subprocess.DEVNULL)
+    return read_tables(RunDirectory(folder), name)
+
+
+def score(name: str, runs: Path) -> dict[str, Any]:
     source, flags = str(FILES.get(name, name)), []
     if goal := ALL_GOALS.get(name):
         flags = [f"--seeds={goal.seeds}", f"--seed={goal.first_seed}"]
-        if with_defaults:
-            source, flags = written_settings(name)["env"], [f"--seeds={_SEEDS_WITH_DEFAULTS}"]
-        elif goal.cpu_steps and jax.default_backend() == "cpu":
+        if goal.cpu_steps and jax.default_backend() == "cpu":
             flags.append(f"--total-steps={goal.cpu_steps}")
-    with tempfile.TemporaryDirectory() as folder:
-        line = [sys.executable, "-m", "purejaxppo", "train", source, *flags, "--out", folder]
-        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
-        run = read_tables(RunDirectory(folder), name)
-
+    run = train(name, source, flags, runs)
     result: dict[str, Any] = {
-        "settings": {"env": source} if with_defaults else written_settings(name),
+        "settings": written_settings(name),
         "steps": int(run.summary.steps[0]),
-        "eval_returns": _by_setting(run, "eval_return"),
+        "eval_returns": by_setting(run, "eval_return"),
         "diverged": int(run.summary.diverged.sum()),
     }
-    if with_defaults:
-        return result
     if name in OTHER_METRICS:
-        result["other_metrics"] = {x: _by_setting(run, x) for x in OTHER_METRICS[name]}
+        result["other_metrics"] = {x: by_setting(run, x) for x in OTHER_METRICS[name]}
     if goal and goal.metric:
-        result["scores"] = _by_setting(run, f"eval_{goal.metric}")["all"]
+        result["scores"] = by_setting(run, f"eval_{goal.metric}")["all"]
     if goal is None or (name in SUITE_GOALS and goal.published == "–"):
-        result["random_play"] = _random_play(source, goal.metric if goal else None)
+        result["random_play"] = random_play(source, goal.metric if goal else None)
     return result | (_curves(run) if goal else {})
 
 
-def _by_setting(run: RunTables, column: str) -> dict[str, list[float]]:
+def by_setting(run: RunTables, column: str) -> dict[str, list[float]]:
     """Each seed's value, for each point of the sweep."""
     values: dict[str, list[float]] = {}
     for row in run.summary.to_dict("records"):
@@ -144,7 +149,7 @@ def _curves(run: RunTables) -> dict[str, Any]:
     }
 
 
-def _random_play(source: str, metric: str | None) -> float:
+def random_play(source: str, metric: str | None) -> float:
     experiment, key = plan(source, {}), jax.random.key(0)
     first = experiment.members[0]
     config = first.config.replace(extensions=(), schedule={})
@@ -159,15 +164,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = [name for name, goal in ALL_GOALS.items() if not goal.needs_a_gpu] + [*FILES]
     parser.add_argument("--only", nargs="+", choices=[*ALL_GOALS, *FILES], default=usual)
-    parser.add_argument("--defaults", action="store_true", help="Only the presets' environments.")
     parser.add_argument("--out", type=Path, default=RESULTS)
+    parser.add_argument("--runs", type=Path, default=RUNS)
     given = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process shares the GPU
     for name in given.only:
-        if given.defaults and name not in GOALS:
-            continue
-        result = score(name, given.defaults)
-        record("defaults" if given.defaults else "scores", name, result, given.out)
+        result = score(name, given.runs)
+        record("scores", name, result, given.out)
         print(name, result["eval_returns"], flush=True)
 
 

@@ -14,7 +14,7 @@ from experiments.benchmarks.hardware import RESULTS, ROOT, describe_hardware, in
 
 
 class Contender(NamedTuple):
-    program: str  # a function in contenders.py, or sb3 or release
+    program: str  # a function in contenders.py, or sb3
     settings: dict[str, Any] = {}  # noqa: RUF012
     xla_flags: str = ""
 
@@ -30,7 +30,6 @@ CONTENDERS = {
     "library": Contender("library"),
     "rejax": Contender("rejax"),
     "plain": Contender("command", {"kernels": "plain"}),
-    "release": Contender("release"),
     "brax": Contender("brax"),
     "vmap": Contender("command", {"physics": "vmap"}),
     "lanes": Contender("command", {"physics": "lanes"}),
@@ -49,12 +48,12 @@ def lineup(workload: str, platform: str) -> list[str]:
     if workload in workloads.BASELINES:
         return ["command", "rejax"]
     if workload in workloads.ROBOTS:
-        return ["command", "brax", *(["release"] if is_cpu else ["lanes", *fused])]
+        return ["command", "brax", *(["plain"] if is_cpu else ["lanes", *fused])]
     if workload not in workloads.COMPARED:
         others = {"recurrent": ["mingru"], "agents": ["vmap"] if is_cpu else ["lanes", *fused]}
         return ["command", *others.get(workload, [])]
     if is_cpu:
-        return ["command", "library", "plain", "release", "rejax"]
+        return ["command", "library", "plain", "rejax"]
     graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and fused]
     return ["command", "rejax", *fused, "bfloat16", *graphs]
 
@@ -134,13 +133,9 @@ def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subp
     line = [sys.executable, "-m", "experiments.benchmarks.contenders", contender.program]
     if contender.program == "sb3":
         line[:3] = str(peers / "bin/python"), "-m", "experiments.benchmarks.sb3"
-    folder, given = ROOT, [work, contender.settings]
-    if contender.program == "release":  # its own contender, which takes `hidden` as a setting
-        folder, given = peer.release(), [work[:-2], {"hidden": work.hidden}]
-        line[-1], env["PYTHONPATH"] = "command", str(folder)
-    line += map(json.dumps, given)
+    line += map(json.dumps, [work, contender.settings])
     pipe = subprocess.PIPE
-    return subprocess.Popen(line, cwd=folder, env=env, stdin=pipe, stdout=pipe, text=True)
+    return subprocess.Popen(line, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True)
 
 
 def main() -> None:

@@ -5,13 +5,10 @@ All use float32. PPO has separate actor and critic networks, and both it and PQN
 
 import math
 import random
-import tomllib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 LR, MAX_GRAD_NORM, EPOCHS = 2.5e-4, 0.5, 4
 BUFFER_SIZE, BATCH_SIZE = 131_072, 256
-_PRESETS = Path(__file__).parents[2] / "purejaxppo/experiment/presets"
 # With their numbers of inputs. rejax has no encoder with weights, and gymnax alone.
 _DRAWN_ENVS = {
     "CartPole-v1": 4, "Acrobot-v1": 6, "Pendulum-v1": 3, "MountainCarContinuous-v0": 2,
@@ -74,15 +71,12 @@ def drawn(seed: int) -> Workload:
     return Workload(env, *shape, max(round(iterations), 3), hidden=hidden)
 
 
-def _preset(name: str, iterations: int) -> Workload:
-    more = tomllib.loads((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"))
-    del more["total_steps"]
-    shape = [more.pop(key) for key in ("num_envs", "rollout_steps", "minibatches")]
-    more |= {"normalize_obs": True, "normalize_reward": True, "anneal_lr": True}
-    env, hidden = more.pop("env"), tuple(more.pop("hidden", (64, 64)))
-    return Workload(env, 1, shape[0], shape[1], shape[2], "tanh", iterations, more, hidden)
-
-
+_ROBOT = {
+    "stagger": True, "entropy_coef": 0,
+    "normalize_obs": True, "normalize_reward": True, "anneal_lr": True,
+}  # fmt: skip
+_HOPPER = _ROBOT | {"layer_norm": True, "lr": 1e-3, "gamma": 0.997}
+_ANT = _ROBOT | {"reset_pool": 1024, "lr": 3e-4}
 _SPREAD = "jaxmarl/MPE_simple_spread_v3"
 CPU = {
     "one": Workload("CartPole-v1", 1, 4, 128, 4, "tanh", 400),
@@ -92,8 +86,8 @@ CPU = {
     "recurrent": Workload("CartPole-v1", 1, 64, 128, 4, "tanh", 8, {"memory": "gru"}),
     "cnn": Workload("Breakout-MinAtar", 1, 64, 128, 8, "relu", 3, {"encoder": "cnn"}),
     "agents": Workload(_SPREAD, 1, 64, 128, 8, "tanh", 16, {"policy_of": "shared"}),
-    "hopper": _preset("hopper", 8),
-    "ant": _preset("ant", 3),
+    "hopper": Workload("brax/hopper", 1, 2048, 10, 32, "tanh", 8, _HOPPER),
+    "ant": Workload("brax/ant", 1, 2048, 10, 32, "tanh", 3, _ANT, (256, 256)),
 }
 ACCELERATOR = {name: work._replace(iterations=10 * work.iterations) for name, work in CPU.items()}
 ACCELERATOR |= {

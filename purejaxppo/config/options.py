@@ -59,9 +59,10 @@ class Options(Settings):
         needs="pbt_every",
     )
     pbt_factor: float = setting(
-        1.5,
+        4.0,
         kind.number("a number from 1 to 100", lambda x: (x >= 1) & (x <= 100)),
-        "A copy's swept hyperparameters are multiplied or divided by this.",
+        "A copy's swept hyperparameters are multiplied or divided by this. A smaller step "
+        "is lost in the noise of the returns, and the population stays where it began.",
         needs="pbt_every",
     )
     eval_every: int | None = setting(

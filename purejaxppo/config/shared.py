@@ -37,7 +37,9 @@ class NetworkConfig(Settings):
         changes_meaning=True,
         aliases=("activation_fn",),
     )
-    layer_norm: bool = setting(False, kind.switch, "Apply LayerNorm before each activation.")
+    layer_norm: bool = setting(
+        True, kind.switch, "Apply LayerNorm before each activation. It allows a higher lr."
+    )
     shared: bool = setting(False, kind.switch, "Actor and critic share all but their last layers.")
     central_critic: bool = setting(
         False, kind.switch, "The critic also sees every agent's observation, as in MAPPO."
@@ -122,8 +124,9 @@ class NetworkConfig(Settings):
     kernels: str = setting(
         "auto",
         kind.choice(("auto", "plain", "fused")),
-        "What runs the dense layers. auto: C++ on a CPU with a compiler, and otherwise plain JAX. "
-        "plain: JAX everywhere. fused: one kernel for the update, on an NVIDIA GPU.",
+        "What runs the dense layers and a simulator's substeps. auto: C++ on a CPU with a "
+        "compiler, and otherwise plain JAX. plain: JAX everywhere. fused: one kernel for the "
+        "update, on an NVIDIA GPU.",
         may_change=True,
     )
 
@@ -249,9 +252,9 @@ class TrainingConfig(Settings):
 
 class SharedHyper(Settings):
     lr: Number = hyperparameter(
-        1e-3,
+        3e-3,
         kind.non_negative,
-        "Learning rate.",
+        "Learning rate. Wide layers and runs of many millions of steps may want less.",
         aliases=("learning_rate",),
         search="log:1e-4..1e-2",
     )

@@ -24,6 +24,7 @@ from purejaxppo.experiment.experiment import MOST_MEMBERS, Experiment, chosen_al
 from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, refuse_missing_objects
 from purejaxppo.experiment.members import merged
 from purejaxppo.experiment.presets import PRESETS, read_preset
+from purejaxppo.runs import migrate
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
@@ -68,7 +69,7 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
         values = sweeps.as_written(axis) if isinstance(axis, list) else [None]
         for clash in fixed & {inner for value in values for inner in kind.dotted({name: value})}:
             raise UsageError(f"{clash} is both set and swept. Drop one of the two.")
-    experiment = Experiment(settings, sweep, seeds, Options(**options))
+    experiment = Experiment(settings, sweep, seeds, Options(**migrate.options(options)))
     for name in (name for name in [*stored, *changes] if not name.startswith("algorithms")):
         experiment.check_name(name)
     experiment.check()

@@ -31,11 +31,20 @@ _SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's or a study's."""
-    if stored["format"] >= 3 or "experiment" not in stored:
+    if "experiment" not in stored:
         return stored
-    swept = stored["experiment"].get("sweep", {})
-    lacking = {"algorithm": "ppo"} | ({} if "scaling" in swept else {"scaling": "by_type"})
-    return stored | {"experiment": lacking | stored["experiment"]}
+    experiment = options(stored["experiment"])
+    if stored["format"] < 3:
+        is_swept = "scaling" in experiment.get("sweep", {})
+        lacking = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"})
+        experiment = lacking | experiment
+    return stored | {"experiment": experiment}
+
+
+def options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run without PBT stored the default `pbt_factor` of its day, which nobody chose."""
+    is_unused = stored.get("pbt_factor") == 1.5 and stored.get("pbt_every") in (None, "none")
+    return {name: x for name, x in stored.items() if not (is_unused and name == "pbt_factor")}
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:

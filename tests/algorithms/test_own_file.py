@@ -188,7 +188,7 @@ def test_a_preset_gives_each_algorithm_its_own_tuning_or_else_its_defaults():
         plan(x, {}).members[0].settings() for x in ("cartpole", "cartpole_pqn")
     ]
     [sac] = plan("ant", {"algorithm": "sac"}).members
-    assert (sac.env, sac.config.num_envs, sac.config.reset_pool) == ("brax/ant", 8, 1024)
+    assert (sac.env, sac.config.num_envs, sac.config.reset_pool) == ("brax/ant", 8, 128)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda x: x.name)

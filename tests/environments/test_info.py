@@ -80,7 +80,7 @@ def test_pbt_and_tune_go_by_rank_by(tmp_path, capsys):
     sweep = {"extra.level": [2.0, 1.0, 3.0]}
     run = pj.run(DIAL, sweep=sweep, pbt_every=2, **settings)
     assert run.metrics[run.metrics.step == 96].pbt_parent.tolist() == [0, 1, 1]
-    assert run.summary["pbt_extra.level"][2] in (pytest.approx(1.5), pytest.approx(1 / 1.5))
+    assert run.summary["pbt_extra.level"][2] in (pytest.approx(4), pytest.approx(1 / 4))
 
     flags = ["--trials=3", "--check-seeds=3", "--seeds=1", "--no-prune", "--json"]
     source = tmp_path / "search.toml"

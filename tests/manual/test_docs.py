@@ -60,7 +60,8 @@ def test_a_pages_experiment_files_are_valid_and_its_links_lead_somewhere(page, t
 def test_generated_pages_are_what_the_code_and_the_results_say():
     assert reference.PAGE.read_text() == reference.settings_page(), "Run make docs."
     assert walkthrough.PAGE.read_text() == walkthrough.walkthrough_page(), "Run make docs."
-    assert text.PAGE.read_text() == text.performance_page(), "Run make docs."
+    for page in text.PAGES:
+        assert page.read_text() == text.filled_in(page), "Run make docs."
 
 
 def test_a_cards_results_reach_the_page():
@@ -101,5 +102,7 @@ def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_is_valid_and_says_so_if_it_is_unmeasured(name):
-    assert plan(name, {}).members
-    assert ("Unmeasured" in describe_preset(name)) == (name not in results.current_scores())
+    steps, scored = plan(name, {}).members[0].config.total_steps, results.current_scores().get(name)
+    assert ("Unmeasured" in describe_preset(name)) == (not scored)
+    if scored:
+        assert ("Never run at full" in describe_preset(name)) == (scored["steps"] < 0.9 * steps)

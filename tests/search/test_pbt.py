@@ -66,7 +66,7 @@ def test_the_record_says_who_copied_whom_and_what_they_then_used(run):
         scores = np.average(wide["episode_return"][at - 2 : at], axis=0, weights=weights)
         assert (scores[copy], scores[parent]) == (scores.min(), scores.max())
         change = wide["pbt_lr"][at, copy] / wide["pbt_lr"][at - 1, parent]
-        assert round(max(change, 1 / change), 4) == 1.5
+        assert round(max(change, 1 / change), 4) == 4
 
 
 def test_it_resumes_exactly_from_within_a_round_and_from_its_end(run, single_steps):

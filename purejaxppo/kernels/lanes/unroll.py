@@ -24,7 +24,8 @@ def unroll(numbers: Numbers, closed: Any, inputs: Sequence[Ids]) -> list[Ids]:
     ids.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(v: Any) -> Ids:
-        return numbers.of_array(np.asarray(v.val, v.aval.dtype)) if type(v) is Literal else ids[v]
+        dtype = v.aval.dtype
+        return numbers.of_array(np.asarray(v.val, dtype)) if isinstance(v, Literal) else ids[v]
 
     for equation in jaxpr.eqns:
         if equation.effects or len(numbers.all) > _MOST_NUMBERS:
@@ -88,7 +89,7 @@ def _arithmetic(numbers: Numbers, equation: Any, inputs: list[Ids]) -> Any:
     is_of_floats = all(v.aval.dtype == np.float32 for v in (*equation.invars, *equation.outvars))
     if name == "dot_general" and is_of_floats and all(x.size for x in inputs):
         left, right = map(_factors, inputs, *params["dimension_numbers"])
-        terms = (apply("mul", a[:, :, None], b[:, None]) for a, b in zip(left, right, strict=True))
+        terms = apply("mul", left[..., None], right[:, :, None])
         return reduce(partial(apply, "add"), terms).reshape(equation.outvars[0].aval.shape)
     if name in ("gather", "pad", "dynamic_slice", "dynamic_update_slice"):
         return _indexed(numbers, equation, inputs)
@@ -109,7 +110,7 @@ def _factors(x: Ids, summed: Sequence[int], shared: Sequence[int]) -> Ids:
     return np.moveaxis(x, [*summed, *shared], range(len(summed) + len(shared))).reshape(*sizes, -1)
 
 
-def _indexed(numbers: Numbers, equation: Any, inputs: list[Ids]) -> list[Ids]:
+def _indexed(numbers: Numbers, equation: Any, inputs: list[Ids]) -> Any:
     """JAX does to the ids what it would do to the numbers."""
     moved = 2 if equation.primitive.name in ("pad", "dynamic_update_slice") else 1
     places = [numbers.values(x, np.int32) for x in inputs[moved:]]
@@ -137,7 +138,7 @@ def _scattered(numbers: Numbers, equation: Any, into: Ids, indices: Ids, updates
 
 
 def _broadcast(x: Ids, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Ids:
-    new_axes = [i for i in range(len(shape)) if i not in broadcast_dimensions]
+    new_axes = tuple(i for i in range(len(shape)) if i not in broadcast_dimensions)
     return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
