@@ -39,7 +39,7 @@ def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
 
 def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
     kind.check_depth("A setting", changes)
-    stored, changes = dict(stored), dict(changes)
+    stored, changes = migrate.experiment(stored), dict(changes)
     if sweeps.is_list(changes.get("seeds")):
         stored.pop("seed", None)
     seeds = _seeds(
@@ -69,7 +69,7 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
         values = sweeps.as_written(axis) if isinstance(axis, list) else [None]
         for clash in fixed & {inner for value in values for inner in kind.dotted({name: value})}:
             raise UsageError(f"{clash} is both set and swept. Drop one of the two.")
-    experiment = Experiment(settings, sweep, seeds, Options(**migrate.options(options)))
+    experiment = Experiment(settings, sweep, seeds, Options(**options))
     for name in (name for name in [*stored, *changes] if not name.startswith("algorithms")):
         experiment.check_name(name)
     experiment.check()
