@@ -13,8 +13,6 @@ from purejaxppo.kernels import lanes, native, target
 from purejaxppo.kernels.lanes import compiled
 from purejaxppo.runner.placement import Placement
 
-pytestmark = pytest.mark.skipif(not native.is_available(), reason="there is no C++ compiler")
-
 WITHOUT_STATEMENTS = 12, 15, 16, 17, 18, 20, 21, 22, 23, 24  # such as sorting, keys and inner loops
 SUPPORTED = [x for i, x in enumerate(OPERATIONS) if i not in WITHOUT_STATEMENTS] + [
     lambda a, b, key: steep(a) + lax.stop_gradient(b) * lax.clamp(0.0, a, 0.5),
@@ -30,6 +28,8 @@ SUPPORTED = [x for i, x in enumerate(OPERATIONS) if i not in WITHOUT_STATEMENTS]
 
 @pytest.fixture(autouse=True)
 def any_length(monkeypatch):
+    if not native.is_available():
+        pytest.skip("there is no C++ compiler")
     monkeypatch.setattr(compiled, "_FEWEST_STATEMENTS", 0)
 
 

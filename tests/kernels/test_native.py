@@ -140,7 +140,7 @@ def test_without_a_compiler_or_a_cache_it_trains_in_jax(fault, monkeypatch, tmp_
 def test_it_is_built_once_and_again_if_the_copy_is_damaged(monkeypatch, tmp_path):
     name, builds = build.registered(), []
     sound = build.platformdirs.user_cache_path("purejaxppo") / "native" / f"{name}.so"
-    monkeypatch.setattr(build, "_build", lambda _, path: builds.append(shutil.copy(sound, path)))
+    monkeypatch.setattr(build, "_build", lambda *x: builds.append(shutil.copy(sound, x[-1])))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
     assert (build.registered.__wrapped__(), builds) == (name, [])
 

@@ -15,7 +15,7 @@ REDUCED = {
     "search": ("SEEDS, POPULATION, STEPS = 2, 4, 14_000", 6, 0),
     "custom": ("SEEDS, STEPS = 2, 4096", 2, 1),
     "own_algorithm": ("SEEDS, STEPS = 2, 2048", 2, 0),
-    "brax": ("SEEDS, ENVS, STEPS = 1, 32, 640", 2, 1),
+    "brax": ("SEEDS, ENVS, STEPS = 1, 16, 1024", 2, 1),
     "memory_and_agents": ("SEEDS, STEPS = 1, 2048", 4, 1),
 }
 NOTEBOOKS = sorted({path.stem for path in ROOT.glob("notebooks/*.ipynb")} - {"meta_learning"})

@@ -19,6 +19,7 @@ _FOR_THIS_PROCESSOR = (
     "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 )
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC")
+_REGISTERED: dict[str | None, ctypes.CDLL] = {}
 _FAILURES = OSError, subprocess.CalledProcessError
 
 
@@ -32,7 +33,8 @@ def registered() -> str | None:
 
 
 def register(compiler: list[str]) -> str:
-    name, library = _calls(tuple(compiler))
+    name, library = _library(compiler, "dense", '#include "calls.cc"', "-O3")
+    _REGISTERED.setdefault(name, library)
     for call in "Forward", "Backward", "Step":
         capsule = jax.ffi.pycapsule(getattr(library, call))
         jax.ffi.register_ffi_target(f"{name}_{call}", capsule, platform="cpu")
@@ -42,12 +44,11 @@ def register(compiler: list[str]) -> str:
 @cache
 def step(source: str) -> str | None:
     """The name by which the call `Step` finds this source's function, or None as above."""
-    compiler = tuple(_compiler())
     try:
-        name, library = _library(compiler, "step", source, "-O2")
+        name, library = _library(_compiler(), "step", source, "-O2")
     except _FAILURES:
         return None
-    _calls(compiler)[1].remember(name.encode(), library.step)
+    _REGISTERED[registered()].remember(name.encode(), library.step)
     return name
 
 
@@ -55,14 +56,7 @@ def _compiler() -> list[str]:
     return [*shlex.split(os.environ.get("CXX") or "c++"), _FOR_THIS_PROCESSOR]
 
 
-def _calls(compiler: tuple[str, ...]) -> tuple[str, ctypes.CDLL]:
-    return _library(compiler, "calls", '#include "calls.cc"', "-O3")
-
-
-@cache
-def _library(
-    compiler: tuple[str, ...], kind: str, source: str, *flags: str
-) -> tuple[str, ctypes.CDLL]:
+def _library(compiler: list[str], kind: str, source: str, *flags: str) -> tuple[str, ctypes.CDLL]:
     # The compiler's macros name its version and each instruction set that it would use.
     macros = _run(*compiler, "-E", "-dM", "-x", "c++", os.devnull)
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*"))]
