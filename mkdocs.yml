@@ -43,7 +43,8 @@ nav:
       - algorithm.md
       - settings.md
       - api.md
-      - performance.md
+      - speed.md
+      - scores.md
       - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md

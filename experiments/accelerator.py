@@ -78,7 +78,7 @@ def main() -> None:
     add_shared_flags(parser, repeats=3)
     given, started = parser.parse_args(), time.monotonic()
     if not all((given.peer / name).exists() for name in ("rejax", "gymnax")):
-        parser.error(f"{given.peer} needs rejax 0.1.3 and gymnax 0.0.9: see docs/performance.md")
+        parser.error(f"{given.peer} needs rejax 0.1.3 and gymnax 0.0.9: see docs/speed.md")
     outcomes: dict[str, str] = {}
     for i, lines in list(enumerate(stages(given, describe_hardware())))[given.skip :]:
         outcomes |= run_together(lines, started + 60 * given.minutes)

@@ -33,7 +33,7 @@ def study(folder):
 
 def sweep(folder):
     """One of its points has the very settings of the study's first objective, and more seeds."""
-    grid = {"lr": [2.5e-4, 3e-3], "clip": [0.1, 0.2, 0.3]}
+    grid = {"lr": [2.5e-4, 1e-3], "clip": [0.1, 0.2, 0.3]}
     return scored(folder, noisy([20, 40, 60, 120, 140, 260], 6, 1), seeds=6, sweep=grid)
 
 

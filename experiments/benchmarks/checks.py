@@ -83,10 +83,7 @@ CHECKS: dict[str, tuple[Callable[[], float], float]] = {
         partial(fused_error, "Pendulum-v1", 1, hidden=(256, 256), layer_norm=True),
         0.02,
     ),
-    "fused, many members": (
-        partial(fused_error, "Acrobot-v1", 256, activation="relu", layer_norm=False),
-        0.02,
-    ),
+    "fused, many members": (partial(fused_error, "Acrobot-v1", 256, activation="relu"), 0.02),
     # A figure to know, and no fault: a GPU may sum in any order.
     "repeats bit for bit": (share_that_differs_on_a_repeat, 1),
 }

@@ -1,4 +1,4 @@
-"""The search for default settings, and their trial on tasks and seeds that it never saw.
+"""A search for better defaults, and the trial of its winner on tasks and seeds that it never saw.
 
     python -m experiments.benchmarks.defaults search
     python -m experiments.benchmarks.defaults trial
@@ -31,7 +31,7 @@ GRID: dict[str, list[Any]] = {
     "lr": [1e-3, 3e-3],
     "gae_lambda": [0.85, 0.95],
 }
-FORMER = {"layer_norm": False, "lr": 1e-3, "gae_lambda": 0.95}
+CANDIDATE = {"layer_norm": True, "lr": 3e-3, "gae_lambda": 0.95}  # the best of the grid
 
 
 def _flags(settings: dict[str, Any]) -> list[str]:
@@ -52,12 +52,12 @@ def search(name: str, runs: Path) -> dict[str, Any]:
 
 def trial(name: str, runs: Path) -> dict[str, Any]:
     flags = _flags({"total_steps": UNSEEN[name], "seeds": 4})
-    today = {key: settings_of("ppo")[key].default for key in FORMER}
+    today = {key: settings_of("ppo")[key].default for key in CANDIDATE}
     return {
         "steps": UNSEEN[name],
         "random_play": random_play(name, None),
-        "former": _untuned(name, [*flags, *_flags(FORMER)], runs)["all"],
         "defaults": _untuned(name, [*flags, *_flags(today)], runs)["all"],
+        "candidate": _untuned(name, [*flags, *_flags(CANDIDATE)], runs)["all"],
         "preset": by_setting(train(name, name, flags, runs), "eval_return")["all"],
     }
 

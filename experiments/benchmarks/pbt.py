@@ -31,7 +31,7 @@ METHODS: dict[str, dict[str, Any]] = {"random": {}, "pbt": {"pbt_every": 8}}
 def score(env: str, sweep: dict[str, str], repeat: int, method: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         run = pj.run(
-            env, **TASKS[env], anneal_lr=False, sweep=sweep, samples=16,
+            env, **TASKS[env], anneal_lr=False, layer_norm=True, sweep=sweep, samples=16,
             seed=repeat, sample_seed=repeat, out=folder, **method,
         )  # fmt: skip
         best = run.summary.query("not diverged").eval_return.idxmax()

@@ -29,8 +29,6 @@ class ReDo:
         return {"count": state["count"] + 1, "inputs": inputs}, rollout, {}
 
     def on_update(self, state: Any, params: Any, opt_state: Any, context: Context) -> Any:
-        if "actor_norm_0" in params:
-            raise pj.UsageError("ReDo doesn't read through LayerNorm. Set layer_norm = false.")
         layers = sorted(name for name in params if name.removeprefix("actor_").isdecimal())
         head = next(name for name in params if name.endswith("_head") and "critic" not in name)
         keys, is_due = jax.random.split(context.key, len(layers)), state["count"] % self.every == 0

@@ -1,1 +1,1 @@
-"""docs/performance.md, from `template.md` and the result files."""
+"""The manual's generated pages, from their templates, the code and the result files."""

@@ -1,7 +1,8 @@
 """Write all that follows from the results: python -m experiments.manual"""
 
 from experiments.manual import plots
-from experiments.manual.text import PAGE, performance_page
+from experiments.manual.text import PAGES, filled_in
 
-PAGE.write_text(performance_page(), encoding="utf-8")
-plots.draw_all(PAGE.parent / "images")
+for page in PAGES:
+    page.write_text(filled_in(page), encoding="utf-8")
+plots.draw_all(PAGES[0].parent / "images")

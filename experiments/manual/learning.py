@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from experiments.benchmarks.defaults import GRID
 from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS
 from experiments.manual.results import (
     current_scores,
-    hardware,
     number,
     on_cpu,
     table,
+    trained_on,
     with_interval,
 )
+from purejaxppo.analysis.statistics import STUDENT
+from purejaxppo.analysis.stratified import aggregate
 
 
 def presets() -> str:
@@ -27,7 +30,7 @@ def presets() -> str:
         found = [len(returns), f"**{with_interval(returns)}**", number(round(min(returns), 1))]
         rows.append([f"`{name}`", _millions(run["steps"]), *found, goal.published])
     heads = "Preset | Steps | Seeds | Mean | Worst seed | Best published"
-    return f"{hardware(scores.values())}\n\n{table(heads, rows)}"
+    return f"{trained_on(scores.values())}\n\n{table(heads, rows)}"
 
 
 def suites() -> str:
@@ -65,18 +68,39 @@ def baselines() -> str:
     )
 
 
-def defaults() -> str:
-    scores, entries, rows = current_scores(), on_cpu("defaults"), []
-    for name in (name for name in GOALS if name in entries and name in scores):
-        untuned, preset = entries[name], scores[name]
-        returns, early = untuned["eval_returns"]["all"], ""
-        if preset["steps"] > 1.5 * untuned["steps"]:
-            curve = np.nanmean(np.array(preset["curves"], float), axis=0)
-            early = number(round(np.interp(untuned["steps"], preset["curve_steps"], curve), 1))
-        tuned = number(round(fmean(preset["eval_returns"]["all"]), 1))
-        rows.append([f"`{name}`", with_interval(returns), tuned, _millions(preset["steps"]), early])
-    heads = "Environment of | Defaults, 4 seeds | Preset | Its steps | Preset at 0.5M"
-    return f"{hardware(entries.values())}\n\n{table(heads, rows)}"
+def defaults_search() -> str:
+    entries = on_cpu("defaults_search")
+    rows = [
+        [
+            *(each.partition("=")[2].lower() for each in point.split(", ")),
+            *(number(round(fmean(x["eval_returns"][point]), 1)) for x in entries.values()),
+        ]
+        for point in next(iter(entries.values()))["eval_returns"]
+    ]
+    tasks = [f"{name}, {_millions(x['steps'])}" for name, x in entries.items()]
+    return table(" | ".join([*(f"`{name}`" for name in GRID), *tasks]), rows)
+
+
+def defaults_trial() -> str:
+    entries, sides = on_cpu("defaults_trial"), ("defaults", "candidate", "preset")
+
+    def normalised(x: dict[str, Any], side: str) -> np.ndarray:
+        return (np.array(x[side]) - x["random_play"]) / (fmean(x["preset"]) - x["random_play"])
+
+    def overall(side: str) -> str:
+        found = aggregate("iqm", [normalised(x, side) for x in entries.values()], STUDENT)
+        return "**{:.2f} ({:.2f} to {:.2f})**".format(*found)
+
+    rows = [
+        [
+            name, _millions(x["steps"]), *(with_interval(x[side]) for side in sides),
+            f"{normalised(x, 'defaults').mean():.0%}",
+        ]
+        for name, x in entries.items()
+    ]  # fmt: skip
+    rows.append(["interquartile mean", "", *map(overall, sides), ""])
+    heads = "Task | Steps | Defaults | Candidate | Preset | Defaults ÷ preset"
+    return f"{trained_on(entries.values())}\n\n{table(heads, rows)}"
 
 
 def examples() -> str:
@@ -93,20 +117,17 @@ def examples() -> str:
     return table("Experiment | Steps | Seeds | Mean | Worst seed | Random play | Also", rows)
 
 
-def changes() -> str:
-    entries = on_cpu("changes").values()
-    cells = {(x["change"], x["env"]): with_interval(x["eval_returns"]) for x in entries}
-    names, envs = (dict.fromkeys(x[key] for x in entries) for key in ("change", "env"))
-    rows = [[name, *(cells.get((name, env), "") for env in envs)] for name in names]
-    return table(" | ".join(["Change", *envs]), rows)
-
-
 def pbt() -> str:
+    entries = on_cpu("pbt")
     rows = [
-        [name, _millions(x["steps"]), with_interval(x["random"]), with_interval(x["pbt"])]
-        for name, x in on_cpu("pbt").items()
-    ]
-    return table("Environment, starting range | Steps | Random search | PBT", rows)
+        [
+            name, _millions(x["steps"]), with_interval(x["random"]), with_interval(x["pbt"]),
+            with_interval(np.subtract(x["pbt"], x["random"]).tolist()),
+        ]
+        for name, x in entries.items()
+    ]  # fmt: skip
+    heads = "Environment, starting range | Steps | Random search | PBT | PBT's gain"
+    return f"{trained_on(entries.values())}\n\n{table(heads, rows)}"
 
 
 def _other_metrics(run: dict[str, Any], label: str) -> str:

@@ -33,13 +33,21 @@ def current_scores() -> Entries:
 
 def hardware(entries: Iterable[dict[str, Any]]) -> str:
     def describe(x: dict[str, Any]) -> str:
-        host = f"{x['cores']} cores of an {x['processor']}"
+        host = f"{x['cores']} core{'s' * (x['cores'] > 1)} of an {x['processor']}"
         host += {True: " with AVX-512", False: " without AVX-512", None: ""}[x.get("avx512")]
         if x["platform"] != "cpu":
             host = f"{x['device']} ({x['matmul_precision']} matrix precision) and {host}"
         return f"{host}, with jax {x['jax']} and Python {x['python']}"
 
     return f"Measured on {'; and on '.join(sorted({describe(e['hardware']) for e in entries}))}."
+
+
+def trained_on(entries: Iterable[dict[str, Any]]) -> str:
+    """A score doesn't depend on the machine's speed, so this says less than `hardware`."""
+    machines = [entry["hardware"] for entry in entries]
+    devices = {x["processor" if x["platform"] == "cpu" else "device"] for x in machines}
+    versions = {x["jax"] for x in machines}
+    return f"Trained on {' and '.join(sorted(devices))}, with jax {' and '.join(sorted(versions))}."
 
 
 def table(heads: str, rows: Iterable[Sequence[Any]]) -> str:

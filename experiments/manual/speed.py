@@ -14,7 +14,9 @@ def workloads() -> str:
     rows = []
     for name, work in CPU.items():
         more = [f"{key} {value}" for key, value in (work.more or {}).items()]
-        more = ["as its preset, with normalisation"] if name in ROBOTS else more
+        if name in ROBOTS:
+            has_norm = ["LayerNorm"] * work.settings()["layer_norm"]
+            more = ["×".join(map(str, work.hidden)), *has_norm, "normalisation"]
         seeds = f"{work.seeds}" + f" ({ACCELERATOR[name].seeds:,})" * (name in ("seeds", "grid"))
         shape = f"{work.num_envs:,} × {work.rollout_steps}"
         rows.append(
@@ -52,10 +54,8 @@ def shapes() -> str:
 
 def robots() -> str:
     entries = {name: on_cpu("speed")[name] for name in ROBOTS}
-    rows = [
-        [n, *(_speed(x, c) for c in ("command", "release", "brax"))] for n, x in entries.items()
-    ]
-    return _with_ratios("Preset | Command | Release | Brax", rows, entries, "release", "brax")
+    rows = [[n, *(_speed(x, c) for c in ("command", "plain", "brax"))] for n, x in entries.items()]
+    return _with_ratios("Workload | Command | Plain | Brax", rows, entries, "brax", "plain")
 
 
 def baseline_speeds() -> str:
@@ -117,7 +117,7 @@ def profile() -> str:
     parts = []
     for entries in [on_cpu("speed"), *on_accelerators()]:
         rows = []
-        entries = {name: entry for name, entry in entries.items() if name not in BASELINES}
+        entries = {n: x for n, x in entries.items() if n not in (*BASELINES, *ROBOTS)}
         for name, entry in entries.items():
             own, ceiling = entry["command"], ["", "", ""]
             if "flops_a_step" in own:
@@ -137,7 +137,7 @@ def memory() -> str:
     figures, rows = ("process_peak_mb", "device_buffers_mb", "compile_seconds"), []
     for name in (*COMPARED, *ROBOTS):
         entry = on_cpu("speed")[name]
-        sides = [entry[each] for each in ("command", "release", "rejax") if each in entry]
+        sides = [entry[each] for each in ("command", "rejax") if each in entry]
         rows.append([name, *(" / ".join(str(x[figure]) for x in sides) for figure in figures)])
     return table("Workload | Process peak, MB | Device buffers, MB | Compilation, s", rows)
 
@@ -166,16 +166,6 @@ def folder() -> str:
         f"{cost['command_over_bare']:.2f} times a bare `jit(vmap(ppo.train))`. "
         f"Over {growth['iterations']} iterations:\n\n{table(heads, rows)}"
     )
-
-
-def kills() -> str:
-    entries, names = on_cpu("kills"), ("SIGKILL", "SIGTERM", "SIGINT")
-    rows = [
-        [kind, *(x["signals"].get(name, 0) for name in names), x["equal_copies"]]
-        for kind, x in entries.items()
-    ]
-    heads = " | ".join(["Kind", *names, "Copies finished, all equal"])
-    return f"{hardware(entries.values())}\n\n{table(heads, rows)}"
 
 
 def report() -> str:

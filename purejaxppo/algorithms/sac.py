@@ -165,7 +165,7 @@ FAMILY = "sac"  # whose presets it takes
 DEFAULTS = {
     "num_envs": 8, "rollout_steps": 16, "hidden": (128, 128), "activation": "relu",
     "layer_norm": True, "anneal_lr": False, "max_grad_norm": math.inf, "normalize_reward": False,
-    "distribution": "tanh_normal", "state_dependent_std": True, "lr": 1e-3,
+    "distribution": "tanh_normal", "state_dependent_std": True,
 }  # fmt: skip
 
 # What it would ignore, and so refuses.

@@ -38,7 +38,7 @@ class NetworkConfig(Settings):
         aliases=("activation_fn",),
     )
     layer_norm: bool = setting(
-        True, kind.switch, "Apply LayerNorm before each activation. It allows a higher lr."
+        False, kind.switch, "Apply LayerNorm before each activation. Try it with a higher lr."
     )
     shared: bool = setting(False, kind.switch, "Actor and critic share all but their last layers.")
     central_critic: bool = setting(
@@ -252,9 +252,9 @@ class TrainingConfig(Settings):
 
 class SharedHyper(Settings):
     lr: Number = hyperparameter(
-        3e-3,
+        1e-3,
         kind.non_negative,
-        "Learning rate. Wide layers and runs of many millions of steps may want less.",
+        "Learning rate.",
         aliases=("learning_rate",),
         search="log:1e-4..1e-2",
     )

@@ -41,14 +41,9 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """From a manifest or an experiment file. It is kept from the defaults that have changed."""
-    found = dict(stored)
-    if found.get("pbt_factor") == 1.5 and found.get("pbt_every") in (None, "none"):
-        del found["pbt_factor"]  # the default of its day, and without effect
-    lists_every_setting = {"init_policies", "pbt_fraction", "value_clip"} <= found.keys()
-    if lists_every_setting and not {"algorithm", "layer_norm"} & {*found, *found.get("sweep", {})}:
-        found["layer_norm"] = False  # there was no such setting yet
-    return found
+    """Without PBT, a run stored the default `pbt_factor` of its day, which would now be refused."""
+    is_unused = stored.get("pbt_factor") == 1.5 and stored.get("pbt_every") in (None, "none")
+    return {name: x for name, x in stored.items() if not (is_unused and name == "pbt_factor")}
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,8 +56,6 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     )
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
-            if "_norm_" in name and weights.settings.get("layer_norm") != team.config.layer_norm:
-                raise misfit("layer_norm", not team.config.layer_norm, team.config.layer_norm)
             raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
     for name, each in settings_of(team.config.algorithm).items():
         if not each.changes_meaning:

@@ -28,9 +28,8 @@ def test_values_follow_the_observation_and_the_discount_in_raw_units():
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_time_limit_bootstraps(memory):
     policy, metrics = trained(
-        TimeLimitProbe(), {"gamma": 0.9}, 300,
-        normalize_reward=False, layer_norm=False, memory=memory,
-    )  # fmt: skip
+        TimeLimitProbe(), {"gamma": 0.9}, 300, normalize_reward=False, memory=memory
+    )
     assert policy.value(jnp.ones(1)) == pytest.approx(10, abs=0.1)
     assert metrics["episode_return"][-1] == metrics["episode_length"][-1] == 5
 

@@ -190,7 +190,7 @@ def test_algorithms_come_with_their_own_settings_in_one_sweep_or_in_several_runs
         assert over_tasks.method.tolist() == [f"algorithm = {x}" for x in table.algorithm]
     assert "lr" not in ranking(together, env="CartPole-v1")[0]  # it follows from the algorithm
     apart = ranking(tmp_path / "apart", env="CartPole-v1")[0]
-    assert apart.lr[~apart.run.str.contains("unrelated")].tolist() == [5e-4, 7e-4, 3e-3]
+    assert apart.lr[~apart.run.str.contains("unrelated")].tolist() == [5e-4, 7e-4, 1e-3]
 
 
 def test_seeds_that_lag_behind_the_others_count_in_no_score(tmp_path):

@@ -73,7 +73,7 @@ def test_a_loss_gets_each_samples_own_outputs_and_can_ask_for_more():
 
 
 def test_redo_recycles_a_dormant_unit_and_adam_forgets_it():
-    ppo = pj.PPO(Noise(), small(extensions=[ReDo(every=2)], activation="relu", layer_norm=False))
+    ppo = pj.PPO(Noise(), small(extensions=[ReDo(every=2)], activation="relu"))
     hyper = pj.Hyper(extra={"redo_threshold": 0.0})
     state = ppo.init(KEY, hyper)
     layer = state.learners["agent"].params["actor_0"]

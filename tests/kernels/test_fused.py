@@ -56,7 +56,6 @@ CASES = {
 def test_it_equals_the_plain_update_under_vmap(env, settings, many, unchecked, monkeypatch):
     monkeypatch.setattr(kernel_choice, "MANY_MEMBERS", many)
     settings = {"optimizer": "sgd", "num_envs": 10} | settings
-    settings = {"layer_norm": False} | settings
     plain, fused = (pj.PPO(env, small(kernels=x, **settings)) for x in ("plain", "fused"))
     start, hypers = plain.init(KEY), pj.Hyper(lr=jnp.array([0.003, 0.02]), kl_target=1e-3)
 

@@ -167,7 +167,7 @@ def test_members_are_counted_over_nested_vmaps():
 )
 def test_an_accelerators_training_equals_a_cpus(env, settings, monkeypatch):
     monkeypatch.setattr("purejaxppo.kernels.twins._FEWEST_ROWS", 1)
-    ppo = pj.PPO(env, small(optimizer="sgd", **{"layer_norm": False} | settings))
+    ppo = pj.PPO(env, small(optimizer="sgd", **settings))
 
     def train(platform):
         state = ppo.init(KEY, pj.Hyper(lr=0.1))

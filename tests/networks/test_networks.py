@@ -43,7 +43,7 @@ class Whole(nn.Module):
         ({"network": LinenTable(5)}, 2 * 10 + 12 + 6),
         ({"network": NnxTable, "network_options": {"width": 5}}, 2 * 10 + 12 + 6),
         ({"network": NnxTable(5, nnx.Rngs(0)), "shared": True}, 10 + 12 + 6),
-        ({"encoder": LinenTable, "encoder_options": {"width": 5}}, 2 * (10 + 48 + 16) + 18 + 9),
+        ({"encoder": LinenTable, "encoder_options": {"width": 5}}, 2 * (10 + 48) + 18 + 9),
         ({"network": Whole}, 4 + 2),
     ],
 )

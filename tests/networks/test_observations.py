@@ -102,7 +102,7 @@ def test_an_image_doesnt_swamp_the_small_parts_beside_it():
 
 
 def test_an_input_that_never_varied_is_not_amplified_and_a_tiny_one_is():
-    ppo = pj.PPO(Noise(Box(-1.0, 1e4, (3,))), small(layer_norm=False))
+    ppo = pj.PPO(Noise(Box(-1.0, 1e4, (3,))), small())
     tiny = 1e-8 * jax.random.normal(KEY, (64,))
     seen = jnp.stack([0 * tiny, 0 * tiny + 1000.3, tiny], axis=1)
     policy = ppo.policy(ppo.init(KEY)).fit_normalizer(seen)

@@ -52,7 +52,7 @@ def test_a_run_of_format_1_lends_its_weights_with_their_scaling():
     expected = json.loads((stored / "expected.json").read_text())
     settings = COMMON | KINDS["whole_numbers"][1] | {"frozen": True, "init_from": stored / "run"}
     with pytest.warns(RuntimeWarning, match="doesn't record its spaces"):
-        run = pj.run(expected["env"], layer_norm=False, **settings)
+        run = pj.run(expected["env"], **settings)
     for name, found in answers(run, expected["env"]).items():
         np.testing.assert_allclose(found, expected["answers"][name], 1e-4, 1e-5)
 
@@ -60,5 +60,5 @@ def test_a_run_of_format_1_lends_its_weights_with_their_scaling():
 def test_format_1_has_its_bounds_from_a_built_in_environment(tmp_path):
     old = pj.load(shutil.copytree(ROOT / "tests/stored/format-1/brackets", tmp_path / "old"))
     settings = tiny(1, seeds=1, frozen=True, env_options={"max_torque": 8.0}, init_from=old.path)
-    new, obs = pj.run("Pendulum-v1", layer_norm=False, **settings), np.float32([0.6, 0.8, 1])
+    new, obs = pj.run("Pendulum-v1", **settings), np.float32([0.6, 0.8, 1])
     assert new.policy().act(obs)[0] == pytest.approx(np.asarray(old.policy().act(obs)[0]), rel=1e-4)

@@ -205,7 +205,6 @@ def test_a_trained_policy_can_become_a_frozen_partner():
     ("changes", "message"),
     [
         ({"hidden": [9]}, r"actor_0.bias is \(8,\) there, and \(9,\) here"),
-        ({"layer_norm": False}, "layer_norm is True there, and False here"),
         ({"normalize_obs": False}, "obs_stats.* and absent here"),
         ({"activation": "relu"}, "activation is tanh"),
         ({"policies": {"agent": {"activation": "relu"}}}, "activation is tanh"),

@@ -13,7 +13,6 @@ from helpers import ROOT, final_state
 from store_runs import answers, first_resumed_rows
 
 import purejaxppo as pj
-from purejaxppo.experiment.plan import plan
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.plan import plan
 from purejaxppo.runs.checkpoints import Checkpoints
@@ -85,7 +84,7 @@ def value_with_fixed_weights(ppo):
 
 def test_every_kind_of_layer_keeps_its_stored_name_shape_and_meaning(stored):
     for each in json.loads((stored / "networks.json").read_text()):
-        ppo = pj.PPO(each["env"], pj.Config(**{"layer_norm": False} | each["settings"]))
+        ppo = pj.PPO(each["env"], pj.Config(**each["settings"]))
         parts = named_parts(ppo.teams["agent"].model.param_shapes)
         assert {name: list(x.shape) for name, x in parts.items()} == each["shapes"]
         assert value_with_fixed_weights(ppo) == pytest.approx(each["value"], abs=1e-4)
@@ -106,9 +105,3 @@ def test_a_stored_run_plays_after_its_libraries_have_changed(stored, monkeypatch
     run = pj.load(stored / "run")
     pd.testing.assert_frame_equal(run.evaluate(episodes=4), expected)
     assert run.policy(3).act(np.zeros(4))[0] in (0, 1)
-
-
-@pytest.mark.parametrize("run", ["format-1/taxi", "format-2/kinds/gru/run"])
-def test_a_stored_experiment_file_keeps_the_defaults_of_its_day(run):
-    first = plan(ROOT / "tests/stored" / run / "experiment.toml", {}).members[0]
-    assert not first.config.layer_norm and first.hyper.lr != 3e-3

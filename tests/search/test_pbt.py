@@ -42,7 +42,7 @@ def test_a_copy_takes_everything_but_the_key_and_moves_the_named_numbers():
     assert_same(after, member(before, parents).replace(**unchanged))
     assert not differ(after.key, before.key)
     moved = member(after.hyper, slice(16))
-    assert set(np.round(moved.lr.tolist(), 6)) == {1.5e-3, 6e-3}
+    assert set(np.round(moved.lr.tolist(), 6)) == {5e-4, 2e-3}
     assert set(np.round(moved.gamma.tolist(), 6)) == {0.8, 0.95}
     assert set(np.round(moved.policies["agent"]["clip"].tolist(), 6)) == {0.1, 0.4}
     assert not differ(after.hyper.clip, before.hyper.clip)

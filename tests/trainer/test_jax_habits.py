@@ -23,7 +23,7 @@ def test_a_policy_has_forward_and_second_derivatives(settings):
     assert_same(*(f(lambda x: policy.act(x)[0])(obs) for f in (jax.jacfwd, jax.jacrev)), 1e-6)
     slope, nudges = jax.grad(policy.value), 0.01 * np.eye(3, dtype=np.float32)
     differences = [(slope(obs + nudge) - slope(obs - nudge)) / 0.02 for nudge in nudges]
-    np.testing.assert_allclose(jax.hessian(policy.value)(obs), differences, 0.01, 2e-3)
+    np.testing.assert_allclose(jax.hessian(policy.value)(obs), differences, atol=2e-3)
 
 
 def test_training_has_forward_and_reverse_derivatives():

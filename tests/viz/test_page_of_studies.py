@@ -92,7 +92,7 @@ def test_a_saved_chart_has_what_is_drawn_and_its_whole_legend(visit, report):
     assert 2000 < table.step.min() < table.step.max() < 8000
     texts = texts_in(save(page, "#curves", "SVG")[1])
     assert {*drawn} < {*texts} and "stopped" not in {*texts, *drawn}
-    assert "A: sweep, lr = 0.003, clip = 0.3" in texts_in(save(page, "#odds .chart", "SVG")[1])
+    assert "A: sweep, lr = 0.001, clip = 0.3" in texts_in(save(page, "#odds .chart", "SVG")[1])
 
 
 def test_the_ancestry_leads_from_the_best_member_back_through_its_copies(visit, mixed, report):
