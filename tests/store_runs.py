@@ -36,6 +36,11 @@ KINDS = {
             "extra": {"cost_limit": 1},
         },
     ),
+    "pqn": ("Signal", {"algorithm": "pqn", "memory": "mingru", "memory_size": 3}),
+    "sac": ("Real", {"algorithm": "sac", "buffer_size": 96, "batch_size": 8, "learning_starts": 8}),
+    "robot": ("Real", {"history": 2, "action_delay": 1, "obs_noise": 0.1, "distribution": "beta"}),
+    "transformer": ("Signal", {"memory": "transformer", "memory_size": 4, "window": 4}),
+    "levels": ("Signal", {"extensions": [{"name": "level_replay", "capacity": 8}]}),
 }
 
 
@@ -43,9 +48,10 @@ def answers(run, env_id):
     """The last member's actions, values and carries along one fixed series of observations."""
     env, policy = pj.make(env_id), run.policy(len(run.summary) - 1)
     found, carry = {"actions": [], "values": [], "carries": []}, None
+    is_sac = "alpha" in run.metrics  # whose policy has no value
     for signal in np.float32([-0.85, 0.35, 0.95, -0.15]):
         obs = env.observe(jax.numpy.asarray(signal))
-        value = policy.value(obs, carry)
+        value = None if is_sac else policy.value(obs, carry)
         action, carry = policy.act(obs, carry)
         for name, tree in zip(found, (action, value, carry), strict=True):
             found[name] += [float(x) for leaf in jax.tree.leaves(tree) for x in np.ravel(leaf)]
@@ -60,7 +66,9 @@ def store(folder, env_id, settings):
     def stop(rows):
         return rows.step.max() >= STOPPED_AT * BATCH_STEPS
 
-    run = pj.run(env_id, **COMMON | settings, out=folder / "run", callback=stop)
+    unused = ("epochs", "minibatches") if settings.get("algorithm") == "sac" else ()
+    common = {name: x for name, x in COMMON.items() if name not in unused}
+    run = pj.run(env_id, **common | settings, out=folder / "run", callback=stop)
     (run.path / ".lock").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         resumed = pj.resume(shutil.copytree(run.path, Path(scratch, "run")))

@@ -80,6 +80,13 @@ class Costly(Signal):
         return signal, result._replace(info={"cost": 1.0 * action})
 
 
+class Real(Signal):
+    action_space = spaces.Box(-2.0, 2.0, (2,))
+
+    def score(self, signal, action):
+        return -jnp.sum((action - signal) ** 2)
+
+
 class MaskedAndReal(Signal):
     observation_space = spaces.Dict(
         {
