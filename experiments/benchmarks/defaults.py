@@ -21,9 +21,10 @@ SEARCHED = {
     "acrobot": 200_000, "pendulum": 200_000, "breakout": 100_000, "hopper": 200_000,
     "simple_spread": 200_000,
 }  # fmt: skip
+# Long enough for a preset with large batches to get going, or the defaults would be flattered.
 UNSEEN = {
-    "cartpole": 32_768, "mountaincar": 500_000, "mountaincar_continuous": 200_000,
-    "space_invaders": 200_000, "inverted_pendulum": 500_000, "walker2d": 500_000,
+    "cartpole": 32_768, "mountaincar": 500_000, "mountaincar_continuous": 5_000_000,
+    "space_invaders": 1_000_000, "inverted_pendulum": 500_000, "walker2d": 3_000_000,
     "smax_3m": 250_000,
 }  # fmt: skip
 GRID: dict[str, list[Any]] = {

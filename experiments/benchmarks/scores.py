@@ -39,10 +39,10 @@ class Goal(NamedTuple):
 
 GOALS = {
     "cartpole": Goal(8, "500, Zoo"),
-    "acrobot": Goal(8, "−66.6, ARLBench"),
+    "acrobot": Goal(8, "−66.6, ARLBench", first_seed=8),
     "pendulum": Goal(8, "−172, Zoo"),
     "mountaincar": Goal(8, "−110.4, Zoo", first_seed=4),
-    "mountaincar_continuous": Goal(8, "98.7, ARLBench"),
+    "mountaincar_continuous": Goal(8, "98.7, ARLBench", first_seed=8),
     "asterix": Goal(4, "17.0, DiscoGen"),
     "breakout": Goal(16, "69.9, DiscoGen"),
     "freeway": Goal(4, "61.8, DiscoGen"),
@@ -50,9 +50,9 @@ GOALS = {
     "simple_spread": Goal(4, "−27.7, DiscoGen"),
     "atari": Goal(1, "21.0 at 10M, Zoo", cpu_steps=524_288),
     "inverted_pendulum": Goal(4, "–"),
-    "hopper": Goal(3, "2504, DiscoGen"),
+    "hopper": Goal(3, "2504, DiscoGen", first_seed=3),
     "halfcheetah": Goal(3, "5049, DiscoGen", first_seed=3),  # its tuning saw 0 to 2
-    "ant": Goal(3, "7091, DiscoGen"),
+    "ant": Goal(3, "7091, DiscoGen", first_seed=3),
     "walker2d": Goal(3, "–"),
     "cartpole_swingup": Goal(3, "–"),
     "humanoid": Goal(4, "6309, DiscoGen", needs_a_gpu=True),
