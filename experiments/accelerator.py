@@ -34,16 +34,12 @@ def stages(given: argparse.Namespace, hardware: dict[str, Any]) -> Iterator[dict
             line = ["experiments.benchmarks.checks", *out, "--only"]
             yield {name: [*line, name] for name in names[first : first + at_once]}
 
-    plain = [name for name in CHECKS if "fused" not in name]
     yield race("seeds", "command", "rejax")
-    yield from checks(plain[:2])
+    yield from checks(list(CHECKS)[:2])
     yield from (race(name, "command", "rejax") for name in COMPARED if name != "seeds")
     yield race("hopper", "command", "lanes")
-    yield from checks(plain[2:])
+    yield from checks(list(CHECKS)[2:])
     yield from map(race, [*COMPARED[::-1], *ROBOTS])
-    yield from checks(
-        [name for name in CHECKS if "fused" in name and hardware["platform"] == "gpu"]
-    )
     yield from (race(name) for name in CPU if name not in (*COMPARED, *ROBOTS))
 
 

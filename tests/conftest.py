@@ -18,8 +18,6 @@ QUICK_COMPILER = (
     else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
-# A CPU only interprets the GPU's kernels, which no user does, and optimising that takes minutes.
-FUSED = ("kernels/test_fused", "algorithms/test_reference_update.py::test_the_fused")
 # By the start of a test's id.
 MARKS = {
     "known_answer": (
@@ -28,7 +26,7 @@ MARKS = {
     ),
     "slow": (
         "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",
-        "environments/test_vector_envs", "environments/test_pettingzoo", *FUSED,
+        "environments/test_vector_envs", "environments/test_pettingzoo",
         "kernels/test_lanes.py::test_real_physics",
         "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
     ),
@@ -50,7 +48,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         name = item.nodeid.removeprefix("tests/")
         for mark, starts in MARKS.items():
-            if name.startswith(starts) and not (mark == "known_answer" and name.startswith(FUSED)):
+            if name.startswith(starts):
                 item.add_marker(mark)
         if item.get_closest_marker("optimised") and not item.get_closest_marker("known_answer"):
             item.add_marker("slow")

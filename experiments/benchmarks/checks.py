@@ -47,23 +47,6 @@ def cartpole_shortfall(**settings: Any) -> float:
     return float(500 - returns(keys).mean())
 
 
-def fused_error(env: str, members: int, **settings: Any) -> float:
-    """One iteration's change, beside the plain update's: the worst member's relative distance."""
-
-    def change(kernels: str) -> np.ndarray:
-        ppo = pj.PPO(env, pj.Config(kernels=kernels, optimizer="sgd", **settings))
-
-        def one(key: jax.Array) -> jax.Array:
-            state = ppo.init(key, pj.Hyper(lr=0.01))
-            before, after = (x.learners["agent"].params for x in (state, ppo.step(state)[0]))
-            return ravel_pytree(after)[0] - ravel_pytree(before)[0]
-
-        return np.asarray(jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(0), members)))
-
-    fused, plain = change("fused"), change("plain")
-    return float(np.max(np.linalg.norm(fused - plain, axis=1) / np.linalg.norm(plain, axis=1)))
-
-
 def share_that_differs_on_a_repeat() -> float:
     train = jax.jit(pj.PPO("CartPole-v1", pj.Config(total_steps=10_000)).train)
     first, second = (train(jax.random.key(0))[0].learners["agent"].params for _ in range(2))
@@ -78,12 +61,6 @@ CHECKS: dict[str, tuple[Callable[[], float], float]] = {
     "ratio 1, CNN": (partial(kl_without_learning, "Breakout-MinAtar"), 1e-6),
     "CartPole in float32": (partial(cartpole_shortfall, kernels="plain"), 25),
     "CartPole in bfloat16": (partial(cartpole_shortfall, compute_dtype="bfloat16"), 25),
-    "CartPole fused": (partial(cartpole_shortfall, kernels="fused"), 25),
-    "fused, Box and LayerNorm": (
-        partial(fused_error, "Pendulum-v1", 1, hidden=(256, 256), layer_norm=True),
-        0.02,
-    ),
-    "fused, many members": (partial(fused_error, "Acrobot-v1", 256, activation="relu"), 0.02),
     # A figure to know, and no fault: a GPU may sum in any order.
     "repeats bit for bit": (share_that_differs_on_a_repeat, 1),
 }
@@ -96,9 +73,6 @@ def main() -> None:
     given, failed = parser.parse_args(), []
     for name in given.only:
         check, most = CHECKS[name]
-        if "fused" in name and jax.default_backend() != "gpu":
-            print(f"{name}: left out, since it needs a GPU")
-            continue
         error = check()
         record("checks", name, {"error": error, "most": most, "passed": error <= most}, given.out)
         print(f"{name}: {error:.3g}, and {most} is allowed", flush=True)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -17,23 +16,19 @@ from experiments.benchmarks.hardware import RESULTS, ROOT, save_result
 # No other loop has this many trips, so it marks the loop over iterations.
 _ITERATIONS = 7
 _ON_NO_CARD = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-_LOG_THE_ASSEMBLER = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "subprocess_compilation=3"}
-_SPILLS = re.compile(r"Function properties for fused_\w+\n.* (\d+) bytes spill stores")
-# By workload: the programs beside the plain one. The fused update covers dense networks.
-PROGRAMS = dict.fromkeys(workloads.COMPARED, ("rejax", "fused")) | {
+# By workload: the programs beside the plain one.
+PROGRAMS = dict.fromkeys(workloads.COMPARED, ("rejax",)) | {
     "recurrent": ("mingru",),
     "cnn": (),
-    "agents": ("fused",),
-    "brax": ("fused", "fused_256"),
+    "agents": (),
+    "brax": (),
 }
 _WORKLOADS = workloads.ACCELERATOR | {
     "brax": workloads.ACCELERATOR["hopper"]._replace(more={})  # without LayerNorm or normalisers
 }
 _SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {"kernels": "plain"},
-    "fused": {"kernels": "fused"},
     "mingru": {"memory": "mingru"},
-    "fused_256": {"kernels": "fused", "hidden": (256, 256), "layer_norm": True},
 }
 
 
@@ -49,7 +44,7 @@ def count(workload: str, program: str) -> dict[str, Any]:
         if program == "rejax"
         else contenders.library_train(work, _SETTINGS[program])
     )
-    with compiling_for("cuda", card="absent"):
+    with compiling_for("cuda"):
         compiled = h100.compile_for_h100(*contenders.over_seeds(train, work))
     # Loops of one trip, such as rejax's over evaluations, don't count.
     found = h100.kernels_in(compiled.as_text())
@@ -63,16 +58,13 @@ def count(workload: str, program: str) -> dict[str, Any]:
 
 
 def count_apart(workload: str, program: str, peers: Path) -> dict[str, Any]:
-    """In a process of its own: rejax needs another gymnax, and only XLA's log shows spills."""
+    """In a process of its own, since rejax needs another gymnax."""
     line = [sys.executable, "-m", "experiments.benchmarks.counts", "--one", workload, program]
-    env = peer.environment(peers if program == "rejax" else None) | _ON_NO_CARD | _LOG_THE_ASSEMBLER
+    env = peer.environment(peers if program == "rejax" else None) | _ON_NO_CARD
     done = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{workload}, {program}: {done.stderr[-2000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    if program.startswith("fused"):
-        result["spilled_bytes"] = max(map(int, _SPILLS.findall(done.stderr)))
-    return result
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def main() -> None:

@@ -34,28 +34,26 @@ CONTENDERS = {
     "vmap": Contender("command", {"physics": "vmap"}),
     "lanes": Contender("command", {"physics": "lanes"}),
     "sb3": Contender("sb3"),
-    "fused": Contender("command", {"kernels": "fused"}),
     "bfloat16": Contender("command", {"compute_dtype": "bfloat16"}),
     "mingru": Contender("command", {"memory": "mingru"}),
     "command, graphs": Contender("command", xla_flags=_GRAPHS),
-    "fused, graphs": Contender("command", {"kernels": "fused"}, _GRAPHS),
     "rejax, graphs": Contender("rejax", xla_flags=_GRAPHS),
 }
 
 
 def lineup(workload: str, platform: str) -> list[str]:
-    is_cpu, fused = platform == "cpu", ["fused"] * (platform == "gpu")
+    is_cpu = platform == "cpu"
     if workload in workloads.BASELINES:
         return ["command", "rejax"]
     if workload in workloads.ROBOTS:
-        return ["command", "brax", *(["plain"] if is_cpu else ["lanes", *fused])]
+        return ["command", "brax", "plain" if is_cpu else "lanes"]
     if workload not in workloads.COMPARED:
-        others = {"recurrent": ["mingru"], "agents": ["vmap"] if is_cpu else ["lanes", *fused]}
+        others = {"recurrent": ["mingru"], "agents": ["vmap" if is_cpu else "lanes"]}
         return ["command", *others.get(workload, [])]
     if is_cpu:
         return ["command", "library", "plain", "rejax"]
-    graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and fused]
-    return ["command", "rejax", *fused, "bfloat16", *graphs]
+    graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and platform == "gpu"]
+    return ["command", "rejax", "bfloat16", *graphs]
 
 
 def race(

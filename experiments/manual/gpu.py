@@ -34,34 +34,26 @@ def _speeds(entries: Entries) -> str:
 
 
 def counts() -> str:
-    entries, rows = by_device("counts")["h100"], []
-    ratios: dict[str, list[float]] = {"plain": [], "fused": []}
+    entries, rows, ratios = by_device("counts")["h100"], [], []
     for name in COMPARED:
-        entry = entries[name]
-        row = [name, f"{entry['rejax']['kernels']:,}"]
-        for program, found in ratios.items():
-            found.append(entry["rejax"]["kernels"] / entry[program]["kernels"])
-            row.append(f"{entry[program]['kernels']:,} (**{found[-1]:.1f}×** fewer)")
-        rows.append([*row, " / ".join(_megabytes(entry[x]) for x in ("rejax", *ratios))])
-    means = [f"**{geometric_mean(found):.1f}×** fewer" for found in ratios.values()]
-    heads = "Workload | rejax | Plain | Fused | Buffers, MB: rejax / plain / fused"
-    return table(heads, [*rows, ["geometric mean", "", *means, ""]])
+        peer, ours = entries[name]["rejax"], entries[name]["plain"]
+        ratios.append(peer["kernels"] / ours["kernels"])
+        kernels = f"{ours['kernels']:,} (**{ratios[-1]:.1f}×** fewer)"
+        buffers = f"{_megabytes(peer)} / {_megabytes(ours)}"
+        rows.append([name, f"{peer['kernels']:,}", kernels, buffers])
+    rows.append(["geometric mean", "", f"**{geometric_mean(ratios):.1f}×** fewer", ""])
+    return table("Workload | rejax | Ours | Buffers, MB: rejax / ours", rows)
 
 
 def other_counts() -> str:
     rows = [
-        [name, program.replace("_", " "), f"{found['kernels']:,}", _megabytes(found)]
+        [name, program, f"{found['kernels']:,}", _megabytes(found)]
         for name, entry in by_device("counts")["h100"].items()
         if name not in COMPARED
         for program, found in entry.items()
         if program != "jax"
     ]
     return table("Workload | Program | Kernels | Buffers, MB", rows)
-
-
-def spills() -> str:
-    programs = (x for entry in by_device("counts")["h100"].values() for x in entry.values())
-    return f"{max(x.get('spilled_bytes', 0) for x in programs if isinstance(x, dict)):,}"
 
 
 def counted_with() -> str:

@@ -43,6 +43,12 @@ def scaling(name: str, value: Any) -> Table:
     return kind.table(name, value)
 
 
+def kernels(name: str, value: Any) -> str:
+    if isinstance(value, str) and value == "fused":  # stored runs and files may still say so
+        return "auto"
+    return kind.choice(("auto", "plain"))(name, value)
+
+
 def optimizer(name: str, value: Any) -> Any:
     if not (isinstance(value, str) or callable(value)):
         raise UsageError(

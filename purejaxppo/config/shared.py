@@ -123,10 +123,9 @@ class NetworkConfig(Settings):
     )
     kernels: str = setting(
         "auto",
-        kind.choice(("auto", "plain", "fused")),
+        parsers.kernels,
         "What runs the dense layers and a simulator's substeps. auto: C++ on a CPU with a "
-        "compiler, and otherwise plain JAX. plain: JAX everywhere. fused: one kernel for the "
-        "update, on an NVIDIA GPU.",
+        "compiler, and otherwise plain JAX. plain: JAX everywhere.",
         may_change=True,
     )
 

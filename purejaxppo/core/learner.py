@@ -34,9 +34,7 @@ class Learner:
     act: Callable[..., Any]  # the algorithm's
     progress: Number = 0.0
     axis_name: AxisName = ()
-    # The trainer sets these two for `run_epochs`: the extensions' losses, and a GPU's kernel.
-    extension_loss: Callable[..., Any] | None = None
-    fused_epochs: Callable[..., Any] | None = None
+    extension_loss: Callable[..., Any] | None = None  # the trainer sets it, for `run_epochs`
 
     @property
     def actions(self) -> ActionSpace:

@@ -18,7 +18,7 @@ _ADAM_EPSILON = 1e-5
 # Too small to change a step. It keeps a meta-gradient finite where a gradient is exactly 0.
 _ADAM_ROOT_EPSILON = 1e-30
 # These treat every number alike, so they can run once on the vector and not once for each layer.
-ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
+_ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
 
 def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTransformation:
@@ -27,7 +27,7 @@ def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTra
     It is rebuilt around a traced rate at each update, so no rate hides in its state.
     """
     inner = _find(choice)(lr)
-    if choice in ELEMENTWISE:
+    if choice in _ELEMENTWISE:
         return inner
     _, unravel = ravel_pytree(optax.tree.zeros_like(params))
 
@@ -40,7 +40,7 @@ def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTra
 
 def check_optimizer(choice: Any, shapes: PyTree) -> None:
     make = _find(choice)
-    if choice in ELEMENTWISE:
+    if choice in _ELEMENTWISE:
         return
     params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     state, other = (make(lr).init(params) for lr in (1.0, 0.5))

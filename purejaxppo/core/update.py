@@ -81,6 +81,7 @@ def train_if(
     return jax.lax.cond(in_any_member(is_due), lambda: chosen(train(), idle), lambda: idle)
 
 
+@jax.named_scope("epochs")
 def run_epochs(
     learner: Learner,
     state: LearnerState,
@@ -124,9 +125,47 @@ def run_epochs(
                 f"sample, {windows.valid.shape}. Leave the averaging to run_epochs."
             )
     together = len(learner.agents) if by_team else 1
-    epochs = Epochs(learner, loss, tuple(metrics), standardise, stop, together)
-    update = learner.fused_epochs(epochs) if learner.fused_epochs else epochs.run
-    return update(state, windows, hyper, key)
+    minibatch_gradient = _gradient_function(learner, state, windows, loss, tuple(metrics), hyper)
+    optimizer = flat_optimizer(learner.config.optimizer, state.params, hyper.lr)
+
+    def step(carry: UpdateState, minibatch: MinibatchInfo) -> tuple[UpdateState, PyTree]:
+        found = minibatch_gradient(carry.params, minibatch)
+        grads, means, of_extensions = jax.lax.psum(found, learner.axis_name)
+        measured = dict(zip(metrics, means, strict=True)) | {"grad_norm": norm(grads)}
+
+        is_counted = ~carry.has_stopped & (minibatch.num_valid > 0)
+        has_stopped = carry.has_stopped | (stop(measured, hyper) if stop else False)
+        is_wanted = is_counted & ~has_stopped
+        params, opt_state, is_finite = _descend(
+            optimizer, hyper, carry.params, carry.opt_state, grads, measured, is_wanted
+        )
+
+        measured |= {"lost_share": (~is_finite).astype(jnp.float32), "steps": jnp.float32(1)}
+        totals = {n: jnp.where(is_counted, x + measured[n], x) for n, x in carry.totals.items()}
+        return UpdateState(params, opt_state, has_stopped, totals), of_extensions
+
+    def epoch(carry: UpdateState, key: jax.Array) -> tuple[UpdateState, PyTree]:
+        minibatches = shuffle_into_minibatches(learner, windows, standardise, together, key)
+        return jax.lax.scan(step, carry, minibatches)
+
+    vector, unravel = ravel_pytree(state.params)
+    names = (*metrics, "grad_norm", "lost_share", "steps")
+    zeros = dict.fromkeys(names, jnp.zeros((), jnp.float32))
+    start = UpdateState(vector, state.opt_state, jnp.array(False), zeros)
+    end, of_extensions = jax.lax.scan(epoch, start, consecutive_keys(key, learner.config.epochs))
+
+    # A step that was dropped counts in the means, so they show which number wasn't finite.
+    totals = dict(end.totals)
+    steps = totals.pop("steps")
+    averages = {name: ratio_or_nan(total, steps) for name, total in totals.items()}
+    params = unravel(end.params)
+    if "log_std" in params:
+        (low, high), before = LOG_STD_RANGE, state.params["log_std"]  # it may begin outside
+        bounds = jnp.minimum(before, low), jnp.maximum(before, high)
+        params["log_std"] = jnp.clip(params["log_std"], *bounds)
+        averages["action_std"] = jnp.exp(params["log_std"]).mean()
+    averages |= jax.tree.map(jnp.mean, of_extensions)
+    return state.replace(params=params, opt_state=end.opt_state), averages
 
 
 class UpdateState(NamedTuple):
@@ -138,107 +177,38 @@ class UpdateState(NamedTuple):
     totals: Metrics  # sums over the steps so far, and their number
 
 
-class Epochs(NamedTuple):
-    """The parts of `run_epochs`. A GPU's fused update is made of the same."""
+def _gradient_function(
+    learner: Learner,
+    state: LearnerState,
+    windows: Windows,
+    loss: Loss,
+    metric_names: tuple[str, ...],
+    hyper: Hyper,
+) -> Callable[[jax.Array, MinibatchInfo], tuple[Any, ...]]:
+    """It gives a minibatch's gradient, the means of `metric_names`, and the extensions' metrics."""
+    _, unravel = ravel_pytree(state.params)
+    take = row_reader(windows)
 
-    learner: Learner
-    loss: Loss
-    metric_names: tuple[str, ...]
-    standardise: tuple[str, ...]
-    stop: Callable[[Metrics, Hyper], jax.Array] | None
-    together: int
+    def mean_loss(params: PyTree, own: Windows, minibatch: MinibatchInfo) -> tuple[Any, Any]:
+        outputs = own.outputs(learner, state.replace(params=params))
+        losses, metrics = loss(params, outputs, minibatch.standardise(own.samples), hyper)
+        # Invalid samples hold finite numbers too, so a weight of 0 removes them.
+        weight, of_extensions = own.valid / jnp.maximum(minibatch.num_valid, 1), {}
+        if learner.extension_loss and own.for_extensions:
+            given = own.for_extensions._replace(valid=own.valid)
+            more, measured = learner.extension_loss(params, outputs, given, minibatch.windows)
+            losses += more
+            of_extensions["extensions"] = jax.tree.map(lambda x: (weight * x).sum(), measured)
+        columns = [metrics[name] for name in metric_names]
+        means = weighted_sums(columns, weight) if columns else ()
+        return (weight * losses).sum(), (means, of_extensions)
 
-    @jax.named_scope("epochs")
-    def run(
-        self,
-        state: LearnerState,
-        windows: Windows,
-        hyper: Hyper,
-        key: jax.Array,
-        gradient: Callable[..., Any] | None = None,
-    ) -> tuple[LearnerState, Metrics]:
-        gradient = gradient or self._gradient(state, windows, hyper)
+    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
+        own = take(minibatch.windows)
+        grads, metrics = grad_with_aux(mean_loss)(unravel(params), own, minibatch)
+        return ravel_pytree(grads)[0], *metrics
 
-        def step(carry: UpdateState, minibatch: MinibatchInfo) -> tuple[UpdateState, PyTree]:
-            found = gradient(carry.params, minibatch)
-            grads, metrics, of_extensions = jax.lax.psum(found, self.learner.axis_name)
-            carry = self.step(state.params, carry, grads, norm(grads), metrics, (hyper, minibatch))
-            return carry, of_extensions
-
-        def epoch(carry: UpdateState, key: jax.Array) -> tuple[UpdateState, PyTree]:
-            return jax.lax.scan(step, carry, self.shuffle(windows, key))
-
-        keys = consecutive_keys(key, self.learner.config.epochs)
-        carry, of_extensions = jax.lax.scan(epoch, self.start(state), keys)
-        state, metrics = self.finish(state, carry)
-        return state, metrics | jax.tree.map(jnp.mean, of_extensions)
-
-    def shuffle(self, windows: Windows, key: jax.Array) -> MinibatchInfo:
-        return shuffle_into_minibatches(self.learner, windows, self.standardise, self.together, key)
-
-    def start(self, state: LearnerState) -> UpdateState:
-        names = (*self.metric_names, "grad_norm", "lost_share", "steps")
-        totals = dict.fromkeys(names, jnp.zeros((), jnp.float32))
-        return UpdateState(ravel_pytree(state.params)[0], state.opt_state, jnp.array(False), totals)
-
-    def step(
-        self,
-        like: PyTree,
-        carry: UpdateState,
-        grads: jax.Array,
-        grad_norm: jax.Array,
-        means: Any,
-        given: tuple[Hyper, MinibatchInfo],
-    ) -> UpdateState:
-        """`like` has the parameters' shapes, and `means` an entry for each of `metric_names`."""
-        hyper, minibatch = given
-        measured = dict(zip(self.metric_names, means, strict=True)) | {"grad_norm": grad_norm}
-        is_counted = ~carry.has_stopped & (minibatch.num_valid > 0)
-        has_stopped = carry.has_stopped | (self.stop(measured, hyper) if self.stop else False)
-        optimizer = flat_optimizer(self.learner.config.optimizer, like, hyper.lr)
-        params, opt_state, is_finite = _descend(
-            optimizer, hyper, *carry[:2], grads, measured, is_wanted=is_counted & ~has_stopped
-        )
-        measured |= {"lost_share": (~is_finite).astype(jnp.float32), "steps": jnp.float32(1)}
-        totals = {n: jnp.where(is_counted, x + measured[n], x) for n, x in carry.totals.items()}
-        return UpdateState(params, opt_state, has_stopped, totals)
-
-    def finish(self, state: LearnerState, carry: UpdateState) -> tuple[LearnerState, Metrics]:
-        """A step that was dropped counts in the means, so they show which number wasn't finite."""
-        totals = dict(carry.totals)
-        steps = totals.pop("steps")
-        metrics = {name: ratio_or_nan(total, steps) for name, total in totals.items()}
-        params = ravel_pytree(state.params)[1](carry.params)
-        if "log_std" in params:
-            (low, high), before = LOG_STD_RANGE, state.params["log_std"]  # it may begin outside
-            bounds = jnp.minimum(before, low), jnp.maximum(before, high)
-            params["log_std"] = jnp.clip(params["log_std"], *bounds)
-            metrics["action_std"] = jnp.exp(params["log_std"]).mean()
-        return state.replace(params=params, opt_state=carry.opt_state), metrics
-
-    def _gradient(self, state: LearnerState, windows: Windows, hyper: Hyper) -> Callable[..., Any]:
-        (_, unravel), take, learner = ravel_pytree(state.params), row_reader(windows), self.learner
-
-        def mean_loss(params: PyTree, own: Windows, minibatch: MinibatchInfo) -> tuple[Any, Any]:
-            outputs = own.outputs(learner, state.replace(params=params))
-            losses, metrics = self.loss(params, outputs, minibatch.standardise(own.samples), hyper)
-            # Invalid samples hold finite numbers too, so a weight of 0 removes them.
-            weight, of_extensions = own.valid / jnp.maximum(minibatch.num_valid, 1), {}
-            if learner.extension_loss and own.for_extensions:
-                given = own.for_extensions._replace(valid=own.valid)
-                more, measured = learner.extension_loss(params, outputs, given, minibatch.windows)
-                losses += more
-                of_extensions["extensions"] = jax.tree.map(lambda x: (weight * x).sum(), measured)
-            columns = [metrics[name] for name in self.metric_names]
-            means = weighted_sums(columns, weight) if columns else ()
-            return (weight * losses).sum(), (means, of_extensions)
-
-        def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
-            own = take(minibatch.windows)
-            grads, metrics = grad_with_aux(mean_loss)(unravel(params), own, minibatch)
-            return ravel_pytree(grads)[0], *metrics
-
-        return gradient
+    return gradient
 
 
 def _descend(

@@ -6,18 +6,15 @@ keeps one. Outside it, and outside `compiling_for`, every kernel is its plain re
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 T = TypeVar("T")
-# What runs a Pallas kernel: a GPU, JAX's interpreter, or nothing, as when kernels are counted.
-Card = Literal["present", "interpreted", "absent"]
 
 
 class Target(NamedTuple):
     platform: str | None = None
-    card: Card = "present"
     in_gradient: bool = False
     native: bool = False  # dense layers may run in C++
     physics: str = "auto"  # as the setting
@@ -41,9 +38,9 @@ def on_accelerator() -> bool:
 
 
 @contextmanager
-def compiling_for(platform: str | None, card: Card = "present") -> Iterator[None]:
-    """Trace for "cpu", "cuda" or another accelerator alone. None gives the plain references."""
-    with _target(Target(platform, card)):
+def compiling_for(platform: str | None) -> Iterator[None]:
+    """Trace for "cpu" alone, or for an accelerator. None gives the plain references."""
+    with _target(Target(platform)):
         yield
 
 
@@ -64,13 +61,11 @@ def as_written() -> Iterator[None]:
         yield
 
 
-def for_each_platform(
-    function: Callable[..., T], *, cuda: bool = False, calls_host: bool = False
-) -> Callable[..., T]:
+def for_each_platform(function: Callable[..., T], *, calls_host: bool = False) -> Callable[..., T]:
     """`function`, with the kernels of whichever platform it is compiled for.
 
-    Accelerators share one trace, unless `cuda` asks for one more. `vmap` takes no callback inside a
-    branch, so a function that `calls_host` is traced once, for JAX's default device.
+    Accelerators share one trace. `vmap` takes no callback inside a branch, so a function that
+    `calls_host` is traced once, for JAX's default device.
     """
 
     def traced_for(platform: str) -> Callable[..., T]:
@@ -84,10 +79,9 @@ def for_each_platform(
         if current().platform:
             return function(*args)
         if calls_host:
-            accelerator = "cuda" if cuda else "accelerator"
-            return traced_for("cpu" if jax.default_backend() == "cpu" else accelerator)(*args)
-        branches = {name: traced_for(name) for name in (["cpu", "cuda"] if cuda else ["cpu"])}
-        return jax.lax.platform_dependent(*args, default=traced_for("accelerator"), **branches)
+            return traced_for("cpu" if jax.default_backend() == "cpu" else "accelerator")(*args)
+        cpu, accelerator = traced_for("cpu"), traced_for("accelerator")
+        return jax.lax.platform_dependent(*args, cpu=cpu, default=accelerator)
 
     return dispatch
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from purejaxppo.config import Config
 from purejaxppo.experiment.members import Member
+from purejaxppo.kernels import native
 from purejaxppo.kernels.cost import count_operations
 from purejaxppo.runner import devices
-from purejaxppo.runner.programs import Programs
+from purejaxppo.runner.programs import Programs, wants_native
 
 # Below this many steps' worth, a pool of starts wouldn't halve the time.
 _COSTLY_RESET = 3
@@ -15,13 +17,18 @@ _FEWEST_OPERATIONS = 2000  # of a reset that is worth a word, whatever a step co
 def describe_path(programs: Sequence[Programs]) -> str:
     """Such as "2 CPU cores, as 2 JAX devices, with dense layers in C++"."""
     used = max((each.placement.devices for each in programs), key=len)
-    platform = devices.platform_of(used[0])
-    updates = {
-        team.kernels.describe(platform, each.placement.members_a_device, each.placement.axis_name)
-        for each in programs
-        for team in each.trainer.teams.values()
-    }
-    return f"{devices.describe(used)}, with {' and '.join(sorted(updates))}"
+    if used[0].platform != "cpu":
+        return devices.describe(used)
+    layers = {_describe_layers(x.config) for each in programs for x in each.trainer.teams.values()}
+    return f"{devices.describe(used)}, with {' and '.join(sorted(layers))}"
+
+
+def _describe_layers(config: Config) -> str:
+    if not wants_native(config):
+        return "dense layers in JAX"
+    if not native.is_available():
+        return "dense layers in JAX, as C++ couldn't be built here"
+    return "dense layers in C++"
 
 
 def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Iterator[str]:

@@ -31,7 +31,7 @@ def benchmark(experiment: Experiment, say: Callable[[str], None]) -> dict[str, A
     options = Options(eval_episodes=0, max_memory_gb=experiment.options.max_memory_gb)
 
     rows, compiled = [], dict[int, Compiled]()
-    for i, choice in enumerate(_choices(experiment, groups[0], devices.platform_of(available[0]))):
+    for i, choice in enumerate(_choices(experiment, groups[0], available[0].platform)):
         say(f"Compiling with {as_flags(choice)}")
         rows.append({"settings": choice, "steps_per_second": 0.0})
         changed = dataclasses.replace(experiment, settings=experiment.settings | choice)
@@ -67,7 +67,7 @@ def as_flags(settings: Mapping[str, str]) -> str:
 
 def _choices(experiment: Experiment, group: MemberGroup, platform: str) -> list[dict[str, str]]:
     """Those that give different programs here. A setting that is swept stays swept."""
-    other = ["fused"] if platform == "cuda" else ["auto"] if native.is_available() else []
+    other = ["auto"] if platform == "cpu" and native.is_available() else []
     layers = [("plain", "float32"), *((x, "float32") for x in other), ("plain", "bfloat16")]
     physics = [{}] if group.trainer.envs.on_host else [{"physics": x} for x in ("vmap", "lanes")]
     choices = []

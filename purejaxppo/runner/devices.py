@@ -43,12 +43,6 @@ def are_cores(devices: Sequence[Any]) -> bool:
     return devices[0].platform == "cpu" and has_one_each
 
 
-def platform_of(device: Any) -> str:
-    """As JAX names it when it compiles: a device calls both CUDA and ROCm "gpu"."""
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return "cuda" if is_cuda else device.platform
-
-
 def is_tiny(config: Config, members: int) -> bool:
     layer = config.batch_steps // config.minibatches * max(config.hidden, default=1)
     has_more = members > 1 or config.network or config.memory or config.policies

@@ -14,7 +14,6 @@ from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.kernels.target import choosing, compiling_for
-from purejaxppo.runner import devices
 from purejaxppo.runner.evaluation import misfits
 from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.host_evaluation import scores_in_rounds
@@ -119,7 +118,7 @@ def play_pairs(
         ]
         return jnp.concatenate(each)[np.argsort(np.concatenate([*blocks.values()]))]
 
-    platform = devices.platform_of(jax.local_devices()[0])
+    platform = jax.local_devices()[0].platform
     with compiling_for(platform), choosing(physics=entrants[0].trainer.config.physics):
         program = jax.jit(play_all).lower(weights, arena.params).compile()
     run = partial(program, weights, arena.params)

@@ -44,7 +44,7 @@ class Placement:
             devices = devices[:1]
         rows, columns = _mesh_shape(trainer, members, devices)
         self.members, self.slots = members, rows * math.ceil(members / rows)
-        self.devices, self.members_a_device = list(devices[: rows * columns]), self.slots // rows
+        self.devices = list(devices[: rows * columns])
         self.mesh = Mesh(np.reshape(self.devices, (rows, columns)), ("members", "envs"))
         self.axis_name = ("envs",) if columns > 1 else ()
 

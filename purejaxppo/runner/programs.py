@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from purejaxppo.config import Options, UsageError
+from purejaxppo.config import Config, Options, UsageError
 from purejaxppo.experiment.groups import MemberGroup
+from purejaxppo.kernels import native
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner import devices, machine
 from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
@@ -77,7 +78,7 @@ class Programs:
         self.placement = placement
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
         self._traced: dict[str, jax.stages.Traced] = {}
-        platform = devices.platform_of(self.available[0])
+        platform = self.available[0].platform
         # As the default, the generator also holds for environments that keep raw keys.
         with compiling_for(platform), jax.default_prng_impl(group.prng_impl):
             init = placement.init.trace(*self.inputs)
@@ -190,10 +191,16 @@ class Programs:
         )
 
 
+def wants_native(config: Config) -> bool:
+    """Whether a CPU runs this policy's dense layers in C++, if that can be built."""
+    return config.kernels == "auto" and config.compute_dtype == "float32"
+
+
 def _has_small_operations(trainer: Trainer, members: int) -> bool:
     """Handing those to XLA's other threads takes longer than doing them. C++ has its own."""
-    is_dense = all(x.model.has_plain_inputs and x.kernels.is_native for x in trainer.teams.values())
-    return is_dense or devices.is_tiny(trainer.config, members)
+    teams = trainer.teams.values()
+    is_dense = all(x.model.has_plain_inputs and wants_native(x.config) for x in teams)
+    return (is_dense and native.is_available()) or devices.is_tiny(trainer.config, members)
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:

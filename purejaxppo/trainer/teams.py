@@ -31,7 +31,6 @@ from purejaxppo.networks import Model
 from purejaxppo.networks.history import history_of
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.extensions import Extensions
-from purejaxppo.trainer.kernel_choice import KernelChoice
 
 
 class Team:
@@ -52,7 +51,6 @@ class Team:
         self.extensions = Extensions(self.learner, name, envs)
         self.param_shapes = self.model.param_shapes | self.extensions.param_shapes
         check_optimizer(self.config.optimizer, self.param_shapes)
-        self.kernels = KernelChoice(self.learner, bool(self.extensions.having("loss")), self.init)
 
     def call(self, function: str) -> Any:
         return algorithms.function(self.config.algorithm, self.algorithm, function)
@@ -79,9 +77,8 @@ class Team:
         return any(x.size > 1 for x in jax.tree.leaves(own))
 
     def learner_at(self, progress: Number, axis_name: AxisName) -> Learner:
-        """For one iteration, on the platform that is being traced."""
-        learner = dataclasses.replace(self.learner, progress=progress, axis_name=axis_name)
-        return self.kernels.with_update(learner)
+        """For one iteration."""
+        return dataclasses.replace(self.learner, progress=progress, axis_name=axis_name)
 
     def anneals(self, hyper: Hyper) -> bool:
         """A schedule takes the place of annealing, for the policies whose rate it sets."""

@@ -268,11 +268,8 @@ class Trainer:
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
     ) -> tuple[TrainState, Metrics]:
-        for team in self.teams.values():
-            team.kernels.check(team.call("learn"), self.extra_names(state.hyper))
-        may_fuse = any(team.kernels.fuses for team in self.teams.values())
         step = self._with_physics(partial(self._iteration.step, axis_name=axis_name))
-        return for_each_platform(step, cuda=may_fuse, calls_host=self.envs.on_host)(state)
+        return for_each_platform(step, calls_host=self.envs.on_host)(state)
 
     def _play(
         self, envs: VectorEnv, learners: PyTree, params: PyTree, key: jax.Array, count: int,

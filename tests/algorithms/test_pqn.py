@@ -105,7 +105,6 @@ class Clones:
         ),
         ("CartPole-v1", {"schedule": {"entropy_coef": [1, 0]}}, "'entropy_coef'"),
         ("CartPole-v1", {"extensions": [Clones]}, "Clones.loss: this algorithm has no actor"),
-        ("CartPole-v1", {"kernels": "fused"}, "other heads"),
     ],
 )
 def test_what_it_lacks_is_refused_by_name(env, settings, message):

@@ -13,7 +13,6 @@ from purejaxppo.core import minibatches
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.kernels.target import compiling_for
-from purejaxppo.trainer import kernel_choice
 
 HYPER = {
     "gamma": 0.9, "gae_lambda": 0.8, "clip": 0.05, "entropy_coef": 0.03, "value_coef": 0.7,
@@ -85,20 +84,18 @@ def test_whole_iterations_equal_numpys(platform, actions, objective, value_clip,
 
 
 @pytest.mark.parametrize("seed", range(len(BUILT_IN_ACTIVATIONS)))
-def test_the_fused_update_equals_numpys_for_random_shapes_and_options(seed, monkeypatch):
+def test_the_update_equals_numpys_for_random_shapes_and_options(seed, monkeypatch):
     """The seeds take turns at what must be covered, and draw the rest."""
     assert set(ACTIVATIONS) == set(BUILT_IN_ACTIVATIONS)
     rng = np.random.default_rng(seed)
-    # One side of more than 64 takes two blocks. With several, NumPy's differences would take long.
+    # One side is wider than a kernel's tile. With several, NumPy's differences would take long.
     sides = rng.integers(4, 9, rng.integers(2, 4))
     sides[seed % len(sides)] = rng.integers(65, 80)
     low = rng.uniform(-3, 0, rng.integers(1, 4)).astype(np.float32)
     choices = Discrete(rng.integers(2, 20)), MultiDiscrete(rng.integers(2, 5, 3))
     actions = (*choices, Box(low, low + rng.uniform(1, 4, low.shape).astype(np.float32)))[seed % 3]
 
-    monkeypatch.setattr(kernel_choice, "MANY_MEMBERS", 1 if seed % 2 else 128)
-    monkeypatch.setattr(kernel_choice, "_compare_with_plain", lambda *_: None)  # tested apart
-    with compiling_for("cuda", card="interpreted"):
+    with compiling_for("cpu"):
         compare_with_numpy(
             monkeypatch,
             features=int(sides[0]),
@@ -106,7 +103,6 @@ def test_the_fused_update_equals_numpys_for_random_shapes_and_options(seed, monk
             masked=seed in (0, 1, 3),
             value_clip=rng.choice([np.inf, 0.05]),
             iterations=2,
-            kernels="fused",
             hidden=sides[1:].tolist(),
             activation=BUILT_IN_ACTIVATIONS[seed],
             layer_norm=seed in (1, 2, 4),

@@ -9,7 +9,6 @@ from helpers import ROOT
 import purejaxppo as pj
 from experiments.manual import gpu, reference, results, text, walkthrough
 from purejaxppo import core
-from purejaxppo.core.optimizers import ELEMENTWISE
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
 
@@ -72,11 +71,11 @@ def test_a_cards_results_reach_the_page():
         return {"hardware": card | host} | timed
 
     entries = {
-        "clear": entry(command=[1e6, 2e6, 3e6], fused=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
-        "overlapping": entry(command=[1e6, 2e6, 5e6], fused=[4e6, 5e6, 6e6]),
-        "crashed": entry(command=[1e6] * 3) | {"failed": {"fused": "exit status 1"}},
+        "clear": entry(command=[1e6, 2e6, 3e6], lanes=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
+        "overlapping": entry(command=[1e6, 2e6, 5e6], lanes=[4e6, 5e6, 6e6]),
+        "crashed": entry(command=[1e6] * 3) | {"failed": {"lanes": "exit status 1"}},
     }
-    row = "| fused | 5.00 (4.00–6.00), **5.0×** | 5.00 (4.00–6.00) | failed |"
+    row = "| lanes | 5.00 (4.00–6.00), **5.0×** | 5.00 (4.00–6.00) | failed |"
     assert row in gpu._speeds(entries)
 
 
@@ -86,11 +85,6 @@ def test_the_api_reference_has_every_public_name():
     assert all(f"`pj.{name}`" in page for name in pj.__all__)
     parts = [n for n, x in vars(core).items() if n[0] != "_" and type(x) is not types.ModuleType]
     assert [name for name in parts if f"`{name}`" not in page] == []
-
-
-def test_the_gpu_page_names_the_optimisers_that_are_fused():
-    [named] = re.findall(r"the optimiser too, if that is (.*)", (ROOT / "docs/gpu.md").read_text())
-    assert tuple(re.findall(r"`(\w+)`", named)) == ELEMENTWISE
 
 
 def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):

@@ -17,13 +17,11 @@ from purejaxppo.experiment.plan import plan
 from purejaxppo.runner import advice, benchmark
 from purejaxppo.runner.programs import Programs
 
-CARD = SimpleNamespace(
-    platform="gpu", device_kind="Test card", client=SimpleNamespace(platform_version="cuda 13000")
-)
+CARD = SimpleNamespace(platform="gpu", device_kind="Test card")
 
 
-def on_a_card(trainer, members=1):
-    placement = SimpleNamespace(devices=[CARD], members_a_device=members, axis_name=())
+def on_a_card(trainer):
+    placement = SimpleNamespace(devices=[CARD])
     return [SimpleNamespace(trainer=trainer, placement=placement)]
 
 
@@ -45,17 +43,8 @@ print(RunDirectory(run.path).manifest["launches"][0]["devices"], jax.device_coun
     assert printed.split() == ["3", "1"]
 
 
-@pytest.mark.parametrize(
-    ("kernels", "members", "update"),
-    [
-        ("auto", 200, "the plain update"),
-        ("fused", 8, "the fused update, one kernel a minibatch"),
-        ("fused", 200, "the fused update, one kernel for all epochs"),
-    ],
-)
-def test_a_run_on_a_gpu_names_its_path(kernels, members, update):
-    said = advice.describe_path(on_a_card(pj.PPO(Clock(), small(kernels=kernels)), members))
-    assert said.endswith(f"Test card, with {update}")
+def test_a_run_on_a_gpu_names_its_card():
+    assert advice.describe_path(on_a_card(pj.PPO(Clock(), small()))).endswith("Test card")
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,25 @@ def test_five_iterations_and_five_more_equal_ten(whole, half):
     assert len(before.metrics) == 15
 
 
-def test_a_run_begun_with_the_fused_update_goes_on_without_a_gpu(whole, half):
+def test_a_run_that_stored_kernels_as_fused_resumes_and_trains_as_auto_does(whole, half):
     for file in (half / "run.json", half / "experiment.toml"):
-        file.write_text(re.sub(r'(kernels"?:? (= )?)"auto"', r'\1"fused"', file.read_text()))
-    with pytest.raises(pj.UsageError, match="needs an NVIDIA GPU"):
-        pj.resume(half)
-    assert_same_run(pj.resume(half, kernels="auto"), whole)
+        text, count = re.subn(r'(kernels"?:? (= )?)"auto"', r'\1"fused"', file.read_text())
+        assert count
+        file.write_text(text)
+    assert len(pj.load(half).summary) == 3
+    assert_same_run(pj.resume(half), whole)
+
+
+def test_fused_stands_for_auto_in_a_config_a_sweep_a_policy_and_a_file(tmp_path):
+    assert pj.Config(kernels="fused") == pj.Config(kernels="auto")
+    trainer = pj.PPO(Clock(), small(policies={"agent": {"kernels": "fused"}}))
+    assert trainer.teams["agent"].config.kernels == "auto"
+
+    file = tmp_path / "old.toml"
+    file.write_text(f'env = "{NOISE}"\n[sweep]\nkernels = ["auto", "fused"]\n')
+    summary = pj.load(pj.run(file, **tiny(2, seeds=1)).path).summary
+    assert summary.kernels.tolist() == ["auto", "fused"]
+    assert summary.eval_return[0] == summary.eval_return[1]
 
 
 def test_a_finished_run_resumes_without_work(whole, compilations):
