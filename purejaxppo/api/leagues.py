@@ -13,6 +13,7 @@ import pandas as pd
 from purejaxppo.analysis.ratings import fit_ratings
 from purejaxppo.api.entrants import Members, Roster, Runs, Steps, gather
 from purejaxppo.config import SEED, UsageError, settings, unknown_name
+from purejaxppo.runner import compilation_cache
 from purejaxppo.runner.pairings import Arena, first_side, play_pairs
 from purejaxppo.trainer.evaluation import Scores
 
@@ -154,7 +155,8 @@ def cross_play(
 
     names = roster.table.index.tolist()
     pairs = np.argwhere(np.ones((len(names), len(names))))
-    found = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score))
+    with compilation_cache.in_use():
+        found = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score))
     means = pd.DataFrame(found, dtype=float).mean(axis=1).to_numpy().reshape(len(names), -1)
     return CrossPlay(pd.DataFrame(means, names, names), metric, arena.agents)
 
@@ -210,7 +212,8 @@ def tournament(
     count = len(roster.entrants)
     pairs = np.argwhere(~np.eye(count, dtype=bool))
     lead = partial(_lead, arena)
-    leads = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), lead))
+    with compilation_cache.in_use():
+        leads = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), lead))
     won, drawn, lost = np.zeros((3, count, count), int)
     for counts, is_so in (won, leads > 0), (drawn, leads == 0), (lost, leads < 0):
         counts[pairs[:, 0], pairs[:, 1]] = is_so.sum(1)

@@ -12,6 +12,7 @@ from purejaxppo.analysis.summary import return_last, shortened
 from purejaxppo.analysis.tables import read_tables
 from purejaxppo.config import local_path, settings
 from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.runner import compilation_cache
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import write_output
 
@@ -124,9 +125,10 @@ class Run:
             "eval_max_steps": max_steps,
         }
         changes = {name: value for name, value in given.items() if value is not None}
-        outcomes = self._saved.evaluate(
-            episodes=episodes, greedy=greedy, seed=seed, best=best, step=step, **changes
-        )
+        with compilation_cache.in_use():
+            outcomes = self._saved.evaluate(
+                episodes=episodes, greedy=greedy, seed=seed, best=best, step=step, **changes
+            )
         return return_last(self._directory.summary_table(outcomes))
 
     def export(
@@ -243,14 +245,9 @@ class Run:
         trainer, state, trained = self._saved.state(number, best, step)
         name = f"member-{number}{'-best' * best}{f'-step-{trained}' * (step is not None)}.gif"
         path = self.path / "videos" / name if path is None else local_path(path)
-        played = record(
-            trainer,
-            state,
-            self._saved.evaluation(number, greedy),
-            path.suffix,
-            seed=seed,
-            steps=steps,
-        )
+        evaluation = self._saved.evaluation(number, greedy)
+        with compilation_cache.in_use():
+            played = record(trainer, state, evaluation, path.suffix, seed=seed, steps=steps)
         write_output(path, played.content)
         return Video(path, played.steps, played.episode_return, played.content)
 

@@ -11,7 +11,7 @@ from purejaxppo.api.results import Run
 from purejaxppo.config import settings as kind
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.plan import plan
-from purejaxppo.runner import launch
+from purejaxppo.runner import compilation_cache, launch
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder
 from purejaxppo.runs.warnings import describe_warnings
@@ -34,7 +34,8 @@ def run(
     """Train an experiment, save it in a folder, and evaluate it.
 
     Each seed with each choice of the swept settings is one *member* of the run. Members train
-    side by side, on all devices.
+    side by side, on all devices. Compiled programs are kept on disk, in the command's cache, so
+    another process that changes only seeds or hyperparameters needn't compile them again.
 
     Example:
         ```python
@@ -72,7 +73,8 @@ def run(
     named = {"seeds": seeds, "seed": seed, "sweep": sweep}
     again = launch.Rerun(resume, settings.pop("use_edits", False))
     planned = plan(experiment, settings | {k: v for k, v in named.items() if v is not None})
-    with launch.launching(planned, out, definition.short_name(experiment), again) as started:
+    name = definition.short_name(experiment)
+    with compilation_cache.in_use(), launch.launching(planned, out, name, again) as started:
         return _train(started, progress, callback)
 
 
@@ -104,7 +106,7 @@ def resume(
     Raises:
         UsageError: Any other setting would change, or no checkpoint can be used.
     """
-    with launch.resuming(path, settings) as resumed:
+    with compilation_cache.in_use(), launch.resuming(path, settings) as resumed:
         return _train(resumed, progress, callback)
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from purejaxppo.api.results import Run
 from purejaxppo.config import read_ranking
+from purejaxppo.runner import compilation_cache
 from purejaxppo.runner.progress import is_watched
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder
@@ -99,7 +100,8 @@ def tune(
     changes = settings | ({} if sweep is None else {"sweep": sweep})
     changes |= {"trials": trials, "batch": batch, "seeds": seeds}
     changes |= {"check_seeds": check_seeds, "prune": prune}
-    return Study(search.start(experiment, changes, out, say, resume, progress))
+    with compilation_cache.in_use():
+        return Study(search.start(experiment, changes, out, say, resume, progress))
 
 
 def _trial_row(trial: Mapping[str, Any]) -> dict[str, Any]:

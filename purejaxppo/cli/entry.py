@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
     cache = sys.modules.get("purejaxppo.runner.compilation_cache")
-    if not (cache and cache.mends(str(message))):
+    if not (cache and cache.evict_corrupt_entry(str(message))):
         print(f"Warning: {message}", file=sys.stderr)
 
 
