@@ -47,15 +47,17 @@ def command(work: Workload, settings: dict[str, Any]) -> None:
     programs = Programs(group, Options(eval_episodes=0))
     programs.compile()
     new_batch = partial(MemberBatch, programs, group.inputs, range(len(members)))
+    kept = new_batch() if work.starts_once else None
 
     def train() -> None:
-        batch = new_batch()
+        batch = kept or new_batch()
         batch.train(work.iterations)
-        batch.close()
+        if batch is not kept:
+            batch.close()
 
     facts = _serve(train) | _compiled(programs.compiled.values(), programs.compile_seconds)
     if json.dumps(work) in map(json.dumps, [*CPU.values(), *ACCELERATOR.values()]):
-        batch = new_batch()
+        batch = kept or new_batch()
         facts |= profile.time_shares(programs.compiled["advance"], lambda: batch.train_chunk(1))
     [team, *_] = group.trainer.teams.values()
     if work.algorithm == "ppo" and work.more is None and not group.trainer.envs.on_host:

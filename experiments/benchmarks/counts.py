@@ -18,7 +18,7 @@ _ITERATIONS = 7
 _ON_NO_CARD = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
 # By workload: the programs beside the plain one.
 PROGRAMS = dict.fromkeys(workloads.COMPARED, ("rejax",)) | {
-    "recurrent": ("mingru",),
+    "gru": ("mingru",),
     "cnn": (),
     "agents": (),
     "brax": (),

@@ -5,11 +5,11 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.benchmarks import peer, profile, workloads
+from experiments.benchmarks import peer, profile, release, workloads
 from experiments.benchmarks.hardware import RESULTS, ROOT, describe_hardware, in_own_process, record
 
 
@@ -17,6 +17,7 @@ class Contender(NamedTuple):
     program: str  # a function in contenders.py, or sb3
     settings: dict[str, Any] = {}  # noqa: RUF012
     xla_flags: str = ""
+    is_release: bool = False
 
 
 # A loop then runs as one CUDA graph, and the host launches none of its kernels.
@@ -27,6 +28,7 @@ _GRAPHS = (
 )
 CONTENDERS = {
     "command": Contender("command"),
+    "release": Contender("command", is_release=True),
     "library": Contender("library"),
     "rejax": Contender("rejax"),
     "plain": Contender("command", {"kernels": "plain"}),
@@ -42,30 +44,46 @@ CONTENDERS = {
 
 
 def lineup(workload: str, platform: str) -> list[str]:
+    earlier = ["release"] if platform == "cpu" else []
+    return ["command", *earlier, *_rivals(workload, platform)]
+
+
+def _rivals(workload: str, platform: str) -> list[str]:
     is_cpu = platform == "cpu"
     if workload in workloads.BASELINES:
-        return ["command", "rejax"]
+        return ["rejax"]
     if workload in workloads.ROBOTS:
-        return ["command", "brax", "plain" if is_cpu else "lanes"]
+        return ["brax", "plain" if is_cpu else "lanes"]
     if workload not in workloads.COMPARED:
-        others = {"recurrent": ["mingru"], "agents": ["vmap" if is_cpu else "lanes"]}
-        return ["command", *others.get(workload, [])]
+        others = {"gru": ["mingru"], "agents": ["vmap" if is_cpu else "lanes"]}
+        return others.get(workload, [])
     if is_cpu:
-        return ["command", "library", "plain", "rejax"]
+        return ["library", "plain", "rejax"]
     graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and platform == "gpu"]
-    return ["command", "rejax", "bfloat16", *graphs]
+    return ["rejax", "bfloat16", *graphs]
 
 
 def race(
-    work: workloads.Workload, names: Sequence[str], peers: Path, repeats: int, at_once: int = 1
+    work: workloads.Workload,
+    names: Sequence[str],
+    peers: Path,
+    repeats: int,
+    at_once: int = 1,
+    commit: str = release.COMMIT,
 ) -> dict[str, Any]:
     """Each contender's speeds. Up to `at_once` compile together, and none while one is timed."""
     # A TPU admits one process, so there each contender has all its turns before the next starts.
     alone = describe_hardware()["platform"] == "tpu"
     result: dict[str, Any] = {"workload": work._asdict()}
     failures: dict[str, str] = {}
+
+    def start(name: str) -> "subprocess.Popen[str]":
+        return _start(CONTENDERS[name], work, peers, commit)
+
     for heat in [[name] for name in names] if alone else [names]:
-        result |= _Heat(work, heat, peers, at_once, failures).run(repeats)
+        result |= _Heat(work, heat, start, at_once, failures).run(repeats)
+    if "release" in result:
+        result["release"]["commit"] = commit
     return result | ({"failed": failures} if failures else {})
 
 
@@ -76,7 +94,7 @@ class _Heat:
         self,
         work: workloads.Workload,
         names: Sequence[str],
-        peers: Path,
+        start: Callable[[str], "subprocess.Popen[str]"],
         at_once: int,
         failures: dict[str, str],
     ) -> None:
@@ -84,7 +102,7 @@ class _Heat:
         self._processes: dict[str, Any] = {}
         for first in range(0, len(names), at_once):
             starting = names[first : first + at_once]
-            self._processes |= {name: _start(CONTENDERS[name], work, peers) for name in starting}
+            self._processes |= {name: start(name) for name in starting}
             for name in starting:
                 self._answer(name)
 
@@ -123,8 +141,12 @@ def add_shared_flags(parser: argparse.ArgumentParser, repeats: int) -> None:
     parser.add_argument("--out", type=Path, default=RESULTS)
 
 
-def _start(contender: Contender, work: workloads.Workload, peers: Path) -> "subprocess.Popen[str]":
+def _start(
+    contender: Contender, work: workloads.Workload, peers: Path, commit: str
+) -> "subprocess.Popen[str]":
     env = peer.environment(peers if contender.program == "rejax" else None)
+    if contender.is_release:
+        env = release.environment(commit)
     env["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     if contender.xla_flags:
         env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} {contender.xla_flags}".strip()
@@ -143,13 +165,14 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--at-once", type=int, default=1, help="How many compile side by side.")
     add_shared_flags(parser, repeats=7)
+    release.add_flag(parser)
     given = parser.parse_args()
     peer.install(given.peer)
     platform, has_failed = describe_hardware()["platform"], False
     for name in given.workloads:
         names = [each for each in lineup(name, platform) if each in given.contenders]
         work = workloads.for_platform(platform)[name]
-        result = race(work, names, given.peer, given.repeats, given.at_once)
+        result = race(work, names, given.peer, given.repeats, given.at_once, given.release)
         if name in workloads.COMPARED:  # kept with each, as they may be rerun on another machine
             result["peak_gigaflops"] = in_own_process(profile.__name__, "peak_gigaflops")
         record("speed", name, result, given.out, by_jax_version=platform == "cpu")

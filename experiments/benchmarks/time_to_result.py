@@ -1,6 +1,7 @@
 """Eight CartPole seeds, as whole processes: python -m experiments.benchmarks.time_to_result"""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -12,17 +13,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from experiments.benchmarks import peer
+from experiments.benchmarks import peer, release
 from experiments.benchmarks.hardware import ROOT, peak_megabytes, record
 from experiments.benchmarks.speed import add_shared_flags
 
 _OURS = ["purejaxppo", "train", "cartpole", "--seeds", "8", "--json"]
+_OURS_AGAIN = [*_OURS, "--seed", "8", "--clip", "0.21"]
 _REJAX = ["experiments.benchmarks.rejax_cartpole"]
+# Each contender's line with a cold cache, and then with a warm one.
+_LINES = {
+    "command": {"cold": _OURS, "warm": _OURS_AGAIN},
+    "release": {"cold": _OURS, "warm": _OURS_AGAIN},
+    "rejax": {"cold": _REJAX, "warm": _REJAX},
+}
 
 
 def timed(line: list[str], env: Mapping[str, str], folder: Path) -> dict[str, Any]:
-    cache = folder / line[0]
-    env = {**env, "JAX_COMPILATION_CACHE_DIR": str(cache), "PUREJAXPPO_RUNS": str(folder)}
+    """`folder` holds all that the process keeps: JAX's cache, and any code that it builds."""
+    cache = folder / "compiled"
+    env = {
+        **env,
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        "PUREJAXPPO_RUNS": str(folder / "runs"),
+    }
     before, started = len(list(cache.glob("*-cache"))), time.perf_counter()
     process: Any = subprocess.Popen(
         [sys.executable, "-m", *line], cwd=ROOT, env=env, stdout=subprocess.PIPE
@@ -39,23 +53,27 @@ def timed(line: list[str], env: Mapping[str, str], folder: Path) -> dict[str, An
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contenders", nargs="+", choices=_LINES, default=list(_LINES))
     add_shared_flags(parser, repeats=3)
+    release.add_flag(parser)
     given = parser.parse_args()
-    peer.install(given.peer)
-    cases = {
-        "command, cold": (_OURS, os.environ),
-        "rejax, cold": (_REJAX, peer.environment(given.peer)),
-        "command, warm": ([*_OURS, "--seed", "8", "--clip", "0.21"], os.environ),
-        "rejax, warm": (_REJAX, peer.environment(given.peer)),
-    }
-    results: dict[str, dict[str, list[Any]]] = {name: defaultdict(list) for name in cases}
+    environments: dict[str, Mapping[str, str]] = {"command": os.environ}
+    if "release" in given.contenders:
+        environments["release"] = release.environment(given.release)
+    if "rejax" in given.contenders:
+        peer.install(given.peer)
+        environments["rejax"] = peer.environment(given.peer)
+
+    results: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(given.repeats):
         with tempfile.TemporaryDirectory() as folder:
-            for name, (line, env) in cases.items():
-                for figure, value in timed(line, env, Path(folder)).items():
-                    results[name][figure].append(value)
+            for cache, name in itertools.product(("cold", "warm"), given.contenders):
+                found = timed(_LINES[name][cache], environments[name], Path(folder, name))
+                for figure, value in found.items():
+                    results[f"{name}, {cache}"][figure].append(value)
     for name, result in results.items():
-        record("start", name, dict(result), given.out)
+        facts = {"commit": given.release} if name.startswith("release") else {}
+        record("start", name, {**result, **facts}, given.out)
         print(name, dict(result))
 
 

@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     more: dict[str, Any] | None = None  # settings that leave the peers with no equal work
     hidden: tuple[int, ...] = (64, 64)
     algorithm: str = "ppo"  # for sac, `minibatches` is its updates for each step
+    starts_once: bool = False  # each timing trains on, where the first reset would swamp it
 
     @property
     def steps_a_seed(self) -> int:
@@ -77,17 +78,27 @@ _ROBOT = {
 }  # fmt: skip
 _HOPPER = _ROBOT | {"layer_norm": True, "lr": 1e-3, "gamma": 0.997}
 _ANT = _ROBOT | {"reset_pool": 1024, "lr": 3e-4}
+_TRANSFORMER = {"memory": "transformer", "window": 32}
+RESIDUAL = "experiments/benchmarks/residual.py:Residual"
+_RESIDUAL = {"network": RESIDUAL, "encoder": None}
+_CHEETAH = _ROBOT | {"stagger": False}
 _SPREAD = "jaxmarl/MPE_simple_spread_v3"
 CPU = {
     "one": Workload("CartPole-v1", 1, 4, 128, 4, "tanh", 400),
     "seeds": Workload("CartPole-v1", 64, 4, 128, 4, "tanh", 20),
     "wide": Workload("CartPole-v1", 1, 2048, 32, 32, "tanh", 8),
     "grid": Workload("Breakout-MinAtar", 1, 64, 128, 8, "relu", 20),
-    "recurrent": Workload("CartPole-v1", 1, 64, 128, 4, "tanh", 8, {"memory": "gru"}),
-    "cnn": Workload("Breakout-MinAtar", 1, 64, 128, 8, "relu", 3, {"encoder": "cnn"}),
+    "gru": Workload("CartPole-v1", 1, 64, 128, 4, "tanh", 8, {"memory": "gru"}),
+    "lstm": Workload("CartPole-v1", 1, 64, 128, 4, "tanh", 8, {"memory": "lstm"}),
+    "transformer": Workload("CartPole-v1", 1, 32, 128, 4, "tanh", 2, _TRANSFORMER),
+    "residual": Workload("CartPole-v1", 1, 64, 128, 8, "relu", 8, _RESIDUAL),
+    "cnn": Workload("Breakout-MinAtar", 1, 64, 128, 8, "relu", 2, {"encoder": "cnn"}),
     "agents": Workload(_SPREAD, 1, 64, 128, 8, "tanh", 16, {"policy_of": "shared"}),
     "hopper": Workload("brax/hopper", 1, 2048, 10, 32, "tanh", 8, _HOPPER),
-    "ant": Workload("brax/ant", 1, 2048, 10, 32, "tanh", 3, _ANT, (256, 256)),
+    "ant": Workload("brax/ant", 1, 2048, 10, 32, "tanh", 2, _ANT, (256, 256)),
+    "cheetah": Workload(
+        "playground/CheetahRun", 1, 512, 10, 8, "tanh", 11, _CHEETAH, starts_once=True
+    ),
 }
 ACCELERATOR = {name: work._replace(iterations=10 * work.iterations) for name, work in CPU.items()}
 ACCELERATOR |= {

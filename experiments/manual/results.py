@@ -21,7 +21,7 @@ def by_device(kind: str) -> dict[str, Entries]:
 
 
 def on_cpu(kind: str) -> Entries:
-    return next(iter(by_device(kind).values()))
+    return next(iter(by_device(kind).values()), {})
 
 
 def current_scores() -> Entries:

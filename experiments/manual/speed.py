@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from experiments.benchmarks.feature_workloads import FEATURES, SIZES, Shape
 from experiments.benchmarks.workloads import ACCELERATOR, BASELINES, COMPARED, CPU, ROBOTS, Workload
 from experiments.manual.gpu import on_accelerators
 from experiments.manual.results import Entries, hardware, on_cpu, table, with_range
+
+_UNMEASURED = "**This is unmeasured.**"
+_INTERFACES = ("command", "run", "bare")
 
 
 def workloads() -> str:
     rows = []
     for name, work in CPU.items():
-        more = [f"{key} {value}" for key, value in (work.more or {}).items()]
-        if name in ROBOTS:
+        more = [f"{key} {value}" for key, value in (work.more or {}).items() if value]
+        if work.settings()["normalize_obs"]:  # a robot, with many settings
             has_norm = ["LayerNorm"] * work.settings()["layer_norm"]
             more = ["×".join(map(str, work.hidden)), *has_norm, "normalisation"]
         seeds = f"{work.seeds}" + f" ({ACCELERATOR[name].seeds:,})" * (name in ("seeds", "grid"))
@@ -80,6 +84,8 @@ def others() -> str:
 
 
 def _speed(entry: dict[str, Any], contender: str, ranges: bool = True) -> str:
+    if contender not in entry:
+        return ""
     runs = [run / 1000 for run in entry[contender]["runs"]]
     return with_range(runs if ranges else [median(runs)], digits=int(median(runs) < 20))
 
@@ -87,13 +93,89 @@ def _speed(entry: dict[str, Any], contender: str, ranges: bool = True) -> str:
 def _with_ratios(heads: str, rows: list[list[str]], entries: Entries, *peers: str) -> str:
     means = ["geometric mean"] + [""] * (len(rows[0]) - 1)
     for peer in peers:
-        ratios = [
-            x["command"]["steps_per_second"] / x[peer]["steps_per_second"] for x in entries.values()
-        ]
         heads += f" | ÷ {peer}"
-        for row, ratio in zip([*rows, means], [*ratios, geometric_mean(ratios)], strict=True):
-            row.append(f"**{ratio:.2f}**")
+        ratios = []
+        for row, entry in zip(rows, entries.values(), strict=True):
+            if "command" in entry and peer in entry:
+                ratios.append(_ratio(entry, peer))
+                row.append(f"**{ratios[-1]:.2f}**")
+            else:
+                row.append("")
+        means.append(f"**{geometric_mean(ratios):.2f}**" if ratios else "")
     return table(heads, [*rows, means])
+
+
+def _ratio(entry: dict[str, Any], peer: str) -> float:
+    return entry["command"]["steps_per_second"] / entry[peer]["steps_per_second"]
+
+
+def against_release() -> str:
+    entries = {n: x for n, x in on_cpu("speed").items() if "command" in x and "release" in x}
+    if not entries:
+        return _UNMEASURED
+    rows = []
+    for name, entry in entries.items():
+        row = [name, _speed(entry, "command"), _speed(entry, "release")]
+        row.append(f"**{_ratio(entry, 'release'):.2f}**")
+        for figure in ("compile_seconds", "process_peak_mb"):
+            row.append(f"{entry['command'][figure]} / {entry['release'][figure]}")
+        rows.append(row)
+    commits = " and ".join(sorted({x["release"]["commit"] for x in entries.values()}))
+    heads = "Workload | Command | Release | ÷ release | Compilation, s | Process peak, MB"
+    return f"{hardware(entries.values())} The release is commit {commits}.\n\n{table(heads, rows)}"
+
+
+def features() -> str:
+    entries = on_cpu("features")
+    if not entries:
+        return _UNMEASURED
+    parts = [hardware(entries.values())]
+    heads = "Kind | Feature | Command | Share | `pj.run` | Share | Bare | Share | Compilation, s"
+    for size in SIZES:
+        rows, used = [], set()
+        for name, feature in FEATURES.items():
+            found = [entries.get(f"{name}, {size}, {each}") for each in _INTERFACES]
+            if any(found):
+                rows.append([feature.kind, name, *_feature_cells(found)])
+                used |= {_describe_shape(Shape(**x["shape"])) for x in found if x}
+        if rows:
+            parts.append(f"The {size} shape has {'; or '.join(sorted(used))}.")
+            parts.append(table(heads, rows))
+    return "\n\n".join(parts)
+
+
+def _feature_cells(by_interface: list[dict[str, Any] | None]) -> list[str]:
+    cells, compilations = [], []
+    for entry in by_interface:
+        if entry is None:
+            cells += ["", ""]
+            compilations.append("–")
+        else:
+            cells += [f"{entry['steps_per_second'] / 1000:.1f}", f"{entry['share_of_ceiling']:.0%}"]
+            compilations.append(
+                f"{entry['compile_seconds']}{' (warm)' if entry['is_warm'] else ''}"
+            )
+    return [*cells, " / ".join(compilations)]
+
+
+def _describe_shape(shape: Shape) -> str:
+    return (
+        f"{shape.seeds} × {shape.num_envs} × {shape.rollout_steps} members, environments and "
+        f"steps, {shape.inputs} inputs, {shape.actions} actions, and layers of "
+        + "×".join(map(str, shape.hidden))
+    )
+
+
+def calls() -> str:
+    entries, rows = on_cpu("calls"), []
+    if not entries:
+        return _UNMEASURED
+    for name, entry in sorted(entries.items()):
+        call, size = name.split(", ")
+        first, again = 1000 * entry["first_seconds"], 1000 * entry["again_seconds"]
+        rows.append([f"`{call}`", size, f"{first:,.0f}", f"{again:,.2f}"])
+    heads = "Call | Shape | First, ms | Again, ms"
+    return f"{hardware(entries.values())}\n\n{table(heads, rows)}"
 
 
 def host() -> str:
@@ -120,7 +202,7 @@ def profile() -> str:
         entries = {n: x for n, x in entries.items() if n not in (*BASELINES, *ROBOTS)}
         for name, entry in entries.items():
             own, ceiling = entry["command"], ["", "", ""]
-            if "flops_a_step" in own:
+            if "flops_a_step" in own and "peak_gigaflops" in entry:
                 most = 1e9 * entry["peak_gigaflops"] / own["flops_a_step"]
                 reached = f"**{own['steps_per_second'] / most:.0%}**"
                 ceiling = [f"{entry['peak_gigaflops']:,}", f"{most / 1000:.0f}", reached]
@@ -145,10 +227,16 @@ def memory() -> str:
 def start() -> str:
     entries, rows = on_cpu("start"), []
     for name, entry in entries.items():
-        share = median(entry["seconds"]) / median(entries["rejax, cold"]["seconds"])
+        cache, ratios = name.partition(", ")[2], []
+        for other in ("rejax, cold", f"release, {cache}"):
+            if other in entries:
+                ratio = median(entry["seconds"]) / median(entries[other]["seconds"])
+                ratios.append(f"{ratio:.2f}")
+            else:
+                ratios.append("")
         figures = [max(entry["process_peak_mb"]), min(entry["worst_return"])]
-        rows.append([name, with_range(entry["seconds"], 1), f"{share:.2f}", *figures])
-    heads = "Process, cache | Seconds | ÷ rejax, cold | Peak, MB | Worst seed"
+        rows.append([name, with_range(entry["seconds"], 1), *ratios, *figures])
+    heads = "Process, cache | Seconds | ÷ rejax, cold | ÷ release | Peak, MB | Worst seed"
     return f"{hardware(entries.values())}\n\n{table(heads, sorted(rows))}"
 
 
