@@ -113,4 +113,8 @@ def print_benchmark(result: Mapping[str, Any], as_json: bool) -> None:
     print_table(pd.DataFrame(rows))
     for refusal in dict.fromkeys(x["refused"] for x in result["choices"] if "refused" in x):
         print(f"Left out: {refusal}")
+    if result["compiled"]:
+        print(f"The compiler made a kernel of {', '.join(result['compiled'])}.")
+    for name, reason in result["declined"]:
+        print(f"It declined {name}, since {reason}.")
     print(f"Best on {result['device']}: {as_flags(result['best'])}")

@@ -43,6 +43,12 @@ def scaling(name: str, value: Any) -> Table:
     return kind.table(name, value)
 
 
+def physics(name: str, value: Any) -> str:
+    if isinstance(value, str) and value == "lanes":  # stored runs and files may still say so
+        return "auto"
+    return kind.choice(("auto", "vmap"))(name, value)
+
+
 def kernels(name: str, value: Any) -> str:
     if isinstance(value, str) and value == "fused":  # stored runs and files may still say so
         return "auto"

@@ -124,8 +124,7 @@ class NetworkConfig(Settings):
     kernels: str = setting(
         "auto",
         parsers.kernels,
-        "What runs the dense layers and a simulator's substeps. auto: C++ on a CPU with a "
-        "compiler, and otherwise plain JAX. plain: JAX everywhere.",
+        "auto: on a CPU, the rollout and the update run as compiled kernels. plain: JAX everywhere.",
         may_change=True,
     )
 
@@ -194,9 +193,8 @@ class TrainingConfig(Settings):
     )
     physics: str = _run_wide(
         "auto",
-        kind.choice(("auto", "vmap", "lanes")),
-        "How a JAX environment is batched. vmap: environments on the first axis. lanes: on the "
-        "last. auto: lanes on a CPU, if the step is mostly arithmetic on short vectors.",
+        parsers.physics,
+        "auto: on a CPU, a JAX environment is compiled into the kernels. vmap: it stays in JAX.",
         may_change=True,
     )
     postprocess: str | Callable[..., Any] | None = setting(

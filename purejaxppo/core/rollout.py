@@ -1,6 +1,7 @@
 """The rollout: the policy acts in all environments for `rollout_steps` steps."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,8 +12,9 @@ from purejaxppo.config import Hyper, PyTree, UsageError
 from purejaxppo.config.errors import place_of
 from purejaxppo.core.learner import Learner, Observation, forward
 from purejaxppo.core.state import LearnerState
-from purejaxppo.kernels.batching import map_rows, map_rows_where
-from purejaxppo.kernels.scan import lean_scan
+from purejaxppo.kernels.batching import map_rows, only_if_any
+from purejaxppo.kernels.rows import over_rows
+from purejaxppo.kernels.accelerators.scan import lean_scan
 from purejaxppo.networks import ActionDistribution
 
 
@@ -47,6 +49,9 @@ class TrainingEnvs(Protocol):
 
     def draw(self, keys: jax.Array) -> Any:
         """From keys [steps, 2], the randomness of each step and of its restarts."""
+
+    def kernel_rows(self, env_state: Any) -> PyTree:
+        """Its arrays with a row for each environment, or none if a kernel can't step those."""
 
     def observe(self, env_state: Any) -> dict[str, Observation]: ...
 
@@ -115,23 +120,26 @@ def collect_rollout(
     Returns where it has stopped, and by policy, the record. Its leaves are [steps, rows, ...].
     """
     keys = jax.random.split(key, len(learners) + 2 * envs.rollout_steps)
-    action_noise = {
-        name: learner.actions.noise(keys[i], (envs.rollout_steps, envs.rows[name]))
-        for i, (name, learner) in enumerate(learners.items())
-    }
     env_randomness = envs.draw(keys[len(learners) :].reshape(-1, 2))
 
     def step(carry: Any, xs: Any) -> tuple[Any, Any]:
         (env_state, memories), (noise, randomness) = carry, xs
         obs, memories, decisions = envs.observe(env_state), dict(memories), {}
         for name, learner in learners.items():
-            memories[name], decisions[name] = _decide(
-                learner, states[name], hypers[name], memories[name], obs[name], noise[name]
-            )
+            own = states[name], hypers[name], memories[name], obs[name], noise[name]
+            decide = partial(_decide, learner, *own)
+            memories[name], decisions[name] = over_rows("acting", decide, obs[name])
         env_state, feedback = envs.step(env_state, decisions, randomness)
         return (env_state, memories), (decisions, feedback)
 
-    end, (decisions, feedback) = lean_scan(step, start, (action_noise, env_randomness))
+    def all_steps() -> tuple[Any, Any]:
+        action_noise = {
+            name: learner.actions.noise(keys[i], (envs.rollout_steps, envs.rows[name]))
+            for i, (name, learner) in enumerate(learners.items())
+        }
+        return lean_scan(step, start, (action_noise, env_randomness))
+
+    end, (decisions, feedback) = over_rows("the rollout", all_steps, envs.kernel_rows(start[0]))
     for name, own in decisions.items():  # a transformer's steps record only what they add
         before, after = learners[name].model.replayed(start[1][name], own.carry, own.next_carry)
         decisions[name] = own._replace(carry=before, next_carry=after)
@@ -161,18 +169,22 @@ def add_values(
     def critic(inputs: tuple[PyTree, Observation]) -> jax.Array:
         return forward(learner.model, state.params, state.obs_stats, *inputs).value
 
+    def critic_where_needed(inputs: tuple[jax.Array, Any]) -> jax.Array:
+        needed, seen = inputs
+        zeros = jnp.zeros(len(needed), jnp.float32)
+        return only_if_any(needed, lambda: jnp.where(needed, critic(seen), zeros), zeros)
+
     value, next_value, parts = decisions.value, None, learner.config.minibatches
     if value is None and learner.model.network.has_two_trunks:
-        value = map_rows(critic, (decisions.carry, decisions.obs), parts)
+        value = map_rows("the values", critic, (decisions.carry, decisions.obs), parts)
 
     # Within an episode, V(next_obs) is the next step's value. After a truncation the next step is
     # a new episode's, and after the last step there is none: there, ask for the value of the true
     # next observation. `gae` bootstraps from it.
     if value is not None:
         has_no_successor = feedback.truncated.at[-1].set(True)
-        final_value = map_rows_where(
-            has_no_successor, critic, (decisions.next_carry, feedback.next_obs), parts
-        )
+        after = has_no_successor, (decisions.next_carry, feedback.next_obs)
+        final_value = map_rows("the values", critic_where_needed, after, len(value))
         next_value = jnp.where(has_no_successor, final_value, jnp.roll(value, -1, axis=0))
 
     return Rollout(

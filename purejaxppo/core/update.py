@@ -25,9 +25,10 @@ from purejaxppo.core.optimizers import flat_optimizer
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import is_debugging, ratio_or_nan
-from purejaxppo.kernels.batching import in_any_member
+from purejaxppo.kernels.batching import any_row
+from purejaxppo.kernels.rows import over_rows
 from purejaxppo.kernels.keys import consecutive_keys
-from purejaxppo.kernels.packing import row_reader
+from purejaxppo.kernels.accelerators.packing import row_reader
 from purejaxppo.kernels.short_axes import norm, weighted_sums
 from purejaxppo.kernels.target import grad_with_aux
 from purejaxppo.networks import Outputs
@@ -59,7 +60,7 @@ def gradient_step(
         for a dropped step.
     """
     vector, unravel = ravel_pytree(params)
-    grads, metrics = grad_with_aux(loss)(params)
+    grads, metrics = over_rows("the gradient", lambda: grad_with_aux(loss)(params), rows=None)
     grads, metrics = jax.lax.pmean((ravel_pytree(grads)[0], metrics), learner.axis_name)
     metrics = metrics | {"grad_norm": norm(grads)}
     optimizer = flat_optimizer(learner.config.optimizer, params, hyper.lr)
@@ -78,7 +79,7 @@ def train_if(
     metrics = jax.eval_shape(train)[1]
     idle = state, {name: ratio_or_nan(jnp.zeros((), x.dtype), 0) for name, x in metrics.items()}
     chosen = partial(jax.tree.map, lambda new, old: jnp.where(is_due, new, old))
-    return jax.lax.cond(in_any_member(is_due), lambda: chosen(train(), idle), lambda: idle)
+    return jax.lax.cond(any_row(is_due), lambda: chosen(train(), idle), lambda: idle)
 
 
 @jax.named_scope("epochs")
@@ -204,8 +205,10 @@ def _gradient_function(
         return (weight * losses).sum(), (means, of_extensions)
 
     def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
-        own = take(minibatch.windows)
-        grads, metrics = grad_with_aux(mean_loss)(unravel(params), own, minibatch)
+        def of_windows() -> tuple[PyTree, Any]:
+            return grad_with_aux(mean_loss)(unravel(params), take(minibatch.windows), minibatch)
+
+        grads, metrics = over_rows("the gradient", of_windows, minibatch.windows)
         return ravel_pytree(grads)[0], *metrics
 
     return gradient
@@ -221,9 +224,12 @@ def _descend(
     is_wanted: Any = True,
 ) -> tuple[jax.Array, optax.OptState, jax.Array]:
     """A compiled loop can't break, so a step that mustn't be taken is computed and dropped."""
-    grads *= jnp.minimum(1.0, hyper.max_grad_norm / metrics["grad_norm"])
-    updates, moved = optimizer.update(grads, opt_state, params)
     is_finite = jnp.isfinite(sum(metrics.values())) | is_debugging()
-    after, before = (params + updates, moved), (params, opt_state)
-    params, opt_state = optax.tree.where(is_wanted & is_finite, after, before)
-    return params, opt_state, is_finite
+
+    def step() -> tuple[jax.Array, optax.OptState]:
+        clipped = grads * jnp.minimum(1.0, hyper.max_grad_norm / metrics["grad_norm"])
+        updates, moved = optimizer.update(clipped, opt_state, params)
+        after, before = (params + updates, moved), (params, opt_state)
+        return optax.tree.where(is_wanted & is_finite, after, before)
+
+    return *over_rows("the optimiser", step, rows=params), is_finite

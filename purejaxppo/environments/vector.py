@@ -14,10 +14,10 @@ from purejaxppo.config import PyTree, UsageError, refuse_unless_stored, settings
 from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.kernels import lanes
+from purejaxppo.kernels import target
 from purejaxppo.kernels.batching import only_if_any
 from purejaxppo.kernels.keys import consecutive_keys
-from purejaxppo.kernels.target import as_written
+from purejaxppo.kernels.rows import over_rows
 
 Start = tuple[PyTree, PyTree]  # the states and first observations of new episodes
 
@@ -105,6 +105,10 @@ class VectorEnv:
         """Where the `step` that gave `state` ignored the action, and began a new episode."""
         return None
 
+    def kernel_rows(self, by_copy: PyTree) -> PyTree:
+        """The `rows` for `over_rows`, of a function that steps these environments."""
+        return by_copy if target.current().compiles_environment and not self.on_host else ()
+
     def most_members(self, count: int) -> int | None:
         """How many can each have `count` copies at once, if there is a limit."""
         return None
@@ -150,10 +154,8 @@ class JaxVectorEnv(VectorEnv):
         # Under jit, a slow environment is traced once, however many programs use it.
         self._reset_one = jax.jit(self._checked_reset)
         self._step_one = jax.jit(self._checked_step)
-        self._reset_all = lanes.vmap(lambda params, key: self._reset_one(key, params))
-        self._step_all = lanes.vmap(lambda params, own: self._step_one(*own, params))
         try:
-            with as_written():
+            with target.as_written():
                 self._state_types, self.info_types = self._settle_types()
         except (TypeError, jax.errors.JAXIndexError) as error:
             frames = traceback.extract_tb(error.__traceback__)
@@ -186,11 +188,11 @@ class JaxVectorEnv(VectorEnv):
     ) -> tuple[PyTree, TimeStep]:
         keys = consecutive_keys(key, len(jax.tree.leaves(actions)[0]))
         state = self.unpacked(state, len(keys))
-        state, result = self._step_all(params, (keys, state, actions))
+        state, result = _for_each_copy("the environment's step", self._step_one, params, keys, state, actions)
         return self._packed(state), result._replace(obs=self._narrowed(result.obs))
 
     def _reset_with(self, keys: jax.Array, params: PyTree) -> Start:
-        state, obs = self._reset_all(params, keys)
+        state, obs = _for_each_copy("the environment's reset", self._reset_one, params, keys)
         return self._packed(state), self._narrowed(obs)
 
     def _narrowed(self, obs: PyTree) -> PyTree:
@@ -265,6 +267,16 @@ class JaxVectorEnv(VectorEnv):
             lambda kind: next(kept) if kind.size else jnp.zeros((count, *kind.shape), kind.dtype),
             self._state_types,
         )
+
+
+def _for_each_copy(name: str, function: Callable[..., Any], params: PyTree, *own: PyTree) -> Any:
+    """`function(*own, params)`, mapped over the first axis of `own`."""
+
+    @target.as_written()
+    def mapped() -> Any:
+        return jax.vmap(function, (*[0] * len(own), None))(*own, params)
+
+    return over_rows(name, mapped, own if target.current().compiles_environment else ())
 
 
 def _as_state(state: PyTree, method: str) -> PyTree:

@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
+from purejaxppo.kernels.rows import over_rows
 
 T = TypeVar("T")
 
@@ -16,51 +19,49 @@ T = TypeVar("T")
 _MOST_PARTS = 8
 
 
-@jax.custom_batching.custom_vmap
-def in_any_member(flags: jax.Array) -> jax.Array:
-    """`flags`, or under `vmap`, whether each is set in any member: one answer for them all."""
-    return flags
+_any_row_p = Primitive("any_row")
+_any_row_p.def_impl(jnp.any)
+_any_row_p.def_abstract_eval(lambda flags: flags.update(shape=(), sharding=None))
+batching.primitive_batchers[_any_row_p] = lambda arrays, _: (_any_row_p.bind(*arrays), None)
+mlir.register_lowering(_any_row_p, mlir.lower_fun(jnp.any, multiple_results=False))
 
 
-@in_any_member.def_vmap
-def _in_any_of_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return in_any_member(flags.any(0)), False
+def any_row(flags: jax.Array) -> jax.Array:
+    """Whether a flag is set in any of the rows that are computed together.
+
+    Under `vmap` those are the rows of all members, and in a kernel those of one tile. So it may
+    only decide whether to do work that changes nothing for a row whose flag isn't set.
+    """
+    return _any_row_p.bind(flags)
 
 
 def only_if_any(flags: jax.Array, work: Callable[[], T], otherwise: T) -> T:
-    """`work()`, which must give `otherwise` when no flag is set. A CPU then skips it.
+    """`work()`, which must give `otherwise` in each row whose flag isn't set. A CPU may skip it.
 
     On an accelerator a branch would make the host wait for the device.
     """
-    if not target.on_cpu():
+    if target.current().platform not in ("cpu", "kernel"):
         return work()
-    return jax.lax.cond(in_any_member(flags.any()), work, lambda: otherwise)
+    return jax.lax.cond(any_row(flags), work, lambda: otherwise)
 
 
-def map_rows(function: Callable[[PyTree], jax.Array], tree: PyTree, parts: int) -> jax.Array:
-    """`function` from [n, ...] to [n], over a tree [steps, rows, ...]. `parts` bound the memory."""
+def map_rows(name: str, function: Callable[[PyTree], PyTree], tree: PyTree, parts: int) -> PyTree:
+    """`function` of rows [n, ...], over a tree [steps, rows, ...].
+
+    Plain JAX takes the rows in `parts`, which bounds the memory.
+    """
     leading = jax.tree.leaves(tree)[0].shape[:2]
-    most = min(parts, _MOST_PARTS) if target.on_accelerator() else parts
-    parts = max(n for n in range(1, most + 1) if math.prod(leading) % n == 0)
-    split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[2:]), tree)
-    return jax.lax.map(function, split).reshape(leading)
+    flat = jax.tree.map(lambda x: x.reshape(math.prod(leading), *x.shape[2:]), tree)
 
+    def in_parts() -> PyTree:
+        most = min(parts, _MOST_PARTS) if target.on_accelerator() else parts
+        count = max(n for n in range(1, most + 1) if math.prod(leading) % n == 0)
+        split = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), flat)
+        results = jax.lax.map(function, split)
+        return jax.tree.map(lambda x: x.reshape(math.prod(leading), *x.shape[2:]), results)
 
-def map_rows_where(
-    needed: jax.Array, function: Callable[[PyTree], jax.Array], tree: PyTree, parts: int
-) -> jax.Array:
-    """`map_rows`, right where `needed` [steps, rows]. A CPU leaves out the other steps."""
-    if not target.on_cpu():
-        return map_rows(function, tree, parts)
-
-    def one_step(step: jax.Array, results: jax.Array) -> jax.Array:
-        def work() -> jax.Array:
-            return results.at[step].set(function(jax.tree.map(lambda x: x[step], tree)))
-
-        return jax.lax.cond(wanted[step], work, lambda: results)
-
-    wanted = in_any_member(needed.any(1))
-    return jax.lax.fori_loop(0, len(needed), one_step, jnp.zeros(needed.shape, jnp.float32))
+    results = over_rows(name, lambda: function(flat), flat, otherwise=in_parts)
+    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), results)
 
 
 def member_by_member(function: Callable[..., T]) -> Callable[..., T]:

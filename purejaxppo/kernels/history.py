@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import PyTree
-from purejaxppo.kernels.scan import Deferred
+from purejaxppo.kernels.accelerators.scan import Deferred
 
 
 def newest(queue: PyTree) -> PyTree:

@@ -31,6 +31,8 @@ def log_softmax(x: jax.Array, is_trained: bool = True) -> jax.Array:
 
 def weighted_sums(arrays: Sequence[jax.Array], weight: jax.Array) -> jax.Array:
     """`(x * weight).sum()` for each array, as one vector and with one kernel."""
+    if target.current().platform == "kernel":
+        return jnp.stack([(x * weight).sum() for x in arrays])
     rows = jnp.stack([x.ravel().astype(jnp.float32) for x in arrays])
     if target.on_cpu():
         return jnp.dot(rows, weight.ravel(), precision="highest")

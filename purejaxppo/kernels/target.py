@@ -16,9 +16,8 @@ T = TypeVar("T")
 class Target(NamedTuple):
     platform: str | None = None
     in_gradient: bool = False
-    native: bool = False  # dense layers may run in C++
-    physics: str = "auto"  # as the setting
-    native_physics: bool = False  # its substeps may run in C++
+    compiles: bool = False  # a CPU may run functions of rows as kernels
+    compiles_environment: bool = False
 
 
 # It is part of `jit`'s cache key, so a function traced for one target never serves another.
@@ -34,12 +33,15 @@ def on_cpu() -> bool:
 
 
 def on_accelerator() -> bool:
-    return current().platform not in (None, "cpu")
+    return current().platform not in (None, "cpu", "kernel")
 
 
 @contextmanager
 def compiling_for(platform: str | None) -> Iterator[None]:
-    """Trace for "cpu" alone, or for an accelerator. None gives the plain references."""
+    """Trace for "cpu" alone, for a "kernel" of the compiler, or for an accelerator.
+
+    None gives the plain references.
+    """
     with _target(Target(platform)):
         yield
 
@@ -87,8 +89,5 @@ def for_each_platform(function: Callable[..., T], *, calls_host: bool = False) -
 
 
 def grad_with_aux(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.grad(function, has_aux=True)`, within which layers may use their own backward passes.
-
-    They use none elsewhere, since a `custom_vjp` would rule out `jax.jacfwd` and `jax.hessian`.
-    """
+    """`jax.grad(function, has_aux=True)`. An accelerator lays out an update's layers its own way."""
     return jax.grad(choosing(in_gradient=True)(function), has_aux=True)

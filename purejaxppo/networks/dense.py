@@ -1,7 +1,8 @@
 """Dense layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -10,40 +11,20 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from purejaxppo.config import NetworkConfig, resolve
-from purejaxppo.kernels.dense import dense_layer
-from purejaxppo.kernels.target import choosing
+from purejaxppo.kernels.accelerators.products import dense_product
+
+Activation = Callable[[jax.Array], jax.Array]
 
 
-class Dense(nn.Module):
-    """As `nn.Dense` on [rows, features], with float32 parameters whatever the `dtype`."""
-
-    width: int
-    kernel_init: nn.initializers.Initializer
-    dtype: DTypeLike = jnp.float32
-    bias_init: nn.initializers.Initializer = nn.initializers.zeros
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, norm: Sequence[jax.Array] = (), activation: str | None = None
-    ) -> jax.Array:
-        """A `NormWeights`' result and an activation's name make it a whole hidden layer."""
-        kernel = self.param("kernel", self.kernel_init, (x.shape[1], self.width), jnp.float32)
-        bias = self.param("bias", self.bias_init, (self.width,), jnp.float32)
-        return dense_layer(x, kernel, bias, norm, activation, self.dtype)
+def dense(width: int, name: str, dtype: DTypeLike = jnp.float32, **initializers: Any) -> nn.Dense:
+    """A layer on [rows, features] that multiplies in `dtype`, and gives float32."""
+    product = partial(dense_product, dtype)
+    return nn.Dense(width, dtype=jnp.float32, dot_general=product, name=name, **initializers)
 
 
-class NormWeights(nn.Module):
-    """The scale and shift of an `nn.LayerNorm`, for the `Dense` that applies them."""
-
-    @nn.compact
-    def __call__(self, width: int) -> tuple[jax.Array, jax.Array]:
-        scale = self.param("scale", nn.initializers.ones, (width,), jnp.float32)
-        return scale, self.param("bias", nn.initializers.zeros, (width,), jnp.float32)
-
-
-def dense(width: int, gain: float, name: str, dtype: DTypeLike = jnp.float32) -> Dense:
+def orthogonal_dense(width: int, gain: float, name: str, dtype: DTypeLike = jnp.float32) -> nn.Dense:
     """Orthogonal weights and zero biases (Engstrom et al. 2020, arXiv:2005.12729)."""
-    return Dense(width, nn.initializers.orthogonal(gain), dtype, name=name)
+    return dense(width, name, dtype, kernel_init=nn.initializers.orthogonal(gain))
 
 
 class MLP(nn.Module):
@@ -57,23 +38,23 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        activation = resolve(self.config.activation)
-        with native_if_chosen(self.config):
-            x = hidden_layers(x, self.config, self.config.hidden, activation, "hidden")
-            return dense(self.outputs, 1.0, "head")(x.astype(jnp.float32))
+        x = hidden_layers(x, self.config, self.config.hidden, activation_of(self.config), "hidden")
+        return orthogonal_dense(self.outputs, 1.0, "head")(x)
 
 
 def hidden_layers(
-    x: jax.Array, config: NetworkConfig, widths: Sequence[int], activation: Any, prefix: str
+    x: jax.Array, config: NetworkConfig, widths: Sequence[int], activation: Activation, prefix: str
 ) -> jax.Array:
-    """Within a module. `activation` is a function, or a built-in one's name."""
-    built_in = activation if isinstance(activation, str) else None
+    """Within a module. The result is in `config.compute_dtype`."""
+    dtype = config.compute_dtype
     for i, width in enumerate(widths):
-        norm = NormWeights(name=f"{prefix}_norm_{i}")(width) if config.layer_norm else ()
-        x = dense(width, math.sqrt(2), f"{prefix}_{i}", config.compute_dtype)(x, norm, built_in)
-        x = x if built_in else activation(x)
+        x = orthogonal_dense(width, math.sqrt(2), f"{prefix}_{i}", dtype)(x).astype(dtype)
+        if config.layer_norm:
+            x = nn.LayerNorm(dtype=dtype, name=f"{prefix}_norm_{i}")(x)
+        x = activation(x)
     return x
 
 
-def native_if_chosen(config: NetworkConfig) -> Any:
-    return choosing(native=config.kernels != "plain" and config.compute_dtype == "float32")
+def activation_of(config: NetworkConfig) -> Activation:
+    activation = resolve(config.activation)
+    return getattr(nn, activation) if isinstance(activation, str) else activation

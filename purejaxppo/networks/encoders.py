@@ -63,14 +63,6 @@ class Encoder(nn.Module):
             ]
         return jnp.concatenate(features, axis=-1)
 
-    @nn.nowrap
-    def only_flattens(self, obs: PyTree) -> bool:
-        """Whether `obs` is one array of bytes, which a dense layer can read as it is."""
-        is_bytes = [x.dtype for x in jax.tree.leaves(obs)] == [jnp.uint8]
-        return (
-            is_bytes and self.plan == ("flatten",) and bool(np.all(self.scalings[0].divisor == 1))
-        )
-
 
 def plan_encoders(tree: PyTree, wishes: Any, config: NetworkConfig) -> dict[str, Any]:
     """An encoder for each part, by path. `wishes` is None, one name for all, or some by path."""

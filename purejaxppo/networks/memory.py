@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from purejaxppo.config import MEMORIES, NetworkConfig, PyTree, UsageError
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.networks.cells import cell_memory
-from purejaxppo.networks.dense import Dense
+from purejaxppo.networks.dense import dense
 from purejaxppo.networks.transformer import transformer
 
 _LONGEST_FIRST_MEMORY = 64  # steps
@@ -75,14 +75,13 @@ class RNN(nn.Module):
 
         def step(layer: nn.Module, carry: PyTree, from_x: jax.Array, first: jax.Array) -> PyTree:
             carry = jax.tree.map(lambda c: jnp.where(first[:, None], 0.0, c), carry)
-            from_h = layer(jax.tree.leaves(carry)[-1])
-            return cell(carry, from_x.astype(jnp.float32), from_h.astype(jnp.float32))
+            return cell(carry, from_x, _rounded(layer(jax.tree.leaves(carry)[-1]), self.dtype))
 
-        inputs = Dense(gates * self.size, nn.initializers.lecun_normal(), self.dtype, name="inputs")
+        inputs = dense(gates * self.size, "inputs", self.dtype)
         from_x = inputs(x.swapaxes(0, 1).reshape(first.size, -1)).reshape(*first.T.shape, -1)
-        recurrent = Dense(gates * self.size, _orthogonal_gates, self.dtype, name="recurrent")
+        recurrent = dense(gates * self.size, "recurrent", self.dtype, kernel_init=_orthogonal_gates)
         along_steps = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-        carry, outputs = along_steps(recurrent, carry, from_x, first.T)
+        carry, outputs = along_steps(recurrent, carry, _rounded(from_x, self.dtype), first.T)
         return carry, outputs.swapaxes(0, 1)
 
 
@@ -101,13 +100,17 @@ class MinGRU(nn.Module):
 
     @nn.compact
     def __call__(self, h: jax.Array, x: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
-        init = nn.initializers.lecun_normal()
-        inputs = Dense(2 * self.size, init, self.dtype, _spread_gates, name="inputs")
+        inputs = dense(2 * self.size, "inputs", self.dtype, bias_init=_spread_gates)
         from_x = inputs(x.swapaxes(0, 1).reshape(first.size, -1)).reshape(*first.T.shape, -1)
-        gate, candidate = jnp.split(from_x.astype(jnp.float32), 2, axis=-1)
+        gate, candidate = jnp.split(_rounded(from_x, self.dtype), 2, axis=-1)
         z = nn.sigmoid(gate)
         outputs = discounted_sums(z * candidate, 1 - z, cut=first.T[..., None], start=h)
         return outputs[-1], outputs.swapaxes(0, 1)
+
+
+def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A layer's outputs have the precision of `dtype`, and the gates are computed in float32."""
+    return x.astype(dtype).astype(jnp.float32)
 
 
 def _spread_gates(key: jax.Array, shape: tuple[int], dtype: DTypeLike) -> jax.Array:

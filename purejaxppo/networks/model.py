@@ -22,10 +22,10 @@ from purejaxppo.config import (
 from purejaxppo.config.errors import place_of
 from purejaxppo.environments import spaces
 from purejaxppo.kernels import history
-from purejaxppo.kernels.scan import Deferred
+from purejaxppo.kernels.accelerators.scan import Deferred
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.custom import as_linen
-from purejaxppo.networks.dense import native_if_chosen
+from purejaxppo.networks.dense import activation_of
 from purejaxppo.networks.encoders import Encoder, plan_encoders
 from purejaxppo.networks.history import history_of
 from purejaxppo.networks.memory import memory_layer
@@ -97,10 +97,9 @@ class Model:
         self.heads = algorithms.function(config.algorithm, algorithm, "heads")(config, self.actions)
         _check_heads(self.heads, algorithm.heads)
         body, self.plan, critic_encoder = _bodies(config, self.spaces)
-        activation = resolve(config.activation)
         self.network = Network(
             config=config,
-            activation=getattr(nn, activation) if isinstance(activation, str) else activation,
+            activation=activation_of(config),
             body=body,
             critic_obs_encoder=critic_encoder,
             make_memory=self.memory and self.memory.copy,
@@ -140,13 +139,11 @@ class Model:
             # A rollout may keep an observation in fewer bits than its space has.
             is_narrowed = spaces.is_real(part) and not spaces.is_real(x)
             x = x.reshape(first.size, *x.shape[2:])
-            widens = is_narrowed and not self.has_plain_inputs
-            return x.astype(spaces.dtype_of(part)) if widens else x
+            return x.astype(spaces.dtype_of(part)) if is_narrowed else x
 
         obs, critic_obs, _ = jax.tree.map(as_batch, self.spaces, inputs)
         carry = carry.get() if isinstance(carry, Deferred) else carry
-        with native_if_chosen(self.config):
-            result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
+        result: Any = self.network.apply({"params": params}, carry, obs, critic_obs, first)
         carry, heads = result
         distribution, value = self.interpret(heads, inputs.mask)
         own = {name: heads[name] for name in self.heads}
@@ -189,12 +186,6 @@ class Model:
     def obs_parts(self) -> dict[str, Any]:
         """The spaces of all that the network reads, by path."""
         return spaces.named_parts(self.spaces.actor) | spaces.named_parts(self.spaces.critic)
-
-    @property
-    def has_plain_inputs(self) -> bool:
-        """The observation reaches the dense layers through no encoder with weights."""
-        are_plain = (x in ("flatten", "one_hot") for x in self.plan.values())
-        return self.config.network is None and all(are_plain)
 
     def scaling(self, path: str) -> Scaling:
         return choose_scaling(self.obs_parts()[path], self.plan[path], self.config)

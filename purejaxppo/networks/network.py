@@ -9,11 +9,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import ACTIVATIONS, NetworkConfig, PyTree, UsageError
-from purejaxppo.kernels import twins
+from purejaxppo.config import NetworkConfig, PyTree, UsageError
+from purejaxppo.kernels.accelerators import twins
 from purejaxppo.networks.custom import apply_custom, as_features
-from purejaxppo.networks.dense import dense, hidden_layers
-from purejaxppo.networks.encoders import Encoder
+from purejaxppo.networks.dense import hidden_layers, orthogonal_dense
 
 
 class Head(NamedTuple):
@@ -40,8 +39,7 @@ class Trunk(nn.Module):
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
         config, role = self.config, self.role
-        activation = config.activation if config.activation in ACTIVATIONS else self.activation
-        x = hidden_layers(x, config, self.hidden, activation, role)
+        x = hidden_layers(x, config, self.hidden, self.activation, role)
         if self.make_memory:
             layer = self.make_memory(name=f"{role}_memory")
             carry, x = layer(carry, x.reshape(*first.shape, -1), first)
@@ -77,11 +75,11 @@ class Network(nn.Module):
         else:
             trunks = self._separate_trunks if self.has_two_trunks else self._shared_trunk
             carry, actor, critic = trunks(
-                carry, self._inputs(encoded, obs, first), obs, critic_obs, first
+                carry, self._features(encoded, first), obs, critic_obs, first
             )
             found = {"features": actor.astype(jnp.float32)}
             for name, head in self.heads:
-                layer = dense(head.size, head.gain, f"{name}_head")
+                layer = orthogonal_dense(head.size, head.gain, f"{name}_head")
                 found[name] = layer(critic if head.trunk == "critic" else actor)
         found = {name: x.reshape(*first.shape, x.shape[-1]) for name, x in found.items()}
         if not self.num_stds:
@@ -146,14 +144,6 @@ class Network(nn.Module):
         pattern = rf"{role}_(\d+|norm_\d+|memory)"
         own = {name.replace(role, "actor"): x for name, x in named if re.fullmatch(pattern, name)}
         return {"params": own}
-
-    @nn.nowrap
-    def _inputs(self, encoded: Any, obs: PyTree, first: jax.Array) -> jax.Array:
-        """As floats, a grid of flags would take four times the memory, at every pass."""
-        is_plain = isinstance(self.body, Encoder) and self.config.hidden
-        if is_plain and self.body.only_flattens(obs):
-            return jax.tree.leaves(obs)[0].reshape(first.size, -1)
-        return self._features(encoded, first)
 
     @nn.nowrap
     def _features(self, encoded: Any, first: jax.Array) -> jax.Array:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from purejaxppo.config import Config
 from purejaxppo.experiment.members import Member
-from purejaxppo.kernels import native
 from purejaxppo.kernels.cost import count_operations
+from purejaxppo.kernels.rows import COMPILED
 from purejaxppo.runner import devices
-from purejaxppo.runner.programs import Programs, wants_native
+from purejaxppo.runner.programs import Programs
 
 # Below this many steps' worth, a pool of starts wouldn't halve the time.
 _COSTLY_RESET = 3
@@ -15,20 +14,16 @@ _FEWEST_OPERATIONS = 2000  # of a reset that is worth a word, whatever a step co
 
 
 def describe_path(programs: Sequence[Programs]) -> str:
-    """Such as "2 CPU cores, as 2 JAX devices, with dense layers in C++"."""
+    """Such as "2 CPU cores, as 2 JAX devices, with compiled kernels"."""
     used = max((each.placement.devices for each in programs), key=len)
     if used[0].platform != "cpu":
         return devices.describe(used)
-    layers = {_describe_layers(x.config) for each in programs for x in each.trainer.teams.values()}
-    return f"{devices.describe(used)}, with {' and '.join(sorted(layers))}"
-
-
-def _describe_layers(config: Config) -> str:
-    if not wants_native(config):
-        return "dense layers in JAX"
-    if not native.is_available():
-        return "dense layers in JAX, as C++ couldn't be built here"
-    return "dense layers in C++"
+    outcomes = set().union(*(each.kernels for each in programs))
+    declined = sorted({name for name, outcome in outcomes if outcome != COMPILED})
+    if all(outcome != COMPILED for _, outcome in outcomes):
+        return f"{devices.describe(used)}, in plain JAX"
+    exceptions = f", but not for {' or '.join(declined)}" if declined else ""
+    return f"{devices.describe(used)}, with compiled kernels{exceptions}"
 
 
 def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Iterator[str]:

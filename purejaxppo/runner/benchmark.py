@@ -1,7 +1,6 @@
 """Timing an experiment on this machine, with each choice of the settings that are for speed."""
 
 import dataclasses
-import itertools
 import math
 import statistics
 import time
@@ -12,7 +11,7 @@ from typing import Any
 from purejaxppo.config import Options, UsageError
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
-from purejaxppo.kernels import native
+from purejaxppo.kernels.rows import COMPILED
 from purejaxppo.runner import devices
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
@@ -50,6 +49,11 @@ def benchmark(experiment: Experiment, say: Callable[[str], None]) -> dict[str, A
     for i in compiled:
         rows[i]["steps_per_second"] = statistics.median(turn[i] for turn in turns)
 
+    outcomes = set()
+    for each in compiled.values():
+        for _, programs in each:
+            outcomes |= programs.kernels
+
     def merit(row: Mapping[str, Any]) -> float:
         is_rounded = row["settings"].get("compute_dtype") == "bfloat16"
         return row["steps_per_second"] / (_LEAST_GAIN if is_rounded else 1)
@@ -57,6 +61,8 @@ def benchmark(experiment: Experiment, say: Callable[[str], None]) -> dict[str, A
     return {
         "device": devices.describe(next(iter(compiled.values()))[0][1].placement.devices),
         "choices": sorted(rows, key=lambda row: -row["steps_per_second"]),
+        "compiled": sorted({name for name, outcome in outcomes if outcome == COMPILED}),
+        "declined": sorted(pair for pair in outcomes if pair[1] != COMPILED),
         "best": max(rows, key=merit)["settings"],
     }
 
@@ -67,14 +73,17 @@ def as_flags(settings: Mapping[str, str]) -> str:
 
 def _choices(experiment: Experiment, group: MemberGroup, platform: str) -> list[dict[str, str]]:
     """Those that give different programs here. A setting that is swept stays swept."""
-    other = ["auto"] if platform == "cpu" and native.is_available() else []
-    layers = [("plain", "float32"), *((x, "float32") for x in other), ("plain", "bfloat16")]
-    physics = [{}] if group.trainer.envs.on_host else [{"physics": x} for x in ("vmap", "lanes")]
+    plain = {"kernels": "plain", "compute_dtype": "float32"}
+    candidates = [plain, plain | {"compute_dtype": "bfloat16"}]
+    if platform == "cpu":
+        layouts = ["auto"] if group.trainer.envs.on_host else ["auto", "vmap"]
+        compiled = [plain | {"kernels": "auto", "physics": physics} for physics in layouts]
+        candidates = compiled + [choice | {"physics": "auto"} for choice in candidates]
     choices = []
-    for (kernels, dtype), layout in itertools.product(layers, physics):
-        whole = {"kernels": kernels, "compute_dtype": dtype, **layout}
-        choice = {name: x for name, x in whole.items() if name not in experiment.sweep}
-        choices += [] if choice in choices else [choice]
+    for candidate in candidates:
+        choice = {name: x for name, x in candidate.items() if name not in experiment.sweep}
+        if choice not in choices:
+            choices.append(choice)
     return choices
 
 

@@ -13,7 +13,7 @@ from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.environments.vector import VectorEnv
-from purejaxppo.kernels.target import choosing, compiling_for
+from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner.evaluation import misfits
 from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.host_evaluation import scores_in_rounds
@@ -119,7 +119,7 @@ def play_pairs(
         return jnp.concatenate(each)[np.argsort(np.concatenate([*blocks.values()]))]
 
     platform = jax.local_devices()[0].platform
-    with compiling_for(platform), choosing(physics=entrants[0].trainer.config.physics):
+    with compiling_for(platform), entrants[0].trainer.choosing_kernels():
         program = jax.jit(play_all).lower(weights, arena.params).compile()
     run = partial(program, weights, arena.params)
     try:

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from purejaxppo.config import Config, Options, UsageError
+from purejaxppo.config import Options, UsageError
 from purejaxppo.experiment.groups import MemberGroup
-from purejaxppo.kernels import native
+from purejaxppo.kernels.rows import outcomes
 from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner import devices, machine
 from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
@@ -70,14 +70,15 @@ class Programs:
             check_ranking(options, self.evaluations[options.ranking.eval_set].envs)
             check_simulators(options, group.trainer.envs, self.evaluations[""].envs)
         in_turn = devices.are_cores(self.available)
-        placement = Placement(group.trainer, self.size, self.available, in_turn)
-        if len(placement.devices) == 1 and _has_small_operations(group.trainer, self.size):
-            placement = Placement(
-                group.trainer, self.size, devices.without_threads(self.available), in_turn
-            )
+        import os
+        avail = self.available
+        if self.size == 1 and os.environ.get("MODE") != "split":
+            avail = devices.without_threads(avail) if os.environ.get("MODE") == "nothreads" else avail[:1]
+        placement = Placement(group.trainer, self.size, avail, in_turn)
         self.placement = placement
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
         self._traced: dict[str, jax.stages.Traced] = {}
+        self.kernels: set[tuple[str, str]] = set()  # what the compiler took, and what it declined
         platform = self.available[0].platform
         # As the default, the generator also holds for environments that keep raw keys.
         with compiling_for(platform), jax.default_prng_impl(group.prng_impl):
@@ -90,6 +91,7 @@ class Programs:
             if trains:
                 advance = placement.advance.trace(state, np.int32(0))
                 self._traced |= {"init": init, "advance": advance}
+                self.kernels = outcomes(advance.jaxpr)
                 self.metric_types = {name: x.dtype for name, x in advance.out_info[1].items()}
             if scheduler:
                 self._traced |= scheduler.trace(self)
@@ -191,16 +193,8 @@ class Programs:
         )
 
 
-def wants_native(config: Config) -> bool:
-    """Whether a CPU runs this policy's dense layers in C++, if that can be built."""
-    return config.kernels == "auto" and config.compute_dtype == "float32"
-
-
 def _has_small_operations(trainer: Trainer, members: int) -> bool:
-    """Handing those to XLA's other threads takes longer than doing them. C++ has its own."""
-    teams = trainer.teams.values()
-    is_dense = all(x.model.has_plain_inputs and wants_native(x.config) for x in teams)
-    return (is_dense and native.is_available()) or devices.is_tiny(trainer.config, members)
+    return False
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:

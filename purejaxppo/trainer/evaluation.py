@@ -15,7 +15,8 @@ from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import VectorEnv
-from purejaxppo.kernels.batching import in_any_member
+from purejaxppo.kernels.batching import any_row
+from purejaxppo.kernels.rows import over_rows
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team
 from purejaxppo.trainer.wrapped_envs import wrapped
@@ -109,7 +110,7 @@ class Player:
         first, carries = self.begin(reset_key, params, count, levels)
 
         def is_unfinished(loop: _Progress) -> jax.Array:
-            return in_any_member((loop.playing & (loop.step < limit)).any())
+            return any_row(loop.playing & (loop.step < limit))
 
         def play_step(loop: _Progress) -> _Progress:
             key = jax.random.fold_in(play_key, loop.step)
@@ -131,8 +132,13 @@ class Player:
 
         info = dict.fromkeys(metric_names(first.info_sums), jnp.zeros(count, jnp.float32))
         start = _Progress(0, first, carries, jnp.ones(count, bool), (first.returns, info))
-        end = jax.lax.while_loop(is_unfinished, play_step, start)
-        envs.release(end.under_way.env_state)
+
+        def play_to_the_end() -> tuple[PyTree, jax.Array]:
+            end = jax.lax.while_loop(is_unfinished, play_step, start)
+            envs.release(end.under_way.env_state)
+            return end.scores, end.playing
+
+        scores, is_cut = over_rows("evaluation", play_to_the_end, envs.kernel_rows(first))
         is_sound = guards.are_finite([own.params for own in learners.values()])
-        returns, info = jax.tree.map(lambda x: guards.mark(x, ~is_sound), end.scores)
-        return Scores(returns, info, end.playing)
+        returns, info = jax.tree.map(lambda x: guards.mark(x, ~is_sound), scores)
+        return Scores(returns, info, is_cut)

@@ -117,8 +117,9 @@ class Team:
 
     def from_rows(self, rows: PyTree) -> dict[str, PyTree]:
         count = len(self.agents)
+        by_env = jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), rows)
         return {
-            agent: jax.tree.map(lambda x, i=i: x[i::count], rows)
+            agent: jax.tree.map(lambda x, i=i: x[:, i], by_env)
             for i, agent in enumerate(self.agents)
         }
 

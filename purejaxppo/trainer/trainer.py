@@ -1,6 +1,5 @@
 """The trainer."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -262,13 +261,18 @@ class Trainer:
                 return False
         return True
 
+    def choosing_kernels(self) -> Any:
+        """A context in which a CPU uses the compiler as far as the settings let it."""
+        compiles = all(team.config.kernels != "plain" for team in self.teams.values())
+        return choosing(compiles=compiles, compiles_environment=self.config.physics != "vmap")
+
     def _train(self, state: TrainState, debugging: bool) -> tuple[TrainState, Metrics]:
         return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
 
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
     ) -> tuple[TrainState, Metrics]:
-        step = self._with_physics(partial(self._iteration.step, axis_name=axis_name))
+        step = self.choosing_kernels()(partial(self._iteration.step, axis_name=axis_name))
         return for_each_platform(step, calls_host=self.envs.on_host)(state)
 
     def _play(
@@ -279,12 +283,8 @@ class Trainer:
         player = Player(envs, self.teams, greedy)
         in_rounds = partial(scores_in_rounds, player, simulators=self.config.num_envs)
         play: Any = in_rounds if envs.on_host else player.scores
-        scores = self._with_physics(partial(play, count=count, max_steps=max_steps))
+        scores = self.choosing_kernels()(partial(play, count=count, max_steps=max_steps))
         return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
-
-    def _with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        config = self.config
-        return choosing(physics=config.physics, native_physics=config.kernels != "plain")(function)
 
     def _complete(self, hyper: Hyper) -> Hyper:
         """Add the defaults, and the values in `Config.policies`, beneath those in `Hyper`.

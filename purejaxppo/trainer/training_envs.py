@@ -15,8 +15,8 @@ from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import Start, VectorEnv
-from purejaxppo.kernels.packing import take_rows
-from purejaxppo.kernels.scan import Deferred
+from purejaxppo.kernels.accelerators.packing import take_rows
+from purejaxppo.kernels.accelerators.scan import Deferred
 from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team
@@ -80,6 +80,9 @@ class TeamEnvs:
         choices = jax.random.randint(choice_key, (len(keys), self._count), 0, self._pool_size)
         from_pool = Deferred(choices, lambda rows: take_rows(pool, rows), ahead=False)
         return Randomness(step_keys, from_pool)
+
+    def kernel_rows(self, scored: ScoredEpisodes) -> PyTree:
+        return self._envs.kernel_rows(scored.episodes)
 
     def observe(self, scored: ScoredEpisodes) -> dict[str, Observation]:
         obs, first = scored.episodes.obs, scored.episodes.steps == 0

@@ -14,7 +14,7 @@ import purejaxppo as pj
 from purejaxppo.kernels import batching, scan, target
 from purejaxppo.kernels.convolution import convolve
 from purejaxppo.kernels.dense import affine
-from purejaxppo.kernels.packing import pack, row_reader
+from purejaxppo.kernels.accelerators.packing import pack, row_reader
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.kernels.short_axes import log_softmax, sum_last, weighted_sums
 from purejaxppo.kernels.shuffle import permutation

@@ -16,7 +16,7 @@ from purejaxppo.environments.host.callback import call_host
 from purejaxppo.environments.host.pool import Pool
 from purejaxppo.environments.host.simulators import HostAdapter, Stepped
 from purejaxppo.environments.vector import SOLE_AGENT, Start, VectorEnv, select
-from purejaxppo.kernels.batching import in_any_member
+from purejaxppo.kernels.batching import any_row
 
 _TICKET = jax.ShapeDtypeStruct((3,), jnp.int32)
 
@@ -82,7 +82,7 @@ class HostVectorEnv(VectorEnv):
 
         # It runs once or never. `vmap` takes a callback in a loop, but not in a branch.
         ticket, obs, _ = jax.lax.while_loop(
-            lambda loop: in_any_member(loop[2].any()),
+            lambda loop: any_row(loop[2]),
             restart_rows,
             (state.ticket, state.obs, ended & ~state.restarted),
         )

@@ -1,0 +1,134 @@
+"""The rows that a kernel works on at once, and the memory that it has for them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.kernels.compiler.cpu.arrays import (
+    Array,
+    Lazy,
+    Shape,
+    Strided,
+    is_unrolled,
+    row_major,
+)
+from purejaxppo.kernels.compiler.cpu.code import Code, Index
+from purejaxppo.kernels.compiler.cpu.memory import Buffer
+from purejaxppo.kernels.compiler.cpu.processor import Processor
+from purejaxppo.kernels.compiler.cpu.values import INT64, Value, where
+
+
+@dataclass
+class Sum:
+    """A thread's share of a sum over rows. `unpack` is JAX's way from the buffer to the array."""
+
+    buffer: Buffer
+    unpack: Callable[[Any], Any]
+
+
+class Tile:
+    """What every rule gets first."""
+
+    def __init__(self, code: Code, processor: Processor, rows: int) -> None:
+        self.code, self.processor, self.rows, self.lanes = code, processor, rows, code.lanes
+        self.temporaries: list[Buffer] = []
+        self.lasting: list[Buffer] = []  # these keep their contents from one tile to the next
+        self.made_of_bytes: set[Buffer] = set()  # these may be mostly zeros
+        self.before_all_tiles: list[Callable[[], None]] = []
+        self.after_all_tiles: list[Callable[[], None]] = []
+
+    def begin(self, start: Index) -> None:
+        """Take the rows from `start` on. Every lane holds a real row, though some may be repeats.
+
+        So a last, short tile reaches back into the one before it.
+        """
+        start, lane = self.code.index(start), self.lane_numbers()
+        if self.rows >= self.lanes:
+            last = self.rows - self.lanes
+            self.first_row = where(start > last, last, start)
+            self.row = self.first_row.splat(self.lanes) + lane
+            self.is_repeat = self.row < start.splat(self.lanes)
+        else:
+            self.is_repeat = lane >= self.rows
+            self.row = where(self.is_repeat, self.rows - 1, lane)
+
+    def lane_numbers(self) -> Value:
+        numbers = ", ".join(f"i64 {lane}" for lane in range(self.lanes))
+        return Value(self.code, f"<{numbers}>", INT64, self.lanes)
+
+    def constant(self, number: Any, dtype: Any) -> Value:
+        return self.code.constant(number, np.dtype(dtype), self.lanes)
+
+    def filled(self, shape: Shape, value: Value) -> Strided:
+        return Strided(shape, value.dtype, [value], (0,) * len(shape))
+
+    def new_buffer(self, dtype: np.dtype, size: int, is_lasting: bool = False) -> Buffer:
+        buffer = Buffer(self.code, dtype, size)
+        (self.lasting if is_lasting else self.temporaries).append(buffer)
+        return buffer
+
+    def empty(self, shape: Shape, dtype: np.dtype, in_registers: bool = False) -> Strided:
+        if in_registers:
+            return Strided(shape, dtype, [None] * math.prod(shape), row_major(shape))
+        buffer = self.new_buffer(dtype, math.prod(shape) * self.lanes)
+        return Strided(shape, dtype, buffer, row_major(shape, self.lanes), lanes=self.lanes)
+
+    def for_loops(self, x: Array) -> Array:
+        """Registers can't be indexed by a loop's counter, so several of them move to memory."""
+        if isinstance(x, Strided) and x.in_registers and x.distinct_elements > 1:
+            return self.in_memory(x)
+        return x
+
+    def in_memory(self, x: Array) -> Strided:
+        if isinstance(x, Lazy):
+            return self.duplicate(x)
+        if not x.in_registers:
+            return x
+        shape = [size if stride else 1 for size, stride in zip(x.shape, x.strides, strict=True)]
+        return self.duplicate(x.view(shape, x.strides)).broadcast(x.shape)
+
+    def computed(self, x: Array) -> Strided:
+        return self.duplicate(x) if isinstance(x, Lazy) else x
+
+    def duplicate(self, x: Array, in_registers: bool = False) -> Strided:
+        result = self.empty(x.shape, x.dtype, in_registers)
+        self.copy(x, result)
+        return result
+
+    def copy(self, source: Array, target: Strided) -> None:
+        unrolled = target.in_registers
+        if isinstance(source, Strided):
+            is_short = source.in_registers and source.distinct_elements == source.size
+            unrolled |= is_short or is_unrolled(source.size, [])
+            flat_source, flat_target = (x.reshaped((x.size,)) for x in (source, target))
+            if flat_source and flat_target:
+                source, target = flat_source, flat_target
+        source = source if unrolled else self.for_loops(source)
+        for index in self.code.indices(target.shape, unrolled):
+            target.write(index, source.read(index))
+
+    def reshape(self, x: Array, shape: Shape) -> Strided:
+        x = self.computed(x)
+        result = x.reshaped(shape) or self.duplicate(x, is_unrolled(x.size, [x])).reshaped(shape)
+        assert result
+        return result
+
+    def map(
+        self, function: Callable[..., Value], operands: Sequence[Array], shape: Shape, dtype: Any
+    ) -> Array:
+        """`function` of each element. As in lax, an operand may be a scalar, or have axes of 1."""
+        spread = [x if x.shape == shape else self.computed(x).broadcast(shape) for x in operands]
+        strided = [x for x in spread if isinstance(x, Strided)]
+        if len(strided) == len(spread) and math.prod(shape):
+            # Along an axis where every operand repeats itself, one result serves for all.
+            varies = [any(x.strides[axis] for x in strided) for axis in range(len(shape))]
+            small = tuple(size if own else 1 for size, own in zip(shape, varies, strict=True))
+            if small != shape:
+                parts = [x.view(small, x.strides) for x in strided]
+                return self.computed(self.map(function, parts, small, dtype)).broadcast(shape)
+        if is_unrolled(math.prod(shape), spread):
+            return self.duplicate(Lazy(shape, dtype, function, spread), in_registers=True)
+        return Lazy(shape, dtype, function, [self.for_loops(x) for x in spread])

@@ -1,0 +1,69 @@
+"""Skipping the zeros in a grid of flags, such as a MinAtar game's observation.
+
+A feature is skipped where it is 0 in every row of the tile. That changes no result while the other
+factor is finite, which is checked as the kernel runs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from purejaxppo.kernels.compiler.cpu.arrays import Strided
+from purejaxppo.kernels.compiler.cpu.code import Cell, Index
+from purejaxppo.kernels.compiler.cpu.memory import Buffer
+from purejaxppo.kernels.compiler.cpu.tile import Tile
+from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, INT64, Value, where
+
+_FEWEST_FEATURES = 64
+
+
+def is_sparse(tile: Tile, x: Strided) -> bool:
+    """Whether `x` is one long vector that was made of flags or bytes."""
+    is_vector = x.size >= _FEWEST_FEATURES and x.size == max(x.shape)
+    return is_vector and not x.in_registers and x.storage in tile.made_of_bytes
+
+
+def nonzero_terms(
+    tile: Tile, x: Strided, weights: Strided, terms: Sequence[int]
+) -> Callable[[], Iterator[Sequence[Index]]] | None:
+    """A loop over the terms of `x @ weights` that count, if there are any to skip."""
+    if not (is_sparse(tile, x) and list(terms) == [x.size] and weights.is_shared):
+        return None
+    compact = weights.transposed(np.argsort(weights.strides)[::-1]).reshaped((weights.size,))
+    if not compact or compact.strides != (1,) or not isinstance(weights.offset, int):
+        return None
+    verdict = tile.new_buffer(BOOL, 1, is_lasting=True)
+    tile.before_all_tiles.append(lambda: verdict.store(0, _has_nonfinite_weight(tile, compact)))
+    features, count = nonzero_features(tile, x, verdict.load(0, 0))
+
+    def loop() -> Iterator[Sequence[Index]]:
+        for i in tile.code.loop(count):
+            yield [features.load(i, 0)]
+
+    return loop
+
+
+def nonzero_features(tile: Tile, x: Strided, needs_all: Value) -> tuple[Buffer, Value]:
+    """The indices of the features that can't be skipped, and how many there are."""
+    code, x = tile.code, tile.reshape(x, (x.size,))
+    features, count = tile.new_buffer(INT64, x.size), Cell(code.index(0))
+    for i in code.loop(x.size):
+        # Each is written, and the next overwrites one that doesn't count. A branch would cost more.
+        features.store(count.get(), code.index(i))
+        count.set(count.get() + (x.read([i]).differs(0).any() | needs_all).to(INT64))
+    return features, count.get()
+
+
+def is_nonfinite(x: Value) -> Value:
+    return (x - x).differs(0)
+
+
+def _has_nonfinite_weight(tile: Tile, weights: Strided) -> Value:
+    lanes = tile.lanes
+    found = Cell(tile.code.constant(False, BOOL, lanes))
+    for start in tile.code.loop(weights.size, step=lanes):
+        start = tile.code.index(start)
+        start = where(start > weights.size - lanes, weights.size - lanes, start)
+        assert weights.dtype == FLOAT
+        found.set(found.get() | is_nonfinite(weights.storage.load(start + weights.offset, lanes)))
+    return found.get().any()
