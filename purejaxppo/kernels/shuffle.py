@@ -1,9 +1,12 @@
 """A random permutation without the sorts of `jax.random.permutation`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from purejaxppo.kernels import target
+from purejaxppo.kernels.rows import over_rows
 
 _ROUNDS = 24
 
@@ -17,13 +20,18 @@ def permutation(key: jax.Array, n: int) -> jax.Array:
     """
     size = jnp.uint32(n)
 
-    def swap_or_not(x: jax.Array, randomness: jax.Array) -> tuple[jax.Array, None]:
-        pivot = randomness[0] % size
+    def swap_or_not(x: jax.Array, randomness: Any) -> tuple[jax.Array, None]:
+        pivot, salt = randomness
         partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
-        hashed = (jnp.maximum(x, partner) ^ randomness[1]) * jnp.uint32(0x9E3779B1)
+        hashed = (jnp.maximum(x, partner) ^ salt) * jnp.uint32(0x9E3779B1)
         hashed = (hashed ^ (hashed >> 15)) * jnp.uint32(0x85EBCA6B)
         return jnp.where(hashed >> 31, partner, x), None
 
-    rounds, start = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32), jnp.arange(n, dtype=jnp.uint32)
-    # Unrolled, the rounds fuse into one kernel. A CPU takes longer to compile that than it saves.
-    return jax.lax.scan(swap_or_not, start, rounds, unroll=target.on_accelerator())[0]
+    def all_rounds() -> jax.Array:
+        rounds = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
+        rounds = rounds[:, 0] % size, rounds[:, 1]
+        # Unrolled, the rounds fuse into one of an accelerator's kernels.
+        return jax.lax.scan(swap_or_not, start, rounds, unroll=target.on_accelerator())[0]
+
+    start = jnp.arange(n, dtype=jnp.uint32)
+    return over_rows("the shuffle", all_rounds, rows=start)

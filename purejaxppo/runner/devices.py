@@ -26,12 +26,6 @@ def choose() -> list[Any]:
     return _own_cpu_devices(count_cores())
 
 
-def without_threads(available: Sequence[Any]) -> Sequence[Any]:
-    """In place of our own CPU devices, one whose program XLA keeps on a single thread."""
-    is_ours = available[0].platform == "cpu" and available[0].client is not jax.devices()[0].client
-    return _own_cpu_devices(1) if is_ours else available
-
-
 def are_chosen_by_user() -> bool:
     by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     return by_flag or jax.config.values["jax_num_cpu_devices"] > 0

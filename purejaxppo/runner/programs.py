@@ -70,12 +70,7 @@ class Programs:
             check_ranking(options, self.evaluations[options.ranking.eval_set].envs)
             check_simulators(options, group.trainer.envs, self.evaluations[""].envs)
         in_turn = devices.are_cores(self.available)
-        import os
-        avail = self.available
-        if self.size == 1 and os.environ.get("MODE") != "split":
-            avail = devices.without_threads(avail) if os.environ.get("MODE") == "nothreads" else avail[:1]
-        placement = Placement(group.trainer, self.size, avail, in_turn)
-        self.placement = placement
+        self.placement = placement = Placement(group.trainer, self.size, self.available, in_turn)
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
         self._traced: dict[str, jax.stages.Traced] = {}
         self.kernels: set[tuple[str, str]] = set()  # what the compiler took, and what it declined
@@ -191,10 +186,6 @@ class Programs:
             f"{who} {amount}. Lower num_envs, rollout_steps or the network's size, "
             "raise minibatches, or set max_memory_gb."
         )
-
-
-def _has_small_operations(trainer: Trainer, members: int) -> bool:
-    return False
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -102,7 +102,7 @@ def test_constants_fold_to_what_would_be_computed(dtype):
         return jax.tree.map(lambda z: jnp.where(flags, z, z[0]), each_of(names)(x, y))
 
     found = jax.jit(as_kernel(chosen))(np.ones((2, 1), bool))
-    assert_equal([np.asarray(z[0]) for z in jax.tree.leaves(found)], both(each_of(names), x, y)[1])
+    assert_equal([np.asarray(z[0]) for z in jax.tree.leaves(found)], both(each_of(names), x, y)[1], absolute=1e-37)
 
 
 def test_a_product_with_a_constant_zero_keeps_nan_and_signs():

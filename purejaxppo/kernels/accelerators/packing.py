@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.config import PyTree
-from purejaxppo.kernels import target
 
 # Beyond this many numbers a row, copying an array into a pack costs more than a launch.
 _WIDEST_ROW = 64
@@ -54,9 +52,7 @@ def take_rows(tree: PyTree, rows: jax.Array) -> PyTree:
 
 
 def row_reader(tree: PyTree) -> Callable[[jax.Array], PyTree]:
-    """`take_rows` of one tree, many times over. An accelerator gathers its small leaves at once."""
-    if not target.on_accelerator():
-        return partial(take_rows, tree)
+    """`take_rows` of one tree, many times over. The small leaves are gathered at once."""
     packed, unpack = pack(tree, kept_axes=1)
     return lambda rows: unpack(take_rows(packed, rows))
 

@@ -19,6 +19,7 @@ from purejaxppo.kernels.compiler.interpreter import Interpreter
 from purejaxppo.kernels.compiler.program import Block, Variable
 
 _FEWEST_LANES = 4
+_MOST_OPERATIONS_FOR_WIDEST_TILES = 100  # in a short chain, each step would wait for the last
 _MOST_OPERATIONS_FOR_WIDE_TILES = 3000  # a simulator's would compile for twice as long
 
 
@@ -55,7 +56,7 @@ def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
         interpreter.arrays |= {x: _load(tile, x, given[x]) for x in given if not x.row_axis}
         interpreter.write(plan.kernel.operations[: plan.prologue])
         for number in code.loop(end, start=first):
-            tile.begin(number * code.lanes)
+            tile.begin(number)
             interpreter.arrays |= {x: _load(tile, x, given[x]) for x in given if x.row_axis}
             interpreter.write(plan.kernel.operations[plan.prologue :])
             arrays = interpreter.outputs(plan.kernel)
@@ -93,6 +94,11 @@ def _choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
     lanes = processor.floats
     if has_products and len(operations) < _MOST_OPERATIONS_FOR_WIDE_TILES:
         lanes = max(2 * lanes, 16)
+        import os
+        if plan.rows <= float(os.environ.get("ONE",0.5)) * processor.floats * cores:
+            return 1
+    elif len(operations) < _MOST_OPERATIONS_FOR_WIDEST_TILES:
+        lanes *= 4
 
     def rows_of_a_core(lanes: int) -> int:
         return math.ceil(math.ceil(plan.rows / lanes) / cores) * lanes
@@ -158,11 +164,12 @@ def _around_rows(tile: Tile, variable: Variable) -> tuple[int, int]:
 
 
 def _rows_side_by_side(tile: Tile, variable: Variable, buffer: Buffer) -> Strided | None:
-    """An array whose last axis is the rows needs no transposition."""
+    """No transposition is needed if the rows are the last axis, or a tile has only one."""
     outer, inner = _around_rows(tile, variable)
-    if inner != 1 or tile.rows < tile.lanes:
+    if (inner > 1 and tile.lanes > 1) or tile.rows < tile.lanes:
         return None
-    return Strided((outer, 1), variable.dtype, buffer, (tile.rows, 0), tile.first_row, tile.lanes)
+    strides, start = (tile.rows * inner, 1), tile.first_row * inner
+    return Strided((outer, inner), variable.dtype, buffer, strides, start, tile.lanes)
 
 
 def _row_starts(tile: Tile, outer: int, inner: int) -> Iterator[tuple[Index, Value]]:

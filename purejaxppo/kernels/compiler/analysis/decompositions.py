@@ -7,7 +7,7 @@ doesn't cover, which then stays as it is.
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -28,19 +28,20 @@ def find(name: str, avals: Sequence[Any], params: dict[str, Any]) -> Any:
             return None
     elif any(jax.dtypes.issubdtype(x.dtype, jnp.complexfloating) for x in avals):
         return None
-    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals)
-    return _trace(name, types, tuple(params.items()))
-
-
-@lru_cache(maxsize=4096)
-def _trace(name: str, types: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
     try:
-        inspect.signature(DECOMPOSITIONS[name]).bind(*types, **dict(params))
+        inspect.signature(DECOMPOSITIONS[name]).bind(*avals, **params)
     except TypeError:  # a parameter that we didn't foresee
         return None
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        closed = jax.make_jaxpr(partial(DECOMPOSITIONS[name], **dict(params)))(*types)
+        closed = _jitted(name, tuple(params)).trace(*types, **params).jaxpr
     return closed if closed.out_avals else None
+
+
+@cache
+def _jitted(name: str, static: tuple[str, ...]) -> Any:
+    """So that each shape is traced only once."""
+    return jax.jit(DECOMPOSITIONS[name], static_argnames=static)
 
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:

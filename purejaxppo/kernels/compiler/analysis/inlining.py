@@ -21,7 +21,7 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
-_IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "stop_gradient"}
+_IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "reshard", "stop_gradient"}
 # These parameters don't change a result on one CPU.
 _IGNORED = {"sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices"}
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from purejaxppo.kernels.compiler.cpu.code import Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
-from purejaxppo.kernels.compiler.cpu.values import Value
+from purejaxppo.kernels.compiler.cpu.values import Value, joined, pieces
 
 Shape = tuple[int, ...]
 
@@ -59,6 +59,13 @@ class Strided:
         """Without the repeats of a broadcast."""
         return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether one load can take several elements along the last axis."""
+        if self.in_registers or (self.is_shared and self.storage.code.lanes > 1):
+            return False
+        return self.strides[-1] == max(self.lanes, 1)
+
     def place(self, index: Sequence[Index]) -> Index:
         place: Any = 0
         for i, size, stride in zip(index, self.shape, self.strides, strict=True):
@@ -66,17 +73,26 @@ class Strided:
                 place = place + i * stride
         return place + self.offset
 
-    def read(self, index: Sequence[Index]) -> Value:
+    def read(self, index: Sequence[Index], count: int = 1) -> Value:
+        """`count` elements along the last axis, joined in one vector."""
+        if count > 1 and not self.is_contiguous:
+            if self.strides[-1] == 0:
+                return joined([self.read(index)] * count)
+            return joined([self.read([*index[:-1], index[-1] + i]) for i in range(count)])
         if self.in_registers:
             return self.storage[self.place(index)]
-        value = self.storage.load(self.place(index), self.lanes)
-        return value if self.lanes else value.splat(self.storage.code.lanes)
+        if self.lanes or count > 1:
+            return self.storage.load(self.place(index), max(self.lanes, 1) * count)
+        return self.storage.load(self.place(index), 0).splat(self.storage.code.lanes)
 
     def write(self, index: Sequence[Index], value: Value) -> None:
         if self.in_registers:
             self.storage[self.place(index)] = value
-        else:
+        elif value.lanes == self.lanes or self.is_contiguous:
             self.storage.store(self.place(index), value)
+        else:
+            for i, piece in enumerate(pieces(value, self.lanes)):
+                self.write([*index[:-1], index[-1] + i], piece)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: Index = 0) -> "Strided":
         offset = self.offset + shift
@@ -136,8 +152,8 @@ class Lazy:
     function: Callable[..., Value]
     operands: list["Array"]
 
-    def read(self, index: Sequence[Index]) -> Value:
-        return self.function(*(x.read(index) for x in self.operands))
+    def read(self, index: Sequence[Index], count: int = 1) -> Value:
+        return self.function(*(x.read(index, count) for x in self.operands))
 
 
 Array = Strided | Lazy

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.values import INT64, Value, literal, type_name
+from purejaxppo.kernels.compiler.cpu.values import INT64, Value, literal, type_name, where
 from purejaxppo.kernels.compiler.program import DeclinedError
 
 T = TypeVar("T")
@@ -89,6 +89,11 @@ class Code:
             yield index
             counter.set(index + step)
 
+    def runs(self, count: int, width: int) -> Iterator[Index]:
+        """Where each run of `width` begins, to cover `count`."""
+        for number in self.loop(-(-count // width)):
+            yield start_of_run(number, count, width)
+
     def indices(self, shape: Sequence[int], unrolled: bool = False) -> Iterator[tuple[Index, ...]]:
         """Like `np.ndindex`, with a loop for each axis unless it is `unrolled`."""
         if unrolled or not shape:
@@ -121,6 +126,14 @@ class Code:
         self._known = self._known.new_child()
         yield
         self._known = self._known.parents
+
+
+def start_of_run(number: Index, count: int, width: int) -> Index:
+    """The last run reaches back into the one before it, so that none passes the end."""
+    start, last = number * width, count - width
+    if isinstance(start, int):
+        return min(start, last)
+    return where(start > last, last, start) if count % width else start
 
 
 class Cell:

@@ -15,18 +15,23 @@ from purejaxppo.kernels.compiler.cpu.arrays import (
     is_unrolled,
     row_major,
 )
-from purejaxppo.kernels.compiler.cpu.code import Code, Index
+from purejaxppo.kernels.compiler.cpu.code import Code, Index, start_of_run
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.cpu.values import INT64, Value, where
 
 
+import os
+_VECTORS_AT_ONCE = int(os.environ.get("VAO",4))  # in a loop, so that a long chain such as tanh's overlaps with others
+
+
 @dataclass
 class Sum:
-    """A thread's share of a sum over rows. `unpack` is JAX's way from the buffer to the array."""
+    """A task's share of a sum over rows. The buffer holds `shape`, to be transposed by `order`."""
 
     buffer: Buffer
-    unpack: Callable[[Any], Any]
+    shape: Shape
+    order: Sequence[int]
 
 
 class Tile:
@@ -40,15 +45,11 @@ class Tile:
         self.before_all_tiles: list[Callable[[], None]] = []
         self.after_all_tiles: list[Callable[[], None]] = []
 
-    def begin(self, start: Index) -> None:
-        """Take the rows from `start` on. Every lane holds a real row, though some may be repeats.
-
-        So a last, short tile reaches back into the one before it.
-        """
-        start, lane = self.code.index(start), self.lane_numbers()
+    def begin(self, number: Index) -> None:
+        """Take a tile's rows. Every lane holds a real row, though some may be repeats."""
+        start, lane = self.code.index(number * self.lanes), self.lane_numbers()
         if self.rows >= self.lanes:
-            last = self.rows - self.lanes
-            self.first_row = where(start > last, last, start)
+            self.first_row = self.code.index(start_of_run(number, self.rows, self.lanes))
             self.row = self.first_row.splat(self.lanes) + lane
             self.is_repeat = self.row < start.splat(self.lanes)
         else:
@@ -106,9 +107,19 @@ class Tile:
             flat_source, flat_target = (x.reshaped((x.size,)) for x in (source, target))
             if flat_source and flat_target:
                 source, target = flat_source, flat_target
-        source = source if unrolled else self.for_loops(source)
-        for index in self.code.indices(target.shape, unrolled):
-            target.write(index, source.read(index))
+        if unrolled:
+            for index in np.ndindex(target.shape):
+                target.write(index, source.read(index))
+            return
+        source, count = self.for_loops(source), self.elements_at_once(target.shape[-1])
+        for outer in self.code.indices(target.shape[:-1]):
+            for first in self.code.runs(target.shape[-1], count):
+                target.write([*outer, first], source.read([*outer, first], count))
+
+    def elements_at_once(self, length: int, vectors: int = _VECTORS_AT_ONCE) -> int:
+        """How many neighbours along an axis fill so many vectors. It is a power of 2."""
+        wanted = min(vectors * self.processor.floats // self.lanes, length)
+        return 1 << max(wanted.bit_length() - 1, 0)
 
     def reshape(self, x: Array, shape: Shape) -> Strided:
         x = self.computed(x)

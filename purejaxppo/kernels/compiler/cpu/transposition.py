@@ -1,12 +1,11 @@
 """Moving between XLA's layout, where a row's numbers are side by side, and lanes of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided
-from purejaxppo.kernels.compiler.cpu.code import Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import Value, shuffle
+from purejaxppo.kernels.compiler.cpu.values import Value, joined, pieces, shuffle
 
 # Processors shuffle fastest within each 16 bytes of a vector.
 _SEGMENT_BYTES = 16
@@ -15,14 +14,17 @@ _SEGMENT_BYTES = 16
 def load_rows(tile: Tile, buffer: Buffer, starts: Value, target: Strided) -> None:
     """Fill `target` [n] with the n numbers from each lane's own start."""
     [count], width = target.shape, segment_width(tile, buffer)
+    if tile.lanes == 1:
+        tile.copy(Strided((count,), buffer.dtype, buffer, (1,), starts.lane(0), lanes=1), target)
+        return
     if count < width:
         for column in range(count):
             target.write([column], buffer.gather(starts + column))
         return
     offsets = [starts.lane(lane) for lane in range(tile.lanes)]
-    for first in _segments(tile, count, width):
+    for first in tile.code.runs(count, width):
         segments = [buffer.load(offset + first, width) for offset in offsets]
-        columns = _transposed([_joined(segments[i::width]) for i in range(width)])
+        columns = _transposed([joined(segments[i::width]) for i in range(width)])
         for i, column in enumerate(columns):
             target.write([first + i], column)
 
@@ -36,7 +38,7 @@ def store_rows(tile: Tile, source: Array, buffer: Buffer, starts: Value) -> None
         return
     offsets = [starts.lane(lane) for lane in range(tile.lanes)]
     source = tile.for_loops(source)
-    for first in _segments(tile, count, width):
+    for first in tile.code.runs(count, width):
         segments = row_segments([source.read([first + i]) for i in range(width)])
         for offset, segment in zip(offsets, segments, strict=True):
             buffer.store(offset + first, segment)
@@ -48,18 +50,10 @@ def segment_width(tile: Tile, buffer: Buffer) -> int:
 
 def row_segments(columns: Sequence[Value]) -> list[Value]:
     """From a segment's width of columns, a short vector for each row."""
-    width, vectors = len(columns), _transposed(columns)
-    segments = []
-    for lane in range(0, columns[0].lanes, width):
-        segments += [shuffle(x, x, range(lane, lane + width)) for x in vectors]
+    segments: list[Value] = []
+    for square in zip(*(pieces(x, len(columns)) for x in _transposed(columns)), strict=True):
+        segments += square
     return segments
-
-
-def _segments(tile: Tile, count: int, width: int) -> Iterator[Index]:
-    """Where each begins. The last overlaps its neighbour, so that none passes the end."""
-    yield from tile.code.loop(count - count % width, step=width)
-    if count % width:
-        yield count - width
 
 
 def _transposed(vectors: Sequence[Value]) -> list[Value]:
@@ -75,11 +69,3 @@ def _transposed(vectors: Sequence[Value]) -> list[Value]:
         for first, second in pairs:
             vectors += [shuffle(first, second, low), shuffle(first, second, high)]
     return list(vectors)
-
-
-def _joined(vectors: Sequence[Value]) -> Value:
-    if len(vectors) == 1:
-        return vectors[0]
-    half = len(vectors) // 2
-    first, second = _joined(vectors[:half]), _joined(vectors[half:])
-    return shuffle(first, second, range(2 * first.lanes))

@@ -5,6 +5,7 @@ single number, such as a loop's index. Integers wrap around, and floats follow I
 """
 
 import struct
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -180,3 +181,28 @@ def shuffle(first: Value, second: Value, lanes: Any) -> Value:
     mask = ", ".join(f"i32 {lane}" for lane in lanes)
     text = f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{mask}>"
     return first.code.emit(text, first.dtype, len(lanes))
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """A power of 2 of vectors, laid end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = joined(vectors[:half]), joined(vectors[half:])
+    if first.constant is not None and first.name == second.name:
+        return first.code.constant(first.constant, first.dtype, 2 * first.lanes)
+    return shuffle(first, second, range(2 * first.lanes))
+
+
+def pieces(vector: Value, lanes: int) -> list[Value]:
+    """The reverse of `joined`."""
+    if vector.lanes == lanes:
+        return [vector]
+    return [shuffle(vector, vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
+
+def folded(vector: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """Its halves combined, until only `lanes` are left."""
+    while vector.lanes > lanes:
+        vector = combine(*pieces(vector, vector.lanes // 2))
+    return vector

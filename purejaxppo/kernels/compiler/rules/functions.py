@@ -139,7 +139,7 @@ def from_c_library(name: str, *operands: Value) -> Value:
         result = Cell(operands[0])
         for lane in code.loop(lanes):
             number = code.call(name, [x.lane(lane) for x in operands], FLOAT, 0)
-            text = f"insertelement {result.get()}, {number}, {lane}"
+            text = f"insertelement {result.get()}, {number}, {code.index(lane)}"
             result.set(code.emit(text, FLOAT, lanes))
         return result.get()
 

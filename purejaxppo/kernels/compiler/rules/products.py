@@ -1,5 +1,6 @@
 """Matrix products and convolutions. All of them are `multiply`, which fills the registers."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,15 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, is_unrolled
-from purejaxppo.kernels.compiler.cpu.code import Cell, Index
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, is_unrolled, row_major
+from purejaxppo.kernels.compiler.cpu.code import Cell, Index, start_of_run
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, Value
+from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, Value, folded, joined
 from purejaxppo.kernels.compiler.program import DeclinedError, Variable
 from purejaxppo.kernels.compiler.rules import sparsity
 from purejaxppo.kernels.compiler.rules.moves import padded
 
 Term = Sequence[Index]
+
+_USUAL_COUNT = 48  # of features, where only the running kernel knows it
 
 
 class Factor(NamedTuple):
@@ -62,18 +65,17 @@ def multiply(
     left: Factor,
     right: Factor,
     terms: Callable[[], Iterator[Term]],
-    start: Callable[[Index, Index], Value],
     finish: Callable[[Index, Index, Value], None],
-    lanes: int,
+    zero: Value,
 ) -> None:
-    """`finish(i, j, start(i, j) + Σ left(i, term) · right(j, term))` for each i and j.
+    """`finish(i, j, zero + Σ left(i, term) · right(j, term))` for each i and j.
 
     A block of results stays in registers through all terms, so that each load serves several.
     """
-    height, width = _block_shape(tile, left, right, lanes)
+    height, width = _block_shape(tile, left, right, zero.lanes)
     for js in _blocks(tile, right.count, width):
         for rows in _blocks(tile, left.count, height):
-            totals = [[Cell(start(i, j)) for j in js] for i in rows]
+            totals = [[Cell(zero) for _ in js] for _ in rows]
             for term in terms():
                 # The shorter side waits in registers, while the longer one passes by.
                 if len(rows) <= len(js):
@@ -95,16 +97,28 @@ def _add_products(totals: Sequence[Cell], factors: Sequence[Value], other: Value
 
 
 def _block_shape(tile: Tile, left: Factor, right: Factor, lanes: int) -> tuple[int, int]:
-    """The one with the fewest loads for each multiplication, of those that fit in the registers."""
+    """The quickest of those that fit in the registers."""
     each = max(lanes // tile.processor.floats, 1)
-    costs = [1 if side.is_broadcast else each for side in (left, right)]
-    limits = [side.count if isinstance(side.count, int) else 12 for side in (left, right)]
-    loads = {}
-    for height, width in np.ndindex(min(limits[0], 12) + 1, min(limits[1], 12) + 1):
-        waiting = height * costs[0] + costs[1] if height <= width else width * costs[1] + costs[0]
-        if height and width and height * width * each + waiting <= tile.processor.registers:
-            loads[height, width] = costs[0] / width + costs[1] / height
-    return min(loads, key=lambda shape: loads[shape])
+    loads = [1 if side.is_broadcast else each for side in (left, right)]
+
+    def cycles(height: int, width: int) -> float:
+        """A core does two multiplications and two loads a cycle, and a sum waits four cycles."""
+        loading = height * loads[0] + width * loads[1]
+        return max(height * width * each / 2, loading / 2, 4) + loading / 8
+
+    def blocks(count: Index, size: int) -> list[tuple[float, int]]:
+        """How many there are of each size."""
+        if isinstance(count, Value):
+            return [(_USUAL_COUNT / size, size), ((size - 1) / 2, 1)]
+        return [(count // size, size), (count % size > 0, count % size)]
+
+    costs = {}
+    for height, width in itertools.product(range(1, 13), repeat=2):
+        waiting = height * loads[0] + loads[1] if height <= width else width * loads[1] + loads[0]
+        if height * width * each + waiting <= tile.processor.registers:
+            pairs = itertools.product(blocks(left.count, height), blocks(right.count, width))
+            costs[height, width] = sum(m * n * cycles(h, w) for (m, h), (n, w) in pairs)
+    return min(costs, key=lambda shape: costs[shape])
 
 
 def _blocks(tile: Tile, count: Index, size: int) -> Iterator[list[Index]]:
@@ -118,64 +132,73 @@ def _blocks(tile: Tile, count: Index, size: int) -> Iterator[list[Index]]:
         yield list(range(count - count % size, count))
 
 
-def evaluate(tile: Tile, product: Product, adding_to: Strided | None = None) -> Strided:
-    """The product for each row. `adding_to` has its axes before they are put in order."""
+def evaluate(tile: Tile, product: Product, add_to: Strided | None = None) -> Strided:
+    """The product for each row. `add_to` has its axes before they are put in order."""
     left, right, code, rank = product.left, product.right, tile.code, product.batch_rank
-    own_left, own_right = product.own_shape(left), product.own_shape(right)
     size, length = math.prod(product.shape), math.prod(product.terms)
-    if not adding_to and size * length <= 4096 and is_unrolled(max(size, length), [left, right]):
-        if all(x.in_registers or x.distinct_elements <= 128 for x in (left, right)):
-            return _unrolled(tile, product)
-
-    result = adding_to or tile.empty(product.shape, left.dtype)
-    zero = tile.constant(0, left.dtype)
+    is_small = all(x.in_registers or x.distinct_elements <= 128 for x in (left, right))
+    if not add_to and is_small and is_unrolled(max(size, length, size * length // 8), [left, right]):
+        return _unrolled(tile, product)
     terms = sparsity.nonzero_terms(tile, left, right, product.terms)
     terms = terms or (lambda: code.indices(product.terms))
-    left, right = tile.in_memory(left), tile.in_memory(right)
 
-    # Each side's longest axis is cut into blocks, and there is a loop over each other axis.
-    left, right = _with_longest_last(left, rank, own_left), _with_longest_last(right, rank, own_right)
-    i_axes, j_axes = _by_length(own_left), _by_length(own_right)
-    ordered = result.transposed(
-        [*range(rank), *(rank + a for a in i_axes), *(rank + len(i_axes) + a for a in j_axes)]
-    )
-    i_shape, j_shape = sorted(own_left) or [1], sorted(own_right) or [1]
-    by_block = ordered.reshaped((*product.batch, *i_shape, *j_shape))
-    assert by_block
+    # Each side's longest axis is cut into blocks, and there is a loop over each of its others.
+    i_axes, j_axes = (np.argsort(product.own_shape(x)).tolist() for x in (left, right))
+    i_shape, j_shape = (sorted(product.own_shape(x)) or [1] for x in (left, right))
+    left = _with_own_axis_last(tile.in_memory(left), product, i_axes)
+    right = _with_own_axis_last(tile.in_memory(right), product, j_axes)
+    order = [*range(rank), *(rank + a for a in i_axes), *(rank + len(i_axes) + a for a in j_axes)]
+    result = add_to.transposed(order) if add_to else None
+    result = result or tile.empty(tuple(product.shape[axis] for axis in order), left.dtype)
+    by_block = tile.reshape(result, (*product.batch, *i_shape, *j_shape))
 
-    def block(batch: Term, outer_i: Term, outer_j: Term) -> None:
-        a, b = left.at(*batch, *outer_i), right.at(*batch, *outer_j)
+    # With one row in a tile, the vectors run along j.
+    count = tile.elements_at_once(j_shape[-1], vectors=1) if tile.lanes == 1 and not add_to else 1
+    right = _contiguous(tile, right) if count > 1 else right
+    zero = code.constant(0, left.dtype, tile.lanes * count)
 
-        def start(i: Index, j: Index) -> Value:
-            return by_block.read([*batch, *outer_i, i, *outer_j, j]) if adding_to else zero
+    def multiply_block(batch: Term, outer_i: Term, outer_j: Term) -> None:
+        def read_left(i: Index, term: Term) -> Value:
+            return joined([left.read([*batch, *outer_i, *term, i])] * count)
+
+        def read_right(j: Index, term: Term) -> Value:
+            return right.read([*batch, *outer_j, *term, start_of_run(j, j_shape[-1], count)], count)
 
         def finish(i: Index, j: Index, total: Value) -> None:
-            by_block.write([*batch, *outer_i, i, *outer_j, j], total)
+            index = [*batch, *outer_i, i, *outer_j, start_of_run(j, j_shape[-1], count)]
+            if add_to:
+                total = folded(total, add_to.lanes, add) + by_block.read(index)
+            by_block.write(index, total)
 
-        multiply(tile, _factor(a), _factor(b), terms, start, finish, tile.lanes)
+        rows = Factor(i_shape[-1], read_left, left.is_shared)
+        columns = Factor(math.ceil(j_shape[-1] / count), read_right, right.is_shared)
+        multiply(tile, rows, columns, terms, finish, zero)
 
     for batch in code.indices(product.batch):
-        for outer_i in code.indices(i_shape[:-1]):
-            for outer_j in code.indices(j_shape[:-1]):
-                block(batch, outer_i, outer_j)
-    return result.transposed(product.order)
+        for outer_j in code.indices(j_shape[:-1]):
+            for outer_i in code.indices(i_shape[:-1]):
+                multiply_block(batch, outer_i, outer_j)
+    return result.transposed(np.argsort(order).tolist()).transposed(product.order)
 
 
-def _factor(x: Strided) -> Factor:
-    return Factor(x.shape[0], lambda i, term: x.read([i, *term]), x.is_shared)
+def _with_own_axis_last(x: Strided, product: Product, own_order: Sequence[int]) -> Strided:
+    """As [batch, its other own axes, terms, its last own axis]. It gets one if it has none."""
+    own = [product.batch_rank + axis for axis in own_order]
+    terms = range(product.batch_rank + len(own), len(x.shape))
+    x = x.transposed([*range(product.batch_rank), *own[:-1], *terms, *own[-1:]])
+    return x if own else x.broadcast((*x.shape, 1))
 
 
-def _by_length(shape: Sequence[int]) -> list[int]:
-    return sorted(range(len(shape)), key=lambda axis: shape[axis])
-
-
-def _with_longest_last(x: Strided, batch_rank: int, own: Sequence[int]) -> Strided:
-    """Its own axes in order of length. It gets one if it has none."""
-    if not own:
-        shape = (*x.shape[:batch_rank], 1, *x.shape[batch_rank:])
-        return x.view(shape, (*x.strides[:batch_rank], 0, *x.strides[batch_rank:]))
-    middle = [batch_rank + axis for axis in _by_length(own)]
-    return x.transposed([*range(batch_rank), *middle, *range(batch_rank + len(own), len(x.shape))])
+def _contiguous(tile: Tile, x: Strided) -> Strided:
+    """A weight is copied once for all tiles and steps."""
+    if x.is_contiguous:
+        return x
+    if not (x.is_shared and isinstance(x.offset, int)):
+        return tile.duplicate(x)
+    buffer = tile.new_buffer(x.dtype, x.size, is_lasting=True)
+    copy = Strided(x.shape, x.dtype, buffer, row_major(x.shape), lanes=1)
+    tile.before_all_tiles.append(lambda: tile.copy(x, copy))
+    return copy
 
 
 def _unrolled(tile: Tile, product: Product) -> Strided:

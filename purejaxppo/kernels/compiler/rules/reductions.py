@@ -11,7 +11,7 @@ import numpy as np
 from purejaxppo.kernels.compiler.cpu.arrays import Array, is_unrolled
 from purejaxppo.kernels.compiler.cpu.code import Cell, Index
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import Value
+from purejaxppo.kernels.compiler.cpu.values import Value, folded, joined
 from purejaxppo.kernels.compiler.program import Variable
 from purejaxppo.kernels.compiler.rules.elementwise import maximum, minimum
 
@@ -23,11 +23,12 @@ COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "prod": operator.mul,
     "sum": operator.add,
 }
-_CHAINS = 4  # partial results, so that no addition waits for the one before it
 
 
 def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[int]) -> Array:
     axes = sorted(map(int, axes))
+    if all(x.shape[axis] == 1 for axis in axes):
+        return tile.reshape(x, tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape, terms = tuple(x.shape[axis] for axis in kept), [x.shape[axis] for axis in axes]
     combine, identity = COMBINERS[name], tile.constant(_identity(name, x.dtype), x.dtype)
@@ -35,23 +36,35 @@ def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[
     x = x if unrolled else tile.for_loops(x)
     result = tile.empty(shape, x.dtype, in_registers=unrolled or math.prod(shape) == 1)
 
-    def read(index: Sequence[Index], term: Sequence[Index]) -> Value:
+    def read(index: Sequence[Index], term: Sequence[Index], count: int = 1) -> Value:
         by_axis = dict(zip([*kept, *axes], [*index, *term], strict=True))
-        return x.read([by_axis[axis] for axis in range(len(x.shape))])
+        return x.read([by_axis[axis] for axis in range(len(x.shape))], count)
 
-    for index in tile.code.indices(shape, unrolled):
-        if unrolled or not terms:
-            parts = [read(index, term) for term in np.ndindex(*terms)]
-        else:
-            chains = math.gcd(terms[-1], _CHAINS)
-            totals = [Cell(identity) for _ in range(chains)]
-            for *outer, last in tile.code.indices([*terms[:-1], terms[-1] // chains]):
-                for i, total in enumerate(totals):
-                    total.set(combine(total.get(), read(index, [*outer, last * chains + i])))
-            parts = [total.get() for total in totals]
-        if name == "sum" and math.prod(terms) > 1:
-            parts.insert(0, identity)  # as in XLA, zeros of either sign add up to +0
-        result.write(index, reduce(combine, parts) if parts else identity)
+    def total(parts: list[Value]) -> Value:
+        # As in XLA, a sum of zeros of any sign is +0.
+        return reduce(combine, [identity, *parts] if name == "sum" or not parts else parts)
+
+    code, length = tile.code, x.shape[-1]
+    count = tile.elements_at_once(length)
+    if unrolled:
+        for index in np.ndindex(shape):
+            result.write(index, total([read(index, term) for term in np.ndindex(*terms)]))
+    elif len(x.shape) - 1 in axes:  # several partial results, so that no step waits for the last
+        for index in code.indices(shape):
+            wide, rest = Cell(joined([identity] * count)), Cell(identity)
+            for outer in code.indices(terms[:-1]):
+                for last in code.loop(length - length % count, step=count):
+                    wide.set(combine(wide.get(), read(index, [*outer, last], count)))
+                for last in code.loop(length, start=length - length % count):
+                    rest.set(combine(rest.get(), read(index, [*outer, last])))
+            result.write(index, combine(folded(wide.get(), tile.lanes, combine), rest.get()))
+    else:  # several results at once
+        for outer in code.indices(shape[:-1]):
+            for last in code.runs(length, count):
+                wide = Cell(joined([identity] * count))
+                for term in code.indices(terms):
+                    wide.set(combine(wide.get(), read([*outer, last], term, count)))
+                result.write([*outer, last], wide.get())
     return result
 
 

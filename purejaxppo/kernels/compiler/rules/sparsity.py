@@ -12,9 +12,11 @@ from purejaxppo.kernels.compiler.cpu.arrays import Strided
 from purejaxppo.kernels.compiler.cpu.code import Cell, Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, INT64, Value, where
+from purejaxppo.kernels.compiler.cpu.values import BOOL, INT64, Value, where
+from purejaxppo.kernels.compiler.rules.reductions import reduction
 
 _FEWEST_FEATURES = 64
+_WEIGHTS_AT_ONCE = 32
 
 
 def is_sparse(tile: Tile, x: Strided) -> bool:
@@ -45,25 +47,34 @@ def nonzero_terms(
 
 def nonzero_features(tile: Tile, x: Strided, needs_all: Value) -> tuple[Buffer, Value]:
     """The indices of the features that can't be skipped, and how many there are."""
-    code, x = tile.code, tile.reshape(x, (x.size,))
-    features, count = tile.new_buffer(INT64, x.size), Cell(code.index(0))
-    for i in code.loop(x.size):
-        # Each is written, and the next overwrites one that doesn't count. A branch would cost more.
-        features.store(count.get(), code.index(i))
-        count.set(count.get() + (x.read([i]).differs(0).any() | needs_all).to(INT64))
-    return features, count.get()
+    code = tile.code
+
+    def find() -> tuple[Buffer, Value]:
+        features, count = tile.new_buffer(INT64, x.size), Cell(code.index(0))
+        for i in code.loop(x.size):
+            # Each is written, and overwritten if it doesn't count. A branch would cost more.
+            features.store(count.get(), code.index(i))
+            count.set(count.get() + x.read([i]).differs(0).any().to(INT64))
+        return features, count.get()
+
+    x = tile.reshape(x, (x.size,))
+    features, count = code.once((x.storage, str(x.offset), x.strides, x.size), find)
+    chosen = tile.new_buffer(INT64, x.size)
+    count = where(needs_all, x.size, count)
+    for i in code.loop(count):
+        chosen.store(i, where(needs_all, code.index(i), features.load(i, 0)))
+    return chosen, count
 
 
-def is_nonfinite(x: Value) -> Value:
-    return (x - x).differs(0)
+def has_nonfinite(tile: Tile, x: Strided) -> Value:
+    flags = tile.map(lambda number: (number - number).differs(0), [x], x.shape, BOOL)
+    return reduction("or", tile, None, flags, axes=range(len(x.shape))).read(()).any()
 
 
 def _has_nonfinite_weight(tile: Tile, weights: Strided) -> Value:
-    lanes = tile.lanes
-    found = Cell(tile.code.constant(False, BOOL, lanes))
-    for start in tile.code.loop(weights.size, step=lanes):
-        start = tile.code.index(start)
-        start = where(start > weights.size - lanes, weights.size - lanes, start)
-        assert weights.dtype == FLOAT
-        found.set(found.get() | is_nonfinite(weights.storage.load(start + weights.offset, lanes)))
+    """The lanes take neighbouring weights, in place of rows."""
+    found = Cell(tile.code.constant(False, BOOL, _WEIGHTS_AT_ONCE))
+    for start in tile.code.runs(weights.size, _WEIGHTS_AT_ONCE):
+        numbers = weights.storage.load(start + weights.offset, _WEIGHTS_AT_ONCE)
+        found.set(found.get() | (numbers - numbers).differs(0))
     return found.get().any()

@@ -1,45 +1,53 @@
 """Sums over the rows, such as a weight's gradient. Each thread adds up those of its own tiles."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from operator import add
 
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided, row_major
-from purejaxppo.kernels.compiler.cpu.code import Index
+from purejaxppo.kernels.compiler.cpu.code import Index, start_of_run
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
 from purejaxppo.kernels.compiler.cpu.transposition import row_segments
-from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, INT64, Value, shuffle, where
-from purejaxppo.kernels.compiler.rules import products, reductions, sparsity
+from purejaxppo.kernels.compiler.cpu.values import FLOAT, INT64, Value, folded, where
+from purejaxppo.kernels.compiler.rules import products, sparsity
 from purejaxppo.kernels.compiler.rules.products import Factor, Product
 
 _THIN = 8  # a product with a side this short isn't worth transposing
+_FEWEST_FEATURES = 3
 _SMALL = 1024  # nor is one with so few results, if each has many terms
 _WAITING_ROWS = 64
 _SEGMENT = 4
 
 
 def sum_of_rows(tile: Tile, x: Array) -> Sum:
-    totals, result = _totals_by_lane(tile, x.shape, lambda array: array)
+    totals, buffer = _totals_by_lane(tile, x.shape)
     x = tile.for_loops(_without_repeats(tile, x))
     for index in tile.code.indices(x.shape):
-        totals.write(index, totals.read(index) + x.read(index))
-    return result
+        totals.write(index, totals.read(index) + folded(x.read(index), totals.lanes, add))
+    return Sum(buffer, x.shape, range(len(x.shape)))
 
 
 def product_of_rows(tile: Tile, product: Product) -> Sum:
-    sizes = [math.prod(product.own_shape(side)) for side in (product.left, product.right)]
-    is_small = math.prod(sizes) <= _SMALL and math.prod(product.terms) >= _THIN
+    """It is stored as [batch, right, left], which is how a dense layer has its weights."""
+    own_left, own_right = product.own_shape(product.left), product.own_shape(product.right)
+    shape, rank = (*product.batch, *own_right, *own_left), product.batch_rank
+    middle = rank + len(own_right)
+    axes = [*range(rank), *range(middle, len(shape)), *range(rank, middle)]
+
     left, right = (tile.computed(_without_repeats(tile, x)) for x in (product.left, product.right))
     if sparsity.is_sparse(tile, product.right) and not right.in_registers:
         tile.made_of_bytes.add(right.storage)
     product = replace(product, left=left, right=right)
-    if min(sizes) > _THIN and not is_small:
-        return _TransposedProduct(tile, product).result
-    totals, result = _totals_by_lane(tile, product.shape, lambda x: x.transpose(product.order))
-    products.evaluate(tile, product, adding_to=totals)
-    return result
+    columns, features = math.prod(own_left), math.prod(own_right)
+    is_small = columns * features <= _SMALL and math.prod(product.terms) >= _THIN and tile.lanes > 1
+    if columns > _THIN and features >= _FEWEST_FEATURES and not is_small:
+        buffer = _TransposedProduct(tile, product).totals
+    else:
+        totals, buffer = _totals_by_lane(tile, shape)
+        products.evaluate(tile, product, add_to=totals.transposed(axes))
+    return Sum(buffer, shape, [axes[i] for i in product.order])
 
 
 def _without_repeats(tile: Tile, x: Array) -> Array:
@@ -50,120 +58,108 @@ def _without_repeats(tile: Tile, x: Array) -> Array:
     return tile.map(lambda flag, x: where(flag, 0, x), [is_repeat, x], x.shape, FLOAT)
 
 
-def _totals_by_lane(tile: Tile, shape: Shape, unpack: Callable[[Any], Any]) -> tuple[Strided, Sum]:
-    """Each lane keeps totals of its own, and the lanes are added up at the very end."""
-    code, size = tile.code, math.prod(shape)
-    by_lane = tile.new_buffer(FLOAT, size * tile.lanes, is_lasting=True)
-    result = Buffer(code, FLOAT, size)
+def _totals_by_lane(tile: Tile, shape: Shape) -> tuple[Strided, Buffer]:
+    """A vector of totals for each result, whose lanes are added up at the very end."""
+    code, size, lanes = tile.code, math.prod(shape), min(tile.lanes, tile.processor.floats)
+    by_lane, result = tile.new_buffer(FLOAT, size * lanes, is_lasting=True), Buffer(code, FLOAT, size)
 
     def add_lanes() -> None:
         for i in code.loop(size):
-            total = by_lane.load(i * tile.lanes, tile.lanes)
-            while half := total.lanes // 2:
-                low, high = range(half), range(half, total.lanes)
-                total = shuffle(total, total, low) + shuffle(total, total, high)
-            result.store(i, total)
+            result.store(i, folded(by_lane.load(i * lanes, lanes), 1, add))
 
-    tile.before_all_tiles.append(lambda: _clear(tile, by_lane, tile.lanes))
+    tile.before_all_tiles.append(lambda: _clear(tile, by_lane, lanes))
     tile.after_all_tiles.append(add_lanes)
-    totals = Strided(shape, FLOAT, by_lane, row_major(shape, tile.lanes), lanes=tile.lanes)
-    return totals, Sum(result, lambda flat: unpack(flat.reshape(shape)))
+    return Strided(shape, FLOAT, by_lane, row_major(shape, lanes), lanes=lanes), result
 
 
 def _clear(tile: Tile, buffer: Buffer, lanes: int) -> None:
-    for start in tile.code.loop(buffer.size, step=lanes):
+    for start in tile.code.runs(buffer.size, lanes):
         buffer.store(start, tile.code.constant(0, FLOAT, lanes))
 
 
 class _TransposedProduct:
-    """Σ over rows of left[i] · right[j], with vectors that run along i, and not along the rows.
+    """Σ over rows of right[feature] · left[column], with vectors that run along the columns.
 
     Rows wait in two buffers until there are enough of them, so that the totals are seldom read.
     """
 
     def __init__(self, tile: Tile, product: Product) -> None:
-        self._tile, code = tile, tile.code
         batch, terms = math.prod(product.batch), math.prod(product.terms)
-        left, right = (tile.in_memory(x) for x in (product.left, product.right))
-        self._columns, self._features = left.size // batch // terms, right.size // batch // terms
-        left = tile.reshape(left, (batch, self._columns, terms))
-        right = tile.reshape(right, (batch, self._features, terms))
+        columns, features = (math.prod(product.own_shape(x)) for x in (product.left, product.right))
+        left = tile.reshape(tile.in_memory(product.left), (batch, columns, terms))
+        right = tile.reshape(tile.in_memory(product.right), (batch, features, terms))
+        self._tile, self._columns, self._features = tile, columns, features
+        self._width = min(max(2 * tile.processor.floats, 16), 1 << (columns.bit_length() - 1))
+        self._panels = math.ceil(columns / self._width)
+        self.totals = Buffer(tile.code, FLOAT, batch * features * columns)
+        tile.before_all_tiles.append(lambda: _clear(tile, self.totals, self._width))
 
-        floats = tile.processor.floats
-        self._width = min(max(2 * floats, 16), -(-self._columns // floats) * floats)
-        self._batch, self._panels = batch, -(-self._columns // self._width)
-        padded = self._panels * self._width
-        self._totals = Buffer(code, FLOAT, batch * self._features * padded)
-        tile.before_all_tiles.append(lambda: _clear(tile, self._totals, self._width))
-
-        def unpack(flat: Any) -> Any:
-            by_feature = flat.reshape(batch, self._features, padded)[..., : self._columns]
-            return by_feature.mT.reshape(product.shape).transpose(product.order)
-
-        self.result = Sum(self._totals, unpack)
-        is_sparse = batch == terms == 1 and sparsity.is_sparse(tile, right)
+        is_sparse = batch == terms == 1 and sparsity.is_sparse(tile, right) and right.lanes > 0
         self._depth = tile.lanes if is_sparse else _WAITING_ROWS
-        self._left = tile.new_buffer(FLOAT, batch * padded * self._depth, is_lasting=not is_sparse)
+        size = batch * self._panels * self._depth * self._width
+        self._left = tile.new_buffer(FLOAT, size, is_lasting=not is_sparse)
         if is_sparse:
             self._add_sparse(left.at(0), right)
         else:
             self._add_dense(left, right)
 
     def _add_dense(self, left: Strided, right: Strided) -> None:
-        tile, code, depth = self._tile, self._tile.code, self._depth
+        tile, code, (batches, features, terms) = self._tile, self._tile.code, right.shape
         waiting = tile.new_buffer(INT64, 1, is_lasting=True)
-        shape = self._batch, self._features
-        buffer = tile.new_buffer(FLOAT, math.prod(shape) * depth, is_lasting=True)
-        kept = Strided(shape, FLOAT, buffer, row_major(shape, depth))
+        buffer = tile.new_buffer(FLOAT, batches * features * self._depth, is_lasting=True)
+        shape = batches, features
+        kept = Strided(shape, FLOAT, buffer, row_major(shape, self._depth), lanes=tile.lanes)
 
         def add_waiting_rows() -> None:
-            for batch in code.loop(self._batch):
-                self._multiply(batch, kept.at(batch), self._features, None, waiting.load(0, 0))
+            for batch in code.loop(batches):
+                self._multiply(batch, kept.at(batch), features, None, waiting.load(0, 0))
             waiting.store(0, code.index(0))
 
         tile.before_all_tiles.append(lambda: waiting.store(0, code.index(0)))
         tile.after_all_tiles.append(add_waiting_rows)
-        for term in code.loop(left.shape[2]):
+        for term in code.loop(terms):
             count = waiting.load(0, 0)
-            for batch in code.loop(self._batch):
-                self._transpose(left.at(batch), term, batch, count)
-                for j in code.loop(self._features):
-                    buffer.store(kept.place([batch, j]) + count, right.read([batch, j, term]))
+            for batch in code.loop(batches):
+                self._transpose(left.at(batch).transposed([1, 0]).at(term), batch, count)
+            tile.copy(right.transposed([2, 0, 1]).at(term), replace(kept, offset=count))
             waiting.store(0, count + tile.lanes)
-            with code.when((count + tile.lanes).equals(depth)):
+            with code.when((count + tile.lanes).equals(self._depth)):
                 add_waiting_rows()
 
     def _add_sparse(self, left: Strided, right: Strided) -> None:
         tile = self._tile
-        self._transpose(left, 0, 0, 0)
-        flags = tile.map(sparsity.is_nonfinite, [left], left.shape, BOOL)
-        needs_all = reductions.any_row(tile, None, flags).read(()).lane(0)
-        features, count = sparsity.nonzero_features(tile, right, needs_all)
+        self._transpose(tile.reshape(left, (left.size,)), 0, 0)
+        features, count = sparsity.nonzero_features(tile, right, sparsity.has_nonfinite(tile, left))
         self._multiply(0, tile.reshape(right, (right.size,)), count, features, tile.lanes)
 
-    def _transpose(self, left: Strided, term: Index, batch: Index, first_row: Index) -> None:
-        """`_left` is [batch, panels, depth, width]. Columns past the last hold zeros."""
-        tile, width = self._tile, self._width
-        whole, zero = self._columns // width, tile.constant(0, FLOAT)
+    def _transpose(self, left: Strided, batch: Index, first_row: Index) -> None:
+        """Into `_left`, which is [batch, panels, depth, width].
 
-        def fill(panel: Index, columns: int) -> None:
+        A last, short panel reaches back into the one before it, and holds zeros there.
+        """
+        tile, width, columns = self._tile, self._width, self._columns
+        group, zero = min(_SEGMENT, tile.lanes), tile.constant(0, FLOAT)
+
+        def fill(panel: Index, first: Index, repeats: int) -> None:
             start = ((batch * self._panels + panel) * self._depth + first_row) * width
-            for first in range(0, width, _SEGMENT):
-                group = range(first, first + _SEGMENT)
-                values = [left.read([panel * width + i, term]) if i < columns else zero for i in group]
-                for row, segment in enumerate(row_segments(values)):
-                    self._left.store(start + (row * width + first), segment)
+            if tile.lanes == 1 and not repeats:
+                self._left.store(start, left.read([first], width))
+                return
+            values = [zero if i < repeats else left.read([first + i]) for i in range(width)]
+            for i in range(0, width, group):
+                for row, segment in enumerate(row_segments(values[i : i + group])):
+                    self._left.store(start + (row * width + i), segment)
 
-        for panel in tile.code.loop(whole):
-            fill(panel, width)
-        if whole < self._panels:
-            fill(whole, self._columns % width)
+        for panel in tile.code.loop(columns // width):
+            fill(panel, panel * width, 0)
+        if columns % width:
+            fill(columns // width, columns - width, -columns % width)
 
     def _multiply(
         self, batch: Index, right: Strided, count: Index, chosen: Buffer | None, rows: Index
     ) -> None:
         """The rows of a feature of `right` are side by side. `chosen` lists the features to take."""
-        tile, width = self._tile, self._width
+        code, width = self._tile.code, self._width
 
         def feature(j: Index) -> Index:
             return chosen.load(j, 0) if chosen else j
@@ -175,15 +171,16 @@ class _TransposedProduct:
             row = (batch * self._panels + panel) * self._depth + term[0]
             return self._left.load(row * width, width)
 
-        def place(j: Index, panel: Index) -> Index:
-            return ((batch * self._features + feature(j)) * self._panels + panel) * width
+        def finish(j: Index, panel: Index, total: Value) -> None:
+            row = (batch * self._features + feature(j)) * self._columns
+            place = row + start_of_run(panel, self._columns, width)
+            self.totals.store(place, self.totals.load(place, width) + total)
 
         products.multiply(
-            tile,
+            self._tile,
             Factor(count, read_right, is_broadcast=True),
             Factor(self._panels, read_left, is_broadcast=False),
-            terms=lambda: ([row] for row in tile.code.loop(rows)),
-            start=lambda j, panel: self._totals.load(place(j, panel), width),
-            finish=lambda j, panel, total: self._totals.store(place(j, panel), total),
-            lanes=width,
+            terms=lambda: ([row] for row in code.loop(rows)),
+            finish=finish,
+            zero=code.constant(0, FLOAT, width),
         )
