@@ -27,6 +27,7 @@ from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import is_debugging, ratio_or_nan
 from purejaxppo.kernels.batching import any_row
 from purejaxppo.kernels.rows import over_rows
+from purejaxppo.kernels.flattening import as_vector
 from purejaxppo.kernels.keys import consecutive_keys
 from purejaxppo.kernels.accelerators.packing import row_reader
 from purejaxppo.kernels.short_axes import norm, weighted_sums
@@ -59,9 +60,9 @@ def gradient_step(
         The new parameters and state, and the metrics with `grad_norm` and `lost_share`, which is 1
         for a dropped step.
     """
-    vector, unravel = ravel_pytree(params)
+    vector, unravel = as_vector(params), ravel_pytree(params)[1]
     grads, metrics = over_rows("the gradient", lambda: grad_with_aux(loss)(params), rows=None)
-    grads, metrics = jax.lax.pmean((ravel_pytree(grads)[0], metrics), learner.axis_name)
+    grads, metrics = jax.lax.pmean((as_vector(grads), metrics), learner.axis_name)
     metrics = metrics | {"grad_norm": norm(grads)}
     optimizer = flat_optimizer(learner.config.optimizer, params, hyper.lr)
     vector, opt_state, is_finite = _descend(optimizer, hyper, vector, opt_state, grads, metrics)
@@ -190,26 +191,37 @@ def _gradient_function(
     _, unravel = ravel_pytree(state.params)
     take = row_reader(windows)
 
-    def mean_loss(params: PyTree, own: Windows, minibatch: MinibatchInfo) -> tuple[Any, Any]:
-        outputs = own.outputs(learner, state.replace(params=params))
-        losses, metrics = loss(params, outputs, minibatch.standardise(own.samples), hyper)
-        # Invalid samples hold finite numbers too, so a weight of 0 removes them.
-        weight, of_extensions = own.valid / jnp.maximum(minibatch.num_valid, 1), {}
-        if learner.extension_loss and own.for_extensions:
-            given = own.for_extensions._replace(valid=own.valid)
-            more, measured = learner.extension_loss(params, outputs, given, minibatch.windows)
-            losses += more
-            of_extensions["extensions"] = jax.tree.map(lambda x: (weight * x).sum(), measured)
-        columns = [metrics[name] for name in metric_names]
-        means = weighted_sums(columns, weight) if columns else ()
-        return (weight * losses).sum(), (means, of_extensions)
+    def gradient(vector: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
+        def run_network(params: PyTree) -> tuple[Outputs, Windows]:
+            own = take(minibatch.windows)
+            return own.outputs(learner, state.replace(params=params)), own
 
-    def gradient(params: jax.Array, minibatch: MinibatchInfo) -> tuple[Any, ...]:
-        def of_windows() -> tuple[PyTree, Any]:
-            return grad_with_aux(mean_loss)(unravel(params), take(minibatch.windows), minibatch)
+        def for_extensions(outputs: Outputs, own: Windows) -> tuple[Outputs, Any]:
+            return outputs, own.for_extensions._replace(valid=own.valid)
 
-        grads, metrics = over_rows("the gradient", of_windows, minibatch.windows)
-        return ravel_pytree(grads)[0], *metrics
+        extension_loss = learner.extension_loss and learner.extension_loss(
+            unravel(vector),
+            minibatch.windows,
+            lambda: for_extensions(*run_network(unravel(vector))),
+        )
+
+        def mean_loss(params: PyTree) -> tuple[jax.Array, Any]:
+            outputs, own = run_network(params)
+            losses, metrics = loss(params, outputs, minibatch.standardise(own.samples), hyper)
+            # Invalid samples hold finite numbers too, so a weight of 0 removes them.
+            weight, of_extensions = own.valid / jnp.maximum(minibatch.num_valid, 1), {}
+            if extension_loss:
+                more, measured = extension_loss(params, *for_extensions(outputs, own))
+                losses += more
+                of_extensions["extensions"] = jax.tree.map(lambda x: (weight * x).sum(), measured)
+            columns = [metrics[name] for name in metric_names]
+            means = weighted_sums(columns, weight) if columns else ()
+            return (weight * losses).sum(), (means, of_extensions)
+
+        grads, metrics = over_rows(
+            "the gradient", lambda: grad_with_aux(mean_loss)(unravel(vector)), minibatch.windows
+        )
+        return as_vector(grads), *metrics
 
     return gradient
 

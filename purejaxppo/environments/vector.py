@@ -188,7 +188,9 @@ class JaxVectorEnv(VectorEnv):
     ) -> tuple[PyTree, TimeStep]:
         keys = consecutive_keys(key, len(jax.tree.leaves(actions)[0]))
         state = self.unpacked(state, len(keys))
-        state, result = _for_each_copy("the environment's step", self._step_one, params, keys, state, actions)
+        state, result = _for_each_copy(
+            "the environment's step", self._step_one, params, keys, state, actions
+        )
         return self._packed(state), result._replace(obs=self._narrowed(result.obs))
 
     def _reset_with(self, keys: jax.Array, params: PyTree) -> Start:

@@ -22,7 +22,9 @@ def dense(width: int, name: str, dtype: DTypeLike = jnp.float32, **initializers:
     return nn.Dense(width, dtype=jnp.float32, dot_general=product, name=name, **initializers)
 
 
-def orthogonal_dense(width: int, gain: float, name: str, dtype: DTypeLike = jnp.float32) -> nn.Dense:
+def orthogonal_dense(
+    width: int, gain: float, name: str, dtype: DTypeLike = jnp.float32
+) -> nn.Dense:
     """Orthogonal weights and zero biases (Engstrom et al. 2020, arXiv:2005.12729)."""
     return dense(width, name, dtype, kernel_init=nn.initializers.orthogonal(gain))
 

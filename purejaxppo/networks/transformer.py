@@ -66,8 +66,8 @@ class Transformer(nn.Module):
 class Attention(nn.Module):
     """Multi-head attention, with a learned bias for each head and distance.
 
-    The projections of keys and values are applied on the query's side, which gives the same result.
-    So acting never projects its whole cache again, and gradients still reach those projections.
+    The cache holds what comes before the projections of keys and values, so that gradients reach
+    those. `einsum` takes the cheapest order: acting projects its one query, and not the whole cache.
     """
 
     heads: int
@@ -89,11 +89,12 @@ class Attention(nn.Module):
         x, seen = x.astype(self.dtype), seen.astype(self.dtype)
 
         # r: rows, t: steps, s: steps seen, h: heads, d: size, k: a head's size.
-        queries = jnp.einsum("rthk,dhk->rthd", jnp.einsum("rtd,dhk->rthk", x, query), key)
-        scores = jnp.einsum("rthd,rsd->rhts", queries, seen).astype(jnp.float32) * shape[2] ** -0.5
+        queries = jnp.einsum("rtd,dhk->rthk", x, query)
+        scores = jnp.einsum("rthk,dhk,rsd->rhts", queries, key, seen, optimize="optimal")
+        scores = scores.astype(jnp.float32) * shape[2] ** -0.5
         scores += bias[:, distance.clip(0, self.window - 1)][None]
         weights = nn.softmax(jnp.where(is_visible[:, None], scores, _MASKED)).astype(self.dtype)
-        values = jnp.einsum("rthd,dhk->rthk", jnp.einsum("rhts,rsd->rthd", weights, seen), value)
+        values = jnp.einsum("rhts,rsd,dhk->rthk", weights, seen, value, optimize="optimal")
         return jnp.einsum("rthk,dhk->rtd", values, output)
 
 

@@ -9,6 +9,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from purejaxppo.environments import spaces
 from purejaxppo.environments.info import of_agent
 from purejaxppo.environments.vector import VectorEnv, select, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
+from purejaxppo.kernels.rows import over_rows
 from purejaxppo.networks import Outputs
 from purejaxppo.trainer import answers, guards
 
@@ -121,7 +123,10 @@ class Extensions:
         return state, rollout, dropped, reports
 
     def loss(self, state: LearnerState, context: Context) -> Callable[..., Any] | None:
-        """Their part of each sample's loss [windows, steps], with `Reports` and the `spoilt`."""
+        """For a minibatch, a function that gives their part of each sample's loss.
+
+        That is [windows, steps], and comes with `Reports` and the share that is `spoilt`.
+        """
 
         def each_sample(params: PyTree, given: Any, key: jax.Array) -> tuple[jax.Array, Reports]:
             count, own = len(given[1].valid), state.replace(params=params)
@@ -134,21 +139,36 @@ class Extensions:
                 reports[owner] = answers.metrics(owner, measured, (count,))
             return losses, reports
 
-        def total(params: PyTree, outputs: Outputs, minibatch: Minibatch, windows: Any) -> Any:
-            shape, valid = minibatch.valid.shape, minibatch.valid.ravel()
+        def by_sample(outputs: Outputs, minibatch: Minibatch) -> tuple[Outputs, Minibatch]:
             if "actor" not in outputs.heads:
                 outputs = outputs._replace(distribution=_NoPolicyGradient())  # type: ignore[arg-type]
             given = outputs._replace(carry=None), self._as_given(minibatch)
-            given = jax.tree.map(lambda x: x.reshape(len(valid), *x.shape[2:]), given)
+            return jax.tree.map(lambda x: x.reshape(minibatch.valid.size, *x.shape[2:]), given)
+
+        def prepare(params: PyTree, windows: jax.Array, read: Callable[[], Any]) -> Any:
+            """`read` gives the outputs and the minibatch of `windows`, as the result takes them."""
             key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
 
             # A NaN would reach the gradient whatever its weight, so a first pass finds such
             # samples, and a sound one stands in for them.
-            trial, _ = each_sample(*jax.lax.stop_gradient((params, given)), key)
+            def first_pass() -> tuple[jax.Array, Any]:
+                given = by_sample(*read())
+                return each_sample(params, given, key)[0], given
+
+            trial, given = over_rows("the extensions' losses", first_pass, windows)
             is_sound = jnp.isfinite(trial) | is_debugging()
-            stand_in, counts = jnp.argmax(is_sound), valid & is_sound
+            stand_in = jax.tree.map(lambda x: x[jnp.argmax(is_sound)], given)
+            return partial(total, key, is_sound, jax.lax.stop_gradient(stand_in))
+
+        def total(
+            key: jax.Array, is_sound: jax.Array, stand_in: Any, params: PyTree, *given: Any
+        ) -> Any:
+            shape, valid = given[1].valid.shape, given[1].valid.ravel()
+            counts = valid & is_sound
             outputs, minibatch = jax.tree.map(
-                lambda x: select(is_sound, x, jnp.broadcast_to(x[stand_in], x.shape)), given
+                lambda x, other: select(is_sound, x, jnp.broadcast_to(other, x.shape)),
+                by_sample(*given),
+                stand_in,
             )
             found = each_sample(params, (outputs, minibatch._replace(valid=counts)), key)
             losses, reports = jax.tree.map(lambda x: jnp.where(counts, x, 0).reshape(shape), found)
@@ -156,7 +176,7 @@ class Extensions:
                 "spoilt": (valid & ~is_sound).reshape(shape).astype("float32")
             }
 
-        return total if self.having("loss") else None
+        return prepare if self.having("loss") else None
 
     def on_update(self, state: LearnerState, context: Context) -> tuple[LearnerState, Any, Reports]:
         """Also says whether a change was left out, as not finite."""

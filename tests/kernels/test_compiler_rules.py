@@ -11,12 +11,33 @@ from compiler_checks import RUNNABLE, as_kernel, assert_equal, both, on_processo
 from helpers import KEY
 from jax import lax
 from jax.extend.random import threefry2x32_p
+from scipy.special import digamma, gammaln, polygamma
 
 from purejaxppo.kernels.compiler import DeclinedError, rules
 from purejaxppo.kernels.compiler.analysis.decompositions import DECOMPOSITIONS
 
 RNG = np.random.default_rng(0)
-SIZES = [0, 1e-30, 1e-6, 0.3, 0.5, 1, 1.5, 2, 2.5, 7, 20, 80, 90, 200, 3e4, 2**31, 5e9, 3e38, np.inf]
+SIZES = [
+    0,
+    1e-30,
+    1e-6,
+    0.3,
+    0.5,
+    1,
+    1.5,
+    2,
+    2.5,
+    7,
+    20,
+    80,
+    90,
+    200,
+    3e4,
+    2**31,
+    5e9,
+    3e38,
+    np.inf,
+]
 SPECIAL = np.float32([*SIZES, *np.negative(np.float32(SIZES)), np.nan])
 INTEGERS = np.int8, np.uint8, np.int16, np.int32, np.uint32
 
@@ -51,7 +72,9 @@ def all_pairs(dtype):
 def mixed(*shape):
     """Small whole numbers, whose sums are exact in any order, and a few that aren't finite."""
     x = RNG.integers(-3, 4, shape).astype(np.float32)
-    return np.where(RNG.random(shape) < 0.03, RNG.choice([np.nan, np.inf, -np.inf, -0.0], shape), x).astype(np.float32)
+    return np.where(
+        RNG.random(shape) < 0.03, RNG.choice([np.nan, np.inf, -np.inf, -0.0], shape), x
+    ).astype(np.float32)
 
 
 def each_of(names):
@@ -75,6 +98,18 @@ def test_a_transcendental_function(name):
     # For these, XLA's own results are several units off in the last place.
     is_loose = name in ("cosh", "sinh", "exp2", "erfc", "erf_inv", "acosh", "atanh")
     assert_equal(found, expected, 1e-5 if is_loose else 1e-6)
+
+
+def test_the_gamma_functions_against_scipy():
+    x = np.float32(
+        [*RNG.uniform(0.01, 30, 500), *(RNG.integers(-9, 0, 50) + 0.3), 1e20, np.inf, np.nan]
+    )
+    found, _ = both(
+        lambda x: (lax.lgamma(x), lax.digamma(x), jax.grad(lambda x: lax.digamma(x).sum())(x)), x
+    )
+    expected = gammaln(x.astype(float)), digamma(x.astype(float)), polygamma(1, x.astype(float))
+    assert_equal(found, list(np.float32(expected)), 1e-5, 2e-6)
+    assert_equal(*both(lambda x: (lax.lgamma(x), lax.digamma(x)), np.float32([-1, -7])))
 
 
 def test_functions_of_two_floats():
@@ -102,13 +137,19 @@ def test_constants_fold_to_what_would_be_computed(dtype):
         return jax.tree.map(lambda z: jnp.where(flags, z, z[0]), each_of(names)(x, y))
 
     found = jax.jit(as_kernel(chosen))(np.ones((2, 1), bool))
-    assert_equal([np.asarray(z[0]) for z in jax.tree.leaves(found)], both(each_of(names), x, y)[1], absolute=1e-37)
+    assert_equal(
+        [np.asarray(z[0]) for z in jax.tree.leaves(found)],
+        both(each_of(names), x, y)[1],
+        absolute=1e-37,
+    )
 
 
 def test_a_product_with_a_constant_zero_keeps_nan_and_signs():
     found = jax.jit(as_kernel(lambda x: (x * 0.0, x + 0.0)))(SPECIAL)
     with np.errstate(invalid="ignore"):
-        assert_equal(jax.tree.map(np.asarray, found), (SPECIAL * np.float32(0), SPECIAL + np.float32(0)))
+        assert_equal(
+            jax.tree.map(np.asarray, found), (SPECIAL * np.float32(0), SPECIAL + np.float32(0))
+        )
 
 
 def test_flags():
@@ -209,7 +250,9 @@ def test_products(name, shape):
     with on_processor(RUNNABLE[name]):
         x, y, weights = mixed(*shape), mixed(*shape), mixed(shape[2], 13)
         assert_equal(*both(products, x, y, weights), absolute=1e-9)
-        assert_equal(*both(products, *np.nan_to_num([x, y], posinf=1, neginf=1), weights), absolute=1e-9)
+        assert_equal(
+            *both(products, *np.nan_to_num([x, y], posinf=1, neginf=1), weights), absolute=1e-9
+        )
 
 
 @pytest.mark.parametrize("spoilt", [None, "weight", "gradient"])
@@ -218,7 +261,11 @@ def test_zeros_are_skipped_only_where_that_hides_no_nan(spoilt):
         y, pull_back = jax.vjp(lambda w: flags.astype(jnp.float32) @ w, weights)
         return y, pull_back(grad)
 
-    flags, weights, grad = RNG.random((37, 100)) < 0.02, np.ones((100, 21), "f"), np.ones((37, 21), "f")
+    flags, weights, grad = (
+        RNG.random((37, 100)) < 0.02,
+        np.ones((100, 21), "f"),
+        np.ones((37, 21), "f"),
+    )
     flags[:, 99] = False
     weights[99, 20] = np.nan if spoilt == "weight" else 2
     grad[36, 20] = np.inf if spoilt == "gradient" else 2
@@ -268,8 +315,13 @@ def test_every_rule_is_tried_here():
     traces = [jax.make_jaxpr(f)(x) for f in (exact_unary, extremes, reductions, orders, moves)]
     traces += [jax.make_jaxpr(products)(x, x, x[0]), jax.make_jaxpr(solved)(x, x)]
     traces.append(jax.make_jaxpr(partial(indexed, mode="clip"))(x[0], x[0], index))
-    traces.append(jax.make_jaxpr(lambda data: draws(jax.random.wrap_key_data(data)))(x[0, :, :2].astype("uint32")))
+    traces.append(
+        jax.make_jaxpr(lambda data: draws(jax.random.wrap_key_data(data)))(
+            x[0, :, :2].astype("uint32")
+        )
+    )
     tried = {*ROUNDED_UNARY, *BINARY, *SHIFTS, *itertools.chain(*(names(t.jaxpr) for t in traces))}
+    tried |= {"lgamma", "digamma", "polygamma"}
     tried |= {"and", "concatenate", "atan2", "pow", "xor", "not", "clamp", "threefry2x32"}
     # Every gradient and every rollout in test_compiled_training.py has these.
     tried |= {"add_any", "one_minus_square", "any_row", "random_unwrap", "empty"}
@@ -295,9 +347,18 @@ def unforeseen(x):
         (lambda x: jnp.sort(x, 0), "mixes rows"),
         (lambda x: x[x[:, 0].astype(int)], "gather mixes rows"),
         (lambda x: jnp.zeros(3).at[x[:, 0].astype(int)].add(1), "scatter-add mixes rows"),
-        (lambda x: lax.scan(lambda t, _: (t * 0.5 + x.sum(0), None), jnp.ones(6), length=3)[0], "scan"),
-        (lambda x: lax.scan(lambda t, _: (t + x.sum(0) ** 2, None), jnp.ones(6), length=3)[0], "scan"),
-        (lambda x: lax.scan(lambda t, _: (t + x.sum(0) + 1, None), jnp.ones(6), length=3)[0], "scan"),
+        (
+            lambda x: lax.scan(lambda t, _: (t * 0.5 + x.sum(0), None), jnp.ones(6), length=3)[0],
+            "scan",
+        ),
+        (
+            lambda x: lax.scan(lambda t, _: (t + x.sum(0) ** 2, None), jnp.ones(6), length=3)[0],
+            "scan",
+        ),
+        (
+            lambda x: lax.scan(lambda t, _: (t + x.sum(0) + 1, None), jnp.ones(6), length=3)[0],
+            "scan",
+        ),
         (lambda x: lax.scan(lambda t, _: (t + x.sum(0), x * t), jnp.ones(6), length=3), "sum over"),
         (lambda x: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x), "sum over all rows"),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "bitcast"),

@@ -35,7 +35,9 @@ class Call:
     kernel: Kernel
     processor: Processor
     cores: int
-    vmaps: tuple[tuple[int, tuple[bool, ...]], ...] = ()  # outermost first: size, and what is mapped
+    vmaps: tuple[
+        tuple[int, tuple[bool, ...]], ...
+    ] = ()  # outermost first: size, and what is mapped
 
     def __repr__(self) -> str:
         return f"Call({self.plan.rows} rows)"
@@ -55,14 +57,13 @@ def _with_kernel(*arrays: Any, call: Call) -> list[Any]:
     plan, values = call.plan, dict(zip(call.plan.inputs, arrays, strict=True))
     _evaluate(plan.before, values)
     arguments = [_as_words(_read(x, values)) for x in plan.kernel.inputs]
-    # Without the barriers, XLA fuses a concatenation with a reshape, and that is 20 times slower.
-    results = _kernel_call(call)(*map(jax.lax.optimization_barrier, arguments))
+    results = _kernel_call(call)(*arguments)
     for variable, result in zip([*call.kernel.outputs, *call.kernel.sums], results, strict=True):
         if variable in call.kernel.sums:
             stored = call.kernel.sums[variable]
             result = result.reshape(stored.shape).transpose(stored.order).reshape(variable.shape)
         values[variable] = result
-    return list(map(jax.lax.optimization_barrier, _evaluate(plan.after, values)))
+    return _evaluate(plan.after, values)
 
 
 def _evaluate(block: Block, values: dict[Variable, Any]) -> list[Any]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from purejaxppo.kernels.compiler.analysis.plan import Plan
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Lazy, Strided, row_major
+from purejaxppo.kernels.compiler.cpu.code import Cell
 from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
-from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, Value, where
+from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, where
 from purejaxppo.kernels.compiler.program import Block, DeclinedError, Operation, Variable
 from purejaxppo.kernels.compiler.rules import RULES, products, reductions, sums
 from purejaxppo.kernels.compiler.rules.elementwise import ELEMENTWISE
@@ -70,7 +71,9 @@ class Interpreter:
         ]
 
     def _sum(self, operation: Operation, operands: list[Array]) -> Sum:
-        result = RULES[operation.name](self._tile, operation.outputs[0], *operands, **operation.params)
+        result = RULES[operation.name](
+            self._tile, operation.outputs[0], *operands, **operation.params
+        )
         if isinstance(result, products.Product):
             return sums.product_of_rows(self._tile, result)
         return sums.sum_of_rows(self._tile, result)
@@ -78,7 +81,9 @@ class Interpreter:
     def _define(self, variable: Variable, array: Array, operation: Operation) -> None:
         tile = self._tile
         assert (array.shape, array.dtype) == (variable.shape_of_a_row(tile.rows), variable.dtype)
-        widens = operation.name == "convert_element_type" and operation.inputs[0].dtype.itemsize == 1
+        widens = (
+            operation.name == "convert_element_type" and operation.inputs[0].dtype.itemsize == 1
+        )
         is_of_bytes = widens and variable.dtype == FLOAT
         if self._uses[variable] > 1 or is_of_bytes:
             array = tile.computed(array)
@@ -127,18 +132,17 @@ class Interpreter:
         """It goes on while any row does, and the others keep what they have."""
         tile, (body, test) = self._tile, operation.bodies
         carry = [tile.duplicate(x) for x in operands]
-        goes_on = tile.empty(test.outputs[0].shape_of_a_row(tile.rows), BOOL)
-
-        def any_goes_on() -> Value:
-            tile.copy(self.run(test, carry)[0], goes_on)
-            return reductions.any_row(tile, test.outputs[0], goes_on).read(()).lane(0)
-
-        with tile.code.while_loop(any_goes_on):
-            results = self.run(body, carry)
-            for i, old in enumerate(carry):
-                if goes_on.shape and results[i] is not old:
-                    results[i] = tile.map(where, [goes_on, results[i], old], old.shape, old.dtype)
-            self._update(carry, results)
+        any_goes_on = Cell(tile.code.constant(True, BOOL, 0))
+        with tile.code.repeat(any_goes_on.get):
+            goes_on = tile.computed(self.run(test, carry)[0])
+            any_goes_on.set(reductions.any_row(tile, test.outputs[0], goes_on).read(()).lane(0))
+            with tile.code.when(any_goes_on.get()):
+                results = self.run(body, carry)
+                for i, old in enumerate(carry):
+                    if goes_on.shape and results[i] is not old:
+                        choices = [goes_on, results[i], old]
+                        results[i] = tile.map(where, choices, old.shape, old.dtype)
+                self._update(carry, results)
         return list(carry)
 
     def _cond(self, operation: Operation, operands: list[Array]) -> list[Array]:

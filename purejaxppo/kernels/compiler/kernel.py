@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from purejaxppo.kernels.compiler.analysis.plan import Plan
+from purejaxppo.kernels.compiler.analysis.tiling import choose_lanes, count_work
 from purejaxppo.kernels.compiler.cpu import memory
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, row_major
 from purejaxppo.kernels.compiler.cpu.code import Code, Index
@@ -16,11 +17,7 @@ from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
 from purejaxppo.kernels.compiler.cpu.transposition import load_rows, store_rows
 from purejaxppo.kernels.compiler.cpu.values import INT64, Value
 from purejaxppo.kernels.compiler.interpreter import Interpreter
-from purejaxppo.kernels.compiler.program import Block, Variable
-
-_FEWEST_LANES = 4
-_MOST_OPERATIONS_FOR_WIDEST_TILES = 100  # in a short chain, each step would wait for the last
-_MOST_OPERATIONS_FOR_WIDE_TILES = 3000  # a simulator's would compile for twice as long
+from purejaxppo.kernels.compiler.program import Variable
 
 
 @dataclass
@@ -41,7 +38,7 @@ class Kernel:
 
 
 def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
-    code = Code(_choose_lanes(plan, processor, cores))
+    code = Code(choose_lanes(plan, processor, cores))
     tile = Tile(code, processor, plan.rows)
     interpreter = Interpreter(tile, plan)
     arguments = [Buffer(code, x.dtype, x.size) for x in plan.kernel.inputs]
@@ -83,47 +80,8 @@ def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
     )
     text = "\n".join([*code.declarations.values(), head, *code.entry, *code.lines, "}"])
     tiles = math.ceil(plan.rows / code.lanes)
-    work = _work(plan.kernel, plan.rows) * max(code.lanes // processor.floats, 1)
+    work = count_work(plan) * max(code.lanes // processor.floats, 1)
     return Kernel(text, outputs, interpreter.sums, scratch_bytes, tiles, work)
-
-
-def _choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
-    """A product is fastest with several vectors of rows, unless lanes or cores would stand idle."""
-    operations = list(plan.kernel.walk())
-    has_products = any(x.name in ("dot_general", "conv_general_dilated") for x in operations)
-    lanes = processor.floats
-    if has_products and len(operations) < _MOST_OPERATIONS_FOR_WIDE_TILES:
-        lanes = max(2 * lanes, 16)
-        import os
-        if plan.rows <= float(os.environ.get("ONE",0.5)) * processor.floats * cores:
-            return 1
-    elif len(operations) < _MOST_OPERATIONS_FOR_WIDEST_TILES:
-        lanes *= 4
-
-    def rows_of_a_core(lanes: int) -> int:
-        return math.ceil(math.ceil(plan.rows / lanes) / cores) * lanes
-
-    while lanes > processor.floats and rows_of_a_core(lanes) > 1.15 * rows_of_a_core(lanes // 2):
-        lanes //= 2
-    while lanes > _FEWEST_LANES and plan.rows <= lanes // 2:
-        lanes //= 2
-    return lanes
-
-
-def _work(block: Block, rows: int) -> int:
-    """Elements and multiplications for one row."""
-    total = 0
-    for operation in block.operations:
-        if operation.bodies:
-            steps = operation.params.get("length", 1)
-            total += steps * sum(_work(body, rows) for body in operation.bodies)
-            continue
-        sizes = [math.prod(x.shape_of_a_row(rows)) for x in operation.inputs + operation.outputs]
-        if operation.name in ("dot_general", "conv_general_dilated"):
-            total += math.isqrt(math.prod(sizes))
-        elif operation.outputs[0].row_axis:
-            total += sizes[-1]
-    return total
 
 
 def _load(tile: Tile, variable: Variable, buffer: Buffer) -> Strided:
@@ -186,6 +144,8 @@ def _address(buffer: Buffer, among: str, position: int, index: str) -> str:
 def _share_out_scratch(tile: Tile) -> int:
     offsets: Sequence[int] = np.cumsum([0, *map(memory.size_in_bytes, tile.lasting)]).tolist()
     shared, end = memory.lay_out(tile.temporaries, start=offsets[-1])
-    for buffer, offset in zip(tile.lasting + tile.temporaries, [*offsets[:-1], *shared], strict=True):
+    for buffer, offset in zip(
+        tile.lasting + tile.temporaries, [*offsets[:-1], *shared], strict=True
+    ):
         tile.code.entry.append(f"{buffer.name} = getelementptr i8, ptr %scratch, i64 {offset}")
     return end

@@ -120,7 +120,9 @@ def _gather(operation: Operation) -> list[Labels]:
 
 def _scatter(operation: Operation) -> list[Labels]:
     numbers = operation.params["dimension_numbers"]
-    batching = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    batching = zip(
+        numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
+    )
     labels = _indexing(
         operation.inputs[0].shape,
         operation.inputs[2].shape,

@@ -133,7 +133,9 @@ def _constant(aval: Any, value: Any, operations: list[Operation]) -> Variable:
 
 
 def _is_concrete(value: Any) -> bool:
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.extended
+    )
     return not is_key and not isinstance(value, jax.core.Tracer)
 
 

@@ -103,7 +103,9 @@ class _Splitter:
             if operation.bodies and _has_rows(operation):
                 kept.append(self._control_flow(operation))
             elif not self._summed.isdisjoint(operation.inputs):
-                varies = any(x in self.in_kernel and x not in self._summed for x in operation.inputs)
+                varies = any(
+                    x in self.in_kernel and x not in self._summed for x in operation.inputs
+                )
                 if _has_rows(operation) or varies:
                     raise DeclinedError(f"{operation.name} reads a sum over all rows")
                 self.after.append(operation)
@@ -145,7 +147,11 @@ class _Splitter:
             start, xs = loop_parts(operation)
             inputs = start + xs
         inner = Operation(
-            operation.name, inputs, list(operation.outputs), dict(operation.params), operation.in_jax
+            operation.name,
+            inputs,
+            list(operation.outputs),
+            dict(operation.params),
+            operation.in_jax,
         )
         for body in operation.bodies:
             inner.bodies.append(Block(list(body.inputs), body.operations, list(body.outputs)))

@@ -96,7 +96,7 @@ def _after_reshape(known: Variable, shape: tuple[int, ...], rows: int) -> RowAxi
     """A reshape keeps the distance in memory from one row to the next."""
     assert known.row_axis
     if known.size == 0:
-        return known.row_axis if known.shape == shape else None
+        return RowAxis(0) if known.row_axis.axis == 0 and known.shape[:1] == shape[:1] else None
     distance = known.row_axis.inner * math.prod(known.shape[known.row_axis.axis + 1 :])
     for axis, size in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
@@ -124,4 +124,6 @@ def _links(operation: Operation) -> Iterator[_Link]:
         yield from map(stacked, operation.outputs[len(start) :], body.outputs[len(start) :])
         if operation.name == "while":  # under `vmap`, its test has the carry's leading axes
             test = operation.bodies[1]
-            yield from (alike(*pair, *test.outputs) for pair in zip(start, test.inputs, strict=True))
+            yield from (
+                alike(*pair, *test.outputs) for pair in zip(start, test.inputs, strict=True)
+            )

@@ -20,9 +20,8 @@ _MOST_INSTRUCTIONS = 400_000  # LLVM would take minutes
 
 @dataclass
 class Span:
-    """The lines of a loop. Memory that it reads from outside must last until its end."""
+    """Where a loop ends. Memory that it reads from outside must last until then."""
 
-    start: int
     end: int = 0
 
 
@@ -44,6 +43,10 @@ class Code:
         number = dtype.type(number)
         name = f"splat ({type_name(dtype)} {literal(number)})" if lanes else literal(number)
         return Value(self, name, dtype, lanes, number)
+
+    def lane_numbers(self, dtype: np.dtype, lanes: int) -> Value:
+        numbers = ", ".join(f"{type_name(dtype)} {lane}" for lane in range(lanes))
+        return Value(self, f"<{numbers}>", dtype, lanes)
 
     def index(self, index: Index) -> Value:
         return index if isinstance(index, Value) else self.constant(index, INT64, 0)
@@ -84,7 +87,7 @@ class Code:
             yield from range(start, stop, step)
             return
         counter = Cell(self.index(start))
-        with self.while_loop(lambda: counter.get() < stop):
+        with self.when(self.index(start) < stop), self.repeat(lambda: counter.get() < stop):
             index = counter.get()
             yield index
             counter.set(index + step)
@@ -104,22 +107,28 @@ class Code:
                 yield first, *rest
 
     @contextmanager
-    def while_loop(self, test: Callable[[], Value]) -> Iterator[None]:
-        head, span = self.new_name(), Span(len(self.lines))
-        self.lines += [f"br label {head}", f"{head[1:]}:"]
+    def repeat(self, goes_on: Callable[[], Value]) -> Iterator[None]:
+        """A loop whose test comes after its body."""
+        body, after, span = self.new_name(), self.new_name(), Span()
+        self.lines += [f"br label {body}", f"{body[1:]}:"]
         self.open_loops.append(span)
-        with self.scope(), self.when(test(), then_go_to=head):
+        with self.scope():
             yield
+            condition = goes_on()
+        self.lines += [f"br {condition}, label {body}, label {after}", f"{after[1:]}:"]
         self.open_loops.pop()
         span.end = len(self.lines)
 
     @contextmanager
-    def when(self, condition: Value, then_go_to: str | None = None) -> Iterator[None]:
+    def when(self, condition: Value) -> Iterator[None]:
+        if condition.constant:
+            yield
+            return
         body, after = self.new_name(), self.new_name()
         self.lines += [f"br {condition}, label {body}, label {after}", f"{body[1:]}:"]
         with self.scope():
             yield
-        self.lines += [f"br label {then_go_to or after}", f"{after[1:]}:"]
+        self.lines += [f"br label {after}", f"{after[1:]}:"]
 
     @contextmanager
     def scope(self) -> Iterator[None]:

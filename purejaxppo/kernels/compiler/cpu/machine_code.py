@@ -47,7 +47,6 @@ def compile_module(text: str, processor: Processor) -> bytes:
     passes = llvm.ModulePassManager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
-    passes.add_loop_rotate_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(2)))

@@ -16,7 +16,7 @@ class Buffer:
         self.code, self.dtype, self.size, self.name = code, dtype, size, code.new_name()
         self.first_line = self._last_line = len(code.lines)
         self._depth = len(code.open_loops)
-        self._last_loop = Span(0)
+        self._last_loop = Span()
         self._stored = _BYTE if dtype == BOOL else dtype
 
     @property

@@ -21,8 +21,7 @@ from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.cpu.values import INT64, Value, where
 
 
-import os
-_VECTORS_AT_ONCE = int(os.environ.get("VAO",4))  # in a loop, so that a long chain such as tanh's overlaps with others
+_VECTORS_AT_ONCE = 4  # in a loop, so that a long chain such as tanh's overlaps with others
 
 
 @dataclass
@@ -47,7 +46,7 @@ class Tile:
 
     def begin(self, number: Index) -> None:
         """Take a tile's rows. Every lane holds a real row, though some may be repeats."""
-        start, lane = self.code.index(number * self.lanes), self.lane_numbers()
+        start, lane = self.code.index(number * self.lanes), self.code.lane_numbers(INT64, self.lanes)
         if self.rows >= self.lanes:
             self.first_row = self.code.index(start_of_run(number, self.rows, self.lanes))
             self.row = self.first_row.splat(self.lanes) + lane
@@ -55,10 +54,6 @@ class Tile:
         else:
             self.is_repeat = lane >= self.rows
             self.row = where(self.is_repeat, self.rows - 1, lane)
-
-    def lane_numbers(self) -> Value:
-        numbers = ", ".join(f"i64 {lane}" for lane in range(self.lanes))
-        return Value(self.code, f"<{numbers}>", INT64, self.lanes)
 
     def constant(self, number: Any, dtype: Any) -> Value:
         return self.code.constant(number, np.dtype(dtype), self.lanes)

@@ -105,6 +105,12 @@ def _pow(x: Value, y: Value) -> Value:
     return from_c_library("powf", x, y.to(FLOAT))
 
 
+def _polygamma(order: Value, x: Value) -> Value:
+    if order.constant != 1:
+        raise DeclinedError("polygamma has a rule only for the order 1")
+    return functions.trigamma(x)
+
+
 def _round(x: Value, *, rounding_method: Any) -> Value:
     return intrinsic("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round", x)
 
@@ -137,6 +143,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "bitcast_convert_type": _bitcast,
     "convert_element_type": _convert,
     "cos": functions.cos,
+    "digamma": functions.digamma,
     "div": _div,
     "eq": lambda x, y: x.equals(y),
     "erf_inv": functions.erf_inv,
@@ -159,6 +166,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not": operator.invert,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "or": operator.or_,
+    "polygamma": _polygamma,
     "pow": _pow,
     "rem": _rem,
     "round": _round,
@@ -177,5 +185,5 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 for _name in "ceil", "floor", "sqrt":
     ELEMENTWISE[_name] = _unary(intrinsic, _name)
-for _name in "acosh", "asinh", "atanh", "cbrt", "cosh", "erf", "erfc", "exp2", "sinh", "tan":
+for _name in "acosh asinh atanh cbrt cosh erf erfc exp2 lgamma sinh tan".split():
     ELEMENTWISE[_name] = _unary(from_c_library, f"{_name}f")

@@ -11,6 +11,7 @@ from purejaxppo.kernels.compiler.cpu.values import FLOAT, INT32, Value, clip, in
 _ROUNDER = 1.5 * 2**23
 _LOG_2 = 0.693359375, -2.12194440e-4  # in two parts, of which the first multiplies exactly
 _HALF_PI = 1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15
+_GAMMA_STEPS = 6
 _LARGEST_ANGLE = 1e5  # beyond it, three parts of π/2 are too few
 
 # Coefficients, highest power first. tanh's are the rational fit that XLA uses, so the two agree.
@@ -129,6 +130,27 @@ def erf_inv(x: Value) -> Value:
     centre = _polynomial(w - 2.5, _ERF_INV_CENTRE)
     tails = _polynomial(intrinsic("sqrt", w) - 3, _ERF_INV_TAILS)
     return x * where(intrinsic("fabs", x).equals(1), math.inf, where(w < 5, centre, tails))
+
+
+def digamma(x: Value) -> Value:
+    """ψ(x) = ψ(x + 1) − 1/x leads to where its series holds, and ψ(1 − x) − π·cot πx below 0."""
+    y, total = where(x < 0, 1 - x, intrinsic("fabs", x)), x.like(0)
+    for _ in range(_GAMMA_STEPS):
+        y, total = y + 1, total - 1 / y
+    total += log(y) - 0.5 / y + _polynomial(1 / (y * y), [-1 / 252, 1 / 120, -1 / 12, 0])
+    angle = (x - intrinsic("roundeven", x)) * math.pi
+    total = where(x < 0, total - math.pi * cos(angle) / sin(angle), total)
+    return where((x < 0) & angle.equals(0), math.nan, total)
+
+
+def trigamma(x: Value) -> Value:
+    """The derivative of each step of `digamma`."""
+    y, total = where(x < 0, 1 - x, x), x.like(0)
+    for _ in range(_GAMMA_STEPS):
+        y, total = y + 1, total + 1 / (y * y)
+    total += _polynomial(1 / y, [1 / 42, 0, -1 / 30, 0, 1 / 6, 1 / 2, 1, 0])
+    sine = sin((x - intrinsic("roundeven", x)) * math.pi)
+    return where(x < 0, math.pi**2 / (sine * sine) - total, total)
 
 
 def from_c_library(name: str, *operands: Value) -> Value:

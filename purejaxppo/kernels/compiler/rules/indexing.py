@@ -39,7 +39,7 @@ class _Windows(NamedTuple):
         if distance.constant is not None:
             shift = shift + int(distance.constant)
         elif array.lanes:
-            distance += tile.lane_numbers()
+            distance += tile.code.lane_numbers(INT64, tile.lanes)
         window = array.view(self.shape, [array.strides[axis] for axis in self.kept], shift)
         return window, distance, is_inside
 
@@ -103,7 +103,9 @@ def scatter(
     if combine is None and update_jaxpr is not None:
         raise DeclinedError("scatter with a function of its own has no rule")
     numbers = dimension_numbers
-    batching = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    batching = zip(
+        numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
+    )
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = _Windows(
         numbers.scatter_dims_to_operand_dims,

@@ -78,6 +78,9 @@ def padded(tile: Tile, x: Array, filler: Strided, config: Sequence[Sequence[int]
     result = tile.empty(tuple(whole), x.dtype, is_unrolled(int(np.prod(whole)), [x]))
     tile.copy(filler.broadcast(result.shape), result)
     tile.copy(x, result.window(starts, x.shape, steps))
+    if isinstance(x, Strided) and not (x.in_registers or result.in_registers):
+        if x.storage in tile.made_of_bytes:
+            tile.made_of_bytes.add(result.storage)
     return result.window(cuts, tuple(shape))
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -58,6 +58,12 @@ class Product:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.batch + self.own_shape(self.left) + self.own_shape(self.right)
+
+    def swapped(self) -> "Product":
+        """The same result, with the factors the other way round."""
+        rank, middle = self.batch_rank, self.batch_rank + len(self.own_shape(self.right))
+        axes = [*range(rank), *range(middle, len(self.shape)), *range(rank, middle)]
+        return replace(self, left=self.right, right=self.left, order=[axes[i] for i in self.order])
 
 
 def multiply(
@@ -137,14 +143,20 @@ def evaluate(tile: Tile, product: Product, add_to: Strided | None = None) -> Str
     left, right, code, rank = product.left, product.right, tile.code, product.batch_rank
     size, length = math.prod(product.shape), math.prod(product.terms)
     is_small = all(x.in_registers or x.distinct_elements <= 128 for x in (left, right))
-    if not add_to and is_small and is_unrolled(max(size, length, size * length // 8), [left, right]):
+    if (
+        not add_to
+        and is_small
+        and is_unrolled(max(size, length, size * length // 8), [left, right])
+    ):
         return _unrolled(tile, product)
-    terms = sparsity.nonzero_terms(tile, left, right, product.terms)
-    terms = terms or (lambda: code.indices(product.terms))
 
-    # Each side's longest axis is cut into blocks, and there is a loop over each of its others.
-    i_axes, j_axes = (np.argsort(product.own_shape(x)).tolist() for x in (left, right))
-    i_shape, j_shape = (sorted(product.own_shape(x)) or [1] for x in (left, right))
+    # Each side's best axis is cut into blocks, and there is a loop over each of its others.
+    i_merits, j_merits = (_merits(tile, product, x) for x in (left, right))
+    if tile.lanes == 1 and not add_to and max(i_merits, default=0) > max(j_merits, default=0):
+        return evaluate(tile, product.swapped())
+    i_axes, j_axes = np.argsort(i_merits).tolist(), np.argsort(j_merits).tolist()
+    i_shape = [product.own_shape(left)[axis] for axis in i_axes] or [1]
+    j_shape = [product.own_shape(right)[axis] for axis in j_axes] or [1]
     left = _with_own_axis_last(tile.in_memory(left), product, i_axes)
     right = _with_own_axis_last(tile.in_memory(right), product, j_axes)
     order = [*range(rank), *(rank + a for a in i_axes), *(rank + len(i_axes) + a for a in j_axes)]
@@ -156,6 +168,8 @@ def evaluate(tile: Tile, product: Product, add_to: Strided | None = None) -> Str
     count = tile.elements_at_once(j_shape[-1], vectors=1) if tile.lanes == 1 and not add_to else 1
     right = _contiguous(tile, right) if count > 1 else right
     zero = code.constant(0, left.dtype, tile.lanes * count)
+    terms = sparsity.nonzero_terms(tile, product.left, product.right, product.terms)
+    terms = terms or (lambda: code.indices(product.terms))
 
     def multiply_block(batch: Term, outer_i: Term, outer_j: Term) -> None:
         def read_left(i: Index, term: Term) -> Value:
@@ -179,6 +193,16 @@ def evaluate(tile: Tile, product: Product, add_to: Strided | None = None) -> Str
             for outer_i in code.indices(i_shape[:-1]):
                 multiply_block(batch, outer_i, outer_j)
     return result.transposed(np.argsort(order).tolist()).transposed(product.order)
+
+
+def _merits(tile: Tile, product: Product, x: Strided) -> list[float]:
+    """For each own axis, its length, and far more if vectors can run along it without a copy."""
+    merits = []
+    for axis, size in enumerate(product.own_shape(x), start=product.batch_rank):
+        is_ready = x.is_shared or (not x.in_registers and x.strides[axis] == 1)
+        is_long = tile.lanes == 1 and size >= tile.processor.floats
+        merits.append(size + 1e9 * (is_ready and is_long))
+    return merits
 
 
 def _with_own_axis_last(x: Strided, product: Product, own_order: Sequence[int]) -> Strided:
@@ -274,9 +298,15 @@ def convolution(
 def _in_result_type(tile: Tile, out: Variable, x: Array, y: Array, precision: Any) -> list[Array]:
     if not isinstance(precision, tuple | None):  # a pair of precisions changes nothing on a CPU
         raise DeclinedError(f"a product by the algorithm {precision} has no rule")
-    if out.dtype not in (x.dtype, y.dtype) or out.dtype == BOOL or FLOAT in {x.dtype, y.dtype} - {out.dtype}:
+    if (
+        out.dtype not in (x.dtype, y.dtype)
+        or out.dtype == BOOL
+        or FLOAT in {x.dtype, y.dtype} - {out.dtype}
+    ):
         raise DeclinedError(f"a product of {x.dtype} and {y.dtype} as {out.dtype} has no rule")
     return [
-        each if each.dtype == out.dtype else tile.map(lambda v: v.to(out.dtype), [each], each.shape, out.dtype)
+        each
+        if each.dtype == out.dtype
+        else tile.map(lambda v: v.to(out.dtype), [each], each.shape, out.dtype)
         for each in (x, y)
     ]

@@ -81,5 +81,7 @@ def _identity(name: str, dtype: np.dtype) -> Any:
         return ~dtype.type(0)
     if dtype.kind == "b":
         return name == "min"
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (
+        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
     return high if name == "min" else low

@@ -20,16 +20,15 @@ _WEIGHTS_AT_ONCE = 32
 
 
 def is_sparse(tile: Tile, x: Strided) -> bool:
-    """Whether `x` is one long vector that was made of flags or bytes."""
-    is_vector = x.size >= _FEWEST_FEATURES and x.size == max(x.shape)
-    return is_vector and not x.in_registers and x.storage in tile.made_of_bytes
+    return not x.in_registers and x.storage in tile.made_of_bytes
 
 
 def nonzero_terms(
     tile: Tile, x: Strided, weights: Strided, terms: Sequence[int]
 ) -> Callable[[], Iterator[Sequence[Index]]] | None:
     """A loop over the terms of `x @ weights` that count, if there are any to skip."""
-    if not (is_sparse(tile, x) and list(terms) == [x.size] and weights.is_shared):
+    is_long_vector = list(terms) == [x.size] and x.size >= _FEWEST_FEATURES
+    if not (is_sparse(tile, x) and is_long_vector and weights.is_shared):
         return None
     compact = weights.transposed(np.argsort(weights.strides)[::-1]).reshaped((weights.size,))
     if not compact or compact.strides != (1,) or not isinstance(weights.offset, int):

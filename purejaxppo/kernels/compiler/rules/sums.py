@@ -10,12 +10,13 @@ from purejaxppo.kernels.compiler.cpu.code import Index, start_of_run
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
 from purejaxppo.kernels.compiler.cpu.transposition import row_segments
-from purejaxppo.kernels.compiler.cpu.values import FLOAT, INT64, Value, folded, where
+from purejaxppo.kernels.compiler.cpu.values import FLOAT, INT32, INT64, Value, folded, where
 from purejaxppo.kernels.compiler.rules import products, sparsity
 from purejaxppo.kernels.compiler.rules.products import Factor, Product
 
 _THIN = 8  # a product with a side this short isn't worth transposing
 _FEWEST_FEATURES = 3
+_FEWEST_SPARSE = 32
 _SMALL = 1024  # nor is one with so few results, if each has many terms
 _WAITING_ROWS = 64
 _SEGMENT = 4
@@ -31,23 +32,20 @@ def sum_of_rows(tile: Tile, x: Array) -> Sum:
 
 def product_of_rows(tile: Tile, product: Product) -> Sum:
     """It is stored as [batch, right, left], which is how a dense layer has its weights."""
-    own_left, own_right = product.own_shape(product.left), product.own_shape(product.right)
-    shape, rank = (*product.batch, *own_right, *own_left), product.batch_rank
-    middle = rank + len(own_right)
-    axes = [*range(rank), *range(middle, len(shape)), *range(rank, middle)]
-
+    if sparsity.is_sparse(tile, product.left):
+        product = product.swapped()
     left, right = (tile.computed(_without_repeats(tile, x)) for x in (product.left, product.right))
-    if sparsity.is_sparse(tile, product.right) and not right.in_registers:
-        tile.made_of_bytes.add(right.storage)
+    is_sparse = sparsity.is_sparse(tile, product.right) and tile.lanes > 1
     product = replace(product, left=left, right=right)
-    columns, features = math.prod(own_left), math.prod(own_right)
+    stored = product.swapped()
+    columns, features = (math.prod(product.own_shape(x)) for x in (left, right))
     is_small = columns * features <= _SMALL and math.prod(product.terms) >= _THIN and tile.lanes > 1
-    if columns > _THIN and features >= _FEWEST_FEATURES and not is_small:
-        buffer = _TransposedProduct(tile, product).totals
+    if columns > _THIN and features >= _FEWEST_FEATURES and (is_sparse or not is_small):
+        buffer = _TransposedProduct(tile, product, is_sparse and features >= _FEWEST_SPARSE).totals
     else:
-        totals, buffer = _totals_by_lane(tile, shape)
-        products.evaluate(tile, product, add_to=totals.transposed(axes))
-    return Sum(buffer, shape, [axes[i] for i in product.order])
+        totals, buffer = _totals_by_lane(tile, stored.shape)
+        products.evaluate(tile, stored, add_to=totals)
+    return Sum(buffer, stored.shape, stored.order)
 
 
 def _without_repeats(tile: Tile, x: Array) -> Array:
@@ -61,7 +59,10 @@ def _without_repeats(tile: Tile, x: Array) -> Array:
 def _totals_by_lane(tile: Tile, shape: Shape) -> tuple[Strided, Buffer]:
     """A vector of totals for each result, whose lanes are added up at the very end."""
     code, size, lanes = tile.code, math.prod(shape), min(tile.lanes, tile.processor.floats)
-    by_lane, result = tile.new_buffer(FLOAT, size * lanes, is_lasting=True), Buffer(code, FLOAT, size)
+    by_lane, result = (
+        tile.new_buffer(FLOAT, size * lanes, is_lasting=True),
+        Buffer(code, FLOAT, size),
+    )
 
     def add_lanes() -> None:
         for i in code.loop(size):
@@ -77,34 +78,40 @@ def _clear(tile: Tile, buffer: Buffer, lanes: int) -> None:
         buffer.store(start, tile.code.constant(0, FLOAT, lanes))
 
 
+def _by_term(tile: Tile, product: Product, x: Strided, shape: Shape) -> Strided:
+    """A factor as [batch, terms, its own elements]."""
+    rank, first_term = product.batch_rank, len(x.shape) - product.term_rank
+    axes = [*range(rank), *range(first_term, len(x.shape)), *range(rank, first_term)]
+    return tile.in_memory(tile.reshape(x.transposed(axes), shape))
+
+
 class _TransposedProduct:
     """Σ over rows of right[feature] · left[column], with vectors that run along the columns.
 
     Rows wait in two buffers until there are enough of them, so that the totals are seldom read.
     """
 
-    def __init__(self, tile: Tile, product: Product) -> None:
+    def __init__(self, tile: Tile, product: Product, is_sparse: bool) -> None:
         batch, terms = math.prod(product.batch), math.prod(product.terms)
         columns, features = (math.prod(product.own_shape(x)) for x in (product.left, product.right))
-        left = tile.reshape(tile.in_memory(product.left), (batch, columns, terms))
-        right = tile.reshape(tile.in_memory(product.right), (batch, features, terms))
+        left = _by_term(tile, product, product.left, (batch, terms, columns))
+        right = _by_term(tile, product, product.right, (batch, terms, features))
         self._tile, self._columns, self._features = tile, columns, features
         self._width = min(max(2 * tile.processor.floats, 16), 1 << (columns.bit_length() - 1))
         self._panels = math.ceil(columns / self._width)
         self.totals = Buffer(tile.code, FLOAT, batch * features * columns)
         tile.before_all_tiles.append(lambda: _clear(tile, self.totals, self._width))
 
-        is_sparse = batch == terms == 1 and sparsity.is_sparse(tile, right) and right.lanes > 0
         self._depth = tile.lanes if is_sparse else _WAITING_ROWS
         size = batch * self._panels * self._depth * self._width
         self._left = tile.new_buffer(FLOAT, size, is_lasting=not is_sparse)
         if is_sparse:
-            self._add_sparse(left.at(0), right)
+            self._add_sparse(left, right)
         else:
             self._add_dense(left, right)
 
     def _add_dense(self, left: Strided, right: Strided) -> None:
-        tile, code, (batches, features, terms) = self._tile, self._tile.code, right.shape
+        tile, code, (batches, terms, features) = self._tile, self._tile.code, right.shape
         waiting = tile.new_buffer(INT64, 1, is_lasting=True)
         buffer = tile.new_buffer(FLOAT, batches * features * self._depth, is_lasting=True)
         shape = batches, features
@@ -120,40 +127,34 @@ class _TransposedProduct:
         for term in code.loop(terms):
             count = waiting.load(0, 0)
             for batch in code.loop(batches):
-                self._transpose(left.at(batch).transposed([1, 0]).at(term), batch, count)
-            tile.copy(right.transposed([2, 0, 1]).at(term), replace(kept, offset=count))
+                self._transpose(left.at(batch, term), batch, count)
+            tile.copy(right.transposed([1, 0, 2]).at(term), replace(kept, offset=count))
             waiting.store(0, count + tile.lanes)
             with code.when((count + tile.lanes).equals(self._depth)):
                 add_waiting_rows()
 
     def _add_sparse(self, left: Strided, right: Strided) -> None:
         tile = self._tile
-        self._transpose(tile.reshape(left, (left.size,)), 0, 0)
-        features, count = sparsity.nonzero_features(tile, right, sparsity.has_nonfinite(tile, left))
-        self._multiply(0, tile.reshape(right, (right.size,)), count, features, tile.lanes)
+        needs_all = sparsity.has_nonfinite(tile, left)
+        for batch, term in tile.code.indices(right.shape[:2]):
+            self._transpose(left.at(batch, term), batch, 0)
+            features, count = sparsity.nonzero_features(tile, right.at(batch, term), needs_all)
+            self._multiply(batch, right.at(batch, term), count, features, tile.lanes)
 
     def _transpose(self, left: Strided, batch: Index, first_row: Index) -> None:
-        """Into `_left`, which is [batch, panels, depth, width].
-
-        A last, short panel reaches back into the one before it, and holds zeros there.
-        """
-        tile, width, columns = self._tile, self._width, self._columns
-        group, zero = min(_SEGMENT, tile.lanes), tile.constant(0, FLOAT)
-
-        def fill(panel: Index, first: Index, repeats: int) -> None:
+        """Into `_left`, which is [batch, panels, depth, width]."""
+        tile, width = self._tile, self._width
+        group = min(_SEGMENT, tile.lanes)
+        for panel in tile.code.loop(self._panels):
+            first = start_of_run(panel, self._columns, width)
             start = ((batch * self._panels + panel) * self._depth + first_row) * width
-            if tile.lanes == 1 and not repeats:
+            if tile.lanes == 1:
                 self._left.store(start, left.read([first], width))
-                return
-            values = [zero if i < repeats else left.read([first + i]) for i in range(width)]
+                continue
             for i in range(0, width, group):
-                for row, segment in enumerate(row_segments(values[i : i + group])):
+                columns = [left.read([first + i + j]) for j in range(group)]
+                for row, segment in enumerate(row_segments(columns)):
                     self._left.store(start + (row * width + i), segment)
-
-        for panel in tile.code.loop(columns // width):
-            fill(panel, panel * width, 0)
-        if columns % width:
-            fill(columns // width, columns - width, -columns % width)
 
     def _multiply(
         self, batch: Index, right: Strided, count: Index, chosen: Buffer | None, rows: Index
@@ -172,8 +173,11 @@ class _TransposedProduct:
             return self._left.load(row * width, width)
 
         def finish(j: Index, panel: Index, total: Value) -> None:
-            row = (batch * self._features + feature(j)) * self._columns
-            place = row + start_of_run(panel, self._columns, width)
+            first = start_of_run(panel, self._columns, width)
+            if self._columns % width:  # the last panel repeats some columns of the one before it
+                repeats = code.index(panel * width - first).to(INT32).splat(width)
+                total = where(code.lane_numbers(INT32, width) < repeats, 0, total)
+            place = (batch * self._features + feature(j)) * self._columns + first
             self.totals.store(place, self.totals.load(place, width) + total)
 
         products.multiply(
