@@ -37,7 +37,7 @@ def stages(given: argparse.Namespace, hardware: dict[str, Any]) -> Iterator[dict
     yield race("seeds", "command", "rejax")
     yield from checks(list(CHECKS)[:2])
     yield from (race(name, "command", "rejax") for name in COMPARED if name != "seeds")
-    yield race("hopper", "command", "lanes")
+    yield race("hopper", "command")
     yield from checks(list(CHECKS)[2:])
     yield from map(race, [*COMPARED[::-1], *ROBOTS])
     yield from (race(name) for name in CPU if name not in (*COMPARED, *ROBOTS))

@@ -27,7 +27,7 @@ MARKS = {
     "slow": (
         "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",
         "environments/test_vector_envs", "environments/test_pettingzoo",
-        "kernels/test_lanes.py::test_real_physics",
+        "kernels/test_compiled_training.py::test_real_physics",
         "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
     ),
 }  # fmt: skip
@@ -60,7 +60,7 @@ def private_folders(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     cache = str((base if worker_id == "master" else base.parent) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-    os.environ["XDG_CACHE_HOME"] = f"{cache}-native"
+    os.environ["XDG_CACHE_HOME"] = f"{cache}-home"
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["PUREJAXPPO_RUNS"] = str(tmp_path_factory.mktemp("runs"))
     jax.config.update("jax_compilation_cache_dir", cache)

@@ -179,7 +179,7 @@ class Program:
         return self.pick([scanned, scanned, repeated, branched])()
 
 
-def check(seed, with_guards=False):
+def check(seed, with_guards=False, processor=None):
     """Raises `DeclinedError` if there is nothing to compare."""
     rng, program = np.random.default_rng([seed, 1]), Program(seed)
     rows, members = rng.choice([2, 3, 4, 8, 13, 16, 37, 64]), rng.choice([0, 0, 0, 3])
@@ -204,7 +204,7 @@ def check(seed, with_guards=False):
         return as_numpy(jax.jit(function)(x, flags, keys, weights))
 
     with (
-        on_processor(RUNNABLE[rng.choice([*RUNNABLE])]),
+        on_processor(processor or RUNNABLE[rng.choice([*RUNNABLE])]),
         mock.patch.object(call, "_WORK_FOR_A_THREAD", 1),
         guarded() if with_guards else contextlib.nullcontext(),
     ):

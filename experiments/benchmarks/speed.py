@@ -33,8 +33,6 @@ CONTENDERS = {
     "rejax": Contender("rejax"),
     "plain": Contender("command", {"kernels": "plain"}),
     "brax": Contender("brax"),
-    "vmap": Contender("command", {"physics": "vmap"}),
-    "lanes": Contender("command", {"physics": "lanes"}),
     "sb3": Contender("sb3"),
     "bfloat16": Contender("command", {"compute_dtype": "bfloat16"}),
     "mingru": Contender("command", {"memory": "mingru"}),
@@ -53,10 +51,9 @@ def _rivals(workload: str, platform: str) -> list[str]:
     if workload in workloads.BASELINES:
         return ["rejax"]
     if workload in workloads.ROBOTS:
-        return ["brax", "plain" if is_cpu else "lanes"]
+        return ["brax", "plain"] if is_cpu else ["brax"]
     if workload not in workloads.COMPARED:
-        others = {"gru": ["mingru"], "agents": ["vmap" if is_cpu else "lanes"]}
-        return others.get(workload, [])
+        return ["mingru"] if workload == "gru" else []
     if is_cpu:
         return ["library", "plain", "rejax"]
     graphs = [name for name, each in CONTENDERS.items() if each.xla_flags and platform == "gpu"]

@@ -77,7 +77,7 @@ def others() -> str:
     rows = [
         [name + ("" if each == "command" else f", with {each}"), _speed(entry, each)]
         for name, entry in on_cpu("speed").items()
-        for each in ("command", "mingru", "vmap")
+        for each in ("command", "mingru")
         if each in entry and name not in (*COMPARED, *ROBOTS, *BASELINES)
     ]
     return table("Workload | Command", rows)

@@ -12,9 +12,9 @@ from purejaxppo.config import Hyper, PyTree, UsageError
 from purejaxppo.config.errors import place_of
 from purejaxppo.core.learner import Learner, Observation, forward
 from purejaxppo.core.state import LearnerState
+from purejaxppo.kernels.accelerators.scan import lean_scan
 from purejaxppo.kernels.batching import map_rows, only_if_any
 from purejaxppo.kernels.rows import over_rows
-from purejaxppo.kernels.accelerators.scan import lean_scan
 from purejaxppo.networks import ActionDistribution
 
 

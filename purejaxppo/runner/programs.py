@@ -17,7 +17,6 @@ from purejaxppo.kernels.target import compiling_for
 from purejaxppo.runner import devices, machine
 from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
 from purejaxppo.runner.placement import Placement
-from purejaxppo.trainer.trainer import Trainer
 
 
 class Population(Protocol):

@@ -11,10 +11,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from helpers import KEY, AsAgents, Clock, Noise, assert_same, rollout_of, small
 
 import purejaxppo as pj
-from purejaxppo.kernels import batching, scan, target
-from purejaxppo.kernels.convolution import convolve
-from purejaxppo.kernels.dense import affine
+from purejaxppo.kernels import batching, target
+from purejaxppo.kernels.accelerators import scan
 from purejaxppo.kernels.accelerators.packing import pack, row_reader
+from purejaxppo.kernels.accelerators.products import dense_product
+from purejaxppo.kernels.convolution import convolve
 from purejaxppo.kernels.recurrence import discounted_sums
 from purejaxppo.kernels.short_axes import log_softmax, sum_last, weighted_sums
 from purejaxppo.kernels.shuffle import permutation
@@ -46,7 +47,8 @@ def with_gradient(function, inputs, platform=None):
 def test_a_dense_layer(platform, rows, inputs, outputs):
     given = normal((rows, inputs), (inputs, outputs), (outputs,))
     expected = with_gradient(lambda x, kernel, bias: x @ kernel + bias, given)
-    assert_same(with_gradient(affine, given, platform), expected, 1e-4)
+    ours = with_gradient(lambda x, w, bias: dense_product("float32", x, w) + bias, given, platform)
+    assert_same(ours, expected, 1e-4)
 
 
 @on_each_platform
@@ -131,14 +133,19 @@ def test_a_lean_scan_with_work_done_ahead(platform, bytes_ahead, steps, monkeypa
 
 @on_each_platform
 def test_rows_are_mapped_wherever_any_member_needs_them(platform):
-    [x] = normal((2, 4, 6, 3))
-    needed = np.zeros((2, 4, 6), bool)
-    needed[0, 1, 2] = needed[1, 3, 0] = True
-    with compiling_for(platform):
-        found = jax.vmap(lambda n, x: batching.map_rows_where(n, lambda r: r.sum(1), x, 4))(
-            needed, x
-        )
-    np.testing.assert_allclose(found[needed], x.sum(-1)[needed], atol=1e-6)
+    def where_needed(given):
+        needed, x = given
+        return batching.only_if_any(needed, lambda: x.sum(1) * needed, jnp.zeros(len(x)))
+
+    [x] = normal((2, 4, 60, 3))
+    needed = np.zeros((2, 4, 60), bool)
+    needed[0, 1, 2] = needed[1, 3, 59] = True
+    for compiles in False, True:
+        with compiling_for(platform), target.choosing(compiles=compiles):
+            found = jax.vmap(lambda *given: batching.map_rows("", where_needed, given, 4))(
+                needed, x
+            )
+        np.testing.assert_allclose(found, x.sum(-1) * needed, atol=1e-6)
 
 
 def test_members_are_counted_over_nested_vmaps():
@@ -166,7 +173,7 @@ def test_members_are_counted_over_nested_vmaps():
     ids=["masked", "mingru", "images", "agents", "host"],
 )
 def test_an_accelerators_training_equals_a_cpus(env, settings, monkeypatch):
-    monkeypatch.setattr("purejaxppo.kernels.twins._FEWEST_ROWS", 1)
+    monkeypatch.setattr("purejaxppo.kernels.accelerators.twins._FEWEST_ROWS", 1)
     ppo = pj.PPO(env, small(optimizer="sgd", **settings))
 
     def train(platform):
@@ -187,7 +194,7 @@ def lowered(ppo, platform):
 
 
 def test_the_platform_compiled_for_chooses_the_kernels_and_not_the_machine():
-    ppo = pj.PPO(Noise(Box(0, 255, (6, 6, 2), np.uint8)), small())
+    ppo = pj.PPO(Noise(Box(0, 255, (6, 6, 2), np.uint8)), small(kernels="plain"))
     assert "stablehlo.convolution" not in lowered(ppo, "cpu")
     for platform in ("cuda", "tpu"):
         assert "stablehlo.convolution" in lowered(ppo, platform)

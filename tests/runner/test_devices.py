@@ -105,10 +105,14 @@ assert not options.xla_gpu_per_fusion_autotune_cache_dir
     )
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
-    assert "dense layers in JAX" in done.stdout + done.stderr
+    assert "with compiled kernels" in done.stdout + done.stderr
 
 
-def test_the_benchmark_tries_each_choice_and_names_the_fastest(monkeypatch, capsys):
+def centred(terms, hyper):
+    return -terms.ratio * (terms.advantage - terms.advantage.mean())
+
+
+def test_the_benchmark_names_the_fastest_choice_and_what_was_declined(monkeypatch, capsys):
     measure = benchmark._speed
 
     def speed(compiled):
@@ -116,20 +120,21 @@ def test_the_benchmark_tries_each_choice_and_names_the_fastest(monkeypatch, caps
         config = group.trainer.config
         assert len(group.members) == 3
         assert measure(compiled) > 0
-        return 100 + 50 * (config.physics == "lanes") + 2 * (config.compute_dtype == "bfloat16")
+        return 100 + 50 * (config.physics == "vmap") + 2 * (config.compute_dtype == "bfloat16")
 
     monkeypatch.setattr(benchmark, "_speed", speed)
-    monkeypatch.setattr(benchmark.native, "is_available", lambda: False)
     monkeypatch.setattr("purejaxppo.runner.machine.configure", lambda **_: None)
-    assert main(["benchmark", NOISE, *as_flags(tiny(2))]) == 0
-    *table, verdict = capsys.readouterr().out.splitlines()
-    assert [row.split()[1:4] for row in table[1:]] == [
-        ["bfloat16", "lanes", "152"],
-        ["float32", "lanes", "150"],
-        ["bfloat16", "vmap", "102"],
-        ["float32", "vmap", "100"],
+    assert main(["benchmark", NOISE, *as_flags(tiny(2)), "--objective", f"{__file__}:centred"]) == 0
+    *table, compiled, declined, verdict = capsys.readouterr().out.splitlines()
+    assert [row.split()[:4] for row in table[1:]] == [
+        ["auto", "float32", "vmap", "150"],
+        ["plain", "bfloat16", "auto", "102"],
+        ["auto", "float32", "auto", "100"],
+        ["plain", "float32", "auto", "100"],
     ]
-    assert verdict.endswith(": --kernels plain --compute-dtype float32 --physics lanes")
+    assert "the rollout" in compiled
+    assert declined == "It declined the gradient, since div reads a sum over all rows."
+    assert verdict.endswith(": --kernels auto --compute-dtype float32 --physics vmap")
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,8 @@ def run_as_kernel(function: Callable[[], T], rows: Sequence[Any] | None, cores: 
         plan = _plan_for_any_rows(jaxpr, arrays)
     else:
         places = [i for i, x in enumerate(arrays) if any(x is each for each in rows)]
-        if not places:
-            raise DeclinedError("it doesn't read its rows")
+        if not places:  # as with a reset that is the same every time
+            return function()
         plan = _plan(jaxpr, arrays, places)
     kernel = write_kernel(plan, host, cores)
     call = Call(partial(_evaluate, jaxpr), closed.out_avals, plan, kernel, host, cores)

@@ -39,7 +39,7 @@ class Kernel:
 
 def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
     code = Code(choose_lanes(plan, processor, cores))
-    tile = Tile(code, processor, plan.rows)
+    tile = Tile(code, processor, plan.rows, plan.largest_unrolled)
     interpreter = Interpreter(tile, plan)
     arguments = [Buffer(code, x.dtype, x.size) for x in plan.kernel.inputs]
     outputs = [x for x in plan.kernel.outputs if x not in plan.sums]

@@ -58,8 +58,11 @@ def _stack(*xs: Array, axis: int) -> Array:
 
 
 def _tile(x: Array, *, reps: Sequence[int]) -> Array:
+    shape = list(x.shape)
     for axis, count in enumerate(reps):
-        x = lax.concatenate([x] * count, axis) if count else lax.slice_in_dim(x, 0, 0, axis=axis)
+        shape[axis] *= count
+        x = jnp.expand_dims(x, axis)
+        x = jnp.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :])).reshape(shape)
     return x
 
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from purejaxppo.kernels.compiler import rules
 from purejaxppo.kernels.compiler.analysis.rows import find_rows
-from purejaxppo.kernels.compiler.cpu.arrays import LARGEST_UNROLLED
 from purejaxppo.kernels.compiler.program import (
     Block,
     DeclinedError,
@@ -21,6 +20,7 @@ from purejaxppo.kernels.compiler.program import (
     loop_parts,
 )
 
+LONG_FUNCTION = 3000  # operations
 _VIEWS = ("broadcast_in_dim", "slice", "squeeze", "transpose", "rev")
 _LINEAR = (*_VIEWS, "reshape", "concatenate", "reduce_sum", "neg", "add", "add_any", "alias")
 # An array without rows is computed again for each tile, which only pays for a small one.
@@ -32,6 +32,7 @@ class Plan:
     """The kernel's inputs are its arguments. Its outputs are arrays of rows, or `sums`."""
 
     rows: int
+    largest_unrolled: int  # elements of an array that may be written out one by one
     inputs: list[Variable]
     before: Block
     prologue: int  # how many of the kernel's operations run once, ahead of its first tile
@@ -42,7 +43,10 @@ class Plan:
 
 def make_plan(function: Block, with_rows: Sequence[Variable]) -> Plan:
     summing = find_rows(function, with_rows)
-    splitter = _Splitter(summing)
+    # Unrolling takes long to compile. It pays in a simulator, whose thousands of operations mostly
+    # move a few numbers about.
+    largest_unrolled = 512 if len(list(function.walk())) > LONG_FUNCTION else 24
+    splitter = _Splitter(summing, largest_unrolled)
     splitter.mark_readers_of_sums(function)
     operations = splitter.split(function, is_in_loop=False)
 
@@ -57,31 +61,39 @@ def make_plan(function: Block, with_rows: Sequence[Variable]) -> Plan:
         candidates.update(dict.fromkeys(operation.inputs + operation.outputs))
         for body in operation.bodies:
             candidates.update(dict.fromkeys(body.outputs))
-    kernel.inputs = [x for x in candidates if x in arguments and not is_small_constant(x)]
+    kernel.inputs = [x for x in candidates if x in arguments and not splitter.is_small_constant(x)]
 
     outside = [*kernel.inputs, *read_after.difference(results)]
     before = Block(function.inputs, splitter.before, outside)
     before.prune()
     sums = {operation.outputs[0] for operation in summing}
     prologue = len(set(splitter.prologue).intersection(kernel.operations))
-    return Plan(with_rows[0].shape[0], function.inputs, before, prologue, kernel, after, sums)
-
-
-def is_small_constant(x: Variable) -> bool:
-    """These are written into the code, where they fold."""
-    return x.constant is not None and not x.row_axis and x.size <= LARGEST_UNROLLED
+    return Plan(
+        with_rows[0].shape[0],
+        largest_unrolled,
+        function.inputs,
+        before,
+        prologue,
+        kernel,
+        after,
+        sums,
+    )
 
 
 class _Splitter:
-    def __init__(self, summing: set[Operation]) -> None:
+    def __init__(self, summing: set[Operation], largest_unrolled: int) -> None:
         self.before: list[Operation] = []
         self.prologue: list[Operation] = []
         self.after: list[Operation] = []
         self.in_kernel: dict[Variable, None] = {}  # an ordered set of what JAX doesn't have
-        self._summing = summing
+        self._summing, self._largest_unrolled = summing, largest_unrolled
         self._summed = {operation.outputs[0] for operation in summing}  # and all that reads those
         self._foldable: set[Variable] = set()  # computed from small constants alone
         self._views: set[Variable] = set()
+
+    def is_small_constant(self, x: Variable) -> bool:
+        """These are written into the code, where they fold."""
+        return x.constant is not None and not x.row_axis and x.size <= self._largest_unrolled
 
     def mark_readers_of_sums(self, block: Block) -> None:
         for operation in block.operations:
@@ -127,8 +139,10 @@ class _Splitter:
         """Whether the kernel repeats it in less time than JAX would take to pass its result."""
         if operation.bodies or rules.objection(operation):
             return False
-        is_small = operation.outputs[0].size <= LARGEST_UNROLLED
-        if is_small and all(x in self._foldable or is_small_constant(x) for x in operation.inputs):
+        is_small = operation.outputs[0].size <= self._largest_unrolled
+        if is_small and all(
+            x in self._foldable or self.is_small_constant(x) for x in operation.inputs
+        ):
             self._foldable.update(operation.outputs)
             return True
         if operation.name == "reshape":

@@ -37,7 +37,7 @@ def find_rows(block: Block, with_rows: Sequence[Variable]) -> set[Operation]:
     links = defaultdict(list)
     for operation in block.walk():
         for link in _links(operation):
-            for variable in link.variables:
+            for variable in dict.fromkeys(link.variables):
                 links[variable].append(link)
 
     sums: set[Operation] = set()
@@ -81,10 +81,7 @@ def _by_label(link: _Link, known: Variable) -> Iterator[tuple[Variable, RowAxis 
     assert known.row_axis
     axis, inner = known.row_axis
     labelled = list(zip(link.variables, link.labels or labels_of(link.operation), strict=True))
-    for source, own_labels in labelled:
-        if source is not known:
-            continue
-        label = own_labels[axis]
+    for label in {labels[axis] for variable, labels in labelled if variable is known}:
         if label is None:
             yield known, None
         for variable, labels in labelled:

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from purejaxppo.kernels.compiler.analysis.plan import Plan
+from purejaxppo.kernels.compiler.analysis.plan import LONG_FUNCTION, Plan
 from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.program import Block, Operation
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _FEWEST_LANES = 4
-# In operations. A short function is a chain in which each step waits for the last, unless several
-# vectors take turns. A long one is a simulator, whose compilation grows with the vectors.
-_SHORT, _LONG = 100, 3000
+# Such a function is a chain in which each step waits for the last, unless several vectors take turns.
+_SHORT_FUNCTION = 100
 
 
 def choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
     operations = list(_with_steps(plan.kernel))
     products = [(x, steps) for x, steps in operations if x.name in _PRODUCTS]
     lanes = processor.floats
-    if products and len(operations) < _LONG:
+    if products and len(operations) < LONG_FUNCTION:
         # With one row in a tile, vectors run along its features. That is better if the rows can't
         # fill the lanes, or if each row multiplies whole matrices, as attention does.
         work = sum(steps * _work(x, plan.rows) for x, steps in products)
@@ -28,7 +27,7 @@ def choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
         if plan.rows <= lanes * cores // 2 or of_vectors < work / 10:
             return 1
         lanes = max(2 * lanes, 16)
-    elif len(operations) < _SHORT:
+    elif len(operations) < _SHORT_FUNCTION:
         lanes *= 4
 
     def rows_of_a_core(lanes: int) -> int:

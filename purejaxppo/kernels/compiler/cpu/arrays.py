@@ -18,10 +18,6 @@ from purejaxppo.kernels.compiler.cpu.values import Value, joined, pieces
 
 Shape = tuple[int, ...]
 
-_ALWAYS_UNROLLED = 16
-LARGEST_UNROLLED = 512
-_MOST_LOADS = 40  # from one operand in memory, for an operation to be unrolled
-
 
 @dataclass(eq=False)
 class Strided:
@@ -162,15 +158,3 @@ Array = Strided | Lazy
 def row_major(shape: Sequence[int], element: int = 1) -> Shape:
     """The strides of a compact array."""
     return tuple(element * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def is_unrolled(work: int, operands: Sequence[Array]) -> bool:
-    """Whether to write an operation out element by element. Physics is, and a layer isn't."""
-    if work <= _ALWAYS_UNROLLED:
-        return True
-    follows_unrolled = False
-    for x in operands:
-        if isinstance(x, Lazy) or (not x.in_registers and x.distinct_elements > _MOST_LOADS):
-            return False
-        follows_unrolled |= x.in_registers and x.distinct_elements > 1
-    return follows_unrolled and work <= LARGEST_UNROLLED

@@ -24,7 +24,7 @@ def register(module: str, processor: Processor) -> str:
 
     It is a hash of the code, so a program from JAX's cache can only ever call the right one.
     """
-    identity = repr((module, processor, llvm.llvm_version_info))
+    identity = repr((module, processor, _optimisation_level(), llvm.llvm_version_info))
     name = f"purejaxppo_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _lock:
         if name not in _engines:
@@ -64,7 +64,13 @@ def _target_machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+    return target.create_target_machine(
+        processor.name, processor.features, opt=_optimisation_level(), jit=True
+    )
+
+
+def _optimisation_level() -> int:
+    return 0 if jax.config.values["jax_disable_most_optimizations"] else 2
 
 
 def _path(name: str) -> Path | None:

@@ -12,7 +12,6 @@ from purejaxppo.kernels.compiler.cpu.arrays import (
     Lazy,
     Shape,
     Strided,
-    is_unrolled,
     row_major,
 )
 from purejaxppo.kernels.compiler.cpu.code import Code, Index, start_of_run
@@ -20,7 +19,8 @@ from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.cpu.values import INT64, Value, where
 
-
+_ALWAYS_UNROLLED = 8
+_MOST_LOADS = 40  # from one operand in memory, for an operation to be unrolled
 _VECTORS_AT_ONCE = 4  # in a loop, so that a long chain such as tanh's overlaps with others
 
 
@@ -36,8 +36,9 @@ class Sum:
 class Tile:
     """What every rule gets first."""
 
-    def __init__(self, code: Code, processor: Processor, rows: int) -> None:
+    def __init__(self, code: Code, processor: Processor, rows: int, largest_unrolled: int) -> None:
         self.code, self.processor, self.rows, self.lanes = code, processor, rows, code.lanes
+        self._largest_unrolled = largest_unrolled
         self.temporaries: list[Buffer] = []
         self.lasting: list[Buffer] = []  # these keep their contents from one tile to the next
         self.made_of_bytes: set[Buffer] = set()  # these may be mostly zeros
@@ -46,7 +47,10 @@ class Tile:
 
     def begin(self, number: Index) -> None:
         """Take a tile's rows. Every lane holds a real row, though some may be repeats."""
-        start, lane = self.code.index(number * self.lanes), self.code.lane_numbers(INT64, self.lanes)
+        start, lane = (
+            self.code.index(number * self.lanes),
+            self.code.lane_numbers(INT64, self.lanes),
+        )
         if self.rows >= self.lanes:
             self.first_row = self.code.index(start_of_run(number, self.rows, self.lanes))
             self.row = self.first_row.splat(self.lanes) + lane
@@ -54,6 +58,17 @@ class Tile:
         else:
             self.is_repeat = lane >= self.rows
             self.row = where(self.is_repeat, self.rows - 1, lane)
+
+    def unrolls(self, work: int, operands: Sequence[Array]) -> bool:
+        """Whether to write an operation out element by element. Physics is, and a layer isn't."""
+        if work <= _ALWAYS_UNROLLED:
+            return True
+        follows_unrolled = False
+        for x in operands:
+            if isinstance(x, Lazy) or (not x.in_registers and x.distinct_elements > _MOST_LOADS):
+                return False
+            follows_unrolled |= x.in_registers and x.distinct_elements > 1
+        return follows_unrolled and work <= self._largest_unrolled
 
     def constant(self, number: Any, dtype: Any) -> Value:
         return self.code.constant(number, np.dtype(dtype), self.lanes)
@@ -98,7 +113,7 @@ class Tile:
         unrolled = target.in_registers
         if isinstance(source, Strided):
             is_short = source.in_registers and source.distinct_elements == source.size
-            unrolled |= is_short or is_unrolled(source.size, [])
+            unrolled |= is_short or source.size <= _ALWAYS_UNROLLED
             flat_source, flat_target = (x.reshaped((x.size,)) for x in (source, target))
             if flat_source and flat_target:
                 source, target = flat_source, flat_target
@@ -118,7 +133,7 @@ class Tile:
 
     def reshape(self, x: Array, shape: Shape) -> Strided:
         x = self.computed(x)
-        result = x.reshaped(shape) or self.duplicate(x, is_unrolled(x.size, [x])).reshaped(shape)
+        result = x.reshaped(shape) or self.duplicate(x, self.unrolls(x.size, [x])).reshaped(shape)
         assert result
         return result
 
@@ -135,6 +150,6 @@ class Tile:
             if small != shape:
                 parts = [x.view(small, x.strides) for x in strided]
                 return self.computed(self.map(function, parts, small, dtype)).broadcast(shape)
-        if is_unrolled(math.prod(shape), spread):
+        if self.unrolls(math.prod(shape), spread):
             return self.duplicate(Lazy(shape, dtype, function, spread), in_registers=True)
         return Lazy(shape, dtype, function, [self.for_loops(x) for x in spread])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided, is_unrolled
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided
 from purejaxppo.kernels.compiler.cpu.code import Index
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.transposition import load_rows
@@ -66,7 +66,7 @@ def gather(
     )
     fills = _drops_out_of_bounds(mode, also_if_promised=False)
     is_static = _is_constant(indices)
-    unrolled = is_static and is_unrolled(math.prod(shape), [x, indices])
+    unrolled = is_static and tile.unrolls(math.prod(shape), [x, indices])
     x = tile.computed(x) if unrolled else tile.in_memory(x)
     indices = indices if unrolled else tile.for_loops(indices)
     result = tile.empty(shape, out.dtype, in_registers=unrolled)
@@ -115,7 +115,7 @@ def scatter(
     )
     drops = _drops_out_of_bounds(mode, also_if_promised=True)
     work = max(math.prod(x.shape), math.prod(updates.shape))
-    unrolled = _is_constant(indices) and is_unrolled(work, [x, indices, updates])
+    unrolled = _is_constant(indices) and tile.unrolls(work, [x, indices, updates])
     result = x if isinstance(x, Strided) and x.is_private else tile.duplicate(x, unrolled)
     if not unrolled:
         indices, updates = tile.for_loops(indices), tile.for_loops(updates)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided, is_unrolled
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import INT64
 from purejaxppo.kernels.compiler.program import KEY, DeclinedError, Variable
@@ -51,7 +51,7 @@ def concatenate(tile: Tile, out: Variable, *xs: Array, dimension: int) -> Array:
     if len(xs) == 1:
         return xs[0]
     shape = out.shape_of_a_row(tile.rows)
-    result = tile.empty(shape, out.dtype, is_unrolled(int(np.prod(shape)), xs))
+    result = tile.empty(shape, out.dtype, tile.unrolls(int(np.prod(shape)), xs))
     starts = [0] * len(shape)
     for x in xs:
         tile.copy(x, result.window(starts, x.shape))
@@ -75,7 +75,7 @@ def padded(tile: Tile, x: Array, filler: Strided, config: Sequence[Sequence[int]
         steps.append(between + 1)
         cuts.append(max(-before, 0))
         shape.append(spread + int(before) + int(after))
-    result = tile.empty(tuple(whole), x.dtype, is_unrolled(int(np.prod(whole)), [x]))
+    result = tile.empty(tuple(whole), x.dtype, tile.unrolls(int(np.prod(whole)), [x]))
     tile.copy(filler.broadcast(result.shape), result)
     tile.copy(x, result.window(starts, x.shape, steps))
     if isinstance(x, Strided) and not (x.in_registers or result.in_registers):

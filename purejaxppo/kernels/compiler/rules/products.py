@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, is_unrolled, row_major
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, row_major
 from purejaxppo.kernels.compiler.cpu.code import Cell, Index, start_of_run
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, Value, folded, joined
@@ -146,7 +146,7 @@ def evaluate(tile: Tile, product: Product, add_to: Strided | None = None) -> Str
     if (
         not add_to
         and is_small
-        and is_unrolled(max(size, length, size * length // 8), [left, right])
+        and tile.unrolls(max(size, length, size * length // 8), [left, right])
     ):
         return _unrolled(tile, product)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array, is_unrolled
+from purejaxppo.kernels.compiler.cpu.arrays import Array
 from purejaxppo.kernels.compiler.cpu.code import Cell, Index
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import Value, folded, joined
@@ -32,7 +32,7 @@ def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape, terms = tuple(x.shape[axis] for axis in kept), [x.shape[axis] for axis in axes]
     combine, identity = COMBINERS[name], tile.constant(_identity(name, x.dtype), x.dtype)
-    unrolled = is_unrolled(math.prod(x.shape), [x])
+    unrolled = tile.unrolls(math.prod(x.shape), [x])
     x = x if unrolled else tile.for_loops(x)
     result = tile.empty(shape, x.dtype, in_registers=unrolled or math.prod(shape) == 1)
 
