@@ -30,6 +30,7 @@ nav:
       - colab.md
       - gpu.md
       - scale.md
+      - compiler.md
       - migrating.md
   - Notebooks:
       - notebooks/quickstart.md

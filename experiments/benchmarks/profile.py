@@ -16,10 +16,10 @@ import numpy as np
 # The first pattern that a kernel's instruction matches names its part.
 PARTS = {
     "waiting": r" all-reduce\S*\(",
-    "environment": r"\benvironment\)*/",
-    "products": r"dot_general\"| dot\(|custom_call_target=\"dense_",
+    "gradient": r"kernel for the gradient|\bepochs\)*/.*(jvp|transpose)\(",
+    "values": r"kernel for the values",
     "rollout": r"\brollout\)*/",
-    "epochs": r"\bepochs\)*/",
+    "epochs": r"\bepochs\)*/|kernel for the (optimiser|shuffle)",
     "other": "",
 }
 _SIDE, _PRODUCTS, _TRIES = 512, 16, 100

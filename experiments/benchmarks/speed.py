@@ -51,7 +51,7 @@ def _rivals(workload: str, platform: str) -> list[str]:
     if workload in workloads.BASELINES:
         return ["rejax"]
     if workload in workloads.ROBOTS:
-        return ["brax", "plain"] if is_cpu else ["brax"]
+        return ["brax"]
     if workload not in workloads.COMPARED:
         return ["mingru"] if workload == "gru" else []
     if is_cpu:

@@ -51,15 +51,17 @@ def shapes() -> str:
         network = f"{'×'.join(map(str, work.hidden))} {work.activation}"
         shape = f"{work.seeds} × {work.num_envs} × {work.rollout_steps}"
         speeds = (_speed(entry, x, ranges=False) for x in ("command", "rejax"))
-        rows.append([work.env, shape, str(work.minibatches), network, *speeds])
+        flops = entry["command"]["flops_a_step"] * entry["command"]["steps_per_second"]
+        share = f"{flops / 1e9 / entry['peak_gigaflops']:.0%}"
+        rows.append([work.env, shape, str(work.minibatches), network, *speeds, share])
     heads = "Environment | Members × envs × steps | Minibatches | Layers | Command | rejax"
-    return _with_ratios(heads, rows, entries, "rejax", "plain")
+    return _with_ratios(f"{heads} | Of the ceiling", rows, entries, "rejax")
 
 
 def robots() -> str:
     entries = {name: on_cpu("speed")[name] for name in ROBOTS}
-    rows = [[n, *(_speed(x, c) for c in ("command", "plain", "brax"))] for n, x in entries.items()]
-    return _with_ratios("Workload | Command | Plain | Brax", rows, entries, "brax", "plain")
+    rows = [[n, *(_speed(x, c) for c in ("command", "brax"))] for n, x in entries.items()]
+    return _with_ratios("Workload | Command | Brax", rows, entries, "brax")
 
 
 def baseline_speeds() -> str:
@@ -206,11 +208,11 @@ def profile() -> str:
                 most = 1e9 * entry["peak_gigaflops"] / own["flops_a_step"]
                 reached = f"**{own['steps_per_second'] / most:.0%}**"
                 ceiling = [f"{entry['peak_gigaflops']:,}", f"{most / 1000:.0f}", reached]
-            order = ("products", "epochs", "environment", "rollout", "waiting", "other")
+            order = ("gradient", "epochs", "rollout", "values", "waiting", "other")
             shares = [f"{own['shares'][part]:.0%}" if "shares" in own else "" for part in order]
             rows.append([name, *ceiling, *shares])
-        heads = "Workload | Peak GFLOP/s | Ceiling | Reached | Products | Rest of the epochs | "
-        heads += "Environment | Rest of the rollout | Waiting | Other"
+        heads = "Workload | Peak GFLOP/s | Ceiling | Reached | Gradient | Rest of the epochs | "
+        heads += "Rollout | Values | Waiting | Other"
         parts.append(f"{hardware(entries.values())}\n\n{table(heads, rows)}")
     return "\n\n".join(parts)
 

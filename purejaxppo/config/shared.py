@@ -124,7 +124,7 @@ class NetworkConfig(Settings):
     kernels: str = setting(
         "auto",
         parsers.kernels,
-        "auto: on a CPU, the rollout and the update run as compiled kernels. plain: JAX everywhere.",
+        "auto: on a CPU, the rollout and the update run as compiled kernels. plain: JAX alone.",
         may_change=True,
     )
 

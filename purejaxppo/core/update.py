@@ -197,6 +197,7 @@ def _gradient_function(
             return own.outputs(learner, state.replace(params=params)), own
 
         def for_extensions(outputs: Outputs, own: Windows) -> tuple[Outputs, Any]:
+            assert own.for_extensions
             return outputs, own.for_extensions._replace(valid=own.valid)
 
         extension_loss = learner.extension_loss and learner.extension_loss(

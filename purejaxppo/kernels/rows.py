@@ -40,6 +40,8 @@ def over_rows(
             return run_as_kernel(target.compiling_for("kernel")(function), leaves, _own_cores())
     except DeclinedError as error:
         reason = str(error)
+    except Exception as error:  # if it is the function's own, the fallback raises it again
+        reason = f"the compiler failed with {error!r}"
     with jax.named_scope(f"{_MARK}{name}: {reason}"):
         return otherwise()
 

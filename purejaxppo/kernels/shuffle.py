@@ -28,8 +28,8 @@ def permutation(key: jax.Array, n: int) -> jax.Array:
         return jnp.where(hashed >> 31, partner, x), None
 
     def all_rounds() -> jax.Array:
-        rounds = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
-        rounds = rounds[:, 0] % size, rounds[:, 1]
+        bits = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
+        rounds = bits[:, 0] % size, bits[:, 1]
         # Unrolled, the rounds fuse into one of an accelerator's kernels.
         return jax.lax.scan(swap_or_not, start, rounds, unroll=target.on_accelerator())[0]
 

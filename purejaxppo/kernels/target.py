@@ -89,5 +89,5 @@ def for_each_platform(function: Callable[..., T], *, calls_host: bool = False) -
 
 
 def grad_with_aux(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.grad(function, has_aux=True)`. An accelerator lays out an update's layers its own way."""
+    """`jax.grad(function, has_aux=True)`. An accelerator has other ways in an update."""
     return jax.grad(choosing(in_gradient=True)(function), has_aux=True)

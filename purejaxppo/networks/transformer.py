@@ -67,7 +67,7 @@ class Attention(nn.Module):
     """Multi-head attention, with a learned bias for each head and distance.
 
     The cache holds what comes before the projections of keys and values, so that gradients reach
-    those. `einsum` takes the cheapest order: acting projects its one query, and not the whole cache.
+    those. `einsum` takes the cheapest order: acting projects its one query, and not the cache.
     """
 
     heads: int

@@ -90,7 +90,7 @@ def _folder() -> str | None:
 
 def _prune(folder: Path) -> None:
     """JAX's own limit takes a lock for every read, and lists the folder for every write."""
-    entries = {path: path.stat() for path in folder.glob("*-cache")}
+    entries = {path: path.stat() for path in [*folder.glob("*-cache"), *folder.glob("*-kernel")]}
     total = 0
     for path in sorted(
         entries, key=lambda path: -max(entries[path].st_atime, entries[path].st_mtime)

@@ -85,7 +85,7 @@ class Trainer:
 
         # Called without a user's jit, these still compile once and not at every call.
         # `debugging` is an argument only since `jit` doesn't trace again when that flag changes.
-        self._jitted_init = jax.jit(iteration.first_state)
+        self._jitted_init = jax.jit(self.choosing_kernels()(iteration.first_state))
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
         # JAX would keep the program of a bare `scan` for good, and compile it anew at each call.
         self._jitted_train = jax.jit(self._train, static_argnames="debugging")

@@ -41,14 +41,36 @@ SIZES = [
 SPECIAL = np.float32([*SIZES, *np.negative(np.float32(SIZES)), np.nan])
 INTEGERS = np.int8, np.uint8, np.int16, np.int32, np.uint32
 
-EXACT_UNARY = "abs ceil floor is_finite neg sign square".split()
-ROUNDED_UNARY = (
-    "acos acosh asin asinh atan atanh cbrt cos cosh erf erf_inv erfc exp exp2 expm1 log log1p "
-    "logistic rsqrt sin sinh sqrt tan tanh"
-).split()
-BINARY = "add sub mul div rem max min eq ne lt le gt ge".split()
-BITWISE = "bitwise_and bitwise_or bitwise_xor".split()
-SHIFTS = "shift_left shift_right_arithmetic shift_right_logical".split()
+EXACT_UNARY = ["abs", "ceil", "floor", "is_finite", "neg", "sign", "square"]
+ROUNDED_UNARY = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "cbrt",
+    "cos",
+    "cosh",
+    "erf",
+    "erf_inv",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "logistic",
+    "rsqrt",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]
+BINARY = ["add", "sub", "mul", "div", "rem", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
+SHIFTS = ["shift_left", "shift_right_arithmetic", "shift_right_logical"]
 
 
 @pytest.fixture(params=["host", "avx2"] if RUNNABLE["host"].floats != 8 else ["host"], autouse=True)

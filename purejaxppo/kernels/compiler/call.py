@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from purejaxppo.kernels.compiler.analysis.plan import Plan
@@ -19,7 +19,7 @@ from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.kernel import Kernel
 from purejaxppo.kernels.compiler.program import Block, Variable
 
-_WORK_FOR_A_THREAD = 60_000  # instructions, which take about as long as waking it
+_WORK_FOR_A_THREAD = 30_000  # instructions that take as long as waking it and adding its sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,8 @@ class Call:
     kernel: Kernel
     processor: Processor
     cores: int
-    vmaps: tuple[
-        tuple[int, tuple[bool, ...]], ...
-    ] = ()  # outermost first: size, and what is mapped
+    # For each `vmap`, outermost first: its size, and which arguments it maps.
+    vmaps: tuple[tuple[int, tuple[bool, ...]], ...] = ()
 
     def __repr__(self) -> str:
         return f"Call({self.plan.rows} rows)"
@@ -60,8 +59,8 @@ def _with_kernel(*arrays: Any, call: Call) -> list[Any]:
     results = _kernel_call(call)(*arguments)
     for variable, result in zip([*call.kernel.outputs, *call.kernel.sums], results, strict=True):
         if variable in call.kernel.sums:
-            stored = call.kernel.sums[variable]
-            result = result.reshape(stored.shape).transpose(stored.order).reshape(variable.shape)
+            shape, order = call.kernel.sums[variable]
+            result = result.reshape(shape).transpose(order).reshape(variable.shape)
         values[variable] = result
     return _evaluate(plan.after, values)
 
@@ -113,16 +112,20 @@ def _kernel_call(call: Call) -> Callable[..., list[Any]]:
 
 def _call_xla(call: Call, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     kernel, members = call.kernel, max((len(x) for x in arguments), default=1)
-    threads = min(call.cores, max(members * kernel.tiles * kernel.work // _WORK_FOR_A_THREAD, 1))
-    parts = min(threads // math.gcd(threads, members), kernel.tiles)
+    # With n threads, a call takes about work / n + n · _WORK_FOR_A_THREAD.
+    best = math.isqrt(members * kernel.tiles * kernel.work // _WORK_FOR_A_THREAD)
+    threads = min(max(best, 1), call.cores)
+    # A member is cut into parts until the threads' shares are even, or nearly so.
+    even, nearly_even = threads // math.gcd(threads, members), math.ceil(4 * threads / members)
+    parts = min(even, nearly_even, kernel.tiles)
     threads = min(threads, members * parts)
 
     types = [jax.ShapeDtypeStruct((threads, kernel.scratch_bytes), np.uint8)]
     for x in kernel.outputs:
         shape, dtype = ((*x.shape, 2), np.uint32) if x.is_key else (x.shape, x.dtype)
         types.append(jax.ShapeDtypeStruct((members, *shape), dtype))
-    for each in kernel.sums.values():
-        types.append(jax.ShapeDtypeStruct((members * parts, each.buffer.size), np.float32))
+    for x in kernel.sums:
+        types.append(jax.ShapeDtypeStruct((members * parts, x.size), np.float32))
 
     module = with_handler(kernel.text, kernel.tiles, kernel.scratch_bytes)
     function = jax.ffi.ffi_call(machine_code.register(module, call.processor), types)
@@ -138,7 +141,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[A
     pairs = zip(arrays, axes, strict=True)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     size = len(moved[is_mapped.index(True)])
-    avals = [jax.extend.core.unmapped_aval(size, 0, aval) for aval in call.avals]
+    avals = [unmapped_aval(size, 0, aval) for aval in call.avals]
     call = replace(call, avals=avals, vmaps=((size, is_mapped), *call.vmaps))
     return kernel_p.bind(*moved, call=call), [0] * len(avals)
 

@@ -41,7 +41,8 @@ class Interpreter:
         for operation in operations:
             operands = [self._read(x) for x in operation.inputs]
             if operation.bodies:
-                results = getattr(self, f"_{operation.name}")(operation, operands)
+                control_flow = {"scan": self._scan, "while": self._while, "cond": self._cond}
+                results = control_flow[operation.name](operation, operands)
             elif operation.outputs[0] in self._summed:
                 self.sums[operation.outputs[0]] = self._sum(operation, operands)
                 continue
@@ -135,7 +136,7 @@ class Interpreter:
         any_goes_on = Cell(tile.code.constant(True, BOOL, 0))
         with tile.code.repeat(any_goes_on.get):
             goes_on = tile.computed(self.run(test, carry)[0])
-            any_goes_on.set(reductions.any_row(tile, test.outputs[0], goes_on).read(()).lane(0))
+            any_goes_on.set(reductions.any_element(tile, goes_on))
             with tile.code.when(any_goes_on.get()):
                 results = self.run(body, carry)
                 for i, old in enumerate(carry):

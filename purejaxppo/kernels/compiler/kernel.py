@@ -9,11 +9,11 @@ import numpy as np
 from purejaxppo.kernels.compiler.analysis.plan import Plan
 from purejaxppo.kernels.compiler.analysis.tiling import choose_lanes, count_work
 from purejaxppo.kernels.compiler.cpu import memory
-from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided, row_major
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided, row_major
 from purejaxppo.kernels.compiler.cpu.code import Code, Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.processor import Processor
-from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
+from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.transposition import load_rows, store_rows
 from purejaxppo.kernels.compiler.cpu.values import INT64, Value
 from purejaxppo.kernels.compiler.interpreter import Interpreter
@@ -31,7 +31,7 @@ class Kernel:
 
     text: str
     outputs: list[Variable]
-    sums: dict[Variable, Sum]
+    sums: dict[Variable, tuple[Shape, Sequence[int]]]  # each as it is stored, and its axes' order
     scratch_bytes: int
     tiles: int
     work: int  # about how many instructions a tile takes
@@ -81,7 +81,8 @@ def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
     text = "\n".join([*code.declarations.values(), head, *code.entry, *code.lines, "}"])
     tiles = math.ceil(plan.rows / code.lanes)
     work = count_work(plan) * max(code.lanes // processor.floats, 1)
-    return Kernel(text, outputs, interpreter.sums, scratch_bytes, tiles, work)
+    sums = {x: (each.shape, each.order) for x, each in interpreter.sums.items()}
+    return Kernel(text, outputs, sums, scratch_bytes, tiles, work)
 
 
 def _load(tile: Tile, variable: Variable, buffer: Buffer) -> Strided:

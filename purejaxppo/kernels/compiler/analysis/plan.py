@@ -235,9 +235,10 @@ def _check(operation: Operation, is_sum: bool) -> None:
         raise DeclinedError(objection)
     if is_sum and operation.outputs[0].dtype != "float32":
         raise DeclinedError(f"{operation.name} sums {operation.outputs[0].dtype} over all rows")
-    if not is_sum and not operation.bodies and operation.name not in (*_VIEWS, "reshape"):
-        if any(x.size > _LARGEST_REPEATED and not x.row_axis for x in operation.outputs):
-            raise DeclinedError(f"{operation.name} makes a large array that has no rows")
+    is_computed = not (is_sum or operation.bodies or operation.name in (*_VIEWS, "reshape"))
+    is_large = any(x.size > _LARGEST_REPEATED and not x.row_axis for x in operation.outputs)
+    if is_computed and is_large:
+        raise DeclinedError(f"{operation.name} makes a large array that has no rows")
 
 
 def _has_rows(operation: Operation) -> bool:

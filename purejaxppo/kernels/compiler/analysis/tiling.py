@@ -9,7 +9,7 @@ from purejaxppo.kernels.compiler.program import Block, Operation
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _FEWEST_LANES = 4
-# Such a function is a chain in which each step waits for the last, unless several vectors take turns.
+# In a short function each operation waits for the last, unless several vectors take turns.
 _SHORT_FUNCTION = 100
 
 

@@ -74,11 +74,11 @@ def _optimisation_level() -> int:
 
 
 def _path(name: str) -> Path | None:
-    """Beside JAX's compiled programs, and named like them, so that one limit holds for both."""
+    """Beside JAX's compiled programs, if it keeps those."""
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    return Path(folder, f"{name}-cache")
+    return Path(folder, f"{name}-kernel")
 
 
 def _read(name: str) -> bytes | None:

@@ -143,10 +143,12 @@ class Tile:
         """`function` of each element. As in lax, an operand may be a scalar, or have axes of 1."""
         spread = [x if x.shape == shape else self.computed(x).broadcast(shape) for x in operands]
         strided = [x for x in spread if isinstance(x, Strided)]
-        if len(strided) == len(spread) and math.prod(shape):
+        if len(strided) == len(spread) and 0 not in shape:
             # Along an axis where every operand repeats itself, one result serves for all.
             varies = [any(x.strides[axis] for x in strided) for axis in range(len(shape))]
-            small = tuple(size if own else 1 for size, own in zip(shape, varies, strict=True))
+            small: Shape = tuple(
+                size if own else 1 for size, own in zip(shape, varies, strict=True)
+            )
             if small != shape:
                 parts = [x.view(small, x.strides) for x in strided]
                 return self.computed(self.map(function, parts, small, dtype)).broadcast(shape)

@@ -25,8 +25,8 @@ def load_rows(tile: Tile, buffer: Buffer, starts: Value, target: Strided) -> Non
     for first in tile.code.runs(count, width):
         segments = [buffer.load(offset + first, width) for offset in offsets]
         columns = _transposed([joined(segments[i::width]) for i in range(width)])
-        for i, column in enumerate(columns):
-            target.write([first + i], column)
+        for i in range(width):
+            target.write([first + i], columns[i])
 
 
 def store_rows(tile: Tile, source: Array, buffer: Buffer, starts: Value) -> None:

@@ -6,12 +6,9 @@ single number, such as a loop's index. Integers wrap around, and floats follow I
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from purejaxppo.kernels.compiler.cpu.code import Code
 
 BOOL, FLOAT = np.dtype(bool), np.dtype(np.float32)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -58,10 +55,12 @@ def _operator(symbol: str, is_reflected: bool = False) -> Any:
 
 
 class Value:
+    """`code` is the `Code` that its instructions are written into."""
+
     __slots__ = ("code", "constant", "dtype", "lanes", "name")
 
     def __init__(
-        self, code: "Code", name: str, dtype: np.dtype, lanes: int, constant: Any = None
+        self, code: Any, name: str, dtype: np.dtype, lanes: int, constant: Any = None
     ) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
         self.constant = constant  # what every lane holds, if that is known
@@ -98,7 +97,7 @@ class Value:
         return self.code.constant(number, self.dtype, self.lanes)
 
     def apply(self, symbol: str, other: "Value") -> "Value":
-        """Dividing integers by 0, and shifting by their width or more, are the caller's to avoid."""
+        """The caller must avoid dividing integers by 0, and shifting by their width or more."""
         fold, *instructions = _INSTRUCTIONS[symbol]
         dtype = BOOL if symbol in _COMPARISONS else self.dtype
         if self.constant is not None and other.constant is not None:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from purejaxppo.kernels.compiler.program import Operation
-from purejaxppo.kernels.compiler.rules import elementwise, indexing, moves, products, reductions
+from purejaxppo.kernels.compiler.rules import contractions, elementwise, indexing, moves, reductions
 
 RULES: dict[str, Callable[..., Any]] = {
     "any_row": reductions.any_row,
     "broadcast_in_dim": moves.broadcast_in_dim,
     "concatenate": moves.concatenate,
-    "conv_general_dilated": products.convolution,
-    "dot_general": products.dot_general,
+    "conv_general_dilated": contractions.convolution,
+    "dot_general": contractions.dot_general,
     "gather": indexing.gather,
     "iota": moves.iota,
     "pad": moves.pad,

@@ -185,5 +185,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 for _name in "ceil", "floor", "sqrt":
     ELEMENTWISE[_name] = _unary(intrinsic, _name)
-for _name in "acosh asinh atanh cbrt cosh erf erfc exp2 lgamma sinh tan".split():
+_RARE = "acosh", "asinh", "atanh", "cbrt", "cosh", "erf", "erfc", "exp2", "lgamma", "sinh", "tan"
+for _name in _RARE:
     ELEMENTWISE[_name] = _unary(from_c_library, f"{_name}f")

@@ -65,6 +65,8 @@ def gather(
         tuple(shape[axis] for axis in numbers.offset_dims),
     )
     fills = _drops_out_of_bounds(mode, also_if_promised=False)
+    if fills and out.is_key:
+        raise DeclinedError("a gather that fills in keys has no rule")
     is_static = _is_constant(indices)
     unrolled = is_static and tile.unrolls(math.prod(shape), [x, indices])
     x = tile.computed(x) if unrolled else tile.in_memory(x)

@@ -9,6 +9,7 @@ from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import INT64
 from purejaxppo.kernels.compiler.program import KEY, DeclinedError, Variable
+from purejaxppo.kernels.compiler.rules.sparsity import is_sparse
 
 
 def broadcast_in_dim(
@@ -78,9 +79,8 @@ def padded(tile: Tile, x: Array, filler: Strided, config: Sequence[Sequence[int]
     result = tile.empty(tuple(whole), x.dtype, tile.unrolls(int(np.prod(whole)), [x]))
     tile.copy(filler.broadcast(result.shape), result)
     tile.copy(x, result.window(starts, x.shape, steps))
-    if isinstance(x, Strided) and not (x.in_registers or result.in_registers):
-        if x.storage in tile.made_of_bytes:
-            tile.made_of_bytes.add(result.storage)
+    if isinstance(x, Strided) and is_sparse(tile, x) and not result.in_registers:
+        tile.made_of_bytes.add(result.storage)
     return result.window(cuts, tuple(shape))
 
 

@@ -26,6 +26,10 @@ COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[int]) -> Array:
+    return _reduce(name, tile, x, axes)
+
+
+def _reduce(name: str, tile: Tile, x: Array, axes: Sequence[int]) -> Array:
     axes = sorted(map(int, axes))
     if all(x.shape[axis] == 1 for axis in axes):
         return tile.reshape(x, tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
@@ -70,8 +74,12 @@ def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[
 
 def any_row(tile: Tile, out: Variable, flags: Array) -> Array:
     """It looks at this tile's rows alone, which is all that `only_if_any` needs."""
-    in_a_row = reduction("or", tile, out, flags, axes=range(len(flags.shape))).read(())
-    return tile.filled((), in_a_row.any().splat(tile.lanes))
+    return tile.filled((), any_element(tile, flags).splat(tile.lanes))
+
+
+def any_element(tile: Tile, flags: Array) -> Value:
+    """One flag for the whole tile."""
+    return _reduce("or", tile, flags, range(len(flags.shape))).read(()).any()
 
 
 def _identity(name: str, dtype: np.dtype) -> Any:

@@ -13,7 +13,7 @@ from purejaxppo.kernels.compiler.cpu.code import Cell, Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import BOOL, INT64, Value, where
-from purejaxppo.kernels.compiler.rules.reductions import reduction
+from purejaxppo.kernels.compiler.rules.reductions import any_element
 
 _FEWEST_FEATURES = 64
 _WEIGHTS_AT_ONCE = 32
@@ -30,7 +30,9 @@ def nonzero_terms(
     is_long_vector = list(terms) == [x.size] and x.size >= _FEWEST_FEATURES
     if not (is_sparse(tile, x) and is_long_vector and weights.is_shared):
         return None
-    compact = weights.transposed(np.argsort(weights.strides)[::-1]).reshaped((weights.size,))
+    compact = weights.transposed(np.argsort(weights.strides)[::-1].tolist()).reshaped(
+        (weights.size,)
+    )
     if not compact or compact.strides != (1,) or not isinstance(weights.offset, int):
         return None
     verdict = tile.new_buffer(BOOL, 1, is_lasting=True)
@@ -67,7 +69,7 @@ def nonzero_features(tile: Tile, x: Strided, needs_all: Value) -> tuple[Buffer, 
 
 def has_nonfinite(tile: Tile, x: Strided) -> Value:
     flags = tile.map(lambda number: (number - number).differs(0), [x], x.shape, BOOL)
-    return reduction("or", tile, None, flags, axes=range(len(x.shape))).read(()).any()
+    return any_element(tile, flags)
 
 
 def _has_nonfinite_weight(tile: Tile, weights: Strided) -> Value:

@@ -12,7 +12,8 @@ from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
 from purejaxppo.kernels.compiler.cpu.transposition import row_segments
 from purejaxppo.kernels.compiler.cpu.values import FLOAT, INT32, INT64, Value, folded, where
 from purejaxppo.kernels.compiler.rules import products, sparsity
-from purejaxppo.kernels.compiler.rules.products import Factor, Product
+from purejaxppo.kernels.compiler.rules.products import Product
+from purejaxppo.kernels.compiler.rules.register_blocks import Factor, multiply
 
 _THIN = 8  # a product with a side this short isn't worth transposing
 _FEWEST_FEATURES = 3
@@ -159,7 +160,7 @@ class _TransposedProduct:
     def _multiply(
         self, batch: Index, right: Strided, count: Index, chosen: Buffer | None, rows: Index
     ) -> None:
-        """The rows of a feature of `right` are side by side. `chosen` lists the features to take."""
+        """The rows of a feature of `right` are side by side. `chosen` lists those to take."""
         code, width = self._tile.code, self._width
 
         def feature(j: Index) -> Index:
@@ -180,7 +181,7 @@ class _TransposedProduct:
             place = (batch * self._features + feature(j)) * self._columns + first
             self.totals.store(place, self.totals.load(place, width) + total)
 
-        products.multiply(
+        multiply(
             self._tile,
             Factor(count, read_right, is_broadcast=True),
             Factor(self._panels, read_left, is_broadcast=False),
