@@ -17,7 +17,7 @@ from purejaxppo.core.normalisers import normalise_obs
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.core.state import LearnerState
 from purejaxppo.core.statistics import moments
-from purejaxppo.kernels.accelerators.packing import take_rows
+from purejaxppo.kernels.packing import take_rows
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.networks import Inputs, Outputs, sort_inputs
 

@@ -25,12 +25,12 @@ from purejaxppo.core.optimizers import flat_optimizer
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import is_debugging, ratio_or_nan
-from purejaxppo.kernels.accelerators.packing import row_reader
+from purejaxppo.kernels.accelerators.short_axes import norm, weighted_sums
 from purejaxppo.kernels.batching import any_row
 from purejaxppo.kernels.flattening import as_vector
 from purejaxppo.kernels.keys import consecutive_keys
+from purejaxppo.kernels.packing import row_reader
 from purejaxppo.kernels.rows import over_rows
-from purejaxppo.kernels.short_axes import norm, weighted_sums
 from purejaxppo.kernels.target import grad_with_aux
 from purejaxppo.networks import Outputs
 from purejaxppo.networks.distributions import LOG_STD_RANGE

@@ -11,8 +11,8 @@ from gymnasium.spaces import Box
 
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
+from purejaxppo.kernels.accelerators.short_axes import sum_last
 from purejaxppo.kernels.keys import consecutive_keys
-from purejaxppo.kernels.short_axes import sum_last
 from purejaxppo.networks.distributions import (
     FORBIDDEN_LOGIT,
     LOG_STD_RANGE,

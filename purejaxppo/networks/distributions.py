@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betaln, digamma, log_ndtr
 
-from purejaxppo.kernels.short_axes import log_softmax, sum_last
+from purejaxppo.kernels.accelerators.short_axes import log_softmax, sum_last
 
 # Finite, so that 0 × logit is 0 in entropies, KLs and their gradients.
 FORBIDDEN_LOGIT = -1e9

@@ -15,8 +15,8 @@ from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes, Outcome
 from purejaxppo.environments.info import metric_names
 from purejaxppo.environments.vector import Start, VectorEnv
-from purejaxppo.kernels.accelerators.packing import take_rows
 from purejaxppo.kernels.accelerators.scan import Deferred
+from purejaxppo.kernels.packing import take_rows
 from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team

@@ -13,11 +13,11 @@ from helpers import KEY, AsAgents, Clock, Noise, assert_same, rollout_of, small
 import purejaxppo as pj
 from purejaxppo.kernels import batching, target
 from purejaxppo.kernels.accelerators import scan
-from purejaxppo.kernels.accelerators.packing import pack, row_reader
 from purejaxppo.kernels.accelerators.products import dense_product
+from purejaxppo.kernels.accelerators.short_axes import log_softmax, sum_last, weighted_sums
 from purejaxppo.kernels.convolution import convolve
+from purejaxppo.kernels.packing import pack, row_reader
 from purejaxppo.kernels.recurrence import discounted_sums
-from purejaxppo.kernels.short_axes import log_softmax, sum_last, weighted_sums
 from purejaxppo.kernels.shuffle import permutation
 from purejaxppo.kernels.target import compiling_for
 

@@ -133,7 +133,7 @@ def test_the_benchmark_names_the_fastest_choice_and_what_was_declined(monkeypatc
         ["plain", "float32", "auto", "100"],
     ]
     assert "the rollout" in compiled
-    assert declined == "It declined the gradient, since div reads a sum over all rows."
+    assert declined == "It declined the gradient, since sub reads a sum over all rows."
     assert verdict.endswith(": --kernels auto --compute-dtype float32 --physics vmap")
 
 

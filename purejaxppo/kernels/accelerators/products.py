@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from purejaxppo.kernels import target
-from purejaxppo.kernels.short_axes import MOST_TERMS
+from purejaxppo.kernels.accelerators.short_axes import MOST_TERMS
 
 
 def dense_product(dtype: DTypeLike, x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> Any:

@@ -8,7 +8,7 @@ from flax import struct
 
 from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
-from purejaxppo.kernels.accelerators.packing import pack
+from purejaxppo.kernels.packing import pack
 
 Carry = TypeVar("Carry")
 

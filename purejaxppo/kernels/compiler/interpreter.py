@@ -11,9 +11,9 @@ from purejaxppo.kernels.compiler.analysis.plan import Plan
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Lazy, Strided, row_major
 from purejaxppo.kernels.compiler.cpu.code import Cell
 from purejaxppo.kernels.compiler.cpu.tile import Sum, Tile
-from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, where
+from purejaxppo.kernels.compiler.cpu.values import BOOL, where
 from purejaxppo.kernels.compiler.program import Block, DeclinedError, Operation, Variable
-from purejaxppo.kernels.compiler.rules import RULES, products, reductions, sums
+from purejaxppo.kernels.compiler.rules import RULES, products, reductions, sparsity, sums
 from purejaxppo.kernels.compiler.rules.elementwise import ELEMENTWISE
 
 
@@ -82,15 +82,12 @@ class Interpreter:
     def _define(self, variable: Variable, array: Array, operation: Operation) -> None:
         tile = self._tile
         assert (array.shape, array.dtype) == (variable.shape_of_a_row(tile.rows), variable.dtype)
-        widens = (
-            operation.name == "convert_element_type" and operation.inputs[0].dtype.itemsize == 1
-        )
-        is_of_bytes = widens and variable.dtype == FLOAT
-        if self._uses[variable] > 1 or is_of_bytes:
+        may_be_sparse = sparsity.may_give_zeros(operation, array)
+        if self._uses[variable] > 1 or may_be_sparse:
             array = tile.computed(array)
             array.is_private = False
-            if is_of_bytes and not array.in_registers:
-                tile.made_of_bytes.add(array.storage)
+            if may_be_sparse and not array.in_registers:
+                tile.maybe_sparse.add(array.storage)
         self.arrays[variable] = array
 
     def _read(self, variable: Variable) -> Array:

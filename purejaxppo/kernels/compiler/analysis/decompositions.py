@@ -66,6 +66,10 @@ def _tile(x: Array, *, reps: Sequence[int]) -> Array:
     return x
 
 
+def _transposing_reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int]) -> Array:
+    return x.transpose(dimensions).reshape(new_sizes)
+
+
 def _dynamic_slice(x: Array, *starts: Array, slice_sizes: tuple[int, ...]) -> Array:
     axes = tuple(axis for axis in range(x.ndim) if slice_sizes[axis] < x.shape[axis])
     if not axes:
@@ -234,6 +238,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "random_bits": _random_bits,
     "random_fold_in": lambda keys, data: _as_keys(_hash(keys, data.astype(jnp.uint32))),
     "random_split": lambda keys, *, shape: _as_keys(_hash_each_place(keys, shape)),
+    "reshape": _transposing_reshape,
     "sort": _sort,
     "split": _split,
     "stack": _stack,

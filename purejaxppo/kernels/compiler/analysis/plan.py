@@ -217,10 +217,15 @@ def _check_totals(
     """Each step must take `total` to `total + a linear function of this step's sums`."""
     holds: dict[Variable, list[Variable]] = {x: [] for x in sums} | {x: [x] for x in totals}
     for operation in operations:
-        if operation.name not in _LINEAR or not all(x in holds for x in operation.inputs):
+        terms = operation.inputs
+        if operation.name == "pad" and terms[1].constant == 0:
+            terms = terms[:1]
+        elif operation.name not in _LINEAR:
+            terms = []
+        if not terms or not all(x in holds for x in terms):
             raise DeclinedError(f"{operation.name} reads a sum over all rows inside a scan")
         held = []
-        for x in operation.inputs:
+        for x in terms:
             held += holds[x]
         if held and operation.name not in ("add", "add_any", "alias"):
             raise DeclinedError(f"{operation.name} changes a running sum inside a scan")

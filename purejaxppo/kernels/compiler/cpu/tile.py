@@ -41,7 +41,7 @@ class Tile:
         self._largest_unrolled = largest_unrolled
         self.temporaries: list[Buffer] = []
         self.lasting: list[Buffer] = []  # these keep their contents from one tile to the next
-        self.made_of_bytes: set[Buffer] = set()  # these may be mostly zeros
+        self.maybe_sparse: set[Buffer] = set()  # products look for zeros to skip in these
         self.before_all_tiles: list[Callable[[], None]] = []
         self.after_all_tiles: list[Callable[[], None]] = []
 

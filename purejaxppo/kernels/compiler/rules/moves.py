@@ -80,7 +80,7 @@ def padded(tile: Tile, x: Array, filler: Strided, config: Sequence[Sequence[int]
     tile.copy(filler.broadcast(result.shape), result)
     tile.copy(x, result.window(starts, x.shape, steps))
     if isinstance(x, Strided) and is_sparse(tile, x) and not result.in_registers:
-        tile.made_of_bytes.add(result.storage)
+        tile.maybe_sparse.add(result.storage)
     return result.window(cuts, tuple(shape))
 
 

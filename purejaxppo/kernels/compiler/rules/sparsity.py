@@ -1,26 +1,39 @@
-"""Skipping the zeros in a grid of flags, such as a MinAtar game's observation.
+"""Skipping the zeros in a grid, such as a MinAtar game's observation.
 
 A feature is skipped where it is 0 in every row of the tile. That changes no result while the other
 factor is finite, which is checked as the kernel runs.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Strided
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided
 from purejaxppo.kernels.compiler.cpu.code import Cell, Index
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import BOOL, INT64, Value, where
+from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, INT64, Value, where
+from purejaxppo.kernels.compiler.program import Operation
 from purejaxppo.kernels.compiler.rules.reductions import any_element
 
 _FEWEST_FEATURES = 64
+_FEWEST_FLOATS = 256
 _WEIGHTS_AT_ONCE = 32
 
 
+def may_give_zeros(operation: Operation, result: Array) -> bool:
+    """Flags and bytes may be mostly zeros, and so may a long sample that is read as it was stored."""
+    if result.dtype != FLOAT:
+        return False
+    if operation.name == "convert_element_type":
+        return operation.inputs[0].dtype.itemsize == 1
+    is_of_data = operation.name == "gather" and not operation.inputs[0].row_axis
+    return is_of_data and math.prod(result.shape) >= _FEWEST_FLOATS
+
+
 def is_sparse(tile: Tile, x: Strided) -> bool:
-    return not x.in_registers and x.storage in tile.made_of_bytes
+    return not x.in_registers and x.storage in tile.maybe_sparse
 
 
 def nonzero_terms(

@@ -1,7 +1,6 @@
 """Sums over a few features or choices.
 
-Written out term by term, they fuse with their neighbours. XLA's own call a library on a CPU,
-which takes tens of times longer over a short axis, and are kernels of their own on a GPU.
+Written out term by term, they fuse with their neighbours. XLA's own are kernels of their own.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,17 +24,13 @@ def log_softmax(x: jax.Array, is_trained: bool = True) -> jax.Array:
 
     Say if `x` is data: a `custom_vjp` that no gradient uses up would rule out `jacfwd` of training.
     """
-    has_own_backward_pass = is_trained and target.current().in_gradient
+    has_own_backward_pass = is_trained and target.on_accelerator() and target.current().in_gradient
     return _with_backward_pass(x) if has_own_backward_pass else _log_softmax(x)
 
 
 def weighted_sums(arrays: Sequence[jax.Array], weight: jax.Array) -> jax.Array:
     """`(x * weight).sum()` for each array, as one vector and with one kernel."""
-    if target.current().platform == "kernel":
-        return jnp.stack([(x * weight).sum() for x in arrays])
     rows = jnp.stack([x.ravel().astype(jnp.float32) for x in arrays])
-    if target.on_cpu():
-        return jnp.dot(rows, weight.ravel(), precision="highest")
     return (rows * weight.reshape(1, -1)).sum(1)
 
 
@@ -59,5 +54,5 @@ _with_backward_pass.defvjp(
 def _fold(
     pair: Callable[..., jax.Array], whole: Callable[..., jax.Array], x: jax.Array
 ) -> jax.Array:
-    is_written_out = target.current().platform and x.shape[-1] <= MOST_TERMS
+    is_written_out = target.on_accelerator() and x.shape[-1] <= MOST_TERMS
     return reduce(pair, jnp.unstack(x, axis=-1)) if is_written_out else whole(x, -1)

@@ -1,4 +1,4 @@
-"""Many small arrays as one, so that an accelerator moves them with one kernel."""
+"""Many small arrays as one, so that one gather or one store moves them all."""
 
 import math
 from collections.abc import Callable
