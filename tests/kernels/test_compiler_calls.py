@@ -96,10 +96,13 @@ def test_it_finds_the_rows_itself_and_runs_without_jit():
     assert_same(found, recurrent_gradient(x, weights)[0], 1e-4)
 
 
-def test_on_another_platform_it_is_the_plain_function():
+def test_on_another_platform_and_in_an_export_it_is_the_plain_function():
     traced = jax.jit(as_kernel(recurrent_gradient)).trace(normal(9, 2, 12), normal(12, 12))
     assert "purejaxppo_" in traced.lower().as_text()
     assert "purejaxppo_" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    arrays = normal(9, 2, 12), normal(12, 12)
+    exported = jax.export.export(jax.jit(as_kernel(recurrent_gradient)))(*arrays)
+    assert_same(exported.call(*arrays), recurrent_gradient(*arrays), 1e-4)
 
 
 @pytest.mark.parametrize("processor", [ARM, AVX2, AVX512], ids=["Arm", "AVX2", "AVX-512"])

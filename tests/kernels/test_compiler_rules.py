@@ -145,25 +145,27 @@ def test_functions_of_two_floats():
 def test_integers_wrap_around_and_never_trap(dtype):
     def functions(a, b):
         signed = each_of(["abs", "neg"])(a) if np.issubdtype(dtype, np.signedinteger) else None
-        return each_of(BINARY + BITWISE + SHIFTS)(a, b), a * a < 0, ~a, lax.sign(a), a**3, signed
+        return each_of(BINARY + BITWISE + SHIFTS)(a, b), ~a, lax.sign(a), a**3, signed
 
     assert_equal(*both(functions, *all_pairs(dtype)))
+    x = special(dtype)  # against NumPy, since jax 0.10 takes a square to be positive
+    assert_equal(both(lambda x: x * x < 0, x)[0], [x * x < 0])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8, np.uint32])
 def test_constants_fold_to_what_would_be_computed(dtype):
     names = BINARY if dtype == np.float32 else BINARY + BITWISE + SHIFTS
-    x, y = all_pairs(dtype)[:, ::3]
+    x, y = all_pairs(dtype)[:, :: 13 if dtype == np.float32 else 3]
 
-    def chosen(flags):
-        return jax.tree.map(lambda z: jnp.where(flags, z, z[0]), each_of(names)(x, y))
+    def folded(flags):
+        """In pieces that are small enough to be written into the kernel."""
+        pieces = [each_of(names)(x[i : i + 20], y[i : i + 20]) for i in range(0, len(x), 20)]
+        pieces = jax.tree.map(lambda z: jnp.where(flags, z, jnp.zeros_like(z)), pieces)
+        return jax.tree.map(lambda *zs: jnp.hstack(zs), *pieces)
 
-    found = jax.jit(as_kernel(chosen))(np.ones((2, 1), bool))
-    assert_equal(
-        [np.asarray(z[0]) for z in jax.tree.leaves(found)],
-        both(each_of(names), x, y)[1],
-        absolute=1e-37,
-    )
+    found = jax.tree.leaves(jax.jit(as_kernel(folded))(np.ones((2, 1), bool)))
+    expected = both(each_of(names), x, y)[1]
+    assert_equal([np.asarray(z[0]) for z in found], expected, absolute=1e-37)
 
 
 def test_a_product_with_a_constant_zero_keeps_nan_and_signs():

@@ -82,7 +82,7 @@ def _as_words(x: Any) -> jax.Array:
 
 
 def _kernel_call(call: Call) -> Callable[..., list[Any]]:
-    """The members of all `vmap`s go into one call, which copies nothing that they share."""
+    """The members of all `vmap`s go into one call. What they all share is passed once."""
 
     @jax.custom_batching.custom_vmap
     def over_members(*arguments: jax.Array) -> list[jax.Array]:
@@ -157,7 +157,14 @@ def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, call: Cal
     return jax.jvp(plain, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _lower_for_cpu(*arrays: Any, call: Call) -> list[Any]:
+def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
+    """An exported program must run in a process that doesn't have the kernel."""
+    is_exported = context.module_context.lowering_parameters.for_export
+    function = _run_plain if is_exported else _run_kernel
+    return mlir.lower_fun(function)(context, *operands, call=call)
+
+
+def _run_kernel(*arrays: Any, call: Call) -> list[Any]:
     return call.mapped(partial(_with_kernel, call=call))(*arrays)
 
 
@@ -170,4 +177,4 @@ kernel_p.def_abstract_eval(lambda *avals, call: call.avals)
 batching.primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _differentiate
 mlir.register_lowering(kernel_p, mlir.lower_fun(_run_plain))
-mlir.register_lowering(kernel_p, mlir.lower_fun(_lower_for_cpu), platform="cpu")
+mlir.register_lowering(kernel_p, _lower_for_cpu, platform="cpu")

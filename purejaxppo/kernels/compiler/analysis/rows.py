@@ -34,6 +34,8 @@ class _Link(NamedTuple):
 def find_rows(block: Block, with_rows: Sequence[Variable]) -> set[Operation]:
     """Set each variable's `row_axis`, and return the operations that sum over the rows."""
     rows = with_rows[0].shape[0]
+    if any(x.shape[:1] != (rows,) for x in with_rows):
+        raise DeclinedError("its arrays have different numbers of rows")
     links = defaultdict(list)
     for operation in block.walk():
         for link in _links(operation):

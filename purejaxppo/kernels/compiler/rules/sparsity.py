@@ -23,7 +23,7 @@ _WEIGHTS_AT_ONCE = 32
 
 
 def may_give_zeros(operation: Operation, result: Array) -> bool:
-    """Flags and bytes may be mostly zeros, and so may a long sample that is read as it was stored."""
+    """Flags and bytes may be mostly zeros, and so may a long sample, as it was stored."""
     if result.dtype != FLOAT:
         return False
     if operation.name == "convert_element_type":
