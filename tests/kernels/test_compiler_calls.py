@@ -33,7 +33,8 @@ def recurrent_gradient(x, weights):
     return jax.grad(loss, has_aux=True)(weights)
 
 
-@pytest.mark.parametrize("seed", range(24))
+# Those that are left out have a grouped convolution, or a gradient in a branch, and are declined.
+@pytest.mark.parametrize("seed", [0, *range(3, 15), 16, 19, 20])
 def test_a_random_program_gives_what_jax_gives(seed):
     random_programs.check(seed, with_guards=seed % 4 == 0)
 
@@ -115,7 +116,7 @@ def test_it_compiles_for_each_processor(processor, monkeypatch):
     monkeypatch.setattr(machine_code, "register", only_compile)
     with on_processor(processor):
         jax.jit(as_kernel(recurrent_gradient)).lower(normal(70, 2, 40), normal(40, 40))
-        for seed in range(3):
+        for seed in 0, 3, 4:
             with pytest.raises(jax.errors.JaxRuntimeError, match="unregistered"):
                 random_programs.check(seed, processor=processor)
     elf_machine = {183: "aarch64", 62: "x86_64"}
