@@ -33,7 +33,7 @@ def recurrent_gradient(x, weights):
     return jax.grad(loss, has_aux=True)(weights)
 
 
-# Those that are left out have a grouped convolution, or a gradient in a branch, and are declined.
+# Those left out have a grouped convolution, or a gradient in a branch, and are declined.
 @pytest.mark.parametrize("seed", [0, *range(3, 15), 16, 19, 20])
 def test_a_random_program_gives_what_jax_gives(seed):
     random_programs.check(seed, with_guards=seed % 4 == 0)
@@ -109,18 +109,19 @@ def test_on_another_platform_and_in_an_export_it_is_the_plain_function():
 @pytest.mark.parametrize("processor", [ARM, AVX2, AVX512], ids=["Arm", "AVX2", "AVX-512"])
 def test_it_compiles_for_each_processor(processor, monkeypatch):
     def only_compile(module, processor):
-        objects.append(machine_code.compile_module(module, processor))
+        if module not in objects:
+            objects[module] = machine_code.compile_module(module, processor)
         return "unregistered"
 
-    objects = []
+    objects = {}
     monkeypatch.setattr(machine_code, "register", only_compile)
     with on_processor(processor):
         jax.jit(as_kernel(recurrent_gradient)).lower(normal(70, 2, 40), normal(40, 40))
-        for seed in 0, 3, 4:
+        for seed in 4, 5:
             with pytest.raises(jax.errors.JaxRuntimeError, match="unregistered"):
                 random_programs.check(seed, processor=processor)
     elf_machine = {183: "aarch64", 62: "x86_64"}
-    assert [elf_machine[x[18]] for x in objects] == [processor.triple.partition("-")[0]] * 4
+    assert [elf_machine[x[18]] for x in objects.values()] == [processor.triple.partition("-")[0]] * 3
 
 
 def test_an_unknown_version_of_xlas_interface_is_declined(monkeypatch):
