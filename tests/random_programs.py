@@ -17,7 +17,8 @@ from compiler_checks import RUNNABLE, as_kernel, assert_equal, guarded, on_proce
 from helpers import as_numpy
 from jax import lax
 
-from purejaxppo.kernels.compiler import DeclinedError, call
+from purejaxppo.kernels.compiler import DeclinedError
+from purejaxppo.kernels.compiler.analysis import tiling
 
 SIZES = 1, 2, 3, 4, 5, 7, 9, 17, 24, 33, 70
 LARGEST = 1500
@@ -205,7 +206,7 @@ def check(seed, with_guards=False, processor=None):
 
     with (
         on_processor(processor or RUNNABLE[rng.choice([*RUNNABLE])]),
-        mock.patch.object(call, "_WORK_FOR_A_THREAD", 1),
+        mock.patch.object(tiling, "_WORK_FOR_A_THREAD", 1),
         guarded() if with_guards else contextlib.nullcontext(),
     ):
         found = run(as_kernel(function, (0, 1, 2), cores=int(rng.choice([1, 2, 3, 16]))))

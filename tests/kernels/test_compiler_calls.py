@@ -10,7 +10,8 @@ import random_programs
 from compiler_checks import ARM, AVX2, AVX512, as_kernel, assert_equal, both, guarded, on_processor
 from helpers import assert_same
 
-from purejaxppo.kernels.compiler import DeclinedError, call, run_as_kernel
+from purejaxppo.kernels.compiler import DeclinedError, run_as_kernel
+from purejaxppo.kernels.compiler.analysis import tiling
 from purejaxppo.kernels.compiler.cpu import handler, machine_code
 
 RNG = np.random.default_rng(0)
@@ -41,7 +42,7 @@ def test_a_random_program_gives_what_jax_gives(seed):
 
 @pytest.mark.parametrize("rows", [2, 5, 16, 53, 200])
 def test_a_recurrent_gradient_touches_nothing_outside_its_buffers(rows, monkeypatch):
-    monkeypatch.setattr(call, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(tiling, "_WORK_FOR_A_THREAD", 1)
     with guarded():
         found = both(recurrent_gradient, normal(rows, 3, 21), normal(21, 21) / 5, cores=3)
     assert_equal(*found, 1e-4, 1e-4)
@@ -55,7 +56,7 @@ def test_members_of_nested_vmaps_that_share_some_arguments(axes, monkeypatch):
         inner = jax.vmap(function, axes[1], axis_size=3)
         return jax.jit(jax.vmap(inner, axes[0], axis_size=2))
 
-    monkeypatch.setattr(call, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(tiling, "_WORK_FOR_A_THREAD", 1)
     arrays = []
     for shape, outer, inner in zip([[37, 2, 12], [12, 12]], *axes, strict=True):
         for axis, size in (inner, 3), (outer, 2):
@@ -67,7 +68,7 @@ def test_members_of_nested_vmaps_that_share_some_arguments(axes, monkeypatch):
 
 
 def test_many_threads_on_a_busy_machine_always_give_the_same_bits(monkeypatch):
-    monkeypatch.setattr(call, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(tiling, "_WORK_FOR_A_THREAD", 1)
     kernel, arrays = as_kernel(recurrent_gradient, cores=16), (normal(300, 2, 12), normal(12, 12))
 
     @jax.jit
@@ -121,7 +122,9 @@ def test_it_compiles_for_each_processor(processor, monkeypatch):
             with pytest.raises(jax.errors.JaxRuntimeError, match="unregistered"):
                 random_programs.check(seed, processor=processor)
     elf_machine = {183: "aarch64", 62: "x86_64"}
-    assert [elf_machine[x[18]] for x in objects.values()] == [processor.triple.partition("-")[0]] * 3
+    assert [elf_machine[x[18]] for x in objects.values()] == [
+        processor.triple.partition("-")[0]
+    ] * 3
 
 
 def test_an_unknown_version_of_xlas_interface_is_declined(monkeypatch):

@@ -71,11 +71,11 @@ def test_a_cards_results_reach_the_page():
         return {"hardware": card | host} | timed
 
     entries = {
-        "clear": entry(command=[1e6, 2e6, 3e6], lanes=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
-        "overlapping": entry(command=[1e6, 2e6, 5e6], lanes=[4e6, 5e6, 6e6]),
-        "crashed": entry(command=[1e6] * 3) | {"failed": {"lanes": "exit status 1"}},
+        "clear": entry(command=[1e6, 2e6, 3e6], bfloat16=[4e6, 5e6, 6e6], rejax=[1e6] * 3),
+        "overlapping": entry(command=[1e6, 2e6, 5e6], bfloat16=[4e6, 5e6, 6e6]),
+        "crashed": entry(command=[1e6] * 3) | {"failed": {"bfloat16": "exit status 1"}},
     }
-    row = "| lanes | 5.00 (4.00–6.00), **5.0×** | 5.00 (4.00–6.00) | failed |"
+    row = "| bfloat16 | 5.00 (4.00–6.00), **5.0×** | 5.00 (4.00–6.00) | failed |"
     assert row in gpu._speeds(entries)
 
 

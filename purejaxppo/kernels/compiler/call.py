@@ -13,13 +13,12 @@ from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from purejaxppo.kernels.compiler.analysis.plan import Plan
+from purejaxppo.kernels.compiler.analysis.tiling import threads_for
 from purejaxppo.kernels.compiler.cpu import machine_code
 from purejaxppo.kernels.compiler.cpu.handler import with_handler
 from purejaxppo.kernels.compiler.cpu.processor import Processor
 from purejaxppo.kernels.compiler.kernel import Kernel
 from purejaxppo.kernels.compiler.program import Block, Variable
-
-_WORK_FOR_A_THREAD = 30_000  # instructions that take as long as waking it and adding its sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +111,7 @@ def _kernel_call(call: Call) -> Callable[..., list[Any]]:
 
 def _call_xla(call: Call, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     kernel, members = call.kernel, max((len(x) for x in arguments), default=1)
-    # With n threads, a call takes about work / n + n · _WORK_FOR_A_THREAD.
-    best = math.isqrt(members * kernel.tiles * kernel.work // _WORK_FOR_A_THREAD)
-    threads = min(max(best, 1), call.cores)
+    threads = threads_for(members * kernel.tiles * kernel.work, call.cores)
     # A member is cut into parts until the threads' shares are even, or nearly so.
     even, nearly_even = threads // math.gcd(threads, members), math.ceil(4 * threads / members)
     parts = min(even, nearly_even, kernel.tiles)

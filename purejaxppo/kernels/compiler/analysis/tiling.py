@@ -1,4 +1,4 @@
-"""How many rows a tile takes, and how much work it is. Neither changes what is computed."""
+"""How many rows a tile takes, and how many threads share the tiles. Both change only rounding."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ from purejaxppo.kernels.compiler.program import Block, Operation
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _FEWEST_LANES = 4
+_WORK_FOR_A_THREAD = 30_000  # instructions that take as long as waking it and adding its sums
 # In a short function each operation waits for the last, unless several vectors take turns.
 _SHORT_FUNCTION = 100
 
 
 def choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
+    cores = threads_for(plan.rows * count_work(plan) // processor.floats, cores)
     operations = list(_with_steps(plan.kernel))
     products = [(x, steps) for x, steps in operations if x.name in _PRODUCTS]
     lanes = processor.floats
@@ -38,6 +40,11 @@ def choose_lanes(plan: Plan, processor: Processor, cores: int) -> int:
     while lanes > _FEWEST_LANES and plan.rows <= lanes // 2:
         lanes //= 2
     return lanes
+
+
+def threads_for(instructions: int, cores: int) -> int:
+    """With n threads, a call takes as long as instructions / n + n · _WORK_FOR_A_THREAD."""
+    return min(max(math.isqrt(instructions // _WORK_FOR_A_THREAD), 1), cores)
 
 
 def count_work(plan: Plan) -> int:
