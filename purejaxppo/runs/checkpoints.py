@@ -6,7 +6,7 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -20,6 +20,7 @@ from purejaxppo.runs import migrate
 from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
 
 Arrays = dict[str, np.ndarray]
+Wanted = Callable[[str], bool]  # says by its name whether an array is to be read
 _KEPT = 2
 _ARRAYS, _CHECKSUMS, _MEMBERS = "arrays.npz", "crc32.json", "members.json"
 
@@ -59,7 +60,9 @@ class Checkpoints:
         paths = [path for batch in holding for path in _numbered(batch)]
         return sorted(paths, key=lambda path: int(path.name), reverse=True)
 
-    def load(self, members: Sequence[int], latest: float = math.inf) -> Checkpoint | None:
+    def load(
+        self, members: Sequence[int], latest: float = math.inf, wanted: Wanted | None = None
+    ) -> Checkpoint | None:
         """The newest up to iteration `latest` that isn't damaged, if any is."""
         for path in self.stored(members):
             if path in self._damaged or int(path.name) > latest:
@@ -74,11 +77,12 @@ class Checkpoints:
                 continue
             row_of = {member: row for row, member in enumerate(self._batches[path.parent])}
             rows, arrays = [row_of[member] for member in members], _read(path)
+            arrays = {name: x for name, x in arrays.items() if wanted is None or wanted(name)}
             return Checkpoint(int(path.name), {name: x[rows] for name, x in arrays.items()})
         return None
 
-    def require(self, members: Sequence[int]) -> Checkpoint:
-        found = self.load(members)
+    def require(self, members: Sequence[int], wanted: Wanted | None = None) -> Checkpoint:
+        found = self.load(members, wanted=wanted)
         if found is None:
             state = "only damaged checkpoints" if self.stored(members) else "no checkpoint"
             raise UsageError(f"Member {members[0]} has {state} in {self._folder}.")

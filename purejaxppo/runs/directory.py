@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.config import Ranking, UsageError, algorithms, local_path, read_ranking, settings
 from purejaxppo.config.eval_sets import is_score, is_share
 from purejaxppo.config.ranking import rank_by
+from purejaxppo.fingerprints import Fingerprint
 from purejaxppo.runs import migrate
-from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints
+from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints, Wanted
 from purejaxppo.runs.files import (
     FORMAT,
     Folder,
@@ -91,13 +92,13 @@ class RunDirectory:
 
         return migrate.prng_impl(self.manifest, first_arrays)
 
-    def newest(self, members: Sequence[int]) -> Checkpoint:
+    def newest(self, members: Sequence[int], wanted: Wanted | None = None) -> Checkpoint:
         """Of members that train together. A loop over them reads their checkpoint once."""
         checkpoints = self.read_checkpoints()
         batch = next(x for x in checkpoints.together(range(self.size)) if members[0] in x)
-        key = batch, checkpoints.stored(batch)
+        key = batch, checkpoints.stored(batch), wanted
         if self._last_read is None or self._last_read[0] != key:
-            self._last_read = key, checkpoints.require(batch if key[1] else members)
+            self._last_read = key, checkpoints.require(batch if key[1] else members, wanted)
         (iteration, arrays), rows = self._last_read[1], [batch.index(x) for x in members]
         return Checkpoint(iteration, {name: x[rows] for name, x in arrays.items()})
 
@@ -105,6 +106,18 @@ class RunDirectory:
         """By policy: what its network's inputs and outputs stand for, if that is recorded."""
         own = (x["policies"] for x in self.manifest.get("layouts", ()) if member in x["members"])
         return next(own, None)
+
+    def record(self, member: int) -> dict[str, Any] | None:
+        """What the member's group trained on, and its policies' networks. Older runs lack it."""
+        for each in self.manifest.get("records", ()):
+            if member in each["members"]:
+                return each
+        return None
+
+    def fingerprints(self, member: int) -> dict[str, Fingerprint] | None:
+        """By setting: the environments, and whatever else holds code of the user's own."""
+        record = self.record(member)
+        return None if record is None else record["fingerprints"]
 
     def settings_of(self, member: int) -> dict[str, Any]:
         """As the manifest has them. Those that are swept stand under their dotted names."""
