@@ -1,7 +1,6 @@
 """What each command does. Heavy imports wait until a command needs them."""
 
 import json
-import os
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,11 +9,11 @@ from purejaxppo.cli import flags
 from purejaxppo.cli.output import (
     member_records,
     print_benchmark,
-    print_sheet,
     print_study,
     print_summary,
     quiet_stdout,
 )
+from purejaxppo.cli.viewers import keep_off_accelerators
 from purejaxppo.config import UsageError, local_path, settings, unknown_name
 from purejaxppo.config.algorithms import BUILT_IN, FOLDER
 from purejaxppo.experiment import definition
@@ -118,36 +117,6 @@ def video(run: str, out: str | None, best: bool, greedy: bool | None, **argument
     print(made.path)
 
 
-def compare(runs: list[str], show: str, metric: str, out: str | None, **choices: Any) -> None:
-    from purejaxppo.api.compare import compare
-
-    results = compare(runs, **choices)
-    if out is None:
-        print_sheet(results.table(show, metric=metric))
-    else:
-        print(results.save(show, out, metric=metric))
-
-
-def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **scoring: Any) -> None:
-    from purejaxppo.viz.page.report import write_report
-
-    _keep_off_accelerators()
-    with quiet_stdout():
-        path = write_report(runs, out, replay, run_code, **scoring)
-    print(path)
-
-
-def dashboard(runs: list[str], run_code: bool, port: int = 8350, **scoring: Any) -> None:
-    from purejaxppo.viz.page.dashboard import Dashboard
-
-    _keep_off_accelerators()
-    if hasattr(os, "nice"):
-        os.nice(5)  # training comes first, but any lower and a replay would take minutes
-    with Dashboard(runs, port, run_code, **scoring) as server:
-        print(f"http://127.0.0.1:{server.server_port}/", flush=True)
-        server.serve_forever()
-
-
 def tune(
     experiment: str,
     out: str | None,
@@ -231,17 +200,11 @@ def _configure(cluster: list[Any] | None = None) -> None:
             processes.join(*cluster)
 
 
-def _keep_off_accelerators() -> None:
-    """One episode needs none, and JAX would claim memory that a run may be training in."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # or pygame complains of no sound card
-
-
 def _open(
     run: str, changes: Mapping[str, Any], on_cpu: bool = False
 ) -> tuple[RunDirectory, Experiment]:
     if on_cpu:
-        _keep_off_accelerators()
+        keep_off_accelerators()
     directory = RunDirectory(run)
     experiment = definition.reopen(directory.path, directory.manifest["experiment"], changes)
     _configure()

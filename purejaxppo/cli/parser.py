@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from purejaxppo import __version__
-from purejaxppo.cli import commands, flags, leagues
+from purejaxppo.cli import commands, flags, leagues, viewers
 from purejaxppo.config import (
     OPTION_FIELDS,
     SETTINGS,
@@ -98,7 +98,8 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(export, "opset", metavar="N", help="The version of ONNX's operators. [23]")
     _add_policy(export, argv)
 
-    _add_viewers(command, argv)
+    viewers.add_commands(command)
+    _add_video(command, argv)
     leagues.add_commands(command)
 
     tune = command("tune", commands.tune, "Search a sweep with Optuna, and check the winner.")
@@ -134,44 +135,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     return parser
 
 
-def _add_viewers(command: Callable[..., argparse.ArgumentParser], argv: Sequence[str]) -> None:
-    report = command("report", commands.report, "Write runs as one HTML file that works offline.")
-    report.add_argument("--out", metavar="FILE", help="[report.html, in the folder of a lone run]")
-    report.add_argument("--no-replay", dest="replay", action="store_false", help="Play nothing.")
-
-    dashboard = command("dashboard", commands.dashboard, "Serve that page, and follow runs live.")
-    flags.add_flag(dashboard, "port", metavar="N", help="On 127.0.0.1; 0 finds a free one. [8350]")
-    for viewer in report, dashboard:
-        viewer.add_argument(
-            "--run-code", action="store_true", help="For a replay, execute code that a run names."
-        )
-
-    compare = command("compare", commands.compare, "Print or save a table or figure of runs.")
-    compare.add_argument(
-        "--show", default="ranking", metavar="NAME",
-        help="In each environment: ranking, runs, curves, beats or schedule. Over all tasks: "
-        "aggregates, profiles, improvement, tasks or scores. [ranking]",
-    )  # fmt: skip
-    compare.add_argument("--out", metavar="FILE", help=".csv, .tex, .pdf, .svg or .png.")
-    for name, text in [
-        ("by", "What tells groups and methods apart: settings, run, folder or nothing."),
-        ("env", "The environments to keep."),
-    ]:
-        compare.add_argument(f"--{name}", type=_names, metavar="A,B", help=text)
-    compare.add_argument("--statistic", default="mean", metavar="mean|iqm", help="[mean]")
-    compare.add_argument(
-        "--metric", default="episode_return", metavar="NAME", help="Of curves. [episode_return]"
-    )
-    for viewer in report, dashboard, compare:
-        text = "A run, a folder of runs, or a CSV file of method, task, seed, score and maybe step."
-        viewer.add_argument("runs", nargs="+", metavar="RUN", help=text)
-        text = "bootstrap is rliable's, and too narrow with few seeds. [student]"
-        flags.add_flag(viewer, "intervals", type=str, metavar="student|bootstrap", help=text)
-        text = "The metric that scores members. A - before it makes the lowest the best."
-        flags.add_flag(viewer, "rank_by", type=str, metavar="NAME", help=text)
-        text = "A CSV file of task, low and high: the scores that count as 0 and 1."
-        flags.add_flag(viewer, "baselines", type=str, metavar="FILE", help=text)
-
+def _add_video(command: Callable[..., argparse.ArgumentParser], argv: Sequence[str]) -> None:
     video = command("video", commands.video, "Write one episode of a member as a video.")
     video.add_argument(
         "--out", metavar="FILE", help=".gif, .mp4 or .webp. [RUN/videos/member-N.gif]"
@@ -247,10 +211,6 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_flag(group, "processes", metavar="N", help="How many processes there are.")
     flags.add_flag(group, "process_id", metavar="N", help="This process's number, from 0.")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
 
 
 def _stray(word: str, parser: _Parser) -> UsageError:
