@@ -159,21 +159,15 @@ class Run:
         Returns:
             The file's path.
         """
-        from purejaxppo.runs.export import export_policy
+        from purejaxppo.environments.timing import seconds_per_step
+        from purejaxppo.runs.export import call_timing, export_policy
 
         path = local_path(path)
         trainer, state, _ = self._saved.state(self._saved.choose(member), best, step)
-        write_output(
-            path,
-            export_policy(
-                trainer,
-                trainer.policy(state),
-                path,
-                self._saved.is_greedy(greedy),
-                opset,
-                state.env_params,
-            ),
-        )
+        seconds = seconds_per_step(trainer.env, state.env_params)
+        timing = call_timing(trainer.config.action_repeat, seconds)
+        greedy = self._saved.is_greedy(greedy)
+        write_output(path, export_policy(trainer.policy(state), path, greedy, opset, timing))
         return path
 
     def plot(

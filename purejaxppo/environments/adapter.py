@@ -7,6 +7,7 @@ import jax
 from gymnasium import spaces
 
 from purejaxppo.config import PyTree
+from purejaxppo.environments import timing
 
 
 class Adapter:
@@ -24,6 +25,10 @@ class Adapter:
 
     def action_space_for(self, params: PyTree) -> spaces.Space:
         return self.action_space
+
+    def seconds_per_step(self, params: PyTree) -> float | None:
+        """The simulated time of one step, or None where it isn't known."""
+        return timing.library_seconds(self.unwrapped, params)
 
     def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
         """`Config.randomize` as `f(key, params) -> params`, if the library has another form.

@@ -35,6 +35,9 @@ class Env(Protocol):
 
     A multi-agent environment also has `agents`, and its spaces are dicts by agent.
 
+    It may declare `seconds_per_step`, the simulated time of one step, as a number or as a method
+    of `params`. An exported policy then records how often to call it.
+
     Attributes:
         observation_space: A space from `gymnasium.spaces`.
         action_space: Likewise.

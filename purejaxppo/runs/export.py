@@ -15,33 +15,45 @@ from purejaxppo.config import PyTree, UsageError, require_extra
 from purejaxppo.config.settings import whole
 from purejaxppo.environments import spaces
 from purejaxppo.trainer.policy import JointPolicy, Policy
-from purejaxppo.trainer.trainer import Trainer
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _CHECKED_OBSERVATIONS = 64
 _ONNX_OPSET = 23
 
 
+def call_timing(action_repeat: int, seconds_per_step: float | None) -> dict[str, float]:
+    """How often a policy expects to be called: in steps, and in seconds where those are known."""
+    timing: dict[str, float] = {"action_repeat": action_repeat}
+    if seconds_per_step is not None:
+        timing["seconds_between_calls"] = float(f"{action_repeat * seconds_per_step:.6g}")
+    return timing
+
+
 def export_policy(
-    trainer: Trainer,
     policy: Policy | JointPolicy,
     path: Path,
     greedy: bool,
-    opset: int | None = None,
-    env_params: PyTree = None,
+    opset: int | None,
+    timing: dict[str, float],
 ) -> bytes:
-    """ONNX if `path` ends in .onnx, and otherwise `jax.export`'s format."""
-    timing = _timing(trainer, trainer.envs.default_params if env_params is None else env_params)
-    space = {agent: _for_actor(tree) for agent, tree in trainer.envs.obs_spaces.items()}
-    space = space if trainer.envs.is_multi_agent else space.popitem()[1]
+    """ONNX if `path` ends in .onnx, and otherwise `jax.export`'s format.
+
+    `timing` is from `call_timing`, and becomes the file's metadata.
+    """
+    space = _obs_space(policy)
     obs = spaces.zeros(space)
     carry = jax.eval_shape(policy.act, obs)[1]
     blank, unravel = ravel_pytree(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), carry))
+    has_carry = blank.size > 0
+    carries = [blank] if has_carry else []
 
     def act(obs: PyTree, *more: jax.Array) -> Any:
+        """After `obs` come the carry as one vector, if there is one, and the seed, if needed."""
         key = None if greedy else jax.random.key(more[-1])
-        action, carry = policy.act(obs, unravel(more[0]) if blank.size else None, key)
-        return (action, ravel_pytree(carry)[0]) if blank.size else action
+        if not has_carry:
+            return policy.act(obs, None, key)[0]
+        action, carry = policy.act(obs, unravel(more[0]), key)
+        return action, ravel_pytree(carry)[0]
 
     if path.suffix.lower() == ".onnx":
         if not greedy:
@@ -50,10 +62,12 @@ def export_policy(
                 "for deterministic actions with --greedy, or greedy=True."
             )
         opset = whole(1)("opset", _ONNX_OPSET if opset is None else opset)
-        return _as_onnx(act, space, [blank] * bool(blank.size), opset, timing)
+        return _as_onnx(act, space, carries, opset, timing)
     if opset is not None:
         raise UsageError(f"opset concerns ONNX, but {path.name} doesn't end in .onnx.")
-    examples = [obs, *[blank] * bool(blank.size), *[np.uint32(0)] * (not greedy)]
+    examples = [obs, *carries]
+    if not greedy:
+        examples.append(np.uint32(0))
     batch = jax.export.symbolic_shape("batch")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype), examples)
     exported = jax.export.export(jax.jit(jax.vmap(act)), platforms=_PLATFORMS)(*shapes)
@@ -61,17 +75,11 @@ def export_policy(
     return bytes(dataclasses.replace(exported, fun_name=json.dumps(timing)).serialize())
 
 
-def _timing(trainer: Trainer, params: PyTree) -> dict[str, float]:
-    """How often the policy expects to be called: in steps, and in seconds where those are known."""
-    repeats, named = trainer.config.action_repeat, spaces.named_parts(params)
-    own = getattr(trainer.env, "unwrapped", trainer.env)
-    own = getattr(own, "unwrapped", own) if trainer.envs.on_host else own
-    name = "tau" if type(own).__name__.startswith("CartPole") else "dt"
-    seconds: Any = named.get(name, getattr(own, name, None))
-    if not (isinstance(seconds, int | float) or getattr(seconds, "shape", None) == ()):
-        return {"action_repeat": repeats}
-    period = float(seconds) * getattr(own, "action_repeat", 1) * repeats  # brax's wrapper has one
-    return {"action_repeat": repeats, "seconds_between_calls": float(f"{period:.6g}")}
+def _obs_space(policy: Policy | JointPolicy) -> PyTree:
+    """What the exported function takes: with several agents, a dict by agent."""
+    if isinstance(policy, Policy):
+        return _for_actor(policy.model.raw_obs_space)
+    return {agent: _obs_space(own) for own in policy.policies.values() for agent in own.agents}
 
 
 def _for_actor(tree: PyTree) -> PyTree:

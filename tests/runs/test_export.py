@@ -31,6 +31,10 @@ print(policy.call(np.array(json.load(sys.stdin), np.float32)).tolist())
 """
 
 
+def exported_bytes(policy, path, greedy, opset=None):
+    return export_policy(policy, path, greedy, opset, {"action_repeat": 1})
+
+
 def as_stored(name, value):
     return np.asarray(value, np.int32 if name == "place" else NESTED[name].dtype)
 
@@ -65,7 +69,7 @@ def test_recurrent_agents_with_nested_spaces_act_alike_over_an_episode(tmp_path)
     env = AsAgents(seer=Noise(NESTED, MIXED), other=Noise())
     ppo = pj.PPO(env, small(memory="lstm", memory_size=4, central_critic=True))
     policy = shaken(ppo)
-    exported = jax.export.deserialize(export_policy(ppo, policy, tmp_path / "a.jax", greedy=False))
+    exported = jax.export.deserialize(exported_bytes(policy, tmp_path / "a.jax", greedy=False))
     flat, carry = np.zeros((1, exported.in_avals[-2].shape[1]), np.float32), None
     for step in range(3):
         obs = {a: sample(jax.random.key(step), s) for a, s in env.observation_space.items()}
@@ -75,7 +79,7 @@ def test_recurrent_agents_with_nested_spaces_act_alike_over_an_episode(tmp_path)
         theirs, flat = exported.call(jax.tree.map(lambda x: x[None], obs), flat, np.uint32([step]))
         assert_same(jax.tree.map(lambda x: x[0], theirs), action, 1e-5)
     with pytest.raises(pj.UsageError, match="takes greedy policies"):
-        export_policy(ppo, policy, tmp_path / "a.onnx", greedy=False)
+        exported_bytes(policy, tmp_path / "a.onnx", greedy=False)
 
 
 @pytest.mark.parametrize("memory", ["lstm", "mingru", "transformer", "flax.linen:GRUCell"])
@@ -83,7 +87,7 @@ def test_onnxruntime_carries_memory_as_the_policy_does(tmp_path, memory):
     env = Noise(gym.Box(-1.0, 1.0, (3,)), gym.Box(-99.0, 99.0, (1,)))
     ppo = pj.PPO(env, small(memory=memory, memory_size=4, window=3, distribution="tanh_normal"))
     policy = shaken(ppo)
-    session = onnxruntime.InferenceSession(export_policy(ppo, policy, tmp_path / "a.onnx", True))
+    session = onnxruntime.InferenceSession(exported_bytes(policy, tmp_path / "a.onnx", True))
     flat, carry, actions = np.zeros(session.get_inputs()[1].shape, np.float32), None, []
     for obs in np.float32([[1, 0, -1], *[[0, 0, 0]] * 4]):
         theirs, flat = session.run(["action", "next_carry"], {"obs": obs[None], "carry": flat})
@@ -96,7 +100,7 @@ def test_onnxruntime_carries_memory_as_the_policy_does(tmp_path, memory):
 def test_onnxruntime_acts_as_the_policy_does(tmp_path):
     ppo = pj.PPO(Noise(NESTED, MIXED), small())
     policy = shaken(ppo)
-    model = export_policy(ppo, policy, tmp_path / "a.onnx", greedy=True)
+    model = exported_bytes(policy, tmp_path / "a.onnx", greedy=True)
     session, moves = onnxruntime.InferenceSession(model), set()
     for seed in range(12):
         obs = sample(jax.random.key(seed), NESTED)
@@ -110,7 +114,7 @@ def test_onnxruntime_acts_as_the_policy_does(tmp_path):
 def test_layer_norm_converts_to_onnx_of_a_chosen_opset(tmp_path):
     ppo = pj.PPO("Pendulum-v1", small(layer_norm=True))
     policy, obs = ppo.policy(ppo.init(KEY)), np.float32([0.6, -0.8, 2.0])
-    model = export_policy(ppo, policy, tmp_path / "a.onnx", greedy=True, opset=21)
+    model = exported_bytes(policy, tmp_path / "a.onnx", greedy=True, opset=21)
     assert onnx.load_from_string(model).opset_import[0].version == 21
     [action] = onnxruntime.InferenceSession(model).run(None, {"obs": obs[None]})
     np.testing.assert_allclose(action[0], policy.act(obs)[0], 1e-4)

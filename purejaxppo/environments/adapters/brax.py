@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
+from purejaxppo.environments import timing
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.copies import without
 from purejaxppo.environments.adapters.physics import PhysicsEnv
@@ -53,6 +54,10 @@ class BraxEnv(PhysicsEnv):
                 "actuator.bias_qd": actuator.bias_qd * gain,
             }
         )
+
+    def stock_seconds(self, env: Any) -> float | None:
+        is_stock = env is env.unwrapped and timing.is_from(env, "brax.envs")
+        return float(env.dt) if is_stock and self.model is not None else None
 
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree

@@ -10,6 +10,7 @@ import numpy as np
 
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.config.settings import invalid
+from purejaxppo.environments import timing
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.deferred import deferring
 from purejaxppo.environments.adapters.foreign_spaces import convert
@@ -20,10 +21,19 @@ from purejaxppo.environments.spaces import Flags, as_tree, zeros
 # gymnax imports seaborn only to draw Pong, at a cost of seconds and about 100 MB.
 with deferring("seaborn"):
     import gymnax
-    from gymnax.environments.classic_control import cartpole
+    from gymnax.environments.classic_control import acrobot, cartpole, pendulum
     from gymnax.environments.environment import Environment, EnvParams
+    from gymnax.environments.misc import reacher, swimmer
 
 _LIMIT = "max_steps_in_episode"
+# The parameter that holds the seconds of one step, for each of gymnax's classes that has one.
+_PERIODS = {
+    acrobot.Acrobot: "dt",
+    cartpole.CartPole: "tau",
+    pendulum.Pendulum: "dt",
+    reacher.Reacher: "dt",
+    swimmer.Swimmer: "dt",
+}
 
 
 class GymnaxEnv(Adapter):
@@ -65,6 +75,15 @@ class GymnaxEnv(Adapter):
 
     def action_space_for(self, params: PyTree) -> Any:
         return convert(self.unwrapped.action_space(params))
+
+    def seconds_per_step(self, params: PyTree) -> float | None:
+        env = self.unwrapped
+        # Each of gymnax's own wrappers steps its environment once.
+        while timing.is_from(env, "gymnax.wrappers.purerl") and not timing.declares_period(env):
+            env = vars(env)["_env"]
+        if type(env) in _PERIODS and not timing.declares_period(env):
+            return getattr(params, _PERIODS[type(env)])
+        return timing.seconds_per_step(env, params)
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = self.unwrapped.reset(key, params)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from purejaxppo.config import PyTree, UsageError, settings
+from purejaxppo.environments import timing
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import copy_with
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
@@ -43,6 +44,24 @@ class PhysicsEnv(Adapter):
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
         raise NotImplementedError
+
+    def stock_seconds(self, env: Any) -> float | None:
+        """The seconds of one step, if `env` is one of the library's own tasks, with no wrapper."""
+        raise NotImplementedError
+
+    def seconds_per_step(self, params: PyTree) -> float | None:
+        env, repeats = self.unwrapped, 1
+        # Of brax's own wrappers, only `EpisodeWrapper` steps more than once.
+        while timing.is_from(env, "brax.envs.wrappers.training") and not timing.declares_period(
+            env
+        ):
+            repeats *= vars(env).get("action_repeat", 1)
+            env = env.env
+        if timing.declares_period(env):
+            seconds = timing.seconds_per_step(env, params)
+        else:
+            seconds = self.stock_seconds(env)
+        return None if seconds is None else repeats * seconds
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         # Some environments keep the key in their state, and expect it as raw numbers.

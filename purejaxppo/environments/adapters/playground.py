@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
+from purejaxppo.environments import timing
 from purejaxppo.environments.adapters import mujoco_model
 from purejaxppo.environments.adapters.brax import unbatched
 from purejaxppo.environments.adapters.copies import copy_with
@@ -44,6 +45,11 @@ class PlaygroundEnv(PhysicsEnv):
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
         return mujoco_model.scaled(model, self.unwrapped.mj_model, factors)
+
+    def stock_seconds(self, env: Any) -> float | None:
+        is_stock = env is env.unwrapped and timing.is_from(env, "mujoco_playground")
+        # Its `dt` is what was asked for, which is rounded to whole substeps.
+        return env.n_substeps * env.mj_model.opt.timestep if is_stock else None
 
 
 class WarpEnv(PlaygroundEnv):
