@@ -4,6 +4,7 @@ Gradients are central differences, so no derivation is shared with the trainer e
 """
 
 import numpy as np
+from numpy_muon import NumpyMuon
 
 ACTIVATIONS = {
     "tanh": np.tanh,
@@ -24,7 +25,7 @@ class NumpyPPO:
         self.s = settings
         self.first = {name: np.zeros_like(x) for name, x in self.w.items()}
         self.second = {name: np.zeros_like(x) for name, x in self.w.items()}
-        self.adam_steps = 0
+        self.adam_steps, self.muon = 0, NumpyMuon()
         self.running = np.zeros(num_envs)
         self.all_returns, self.all_obs = [], []
         self.kl_coef = settings["kl_coef"]
@@ -83,7 +84,11 @@ class NumpyPPO:
             grads = self.gradient(batch)
             norm = np.sqrt(sum((g**2).sum() for g in grads.values()))
             reports.append(self.loss(*batch)[1] | {"grad_norm": norm})
-            self.adam({k: g * min(1, s["max_grad_norm"] / norm) for k, g in grads.items()}, lr)
+            grads = {k: g * min(1, s["max_grad_norm"] / norm) for k, g in grads.items()}
+            if s.get("optimizer") == "muon":
+                self.w = self.muon.step(self.w, grads, lr)
+            else:
+                self.adam(grads, lr)
 
         metrics = {name: np.mean([r[name] for r in reports]) for name in reports[0]}
         metrics["explained_variance"] = 1 - advantage.var() / (advantage + value).var()

@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.config import Number, PyTree, UsageError, unknown_name
+from purejaxppo.environments.spaces import named_parts
 
 MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 
@@ -17,6 +20,33 @@ MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 _ADAM_EPSILON = 1e-5
 # Too small to change a step. It keeps a meta-gradient finite where a gradient is exactly 0.
 _ADAM_ROOT_EPSILON = 1e-30
+# These divide each step by the gradient's running size plus ε. They all get Adam's ε, so that a
+# sweep over them compares the methods and not optax's defaults.
+_ADAM_FAMILY = (
+    "acprop",
+    "adabelief",
+    "adam",
+    "adamax",
+    "adamaxw",
+    "adamw",
+    "adan",
+    "ademamix",
+    "adopt",
+    "amsgrad",
+    "dadapt_adamw",
+    "lamb",
+    "momo_adam",
+    "nadam",
+    "nadamw",
+    "novograd",
+    "optimistic_adam",
+    "optimistic_adam_v2",
+    "prodigy",
+    "radam",
+    "schedule_free_adamw",
+    "simplified_ademamix",
+    "yogi",
+)
 # These treat every number alike, so they can run once on the vector and not once for each layer.
 _ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
@@ -29,6 +59,8 @@ def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTra
     inner = _find(choice)(lr)
     if choice in _ELEMENTWISE:
         return inner
+    if _is_ensemble(params):
+        inner = _for_each_network(inner)
     _, unravel = ravel_pytree(optax.tree.zeros_like(params))
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -44,7 +76,7 @@ def check_optimizer(choice: Any, shapes: PyTree) -> None:
         return
     params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     state, other = (make(lr).init(params) for lr in (1.0, 0.5))
-    if not all(jax.tree.leaves(jax.tree.map(lambda a, b: jax.numpy.all(a == b), state, other))):
+    if not all(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.all(a == b), state, other))):
         raise UsageError(
             "optimizer keeps the learning rate in its state, where lr and its schedule can't "
             "reach it. Leave out inject_hyperparams: the rate is traced already."
@@ -55,21 +87,66 @@ def check_optimizer(choice: Any, shapes: PyTree) -> None:
         raise UsageError(f"optimizer = {choice!r} needs more than gradients: {error}") from error
 
 
+def _is_ensemble(params: PyTree) -> bool:
+    """Whether `params` are several networks stacked along a first axis, as SAC's critics are.
+
+    A Flax layer's bias is a vector. Where every bias is a matrix, and all arrays have the same
+    first axis, that axis was added by stacking.
+    """
+    parts = named_parts(params)
+    biases = [x for path, x in parts.items() if path.rpartition(".")[2] == "bias"]
+    first_axes = {x.shape[:1] for x in parts.values()}
+    return len(biases) > 0 and all(x.ndim > 1 for x in biases) and len(first_axes) == 1
+
+
+class EnsembleState(NamedTuple):
+    """An optimiser's state for each network of an ensemble, stacked as their parameters are."""
+
+    by_network: optax.OptState
+    has_begun: jax.Array
+
+
+def _for_each_network(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` for each network of an ensemble, so that it sees kernels as matrices."""
+
+    def init(params: PyTree) -> EnsembleState:
+        return EnsembleState(jax.vmap(inner.init)(params), jnp.array(False))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, EnsembleState]:
+        # A run that was stored without this state gets a new one, made from untrained networks.
+        # Some optimisers keep a copy of the parameters, so it is made again from the real ones.
+        before = optax.tree.where(state.has_begun, state.by_network, init(params).by_network)
+        updates, after = jax.vmap(inner.update)(grads, before, params)
+        return updates, EnsembleState(after, jnp.array(True))
+
+    return optax.GradientTransformation(init, update)
+
+
 def _find(choice: Any) -> MakeOptimizer:
-    if choice == "adam":
-        return lambda lr: optax.adam(lr, eps=_ADAM_EPSILON, eps_root=_ADAM_ROOT_EPSILON)
-    if isinstance(choice, str):
-        known = {name: make for name, make in (vars(optax.contrib) | vars(optax)).items()
-                 if inspect.isfunction(make) and _needs_only_a_rate(make)}  # fmt: skip
-        if choice not in known:
-            raise unknown_name("optimizer", choice, known)
-        choice = known[choice]
-    if not isinstance(choice(1.0), optax.GradientTransformation):
+    """A function of the user's own is taken as it is."""
+    make = _by_name(choice) if isinstance(choice, str) else choice
+    if not isinstance(make(1.0), optax.GradientTransformation):
         raise UsageError(f"optimizer = {choice!r} must return an optax GradientTransformation.")
-    return choice
+    return make
 
 
-def _needs_only_a_rate(function: Callable[..., Any]) -> bool:
+def _by_name(name: str) -> MakeOptimizer:
+    offered = vars(optax.contrib) | vars(optax)
+    if name not in offered or not _needs_only_a_rate(offered[name]):
+        known = [each for each, make in offered.items() if _needs_only_a_rate(make)]
+        raise unknown_name("optimizer", name, known)
+    make = offered[name]
+    if name not in _ADAM_FAMILY:
+        return make
+    root_epsilon = inspect.signature(make).parameters.get("eps_root")
+    if root_epsilon is not None and root_epsilon.default == 0:
+        return partial(make, eps=_ADAM_EPSILON, eps_root=_ADAM_ROOT_EPSILON)
+    return partial(make, eps=_ADAM_EPSILON)
+
+
+def _needs_only_a_rate(function: Any) -> bool:
+    if not (inspect.isfunction(function) or isinstance(function, partial)):
+        return False
     parameters = inspect.signature(function).parameters
     required = {name for name, each in parameters.items() if each.default is each.empty}
     return list(parameters)[:1] == ["learning_rate"] and required <= {"learning_rate"}

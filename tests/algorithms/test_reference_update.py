@@ -83,6 +83,22 @@ def test_whole_iterations_equal_numpys(platform, actions, objective, value_clip,
         compare_with_numpy(monkeypatch, 3, actions, False, value_clip, 3, objective=objective)
 
 
+def test_muon_as_the_presets_use_it_equals_numpys(monkeypatch):
+    network = {"hidden": (6, 4), "activation": "silu", "layer_norm": True}
+    with compiling_for("cpu"):
+        compare_with_numpy(
+            monkeypatch,
+            features=3,
+            actions=Box(-1.0, 1.0, (2,)),
+            masked=False,
+            value_clip=np.inf,
+            iterations=2,
+            objective="clip",
+            optimizer="muon",
+            **network,
+        )
+
+
 @pytest.mark.parametrize("seed", range(len(BUILT_IN_ACTIVATIONS)))
 def test_the_update_equals_numpys_for_random_shapes_and_options(seed, monkeypatch):
     """The seeds take turns at what must be covered, and draw the rest."""

@@ -58,6 +58,10 @@ def test_each_kind_of_run_answers_and_resumes_as_its_release_did(kind, tmp_path)
         # Both learn by other rules now, so only the rollout is the release's.
         expected["resumed"] = {name: expected["resumed"][name] for name in ("step", "info/cost")}
         assert np.isfinite(rows[["policy_loss", "value_loss"]]).all(axis=None)
+    if kind.parent.parent.name == "format-3" and kind.name.endswith("sac_muon"):
+        # Muon now orthogonalises each critic's kernels, so the critics move a little otherwise.
+        for name in ("actor_loss", "critic_loss", "q_value", "grad_norm", "entropy"):
+            np.testing.assert_allclose(rows[name], expected["resumed"].pop(name), 0.1, err_msg=name)
     for name, values in expected["resumed"].items():
         np.testing.assert_allclose(rows[name], values, 1e-3, 1e-5, err_msg=name)
 
