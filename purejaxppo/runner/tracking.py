@@ -34,8 +34,10 @@ class Tracking:
                 name = ", ".join(f"{key}={value}" for key, value in labels.items())
                 config = settings.dotted(settings.plain(member.settings() | labels))
                 run = kind(directory.path, name, config, known["id"])
+                if run.id != known["id"]:  # a new run, which gets the earlier rows too
+                    known = {"id": run.id, "step": 0}
                 self._runs[member.index], self._sent[member.index] = run, known["step"]
-                self._known[str(member.index)] = known | {"id": run.id}
+                self._known[str(member.index)] = known
         directory.save_manifest()
         if (earlier := directory.metric_files.read()) is not None:
             self.add(earlier.filter(pc.field("member").isin(pa.array(self._members, pa.int64()))))

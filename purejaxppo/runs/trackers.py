@@ -6,6 +6,7 @@ Where they send it is up to their own settings, such as WANDB_MODE and MLFLOW_TR
 import os
 import re
 import time
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,7 +19,7 @@ _MLFLOW_BATCH = 1000
 
 
 class Tracker(Protocol):
-    """One member's run."""
+    """One member's run. Its `id` is a new one if the service no longer has the known one."""
 
     id: str
 
@@ -33,18 +34,27 @@ class WandbRun:
     def __init__(self, folder: Path, name: str, settings: Row, known_id: str | None) -> None:
         import wandb
 
-        self._run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", _PROJECT),
-            group=os.environ.get("WANDB_RUN_GROUP", folder.name),
-            name=name,
-            config=settings,
-            # Always given, since WANDB_RUN_ID would put all members into one run.
-            id=known_id or os.urandom(8).hex(),
-            resume="allow" if known_id else None,
-            reinit="create_new",
-            dir=folder,
-            settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
-        )
+        def begin(known_id: str | None) -> Any:
+            return wandb.init(
+                project=os.environ.get("WANDB_PROJECT") or _PROJECT,
+                group=os.environ.get("WANDB_RUN_GROUP") or folder.name,
+                name=name,
+                config=settings,
+                # Always given, since WANDB_RUN_ID would put all members into one run.
+                id=known_id or os.urandom(8).hex(),
+                resume="allow" if known_id else None,
+                reinit="create_new",
+                dir=folder,
+                settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
+            )
+
+        try:
+            self._run = begin(known_id)
+        except wandb.errors.Error as error:
+            # W&B never takes a deleted run's id again, and has no error type for that.
+            if known_id is None or "deleted" not in str(error):
+                raise
+            self._run = begin(None)
         self.id = self._run.id
         # W&B drops a row whose own step goes back, as it does after a resume.
         self._run.define_metric("*", step_metric="step")
@@ -82,13 +92,11 @@ class MlflowRun:
         import mlflow
 
         self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
-        if known_id:
+        if known_id and _has_mlflow_run(self._client, known_id):
             self.id = known_id
             self._client.update_run(known_id, status="RUNNING")
             return
-        project = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-        known = self._client.get_experiment_by_name(project)
-        experiment = known.experiment_id if known else self._client.create_experiment(project)
+        experiment = _mlflow_experiment(self._client)
         run = self._client.create_run(experiment, run_name=name, tags={"group": folder.name})
         self.id = run.info.run_id
         params = [
@@ -133,6 +141,69 @@ def chosen(options: Options) -> list[str]:
 def check_trackers(options: Options) -> None:
     for name in chosen(options):
         require_extra(name, name, f"{name} = true")
+
+
+def _has_mlflow_run(client: Any, run_id: str) -> bool:
+    """Not if it or its experiment was deleted, or if this is another store."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = client.get_run(run_id).info
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return False
+    experiment = client.get_experiment(run.experiment_id)
+    return run.lifecycle_stage == "active" and experiment.lifecycle_stage == "active"
+
+
+def _mlflow_experiment(client: Any) -> str:
+    """The id of the experiment that MLflow's variables choose, ready to take runs."""
+    from mlflow.exceptions import MlflowException
+
+    given_id, name = (os.environ.get(f"MLFLOW_EXPERIMENT_{each}") for each in ("ID", "NAME"))
+    if given_id:
+        experiment = client.get_experiment(given_id)
+        if name and name != experiment.name:
+            warnings.warn(
+                f"Logging to {experiment.name!r}, which MLFLOW_EXPERIMENT_ID names, and not to "
+                f"{name!r}, which MLFLOW_EXPERIMENT_NAME names.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    else:
+        name = name or _PROJECT
+        if client.get_experiment_by_name(name) is None:
+            try:
+                return client.create_experiment(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job was quicker
+                    raise
+        experiment = client.get_experiment_by_name(name)
+    if experiment.lifecycle_stage != "active":
+        _restore_empty(client, experiment)
+    return experiment.experiment_id
+
+
+def _restore_empty(client: Any, experiment: Any) -> None:
+    """A deleted experiment keeps its name, so no new one can have it. Its runs stay deleted."""
+    from mlflow.entities import ViewType
+
+    ids = [experiment.experiment_id]
+    page = client.search_runs(ids, run_view_type=ViewType.ALL)
+    old_runs = list(page)
+    while page.token:
+        page = client.search_runs(ids, run_view_type=ViewType.ALL, page_token=page.token)
+        old_runs += page
+    client.restore_experiment(experiment.experiment_id)
+    for run in old_runs:
+        client.delete_run(run.info.run_id)
+    warnings.warn(
+        f"MLflow's experiment {experiment.name!r} was deleted. It is restored to take this run, "
+        "and its earlier runs stay deleted.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _mlflow_name(name: str, beside: Collection[str]) -> str:

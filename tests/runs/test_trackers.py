@@ -113,6 +113,69 @@ def test_a_logger_that_fails_ends_its_runs(in_files, monkeypatch):
     assert [each.info.status for each in in_files()[1]] == ["FAILED"] * 3
 
 
+@pytest.fixture(params=["sqlite", "files"])
+def client(request, offline):
+    if request.param == "files":
+        request.getfixturevalue("in_files")
+    return mlflow.MlflowClient()
+
+
+def logged_steps(client, experiment):
+    """For each run that isn't deleted."""
+    return [
+        sorted(x.step for x in client.get_metric_history(run.info.run_id, "entropy"))
+        for run in client.search_runs([experiment])
+    ]
+
+
+@pytest.mark.parametrize("deleted", ["experiment", "run"])
+def test_mlflow_gets_every_row_after_a_deletion(client, single_steps, deleted):
+    run = pj.run(NOISE, mlflow=True, callback=stop_at(32), **tiny(3, seeds=1))
+    experiment = client.get_experiment_by_name("purejaxppo").experiment_id
+    if deleted == "run":
+        client.delete_run(client.search_runs([experiment])[0].info.run_id)
+        pj.resume(run.path)
+    else:
+        client.delete_experiment(experiment)
+        with pytest.warns(RuntimeWarning, match="was deleted. It is restored"):
+            pj.resume(run.path)
+    assert logged_steps(client, experiment) == [[32, 64, 96]]
+
+
+def test_mlflow_follows_the_experiments_id_and_another_store(
+    client, single_steps, monkeypatch, tmp_path
+):
+    mine = client.create_experiment("mine")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", mine)
+    run = pj.run(NOISE, mlflow=True, callback=stop_at(32), **tiny(3, seeds=1))
+    assert logged_steps(client, mine) == [[32]]
+    assert client.get_experiment_by_name("purejaxppo") is None
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "another").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    pj.resume(run.path)
+    client = mlflow.MlflowClient()
+    experiment = client.get_experiment_by_name("purejaxppo").experiment_id
+    assert logged_steps(client, experiment) == [[32, 64, 96]]
+
+
+def test_a_deleted_wandb_run_is_replaced_by_one_with_every_row(offline, single_steps, monkeypatch):
+    run = pj.run(NOISE, wandb=True, callback=stop_at(32), **tiny(3, seeds=1))
+    [deleted], init = wandb_runs(run.path), wandb.init
+
+    def refusing(**options):
+        """Stands in for the server, which offline mode never asks."""
+        if options["id"] == deleted:
+            raise wandb.errors.CommError(f"run {deleted} was previously created and deleted")
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", refusing)
+    pj.resume(run.path)
+    [(_, rows)] = [each for name, each in wandb_runs(run.path).items() if name != deleted]
+    assert [row["step"] for row in rows] == [32, 64, 96]
+
+
 def test_under_a_sweeps_agent_the_one_run_gets_the_members_mean(offline, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setenv("WANDB_RUN_ID", "trial")
