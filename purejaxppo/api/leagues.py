@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from purejaxppo.analysis.ratings import fit_ratings
+from purejaxppo.analysis.wording import listed
 from purejaxppo.api.entrants import Members, Roster, Runs, Steps, gather
 from purejaxppo.config import SEED, UsageError, settings, unknown_name
 from purejaxppo.runner import compilation_cache
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_EPISODES = 65_536
+_ROUNDING = 1e-6  # of a float32 return
 
 
 class CrossPlay:
@@ -29,19 +31,23 @@ class CrossPlay:
 
     Attributes:
         matrix: The mean score of each pairing. The row's policy plays `agents`, and the column's
-            plays the rest.
+            plays the rest. A pairing with an episode that gave NaN has no score.
         self_play: The mean of its diagonal, where each plays with the partner that it trained with.
         cross_play: The mean of the other entries.
-        gap: `self_play` less `cross_play`.
+        gap: `self_play` less `cross_play`. These three are NaN if a member diverged, since a mean
+            of the others would flatter the run. Name those others in `members` to get it.
         metric: What the score is.
         agents: Those that a row's policy plays.
     """
 
-    def __init__(self, matrix: pd.DataFrame, metric: str, agents: Sequence[str]) -> None:
+    def __init__(
+        self, matrix: pd.DataFrame, metric: str, agents: Sequence[str], diverged: Sequence[str] = ()
+    ) -> None:
         self.matrix, self.metric, self.agents = matrix, metric, tuple(agents)
         values, is_own = matrix.to_numpy(), np.eye(len(matrix), dtype=bool)
-        self.self_play = float(pd.Series(values[is_own]).mean())
-        self.cross_play = float(pd.Series(values[~is_own]).mean())
+        self._diverged = diverged
+        self.self_play = np.nan if diverged else float(values[is_own].mean())
+        self.cross_play = np.nan if diverged else float(values[~is_own].mean())
         self.gap = self.self_play - self.cross_play
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
@@ -55,13 +61,17 @@ class CrossPlay:
         return draw_matrix(self.matrix, self._sentence(), self.metric, self.agents, ax)
 
     def _sentence(self) -> str:
+        if self._diverged:
+            return f"No mean score: {listed(self._diverged)} diverged"
+        if np.isnan(self.gap):
+            return "No mean score: some episodes gave NaN"
         return (
             f"Self-play {self.self_play:.4g}, cross-play {self.cross_play:.4g}, gap {self.gap:.4g}"
         )
 
     def __repr__(self) -> str:
         table = self.matrix.to_string(float_format="{:.4g}".format)
-        return f"{table}\n{self._sentence()}, in {self.metric}."
+        return f"{table}\n{self._sentence()}. A score is the mean {self.metric}."
 
 
 class Tournament:
@@ -71,14 +81,16 @@ class Tournament:
         ratings: A row for each policy, with the best first: its `run`, `member`, `seed` and `step`,
             its `rating` with the 95% interval from `low` to `high`, and its `wins`, `draws` and
             `losses`. Ratings have a mean of 0, and a lead of 400 means odds of ten to one.
-        wins: How many games the row's policy won against the column's, in both seats together.
+        wins: How many games the row's policy won against the column's, in both roles together.
         draws: How many of their games were drawn.
     """
 
-    def __init__(self, entrants: pd.DataFrame, wins: np.ndarray, draws: np.ndarray) -> None:
+    def __init__(
+        self, entrants: pd.DataFrame, wins: np.ndarray, draws: np.ndarray, weight: float = 1.0
+    ) -> None:
         names = entrants.index.tolist()
         self.wins, self.draws = (pd.DataFrame(x, names, names) for x in (wins, draws))
-        rating, margin = fit_ratings(wins, draws)
+        rating, margin = fit_ratings(weight * wins, weight * draws)
         table = entrants.assign(rating=rating, low=rating - margin, high=rating + margin)
         table = table.assign(wins=wins.sum(1), draws=draws.sum(1), losses=wins.sum(0))
         self.ratings = table.sort_values("rating", ascending=False, kind="stable")
@@ -111,8 +123,8 @@ def cross_play(
 ) -> CrossPlay:
     """Pair every policy with every other as partners, in an environment with several agents.
 
-    All play where the first is evaluated. They need the same spaces, but may differ in their
-    networks and algorithms.
+    All play where the first run is evaluated. They need the same spaces, but may differ in their
+    networks and algorithms. It executes the code that the runs name.
 
     Example:
         ```python
@@ -122,7 +134,8 @@ def cross_play(
         ```
 
     Args:
-        runs: A run or its folder, a list of them, or a dict that names them.
+        runs: A run or its folder, a list of them, or a dict that names them. Policies and their
+            files may stand beside the runs.
         members: Each run's members by number, or `"best"`. Without it, all that didn't diverge.
         steps: Which policies of each member: `"last"`, `"kept"` for all that `keep_every` kept,
             or a list of such steps.
@@ -140,7 +153,7 @@ def cross_play(
         UsageError: There is a single agent or policy, or a policy's spaces don't fit.
     """
     episodes = settings.whole(1, _MOST_EPISODES)("episodes", episodes)
-    roster = gather(runs, members, steps, greedy)
+    roster = gather(runs, members, steps, greedy, episodes)
     arena = _arena(roster, agents, episodes)
     if len(arena.envs.agents) < 2:
         hint = "For a game in turns, use tournament." if arena.is_game else "This one has one."
@@ -151,14 +164,15 @@ def cross_play(
 
     def score(scores: Scores) -> jax.Array:
         total = jnp.stack([*scores.returns.values()]).sum(0)
-        return (scores.info | {"return": total})[columns[metric]]
+        value = (scores.info | {"return": total})[columns[metric]]
+        return jnp.where(jnp.isfinite(total + value), value, jnp.nan)
 
     names = roster.table.index.tolist()
     pairs = np.argwhere(np.ones((len(names), len(names))))
     with compilation_cache.in_use():
-        found = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score))
-    means = pd.DataFrame(found, dtype=float).mean(axis=1).to_numpy().reshape(len(names), -1)
-    return CrossPlay(pd.DataFrame(means, names, names), metric, arena.agents)
+        found = play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score)
+    means = found.mean(axis=1, dtype=float).reshape(len(names), -1)
+    return CrossPlay(pd.DataFrame(means, names, names), metric, arena.agents, roster.diverged)
 
 
 def tournament(
@@ -173,9 +187,10 @@ def tournament(
 ) -> Tournament:
     """Play every policy against every other, in both seats, and rate them.
 
-    It takes a game in turns for two players, or an environment with several agents, where the
-    side with the higher mean return wins. All play where the first policy is evaluated. They need
-    the same spaces, but may differ in their networks and algorithms.
+    It takes a game in turns for two players, or an environment with several agents. There each
+    role is compared with itself: the policy that earns more in it, from the same start, wins.
+    All play where the first run is evaluated. They need the same spaces, but may differ in their
+    networks and algorithms. It executes the code that the runs name.
 
     Example:
         ```python
@@ -185,7 +200,8 @@ def tournament(
         ```
 
     Args:
-        runs: A run or its folder, a list of them, or a dict that names them.
+        runs: A run or its folder, a list of them, or a dict that names them. Policies and their
+            files may stand beside the runs.
         members: Each run's members by number, or `"best"`. Without it, all that didn't diverge.
         steps: Which policies of each member: `"kept"` for all that `keep_every` kept, or else
             the last, `"last"`, or a list of kept steps.
@@ -199,51 +215,93 @@ def tournament(
         The ratings, and the wins and draws of each pair.
 
     Raises:
-        UsageError: There are no two sides or policies, or a policy's spaces don't fit.
+        UsageError: There are no two sides or policies, a policy's spaces don't fit, or a game
+            gave NaN.
     """
     games = settings.whole(1, _MOST_EPISODES)("games", games)
-    roster = gather(runs, members, steps, settings.switch("greedy", greedy))
+    roster = gather(runs, members, steps, settings.switch("greedy", greedy), games)
     arena = _arena(roster, agents, games)
     if not (arena.envs.env.players == 2 if arena.is_game else len(arena.envs.agents) > 1):
         raise UsageError(
             "A tournament needs a game in turns for two players, or an environment with several "
             "agents."
         )
+    if roster.diverged:
+        message = f"These diverged, and don't play: {listed(roster.diverged, 8)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     count = len(roster.entrants)
-    pairs = np.argwhere(~np.eye(count, dtype=bool))
-    lead = partial(_lead, arena)
+    are_two = ~np.eye(count, dtype=bool)
+    read = partial(_outcome, arena)
+    outcomes = np.zeros((count, count, games, 2), np.float32)
     with compilation_cache.in_use():
-        leads = _sound(play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), lead))
-    won, drawn, lost = np.zeros((3, count, count), int)
-    for counts, is_so in (won, leads > 0), (drawn, leads == 0), (lost, leads < 0):
-        counts[pairs[:, 0], pairs[:, 1]] = is_so.sum(1)
-    return Tournament(roster.table, won + lost.T, drawn + drawn.T)
+        pairs = np.argwhere(are_two)
+        outcomes[are_two] = play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), read)
+    _refuse_nan(outcomes, roster.table.index.tolist())
+
+    leads = _leads_in_turns(outcomes) if arena.is_game else _leads_in_roles(outcomes)
+    wins = (leads > 0).sum(axis=(2, 3))
+    draws = (leads == 0).sum(axis=(2, 3)) * are_two
+    # Both roles' results come from the same two episodes, so together they count as one game.
+    return Tournament(roster.table, wins, draws, weight=1.0 if arena.is_game else 0.5)
 
 
 def _arena(roster: Roster, agents: Sequence[str] | str | None, episodes: int) -> Arena:
     played = roster.evaluation
     side = first_side(played.envs, agents)
-    return Arena(played.envs, roster.params, side, episodes, played.greedy, played.max_steps)
+    return Arena(
+        roster.trainer, played.envs, roster.params, side, episodes, played.greedy, played.max_steps
+    )
 
 
-def _lead(arena: Arena, scores: Scores) -> jax.Array:
-    """The first side's in each game. One that a limit on its steps stopped is drawn."""
-    if arena.is_game:
-        return scores.info["info/win"] - scores.info["info/loss"]
+def _outcome(arena: Arena, scores: Scores) -> jax.Array:
+    """[games, 2]: the first side's return, and then the second's.
+
+    In a game in turns, the second number is 1 if the first side won, and −1 if it lost. A game
+    that a limit on its steps stopped is drawn.
+    """
     ours = [x for agent, x in scores.returns.items() if agent in arena.agents]
     theirs = [x for agent, x in scores.returns.items() if agent not in arena.agents]
-    first, second = (jnp.stack(side).mean(0) for side in (ours, theirs))
-    # The mean of equal returns may round otherwise for a larger side.
-    return jnp.where(jnp.isclose(first, second, atol=0), 0.0, first - second)
+    if arena.is_game:
+        theirs = [scores.info["info/win"] - scores.info["info/loss"]]
+    return jnp.stack([jnp.stack(ours).mean(0), jnp.stack(theirs).mean(0)], axis=-1)
 
 
-def _sound(results: np.ndarray) -> np.ndarray:
-    """With NaN for the episodes that don't count."""
-    is_finite = np.isfinite(results)
-    if not is_finite.all():
-        warnings.warn(
-            f"{np.sum(~is_finite):,} of {results.size:,} episodes gave NaN, and were left out.",
-            RuntimeWarning,
-            stacklevel=3,
+def _leads_in_roles(outcomes: np.ndarray) -> np.ndarray:
+    """[policies, policies, games, 2]: the sign of the row's lead over the column, in each role.
+
+    Two roles' returns need not be on one scale, so each is compared with itself in the other
+    seating.
+    """
+    first, second = outcomes[..., 0], outcomes[..., 1]
+    as_first = _sign_of_lead(first, first.swapaxes(0, 1))
+    as_second = _sign_of_lead(second.swapaxes(0, 1), second)
+    return np.stack([as_first, as_second], axis=-1)
+
+
+def _leads_in_turns(outcomes: np.ndarray) -> np.ndarray:
+    """The like for a game in turns, which says itself who won.
+
+    Where one seat wins in both seatings, the policy that earned more in the same seat is ahead.
+    """
+    returns, results = outcomes[..., 0], outcomes[..., 1]
+    leads = np.stack([results, -results.swapaxes(0, 1)], axis=-1)
+    by_return = _sign_of_lead(returns, returns.swapaxes(0, 1))
+    seat_decided = (results == results.swapaxes(0, 1)) & (results != 0) & (by_return != 0)
+    return np.where(seat_decided[..., None], by_return[..., None], leads)
+
+
+def _sign_of_lead(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    is_level = np.abs(ours - theirs) <= _ROUNDING * np.maximum(np.abs(ours), np.abs(theirs))
+    return np.where(is_level, 0, np.sign(ours - theirs))
+
+
+def _refuse_nan(outcomes: np.ndarray, names: list[str]) -> None:
+    """Ratings are fitted to all games at once, so none can be left out."""
+    broken = (~np.isfinite(outcomes)).any(axis=-1).sum(axis=-1)
+    if broken.any():
+        by_policy = broken.sum(axis=0) + broken.sum(axis=1)
+        worst = names[by_policy.argmax()]
+        raise UsageError(
+            f"{broken.sum():,} games gave NaN, so there are no ratings. {worst} "
+            f"played in {by_policy.max():,} of them. Leave it out, or mend the environment."
         )
-    return np.where(is_finite, results, np.nan)

@@ -15,18 +15,23 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ENDINGS = (".csv", ".pdf", ".svg", ".png")
+_EXECUTES = "It executes the code that the runs name."
 
 
 def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
-    partners = command("cross-play", cross_play, "Pair runs' policies as partners, each with each.")
+    text = f"Pair runs' policies as partners, each with each. {_EXECUTES}"
+    partners = command("cross-play", cross_play, text)
     flags.add_flag(partners, "episodes", metavar="N", help="For each pairing. [64]")
     flags.add_flag(partners, "metric", type=str, metavar="NAME", help="Or info/NAME. [return]")
-    opponents = command("tournament", tournament, "Rate runs' policies by games between them.")
+    text = f"Rate runs' policies by games between them. {_EXECUTES}"
+    opponents = command("tournament", tournament, text)
     flags.add_flag(opponents, "games", metavar="N", help="For each pair, in each seat. [32]")
     flags.add_greedy(partners)
     flags.add_greedy(opponents, otherwise="they are sampled")
     for parser, steps in (partners, "last"), (opponents, "kept"):
-        parser.add_argument("runs", nargs="+", metavar="RUN", help="A run's folder.")
+        parser.add_argument(
+            "runs", nargs="+", metavar="RUN", help="A run's folder, or a policy's file."
+        )
         flags.add_flag(parser, "members", metavar="A,B", help="Numbers, or best. [all]")
         flags.add_flag(parser, "steps", metavar="A,B", help=f"Steps, kept or last. [{steps}]")
         text = "The agents of one side. [the first]"

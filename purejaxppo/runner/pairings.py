@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.config import PyTree, UsageError, unknown_name
+from purejaxppo.config import Config, PyTree, UsageError, unknown_name
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.environments.vector import VectorEnv
@@ -29,8 +29,19 @@ _WRAPPERS = ("history", "action_repeat", "action_delay", "obs_noise")
 
 class Entrant(NamedTuple):
     name: str
-    trainer: Trainer
     policy: Policy | JointPolicy
+    config: Config | None = None  # of its run, which a lone policy lacks
+
+    @property
+    def parts(self) -> dict[str, Policy]:
+        return self.policy.policies if isinstance(self.policy, JointPolicy) else {"": self.policy}
+
+
+class _Spaces(NamedTuple):
+    """By agent."""
+
+    obs_spaces: dict[str, PyTree]
+    action_spaces: dict[str, PyTree]
 
 
 class Arena(NamedTuple):
@@ -40,6 +51,7 @@ class Arena(NamedTuple):
     each plays one player.
     """
 
+    trainer: Trainer  # of the first run, whose wrappers all play in
     envs: VectorEnv
     params: PyTree
     agents: tuple[str, ...]
@@ -59,24 +71,43 @@ def first_side(envs: VectorEnv, agents: Sequence[str] | str | None) -> tuple[str
     named = tuple(dict.fromkeys([agents] if isinstance(agents, str) else agents))
     if not envs.is_multi_agent:
         raise UsageError("agents is for an environment with several agents. Drop it.")
-    for agent in (agent for agent in named if agent not in envs.agents):
-        raise unknown_name("agent", agent, envs.agents)
+    for agent in named:
+        if agent not in envs.agents:
+            raise unknown_name("agent", agent, envs.agents)
     if not 0 < len(named) < len(envs.agents):
         raise UsageError(f"agents must be some of {', '.join(envs.agents)}, and leave some over.")
     return named
 
 
-def check_fit(entrants: Sequence[Entrant], envs: VectorEnv) -> None:
-    """`envs` are the first entrant's."""
-    first = vars(entrants[0].trainer.config)
+def check_fit(entrants: Sequence[Entrant], host: Entrant) -> None:
+    """All play in the environment of `host`, so each needs its spaces and its wrappers."""
+    needed = _wrappers_of(host)
     for entrant in entrants:
-        own = vars(entrant.trainer.config)
-        wrappers = [(x, first[x], own[x]) for x in _WRAPPERS if first[x] != own[x]]
-        for part, needed, found in [*misfits(envs, entrant.trainer.envs), *wrappers]:
+        problems = list(misfits(_spaces_of(host), _spaces_of(entrant)))
+        for name, value in _wrappers_of(entrant).items():
+            if value != needed[name]:
+                problems.append((name, needed[name], value))
+        if problems:
+            part, theirs, own = problems[0]
             raise UsageError(
-                f"{entrant.name} can't play with {entrants[0].name}: its {part} is {found}, where "
-                f"theirs is {needed}. Leave it out."
+                f"{entrant.name} can't play with {host.name}: its {part} is {own}, where "
+                f"theirs is {theirs}. Leave it out."
             )
+
+
+def _spaces_of(entrant: Entrant) -> Any:
+    spaces = _Spaces({}, {})
+    for policy in entrant.parts.values():
+        for agent in policy.agents:
+            spaces.obs_spaces[agent] = policy.model.raw_obs_space
+            spaces.action_spaces[agent] = policy.model.actions.tree
+    return spaces
+
+
+def _wrappers_of(entrant: Entrant) -> dict[str, Any]:
+    """A lone policy knows only those that change what its network reads."""
+    config = entrant.config or next(iter(entrant.parts.values())).model.config
+    return {name: value for name, value in vars(config).items() if name in _WRAPPERS}
 
 
 @own_errors()
@@ -87,7 +118,7 @@ def play_pairs(
     seed: int,
     read: Callable[[Scores], jax.Array],
 ) -> np.ndarray:
-    """What `read` makes of each episode, [pairs, episodes]. `pairs` are entrants' numbers.
+    """What `read` makes of each episode, [pairs, episodes, ...]. `pairs` are entrants' numbers.
 
     Two entrants begin from the same states in either order, so each meets both sides of them.
     """
@@ -119,7 +150,7 @@ def play_pairs(
         return jnp.concatenate(each)[np.argsort(np.concatenate([*blocks.values()]))]
 
     platform = jax.local_devices()[0].platform
-    with compiling_for(platform), entrants[0].trainer.choosing_kernels():
+    with compiling_for(platform), arena.trainer.choosing_kernels():
         program = jax.jit(play_all).lower(weights, arena.params).compile()
     run = partial(program, weights, arena.params)
     try:
@@ -149,17 +180,25 @@ def _meet(first: Entrant, second: Entrant, arena: Arena, key: jax.Array) -> Scor
         envs = envs.around(envs.env.against(PolicyOpponent([second.policy], [1.0], arena.greedy)))
     teams: dict[str, Team] = {}
     policies: dict[str, PyTree] = {}
-    for side, entrant in enumerate((first, second)):
-        for name, team in entrant.trainer.teams.items():
-            if agents := tuple(x for x in team.agents if (x not in arena.agents) == side):
-                own, policy = f"{side}/{name}", entrant.policy
-                teams[own] = copy.copy(team)
-                teams[own].agents = agents
-                policies[own] = policy if isinstance(policy, Policy) else policy[name]
+    rest = tuple(agent for agent in envs.agents if agent not in arena.agents)
+    for side, (entrant, seats) in enumerate([(first, arena.agents), (second, rest)]):
+        for name, policy in entrant.parts.items():
+            agents = tuple(agent for agent in policy.agents if agent in seats)
+            if agents:
+                teams[f"{side}/{name}"] = _team(arena.trainer, policy, agents)
+                policies[f"{side}/{name}"] = policy
     player = Player(envs, teams, arena.greedy)
     if envs.on_host:
         return scores_in_rounds(
             player, policies, arena.params, key, count=arena.episodes, max_steps=arena.max_steps,
-            simulators=first.trainer.config.num_envs,
+            simulators=arena.trainer.config.num_envs,
         )  # fmt: skip
     return player.scores(policies, arena.params, key, arena.episodes, arena.max_steps)
+
+
+def _team(host: Trainer, policy: Policy, agents: tuple[str, ...]) -> Team:
+    """The host's team of these agents, with another policy's network."""
+    team = copy.copy(next(each for each in host.teams.values() if agents[0] in each.agents))
+    team.agents, team.model = agents, policy.model
+    team.config = team.config.replace(central_critic=policy.model.config.central_critic)
+    return team

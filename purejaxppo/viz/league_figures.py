@@ -31,7 +31,9 @@ def draw_matrix(
     ax.set_xlabel("Plays the rest")
     ax.set_ylabel(f"Plays {', '.join(agents)}", **PLAIN)
     ax.set_title(title, fontsize=10)
-    for (row, column), value in np.ndenumerate(matrix) if count <= _MOST_WITH_NUMBERS else ():
+    if count > _MOST_WITH_NUMBERS:
+        return ax.figure
+    for (row, column), value in np.ndenumerate(matrix):
         ink = "white" if image.norm(value) < 0.6 else "black"
         text = f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
         ax.text(column, row, text, color=ink, ha="center", va="center", fontsize=8.5)
@@ -39,7 +41,7 @@ def draw_matrix(
 
 
 def draw_ratings(ratings: pd.DataFrame, ax: Any) -> Any:
-    has_series = ratings.duplicated(["run", "member"]).any()
+    has_series = ratings.duplicated(["run", "member"]).any() and ratings.step.notna().all()
     if ax is None:
         ax = new_figure((6.4, 3.6 if has_series else 1 + 0.25 * len(ratings))).add_subplot()
     (_over_steps if has_series else _in_order)(ratings, ax)

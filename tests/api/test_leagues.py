@@ -97,14 +97,58 @@ def test_the_command_gives_the_returns_as_json_and_as_a_table(teams, digits, tmp
     assert pd.read_csv(out, index_col="name").to_numpy().tolist() == result["matrix"]
 
 
-def test_among_agents_the_side_with_the_higher_mean_return_wins(teams, digits):
+def test_among_agents_each_role_is_compared_with_itself(teams, digits):
     result, (a, b, c) = pj.tournament(teams, members=[0, 1], games=3, greedy=True), digits[:, :2]
-    lead = a[:, None] - (b + c) / 2
-    assert result.wins.iloc[0, 1] == 3 * (lead[0, 1] > 0) + 3 * (lead[1, 0] < 0)
-    assert result.wins.iloc[1, 0] == 3 * (lead[1, 0] > 0) + 3 * (lead[0, 1] < 0)
-    assert [x.get_text() for x in result.plot().axes[0].get_yticklabels()] == [
-        *result.ratings.index
-    ]
+    leads = np.array([a[0] - a[1], (b + c)[0] - (b + c)[1]])
+    assert result.wins.iloc[0, 1] == 3 * (leads > 0).sum()
+    assert result.wins.iloc[1, 0] == 3 * (leads < 0).sum()
+    labels = [x.get_text() for x in result.plot().axes[0].get_yticklabels()]
+    assert labels == [*result.ratings.index]
+
+
+def played_by_rule(monkeypatch, outcome):
+    """In place of real games: `outcome(first, second)` gives a pairing's two numbers."""
+
+    def play_pairs(entrants, pairs, arena, seed, read):
+        return np.array([[outcome(*pair)] * arena.episodes for pair in pairs], np.float32)
+
+    monkeypatch.setattr("purejaxppo.api.leagues.play_pairs", play_pairs)
+
+
+@pytest.mark.parametrize("game", ["teams", "bidders"])
+def test_a_constant_for_one_role_hides_no_difference_in_skill(game, request, monkeypatch):
+    run = request.getfixturevalue(game)
+    if game == "teams":  # the second policy is the better, and the first role earns 3 more
+        played_by_rule(monkeypatch, lambda first, second: (3 + first - second, second - first))
+    else:  # so that the game calls that role the winner
+        played_by_rule(monkeypatch, lambda first, second: (3 + first - second, 1))
+    result = pj.tournament(run, members=[0, 1], steps="last", games=32)
+    assert result.wins.to_numpy().tolist() == [[0, 0], [64, 0]]
+    assert result.ratings.member.tolist() == [1, 0] and result.ratings.low.iloc[0] > 0
+
+
+def test_no_score_leaves_out_an_episode_or_a_seed(teams, monkeypatch):
+    played_by_rule(monkeypatch, lambda first, second: (np.nan if 2 in (first, second) else 1, 0))
+    with pytest.raises(pj.UsageError, match=r"12 games gave NaN.* member 2 played in 12"):
+        pj.tournament(teams, games=2)
+
+    episodes = np.array([[1, 1], [np.nan, 100], [3, 5], [1, 1]])
+    monkeypatch.setattr("purejaxppo.api.leagues.play_pairs", lambda *_: episodes)
+    result = pj.cross_play(teams, members=[0, 1], episodes=2)
+    np.testing.assert_array_equal(result.matrix, [[1, np.nan], [4, 1]])
+    assert result.self_play == 1 and np.isnan([result.cross_play, result.gap]).all()
+
+    episodes[1] = 7
+    monkeypatch.setattr(teams, "summary", teams.summary.assign(diverged=[False, False, True, True]))
+    result = pj.cross_play(teams, episodes=2)
+    assert np.isnan(result.self_play) and "No mean score: member 2 of" in repr(result)
+
+
+def test_a_lone_policy_plays_beside_a_run(teams, digits):
+    result = pj.cross_play({"lone": teams.policy(1), "run": teams}, members=0, episodes=1)
+    a, b, c = digits[:, [1, 0]]
+    assert result.matrix.index.tolist() == ["lone", "run: member 0"]
+    np.testing.assert_array_equal(result.matrix, a[:, None] + b + c)
 
 
 @pytest.mark.parametrize("at_once", [None, 7], ids=["in turn", "as on an accelerator"])
@@ -135,6 +179,7 @@ def test_the_command_samples_games_and_draws_the_ratings(bidders, tmp_path, caps
 def test_what_cannot_be_played_is_refused_by_name(teams, bidders, monkeypatch):
     monkeypatch.delattr("purejaxppo.api.leagues.play_pairs")
     both = {"ours": teams, "theirs": bidders.path}
+    many = dict.fromkeys(range(42), bidders)
     for attempt, message in [
         (lambda: pj.cross_play(both, members=0), "theirs: seed 0 can't play with ours: member 0"),
         (lambda: pj.cross_play(bidders), "use tournament"),
@@ -144,7 +189,11 @@ def test_what_cannot_be_played_is_refused_by_name(teams, bidders, monkeypatch):
         (lambda: pj.tournament(bidders, steps=[32, 48]), "It has: 32, 64"),
         (lambda: pj.tournament(bidders, steps="all"), "last, kept, or a list"),
         (lambda: pj.tournament(bidders, games=0), "games = 0 is not valid"),
-        (lambda: pj.tournament([bidders.policy()]), "runs or their folders"),
+        (lambda: pj.tournament([bidders, 3]), "runs, policies or their paths"),
+        (lambda: pj.tournament([bidders.policy()] * 2), "Name at least one run"),
+        (lambda: pj.tournament([bidders, teams.policy()]), "policy 1 can't play with"),
+        (lambda: pj.tournament(many, games=65_536), "252 × 252 pairings.* at most 132 each"),
+        (lambda: pj.cross_play(many, episodes=65_536), "126 × 126 pairings"),
     ]:
         with pytest.raises(pj.UsageError, match=message):
             attempt()
