@@ -40,6 +40,7 @@ def _falls_back(curve: np.ndarray, share: float) -> bool:
 _TESTS: dict[str, Callable[[np.ndarray, float], object]] = {
     "median_above": lambda curve, limit: np.median(curve) > limit,
     "median_below": lambda curve, limit: np.median(curve) < limit,
+    "mean_above": lambda curve, limit: curve.mean() > limit,
     "always_above": lambda curve, limit: curve.min() > limit,
     "always_below": lambda curve, limit: curve.max() < limit,
     "collapses": lambda curve, share: curve[len(curve) // 2 :].max() < share * curve[0],

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from purejaxppo.analysis.wording import clean_name, listed
 from purejaxppo.config import UsageError
 
 _DELIMITERS = ",;\t"
@@ -27,8 +28,10 @@ class Table(NamedTuple):
 
     def names(self, column: str) -> pd.Series:
         texts = self.cells[column].map(_text)
-        for row in texts.index[texts == ""]:
-            raise UsageError(f"{self.where(row)} has no {column}. Fill it in, or remove the row.")
+        empty = texts.index[texts == ""]
+        if len(empty) > 0:
+            where = self.where(empty[0])
+            raise UsageError(f"{where} has no {column}. Fill it in, or remove the row.")
         return texts
 
     def numbers(self, column: str, are_whole: bool = False) -> pd.Series:
@@ -36,7 +39,9 @@ class Table(NamedTuple):
         cells = self.cells[column].map(_text)
         # One number that can be read in only one way shows how its column is written.
         marks = {*map(_decimal_mark, cells)} - {""}
-        mark = marks.pop() if len(marks) == 1 else self._usual_mark * are_whole
+        mark = self._usual_mark if are_whole else ""
+        if len(marks) == 1:
+            mark = marks.pop()
         numbers = [self._number(row, cell, column, mark) for row, cell in cells.items()]
         return pd.Series(numbers, cells.index)
 
@@ -46,7 +51,7 @@ class Table(NamedTuple):
         return "," if self.delimiter == ";" else "."
 
     def _number(self, row: Any, cell: str, column: str, mark: str) -> float:
-        text = re.sub(r"(?<=\d)[ \xa0\u202f'’](?=\d{3})", "", cell.replace("−", "-"))
+        text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", cell.replace("−", "-"))
         decimal = _decimal_mark(text) or mark or self._usual_mark
         thousands = "," if decimal == "." else "."
         grouped = re.match(rf"-?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+(?!\d)", text)
@@ -77,20 +82,33 @@ def read_table(
     else:
         frame = source.reset_index(drop=not any(source.index.names))
         table = Table(frame, "Row {} of the table")
+        _check_heads("The table", [*frame], needed)
     name = source if isinstance(source, Path) else "The table"
     cells = table.cells.rename(columns=_head)
     for head in (*needed, *optional):
-        if (count := [*cells].count(head)) > 1 or (not count and head in needed):
-            raise UsageError(
-                f"{name} has {count or 'no'} column{'s' * bool(count)} named {head}. Its first "
-                f"line must name the columns {', '.join(needed)}."
-            )
+        if [*cells].count(head) > 1:
+            raise UsageError(f"{name} has several columns named {head}. Keep one.")
     if cells.empty:
         raise UsageError(f"{name} has no rows below its columns' names.")
     return table._replace(cells=cells[[x for x in (*needed, *optional) if x in cells]])
 
 
+def _check_heads(name: object, heads: Sequence[Any], needed: Sequence[str]) -> None:
+    present = {_head(head) for head in heads}
+    missing = [head for head in needed if head not in present]
+    if missing:
+        raise UsageError(
+            f"{name} has no column named {listed(missing, last='or')}. Its first line must name "
+            f"the columns {listed(needed)}, as in docs/comparing.md."
+        )
+
+
 def _read_file(path: Path, needed: Sequence[str]) -> Table:
+    if path.suffix.lower() == ".npz":  # such as Stable-Baselines3's evaluations.npz
+        raise UsageError(
+            f"{path} holds arrays, and not the columns {listed(needed)}. docs/comparing.md has a "
+            "few lines that turn it into a CSV file."
+        )
     try:
         text = path.read_text(encoding="utf-8-sig")
         readings = {
@@ -108,6 +126,7 @@ def _read_file(path: Path, needed: Sequence[str]) -> Table:
         default=(",", 0),
     )
     heads, *rows = readings[delimiter][first:] or [[]]
+    _check_heads(path, heads, needed)
     filled = {line: row for line, row in enumerate(rows, first + 2) if "".join(row).strip()}
     for line, row in filled.items():
         if "".join(row[len(heads) :]).strip():
@@ -126,8 +145,8 @@ def _decimal_mark(cell: str) -> str:
 
 
 def _head(name: Any) -> str:
-    return str(name).strip().lower()
+    return clean_name(str(name)).lower()
 
 
 def _text(cell: Any) -> str:
-    return "" if pd.isna(cell) else str(cell).strip()
+    return "" if pd.isna(cell) else clean_name(str(cell))

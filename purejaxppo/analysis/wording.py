@@ -1,11 +1,19 @@
 """Values and names as they stand in a label or a sentence."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 ABSENT = "–"
+_INVISIBLE = str.maketrans("", "", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
+
+
+def clean_name(name: str) -> str:
+    """Names that look alike become equal, however their spaces and accents were typed."""
+    words = name.translate(_INVISIBLE).replace("\u2011", "-").split()
+    return unicodedata.normalize("NFC", " ".join(words))
 
 
 def as_text(value: Any) -> str:
@@ -17,12 +25,14 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def listed(names: Iterable[str], most: int = 4) -> str:
+def listed(names: Iterable[str], most: int = 4, last: str = "and") -> str:
     """Such as "a, b, c, d and 3 more"."""
-    distinct = [*dict.fromkeys(names)]
-    more = len(distinct) - most
-    *others, last = [*distinct[:most], *[f"{more} more"] * (more > 0)] or [""]
-    return f"{', '.join(others)} and {last}" if others else last
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) > most:
+        distinct = [*distinct[:most], f"{len(distinct) - most} more"]
+    if len(distinct) < 2:
+        return "".join(distinct)
+    return f"{', '.join(distinct[:-1])} {last} {distinct[-1]}"
 
 
 def quoted(names: Iterable[str], most: int = 4) -> str:
@@ -30,4 +40,4 @@ def quoted(names: Iterable[str], most: int = 4) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

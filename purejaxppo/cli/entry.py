@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from purejaxppo.cli.output import allow_any_text
 from purejaxppo.cli.parser import parse
 from purejaxppo.config import UsageError
 
@@ -20,6 +21,7 @@ def program() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    allow_any_text()
     try:
         command = parse(sys.argv[1:] if argv is None else argv)
         with warnings.catch_warnings():

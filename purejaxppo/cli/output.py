@@ -1,6 +1,8 @@
 """Standard output, which holds a command's results and nothing else."""
 
+import codecs
 import contextlib
+import io
 import json
 import os
 import shlex
@@ -18,6 +20,25 @@ if TYPE_CHECKING:
 
 _MOST_ROWS_SHOWN = 64
 _TRIALS_SHOWN = 10
+_IN_ASCII = {"−": "-", "–": "-", "“": '"', "”": '"', "×": "x", "±": "+-", "…": "..."}
+
+
+def allow_any_text() -> None:
+    """Where the output isn't UTF-8, a character that it lacks is replaced, and stops nothing."""
+    codecs.register_error("purejaxppo", _replace_character)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="purejaxppo")
+
+
+def _replace_character(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    character, after = error.object[error.start], error.start + 1
+    if character in _IN_ASCII:
+        return _IN_ASCII[character], after
+    if "\udc80" <= character <= "\udcff":  # how Python holds a byte of a path that it can't decode
+        return character.encode(errors="surrogateescape"), after
+    return character.encode("ascii", "backslashreplace").decode(), after
 
 
 @contextlib.contextmanager

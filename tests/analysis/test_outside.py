@@ -1,6 +1,8 @@
 """Scores and curves from outside, alone and beside runs."""
 
+import io
 import re
+import sys
 
 import folders
 import numpy as np
@@ -77,7 +79,8 @@ def test_the_manuals_recipes_read_the_files_of_sb3_and_cleanrl(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     for seed in 1, 2:
         (folder := tmp_path / f"sb3/Acrobot-v1/{seed}").mkdir(parents=True)
-        np.savez(folder / "evaluations", timesteps=[10_000, 20_000], results=[[0, 1], [seed, 9]])
+        results = np.array([[0, 1], [seed, 9]]).reshape((2, 2, 1)[: 1 + seed])
+        np.savez(folder / "evaluations", timesteps=[10_000, 20_000], results=results)
         with SummaryWriter(f"cleanrl/runs/Acrobot-v1__ppo__{seed}__1700000000") as writer:
             for step, score in (400, 0), (10_400, seed), (19_600, 29), (19_600, 30):
                 writer.add_scalar("charts/episodic_return", score, step)
@@ -111,6 +114,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, text
     ("text", "words"),
     [
         ("method,task,score\nA,Maze,1\n", "no column named seed"),
+        ('#{"t_start": 1.5, "env_id": "A"}\nr,l,t\n9,9,0.1\n', "named method, task, seed or score"),
         (HEADS, "no rows"),
         (HEADS + "A,Maze,0,1\nA,Maze,1,\n", "Line 3 .* has no score"),
         (HEADS + "A,Maze,0,#DIV/0!\n", "'#DIV/0!' as its score"),
@@ -133,3 +137,20 @@ def test_a_dataframe_may_have_an_index_and_seeds_that_are_names(tmp_path):
         pj.compare(table.assign(score=[1, np.nan]))
     with pytest.raises(pj.UsageError, match="There is no file"):
         pj.compare(tmp_path / "missing.csv")
+
+
+def test_names_that_look_alike_are_one_name():
+    names = ["Mon mod\u00e8le", "Mon\u00a0mod\u00e8le", "Mon  mode\u0300le\u200b"]
+    tasks = ["A b", "A\u202fb", "A b"]
+    table = pd.DataFrame({"method": names, "task": tasks, "seed": [0, 1, 2], "score": [1, 2, 6]})
+    assert pj.compare(table).table()[["mean", "seeds"]].to_numpy().tolist() == [[3, 3]]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_the_command_prints_where_the_output_is_not_utf8(tmp_path, monkeypatch, encoding):
+    (tmp_path / "scores.csv").write_text(CLEAN.replace("1490.25", "-3"))
+    for name in "stdout", "stderr":
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), encoding))
+    assert cli.main(["compare", str(tmp_path / "scores.csv")]) == 0
+    printed = sys.stdout.buffer.getvalue().decode(encoding)
+    assert "-1.56" in printed and r"My \u03bb" in printed
