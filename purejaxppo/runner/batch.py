@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+import jax
 import numpy as np
 
 from purejaxppo.config import PyTree
@@ -13,7 +14,7 @@ from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.runner import processes, transfer
 from purejaxppo.runner.placement import MOST_ITERATIONS_A_CALL
 from purejaxppo.runner.programs import Programs
-from purejaxppo.runs.checkpoints import Arrays
+from purejaxppo.runs.checkpoints import Arrays, StateArrays
 
 # Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
@@ -40,22 +41,34 @@ class MemberBatch:
         }
         self.best: Arrays = {}
         self.state: PyTree = None
-        if saved is None or "state.key" not in saved or programs.trainer.envs.on_host:
+        if saved and "state.key" in saved and not programs.trainer.envs.on_host:
+            self.state = transfer.place(transfer.under("state", saved), programs.abstract_state)
+        else:
             own = {name: x[list(rows)] for name, x in spaces.named_parts(inputs).items()}
             self.state = self._compiled["init"](*transfer.place(own, programs.inputs))
-            saved = saved and self.arrays() | saved
+            if saved:
+                self._overwrite_state(range(self.size), saved)
         if saved:
-            self.load(saved)
+            self.host_stats |= transfer.under("host", saved)
+            self.best = transfer.under("best", saved)
 
-    def load(self, arrays: Arrays) -> None:
-        self.host_stats |= transfer.under("host", arrays)
-        self.best = transfer.under("best", arrays)
-        state = transfer.under("state", arrays)
-        if self.programs.trainer.envs.on_host:  # its simulators weren't saved: episodes begin anew
-            under_way = {field: getattr(self.state, field) for field in TrainState.BY_ENV}
-            state |= transfer.fetch(under_way, self.size)
-        self.state = None  # frees the devices first
-        self.state = transfer.place(state, self.programs.abstract_state)
+    def restore(self, rows: Sequence[int], saved: StateArrays) -> None:
+        """These members go on from `saved`, which has a row for each."""
+        self._overwrite_state(rows, saved)
+        for name, values in transfer.under("host", saved).items():
+            if name in self.host_stats:
+                self.host_stats[name][list(rows)] = values
+
+    def _overwrite_state(self, rows: Sequence[int], saved: StateArrays) -> None:
+        structure, parts = jax.tree.structure(self.state), spaces.named_parts(self.state)
+        self.state = None  # so that each old array is freed as it is replaced
+        for name, values in transfer.under("state", saved).items():
+            is_by_env = name.partition(".")[0] in TrainState.BY_ENV
+            if is_by_env and self.programs.trainer.envs.on_host:
+                continue  # its simulators weren't saved, so episodes begin anew
+            if name in parts and parts[name].size:
+                parts[name] = transfer.overwritten(parts[name], values, rows, self.size)
+        self.state = jax.tree.unflatten(structure, parts.values())
 
     def close(self) -> None:
         """Free the devices, and any simulators, for the next batch."""
@@ -64,9 +77,10 @@ class MemberBatch:
         for evaluation in self.programs.evaluations.values():
             evaluation.envs.release_all()
 
-    def arrays(self) -> Arrays:
+    def arrays(self) -> StateArrays:
+        """For a checkpoint. Save them at once: the large ones are still on the devices."""
         return (
-            transfer.with_prefix("state", transfer.fetch(self.state, self.size))
+            transfer.with_prefix("state", transfer.fetch_state(self.state, self.size))
             | transfer.with_prefix("host", self.host_stats)
             | transfer.with_prefix("best", self.best)
         )
@@ -140,7 +154,8 @@ def _evaluate_set(
     programs: Programs, eval_set: str, state: PyTree, members: int, seed: int
 ) -> Arrays:
     evaluation = programs.evaluations[eval_set]
-    play = partial(programs.compiled[f"evaluate{eval_set}"], state, np.uint32(seed))
+    program = programs.compiled[f"evaluate{eval_set}"]
+    play = partial(program, transfer.for_playing(state), np.uint32(seed))
     found = transfer.fetch(
         interruptibly(play) if programs.trainer.envs.on_host else play(), members
     )

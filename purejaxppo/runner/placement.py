@@ -69,6 +69,8 @@ class Placement:
         )
 
         def evaluate(state: TrainState, seed: jax.Array, evaluation: Evaluation) -> Metrics:
+            """`state` is only what `transfer.for_playing` keeps."""
+
             def play(state: TrainState, seed: jax.Array) -> Metrics:
                 def each(state: TrainState) -> Metrics:
                     # Iterations count up from 0, so training never uses this key.
@@ -77,7 +79,7 @@ class Placement:
 
                 return self._over_members(each, evaluation.episodes)(state)
 
-            return on_mesh(play, in_specs=(layout, _SHARED), out_specs=_BY_MEMBER)(state, seed)
+            return on_mesh(play, in_specs=(_BY_MEMBER, _SHARED), out_specs=_BY_MEMBER)(state, seed)
 
         self.evaluate = jax.jit(evaluate, static_argnums=2)
 

@@ -14,7 +14,7 @@ from purejaxppo.config import Options, UsageError
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.rows import outcomes
 from purejaxppo.kernels.target import compiling_for
-from purejaxppo.runner import devices, machine
+from purejaxppo.runner import devices, machine, transfer
 from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
 from purejaxppo.runner.placement import Placement
 
@@ -79,8 +79,9 @@ class Programs:
             init = placement.init.trace(*self.inputs)
             self.abstract_state = state = placement.placed(init.out_info)
             self._refuse_too_many_episodes()
+            playing = transfer.for_playing(state)
             for name, evaluation in self.evaluations.items():
-                traced = placement.evaluate.trace(state, np.uint32(0), evaluation)
+                traced = placement.evaluate.trace(playing, np.uint32(0), evaluation)
                 self._traced[f"evaluate{name}"] = traced
             if trains:
                 advance = placement.advance.trace(state, np.int32(0))

@@ -11,15 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote
-from zipfile import BadZipFile
 
 import numpy as np
 
 from purejaxppo.config import UsageError
-from purejaxppo.runs import migrate
+from purejaxppo.runs import archive, migrate
+from purejaxppo.runs.archive import Archive, Damaged
 from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
+from purejaxppo.runs.large_arrays import LargeArray
 
 Arrays = dict[str, np.ndarray]
+StateArrays = dict[str, Any]  # each is a NumPy array or a `LargeArray`
 Wanted = Callable[[str], bool]  # says by its name whether an array is to be read
 _KEPT = 2
 _ARRAYS, _CHECKSUMS, _MEMBERS = "arrays.npz", "crc32.json", "members.json"
@@ -27,7 +29,7 @@ _ARRAYS, _CHECKSUMS, _MEMBERS = "arrays.npz", "crc32.json", "members.json"
 
 class Checkpoint(NamedTuple):
     iteration: int
-    arrays: Arrays
+    arrays: StateArrays
 
 
 class Checkpoints:
@@ -45,6 +47,7 @@ class Checkpoints:
         for batch in (batch for batch, own in lists.items() if not own and _numbered(batch)):
             self._batches[batch] = self._unclaimed(batch, size)
         self._damaged: set[Path] = set()
+        self._checked: set[tuple[Path, str, int]] = set()  # large arrays, by name and member
 
     def together(self, members: Sequence[int]) -> list[list[int]]:
         """`members`, parted into those last saved together, and those never saved."""
@@ -63,22 +66,19 @@ class Checkpoints:
     def load(
         self, members: Sequence[int], latest: float = math.inf, wanted: Wanted | None = None
     ) -> Checkpoint | None:
-        """The newest up to iteration `latest` that isn't damaged, if any is."""
+        """The newest up to iteration `latest` whose `wanted` arrays aren't damaged, if any is."""
         for path in self.stored(members):
             if path in self._damaged or int(path.name) > latest:
                 continue
-            if cause := _find_damage(path):
+            try:
+                return Checkpoint(int(path.name), self._read_checked(path, members, wanted))
+            except Damaged as error:
                 self._damaged.add(path)
                 warnings.warn(
-                    f"The checkpoint {path} is damaged ({cause}). Going back to the one before.",
+                    f"The checkpoint {path} is damaged. Going back to the one before. {error}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-                continue
-            row_of = {member: row for row, member in enumerate(self._batches[path.parent])}
-            rows, arrays = [row_of[member] for member in members], _read(path)
-            arrays = {name: x for name, x in arrays.items() if wanted is None or wanted(name)}
-            return Checkpoint(int(path.name), {name: x[rows] for name, x in arrays.items()})
         return None
 
     def require(self, members: Sequence[int], wanted: Wanted | None = None) -> Checkpoint:
@@ -112,22 +112,35 @@ class Checkpoints:
             path.rename(path.with_suffix(".damaged"))
         self._damaged.clear()
 
+    def _read_checked(
+        self, path: Path, members: Sequence[int], wanted: Wanted | None
+    ) -> StateArrays:
+        """Large arrays are read when they are used, so they are checked now, but only once."""
+        row_of = {member: row for row, member in enumerate(self._batches[path.parent])}
+        arrays = _read(path, wanted, [row_of[member] for member in members])
+        for name, array in arrays.items():
+            for row, member in enumerate(members):
+                if isinstance(array, LargeArray) and (path, name, member) not in self._checked:
+                    _check(array[[row]])
+                    self._checked.add((path, name, member))
+        return arrays
+
     def _unclaimed(self, batch: Path, size: int) -> list[int]:
         """The members of a batch whose list is lost, if they can only be the remaining ones."""
         rest = sorted(set(range(size)).difference(*self._batches.values()))
-        sound = (path for path in _numbered(batch) if not _find_damage(path))
-        if not any(len(_read(path)["state.key"]) == len(rest) for path in sound):
-            raise UsageError(
-                f"{batch / _MEMBERS} is damaged. Write into it the numbers of the members that "
-                "trained there together, as in [0, 1, 2]."
-            )
-        return rest
+        for path in _numbered(batch):
+            with suppress(Damaged):
+                if len(_read(path, lambda name: name == "state.key")["state.key"]) == len(rest):
+                    return rest
+        raise UsageError(
+            f"{batch / _MEMBERS} is damaged. Write into it the numbers of the members that "
+            "trained there together, as in [0, 1, 2]."
+        )
 
 
 def write_arrays(file: IO[bytes], arrays: Arrays) -> None:
-    # NumPy's files have no type for bfloat16 and its kin, which float32 holds without loss.
     stored: Any = {
-        quote(name, safe=""): x if x.dtype.isbuiltin != 2 else x.astype(np.float32)
+        quote(name, safe=""): x.astype(archive.storable(x.dtype), copy=False)
         for name, x in arrays.items()
     }
     np.savez(file, **stored)
@@ -161,39 +174,64 @@ def _sweep_up(batch: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _write(path: Path, arrays: Arrays, members: Sequence[int], read_back: bool) -> None:
+def _write(path: Path, arrays: StateArrays, members: Sequence[int], read_back: bool) -> None:
     unfinished = path.with_suffix(".new-tmp")
     _sweep_up(path.parent)
     unfinished.mkdir()
     try:
         with (unfinished / _ARRAYS).open("wb") as file:
-            write_arrays(file, arrays)
+            archive.write(file, arrays)
             file.flush()
             os.fsync(file.fileno())
         write_json(unfinished / _MEMBERS, list(members))
-        write_json(unfinished / _CHECKSUMS, {_ARRAYS: _checksum(unfinished / _ARRAYS)})
         if read_back:
-            _read(unfinished)
+            written = Archive(unfinished / _ARRAYS)
+            for name in written.names:
+                _check(written.read(name))
+            del written  # closes it, since Windows can't rename a folder with an open file
         rename(unfinished, path)
-    except BadZipFile as error:
+    except Damaged as error:
         raise OSError("it reads back unlike what was written") from error
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _find_damage(path: Path) -> str | None:
+def _read(path: Path, wanted: Wanted | None, rows: Any = None) -> StateArrays:
+    """The `wanted` arrays, by today's names. Without `rows`, those of all members."""
+    # Formats 1 to 3 have a file of checksums, which only orbax's folders of format 1 need.
+    is_older = (path / _CHECKSUMS).exists()
+    read: Callable[[str], Any]
+    if is_older and not (path / _ARRAYS).exists():
+        _compare_checksums(path)
+        everything = migrate.read_orbax(path)
+        names, read = list(everything), everything.__getitem__
+    else:
+        opened = Archive(path / _ARRAYS, has_index=not is_older)
+        names, read = opened.names, opened.read
+    arrays = {}
+    for name, stored_name in migrate.names(names).items():
+        if wanted is None or wanted(name):
+            array = read(stored_name)
+            arrays[name] = array if rows is None else array[rows]
+    return arrays
+
+
+def _check(array: np.ndarray | LargeArray) -> None:
+    """Reading a piece raises `Damaged` unless its checksum is right."""
+    if isinstance(array, LargeArray):
+        for read_pieces in array.rows:
+            for _ in read_pieces():
+                pass
+
+
+def _compare_checksums(path: Path) -> None:
     try:
         sums = json.loads((path / _CHECKSUMS).read_bytes())
-        changed = (name for name, expected in sums.items() if _checksum(path / name) != expected)
-        return next((f"{name} has changed" for name in changed), None)
+        changed = [name for name, expected in sums.items() if _checksum(path / name) != expected]
     except (OSError, ValueError, AttributeError) as error:
-        return str(error)
-
-
-def _read(path: Path) -> Arrays:
-    if not (path / _ARRAYS).exists():
-        return migrate.arrays(migrate.read_orbax(path))
-    return migrate.arrays(read_arrays(path / _ARRAYS))
+        raise Damaged(str(error)) from error
+    if changed:
+        raise Damaged(f"{changed[0]} has changed.")
 
 
 def _checksum(path: Path) -> int:

@@ -2,6 +2,7 @@
 
 Format 1 has orbax checkpoints, and records neither `scaling`, `layouts` nor the random generator.
 Formats 1 and 2 knew PPO alone, name some arrays otherwise, and don't store the progress.
+Formats 1 to 3 store every array whole, with a file of checksums beside them.
 """
 
 import math
@@ -58,11 +59,13 @@ def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def arrays(stored: Arrays) -> Arrays:
+def names(stored: Sequence[str]) -> dict[str, str]:
+    """By today's name of each array in a checkpoint, the name that it is stored under."""
+    found = {name: name for name in stored}
     if "ledger.diverged" not in stored:
-        return stored
+        return found
     ends = (re.fullmatch(r"(state\.learners\..+)\.return_stats\.mean", name) for name in stored)
-    learners = "|".join(re.escape(found[1]) for found in ends if found)
+    learners = "|".join(re.escape(end[1]) for end in ends if end)
     renames = [
         (r"^ledger\.", "host."),
         (r"\.obs_stats\.public\b", ".obs_stats.actor"),
@@ -70,8 +73,8 @@ def arrays(stored: Arrays) -> Arrays:
         (rf"^({learners})\.((?:lr|kl)_multiplier)$", r"\1.algorithm.\2"),
     ]
     for pattern, new in renames:
-        stored = {re.sub(pattern, new, name): x for name, x in stored.items()}
-    return stored
+        found = {re.sub(pattern, new, name): old for name, old in found.items()}
+    return found
 
 
 def with_progress(stored: Arrays, planned_iterations: int) -> Arrays:

@@ -19,7 +19,7 @@ from purejaxppo.config.settings import plain
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runs import migrate
-from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
+from purejaxppo.runs.checkpoints import Checkpoints
 from purejaxppo.runs.files import write_file, writing
 from purejaxppo.search.rounds import Rounds, RunningTrial
 
@@ -48,7 +48,7 @@ class Study:
         self._folder, self._experiment, self._plan, self._say = folder, experiment, plan, say
         self._sign = experiment.options.ranking.sign  # the journal's scores are to be maximised
         self._sweep = {name: _named_stably(axis) for name, axis in experiment.sweep.items()}
-        saved = (Checkpoints(each).load(self._seed_rows()) for each in folder.glob("checkpoints/*"))
+        saved = (Checkpoints(each).load([0]) for each in folder.glob("checkpoints/*"))
         self.prng_impl = migrate.prng_impl(
             manifest, lambda: next((x.arrays for x in saved if x), None)
         )
@@ -98,9 +98,6 @@ class Study:
         """It counts once its one line is in the journal, for all trials together."""
         scores, played = self._rounds.play([*active.values()]), {}
         for (trial, running), score in zip(active.items(), scores, strict=True):
-            if running.arrays and running.rounds_done < running.rounds:
-                saved = Checkpoint(running.rounds_done, running.arrays)
-                Checkpoints(self._folder_of(trial)).save(self._seed_rows(), saved)
             played[str(trial.number)] = [running.rounds_done, plain(score), running.refusal]
         self._study.set_user_attr(_LAST_ROUND, played)
 
@@ -178,15 +175,16 @@ class Study:
     def _enter(self, trial: Trial, active: dict[Trial, RunningTrial]) -> None:
         self._suggest(trial)
         try:
-            active[trial] = running = self._rounds.new_trial(trial.number, self.point(trial))
+            running = self._rounds.new_trial(
+                trial.number, self.point(trial), self._folder_of(trial)
+            )
         except UsageError as error:
             self._end(trial, "invalid", str(error), state=TrialState.FAIL)
             return
         # A study of format 1 notes no rounds, and goes on from its newest checkpoints.
         played = self._study.user_attrs.get(_LAST_ROUND)
-        done = math.inf if played is None else played.get(str(trial.number), [0])[0]
-        if saved := Checkpoints(self._folder_of(trial)).load(self._seed_rows(), latest=done):
-            running.rounds_done, running.arrays = saved
+        running.go_on_from(None if played is None else played.get(str(trial.number), [0])[0])
+        active[trial] = running
 
     def _goes_on(self, trial: Trial, result: _Result, rounds: int) -> bool:
         done, score, refusal = result
@@ -221,9 +219,6 @@ class Study:
 
     def _folder_of(self, trial: Trial) -> Path:
         return self._folder / "checkpoints" / str(trial.number)
-
-    def _seed_rows(self) -> range:
-        return range(len(self._experiment.seeds))
 
 
 def _named_stably(axis: sweeps.Axis) -> sweeps.Axis:

@@ -61,7 +61,7 @@ def test_a_stored_run_that_orbax_left_without_its_root_manifest_opens(tmp_path):
 
 
 def test_a_run_fails_if_its_checkpoint_cant_be_read_back(monkeypatch):
-    monkeypatch.setattr(checkpoints.np, "savez", lambda file, **_: file.write(b"PK\3\4 lost"))
+    monkeypatch.setattr(checkpoints.archive, "write", lambda file, _: file.write(b"PK\3\4 lost"))
     with pytest.raises(pj.UsageError, match="reads back unlike"):
         pj.run(NOISE, **tiny())
 

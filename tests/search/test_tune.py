@@ -5,13 +5,14 @@ from functools import partial
 
 import optuna
 import pytest
-from helpers import ROOT, tiny
+from helpers import NOISE, ROOT, tiny, without
 from optuna.storages.journal import JournalFileBackend
 
 import purejaxppo as pj
 from purejaxppo import cli
 from purejaxppo.experiment.plan import plan
 from purejaxppo.runner import machine
+from purejaxppo.runs.checkpoints import Checkpoint
 from purejaxppo.search import rounds, tune
 
 # The return is known: three steps, each paying the swept reward.
@@ -99,17 +100,40 @@ def test_a_study_that_stops_at_every_few_writes_equals_an_unbroken_one(tmp_path,
     assert found["trials"] == unbroken["trials"]
 
 
-def test_a_trial_that_lacks_newer_state_goes_on_but_not_one_without_weights():
+def rewrite(trial, change):
+    """The checkpoints of its last round."""
+    for seed in range(len(trial.members)):
+        arrays = change(trial.saved(seed))
+        shutil.rmtree(trial.checkpoints.stored([seed])[0])
+        trial.checkpoints.save([seed], Checkpoint(trial.rounds_done, arrays))
+
+
+def test_a_trial_that_lacks_newer_state_goes_on_but_not_one_without_weights(tmp_path):
     player = rounds.Rounds(plan(CLOCK, tiny(8, seeds=2, clip=0.3, env_params={"ends_at": 3})), 2)
-    trial = player.new_trial(0, {})
+    trial = player.new_trial(0, {}, tmp_path)
     player.play([trial])
-    trial.arrays["state.hyper.withdrawn"] = trial.arrays.pop("state.hyper.clip")
+    rewrite(trial, lambda arrays: {n.replace("hyper.clip", "gone"): x for n, x in arrays.items()})
     assert player.play([trial]) == [3]
-    assert trial.arrays["state.hyper.clip"].tolist() == pytest.approx([0.3, 0.3])
-    assert trial.arrays["state.iteration"].tolist() == [4, 4]
-    del trial.arrays[next(name for name in trial.arrays if ".params." in name)]
+    for seed in (0, 1):
+        assert trial.saved(seed)["state.hyper.clip"].tolist() == pytest.approx([0.3])
+        assert trial.saved(seed)["state.iteration"].tolist() == [4]
+    rewrite(trial, without(r"\.params\."))
     with pytest.raises(pj.UsageError, match=r"params\..* but has None"):
         player.play([trial])
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint")
+@pytest.mark.parametrize(("damaged", "rounds_done"), [([3], 2), ([2, 3], 0)])
+def test_a_trial_goes_back_to_a_round_that_all_its_seeds_have(damaged, rounds_done, tmp_path):
+    player = rounds.Rounds(plan(NOISE, tiny(8, seeds=2)), 2)
+    trial = player.new_trial(0, {}, tmp_path)
+    scores = [player.play([trial]) for _ in range(3)]
+    for done in damaged:
+        (tmp_path / f"1/{done}/arrays.npz").write_bytes(b"")
+    trial = player.new_trial(0, {}, tmp_path)
+    trial.go_on_from(3)
+    assert trial.rounds_done == rounds_done
+    assert [player.play([trial]) for _ in range(rounds_done, 3)] == scores[rounds_done:]
 
 
 def test_the_command_extends_a_study(result, tmp_path, capsys):
@@ -120,15 +144,13 @@ def test_the_command_extends_a_study(result, tmp_path, capsys):
     assert all(each in trials for each in result["trials"])
 
 
-def test_a_trial_beside_newer_ones_trains_as_it_would_alone():
-    experiment = plan(f"{ROOT}/tests/helpers.py:Noise", tiny(8, seeds=2))
-    player = rounds.Rounds(experiment, 2)
-    first, second = player.new_trial(0, {}), player.new_trial(1, {})
-    scores = [player.play([first, player.new_trial(9, {})])[0]]
+def test_a_trial_beside_newer_ones_trains_as_it_would_alone(tmp_path):
+    player = rounds.Rounds(plan(NOISE, tiny(8, seeds=2)), 2)
+    first, second, third, fourth = (player.new_trial(n, {}, tmp_path / str(n)) for n in range(4))
+    scores = [player.play([first, third])[0]]
     scores += [player.play([second, first])[1] for _ in range(3)]
-    assert first.arrays["state.iteration"].tolist() == [8, 8]
-    assert second.arrays["state.iteration"].tolist() == [6, 6]
-    assert player.play([second, player.new_trial(9, {})])[0] == scores[-1] != scores[0]
+    assert (first.rounds_done, second.saved(1)["state.iteration"].tolist()) == (4, [6])
+    assert player.play([second, fourth])[0] == scores[-1] != scores[0]
 
 
 def test_diverged_invalid_and_oversized_trials_never_win():
