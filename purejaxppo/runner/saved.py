@@ -2,15 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from purejaxppo.config import SEED, Options, PyTree, UsageError, reopening, settings
 from purejaxppo.core.state import TrainState
-from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers
 from purejaxppo.experiment.members import Member
@@ -135,18 +132,10 @@ def _without_extensions(member: Member) -> Member:
 def _placed(
     arrays: Arrays, abstract_state: TrainState, group: MemberGroup, members: Sequence[int]
 ) -> TrainState:
-    """A whole state for the compiled evaluation, with zeros for all that playing doesn't read."""
+    """What the compiled evaluation takes."""
     playing = transfer.for_playing(abstract_state)
     arrays = restore.complete(arrays, playing, group, group.rows_of(members))
-    read = named_parts(playing)
-    unread = {name: x for name, x in named_parts(abstract_state).items() if name not in read}
-    zeros = {
-        name: np.zeros((1, *x.shape[1:]), x.dtype)
-        for name, x in jax.eval_shape(
-            partial(jax.tree.map, transfer.without_key_type), unread
-        ).items()
-    }
-    return transfer.place(transfer.under("state", arrays) | zeros, abstract_state)
+    return transfer.place(transfer.under("state", arrays), playing)
 
 
 def _untied(tree: PyTree) -> PyTree:

@@ -143,6 +143,7 @@ class Training:
                     arrays = first.arrays()
                 with processes.together():
                     recorder.save(job.members, Checkpoint(0, arrays))
+                del arrays  # it holds the large arrays on the devices
 
     def _to_do(self) -> list[tuple[MemberGroup, Programs, list[list[int]]]]:
         everything = zip(self._groups, self.programs, self._unfinished, strict=True)
