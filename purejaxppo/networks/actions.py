@@ -156,7 +156,7 @@ class ActionSpace:
         empty = jnp.zeros(leading, bool)
         for part, allowed in zip(self.parts, self.part_masks(mask, leading), strict=True):
             if allowed is not None:
-                empty |= (~_by_element(part, allowed, False).any(-1)).any(-1)
+                empty |= (~_by_element(part, allowed).any(-1)).any(-1)
         return empty
 
     def _over_box(self, part: Box, outputs: jax.Array, log_std: jax.Array) -> Any:
@@ -194,23 +194,26 @@ def centre_and_half_width(part: Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _categorical(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Categorical:
-    logits = _by_element(part, outputs, FORBIDDEN_LOGIT)
+    logits = _by_element(part, outputs)
     if allowed is not None:
-        allowed = _by_element(part, allowed, False)
+        allowed = _by_element(part, allowed)
         # Something must be chosen: a mask that allows nothing is ignored, and counted elsewhere.
         allowed |= ~allowed.any(-1, keepdims=True)
         logits = jnp.where(allowed, logits, FORBIDDEN_LOGIT)
     return Categorical(logits)
 
 
-def _by_element(part: Any, flat: jax.Array, padding: float) -> jax.Array:
-    """[..., all choices] to [..., elements, most choices]."""
+def _by_element(part: Any, flat: jax.Array) -> jax.Array:
+    """Logits or flags [..., all choices] as [..., elements, most choices]. Padding is forbidden."""
     counts = spaces.choice_counts(part)
     if counts.min() == counts.max():
         return flat.reshape(*flat.shape[:-1], len(counts), counts[0])
     exists = np.arange(counts.max()) < counts[:, None]
     padded = flat[..., np.cumsum(exists).reshape(exists.shape) - 1]
-    return jnp.where(jnp.broadcast_to(exists, padded.shape), padded, padding)
+    is_choice = jnp.broadcast_to(exists, padded.shape)
+    if flat.dtype == bool:
+        return padded & is_choice  # onnxruntime has no `where` for flags
+    return jnp.where(is_choice, padded, FORBIDDEN_LOGIT)
 
 
 def _clip(part: Any, value: jax.Array) -> jax.Array:

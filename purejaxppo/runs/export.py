@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import PyTree, UsageError, require_extra
+from purejaxppo.config import NetworkConfig, PyTree, UsageError, require_extra
 from purejaxppo.config.settings import whole
 from purejaxppo.environments import spaces
+from purejaxppo.networks import Model
 from purejaxppo.trainer.policy import JointPolicy, Policy
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -40,6 +42,9 @@ def export_policy(
 
     `timing` is from `call_timing`, and becomes the file's metadata.
     """
+    is_onnx = path.suffix.lower() == ".onnx"
+    if is_onnx:
+        policy = _in_float32(policy)
     space = _obs_space(policy)
     obs = spaces.zeros(space)
     carry = jax.eval_shape(policy.act, obs)[1]
@@ -55,7 +60,7 @@ def export_policy(
         action, carry = policy.act(obs, unravel(more[0]), key)
         return action, ravel_pytree(carry)[0]
 
-    if path.suffix.lower() == ".onnx":
+    if is_onnx:
         if not greedy:
             raise UsageError(
                 "ONNX takes greedy policies, but this one samples. Export to a .jax file, or ask "
@@ -73,6 +78,18 @@ def export_policy(
     exported = jax.export.export(jax.jit(jax.vmap(act)), platforms=_PLATFORMS)(*shapes)
     # The format has no place for metadata, but it keeps the function's name.
     return bytes(dataclasses.replace(exported, fun_name=json.dumps(timing)).serialize())
+
+
+def _in_float32(policy: Any) -> Any:
+    """onnxruntime has few operations on bfloat16. The weights are float32 in either case."""
+    if isinstance(policy, JointPolicy):
+        return JointPolicy({name: _in_float32(own) for name, own in policy.policies.items()})
+    model = policy.model
+    if model.config.compute_dtype == "float32":
+        return policy
+    config = NetworkConfig.unchecked(vars(model.config) | {"compute_dtype": "float32"})
+    model = Model(config, model.raw_obs_space, model.actions.tree, model.joint_space)
+    return policy.replace(model=model)
 
 
 def _obs_space(policy: Policy | JointPolicy) -> PyTree:
@@ -102,6 +119,7 @@ def _as_onnx(
     import jax2onnx
     import onnxruntime
 
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of types that it then infers
     example = spaces.zeros(space, (1,)), *(x[None] for x in carry)
     # The converter patches jax.numpy while it traces, and jit's caches would keep its patches.
     traced, results = jax.make_jaxpr(jax.vmap(act), return_shape=True)(*example)
@@ -125,6 +143,16 @@ def _as_onnx(
             "Export to a .jax file."
         ) from error
 
+    _check_against(session, jax.jit(act), space, carry)
+    for name, value in timing.items():
+        model.metadata_props.add(key=name, value=str(value))
+    return model.SerializeToString()
+
+
+def _check_against(
+    session: Any, act: Callable[..., PyTree], space: PyTree, carry: list[Any]
+) -> None:
+    """Refuse a conversion that answers otherwise than `act` along one random episode."""
     generator = np.random.default_rng(0)
     for _ in range(_CHECKED_OBSERVATIONS):
         obs = jax.tree.map(lambda part: _random(generator, part), space)
@@ -136,9 +164,6 @@ def _as_onnx(
         for theirs, ours in zip(session.run(None, feed), expected, strict=True):
             if not np.allclose(theirs[0], ours, rtol=1e-2, atol=1e-2):
                 raise UsageError("The ONNX model acts unlike the policy. Export to a .jax file.")
-    for name, value in timing.items():
-        model.metadata_props.add(key=name, value=str(value))
-    return model.SerializeToString()
 
 
 def _named(names: Sequence[str], trees: Sequence[PyTree]) -> dict[str, Any]:
