@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from purejaxppo.environments.env import Env, TimeStep
     from purejaxppo.environments.registry import make
     from purejaxppo.trainer.check_env import check_env
+    from purejaxppo.trainer.loading import load_policy
     from purejaxppo.trainer.policy import Policy
     from purejaxppo.trainer.trainer import PPO, PQN, SAC, Trainer
 
@@ -39,6 +40,7 @@ _NAMES = {
     "environments.env": ("Env", "TimeStep"),
     "environments.registry": ("make",),
     "trainer.check_env": ("check_env",),
+    "trainer.loading": ("load_policy",),
     "trainer.policy": ("Policy",),
     "trainer.trainer": ("PPO", "PQN", "SAC", "Trainer"),
 }

@@ -174,6 +174,9 @@ LACKS = (
     "state_dependent_std", "memory", "memory_size", "memory_options", "window", "added_advantage",
 )  # fmt: skip
 
+# What `init_from` hands down of `state.algorithm`, unless the setting beside it is given.
+INHERITED = {"trained.critics": None, "trained.targets": None, "trained.log_alpha": "initial_alpha"}
+
 # Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.
 SETTINGS = {
     "buffer_size": core.setting(500_000, core.whole(1), "Transitions in the replay buffer."),
@@ -182,7 +185,7 @@ SETTINGS = {
         4, core.whole(1), "Updates for each step of all num_envs environments."
     ),
     "learning_starts": core.setting(1000, core.whole(0), "Transitions to store before any update."),
-    "initial_alpha": core.setting(1.0, core.positive, "First temperature."),
+    "initial_alpha": core.setting(1.0, core.positive, "First temperature.", is_first_value=True),
     "tau": core.hyperparameter(
         0.01, core.fraction, "How far the target critics follow, in each update.",
         search="log:0.002..0.1",

@@ -1,7 +1,7 @@
 """A run as users hold it: tables at once, and policies when asked for."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from purejaxppo.runner.saved import SavedMembers
+    from purejaxppo.runner.stored_policies import StoredPolicies
     from purejaxppo.trainer.policy import JointPolicy, Policy
     from purejaxppo.viz.video.encoding import Video
 
@@ -64,6 +65,9 @@ class Run:
     ) -> "Policy | JointPolicy":
         """A member's trained policy, with its observation normaliser.
 
+        It builds no environment, and executes the run's code only if the network or the algorithm
+        was your own.
+
         Args:
             member: The member's number, or `"best"` for the one that didn't diverge and has the
                 highest `eval_return`, or leads by the run's `rank_by`.
@@ -74,8 +78,7 @@ class Run:
         Returns:
             A `Policy`, or with several agents a `JointPolicy`, as from `PPO.policy`.
         """
-        trainer, state, _ = self._saved.state(self._saved.choose(member), best, step)
-        return trainer.policy(state)
+        return self._policies.policy(self._directory.choose(member), best, step)
 
     def evaluate(
         self,
@@ -159,15 +162,17 @@ class Run:
         Returns:
             The file's path.
         """
-        from purejaxppo.environments.timing import seconds_per_step
         from purejaxppo.runs.export import call_timing, export_policy
 
-        path = local_path(path)
-        trainer, state, _ = self._saved.state(self._saved.choose(member), best, step)
-        seconds = seconds_per_step(trainer.env, state.env_params)
-        timing = call_timing(trainer.config.action_repeat, seconds)
-        greedy = self._saved.is_greedy(greedy)
-        write_output(path, export_policy(trainer.policy(state), path, greedy, opset, timing))
+        path, number = local_path(path), self._directory.choose(member)
+        policy, own = self.policy(number, best=best, step=step), self._directory.settings_of(number)
+        record = self._policies.record(number)
+        seconds = record["seconds_per_step"][record["members"].index(number)]
+        timing = call_timing(own.get("action_repeat", 1), seconds)
+        greedy = (
+            not own.get("eval_sampled") if greedy is None else settings.switch("greedy", greedy)
+        )
+        write_output(path, export_policy(policy, path, greedy, opset, timing))
         return path
 
     def plot(
@@ -250,6 +255,12 @@ class Run:
         from purejaxppo.runner.saved import SavedMembers
 
         return SavedMembers(self._directory, self._experiment())
+
+    @cached_property
+    def _policies(self) -> "StoredPolicies":
+        from purejaxppo.runner.stored_policies import StoredPolicies
+
+        return StoredPolicies(self._directory, cache(self._experiment))
 
     def _repr_html_(self) -> str:
         from purejaxppo.viz.overview import run_as_html

@@ -1,5 +1,6 @@
 """`pj.run`, `pj.resume` and `pj.load`."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -96,15 +97,15 @@ def resume(
         **settings: A higher `total_steps` extends the run. `kernels`, `physics`,
             `checkpoint_seconds`, `tensorboard`, `wandb`, `mlflow` and `max_memory_gb` may change
             too. A Python object that no file can name, such as an environment instance or a
-            lambda, must be given again, as in `env=MyEnv()`. `use_edits=True` runs files that were
-            edited since as they are now, and not the run's own copies. The environment's
-            parameters stay the run's.
+            lambda, must be given again, as in `env=MyEnv()`. If their code or data has changed,
+            it is refused, and a file that was edited gives way to the run's own copy.
+            `use_edits=True` takes them as they are now. The environment's parameters stay the run's.
 
     Returns:
         The run, with its earlier metrics and the new ones.
 
     Raises:
-        UsageError: Any other setting would change, or no checkpoint can be used.
+        UsageError: The task or any other setting would change, or no checkpoint can be used.
     """
     with compilation_cache.in_use(), launch.resuming(path, settings) as resumed:
         return _train(resumed, progress, callback)
@@ -113,13 +114,15 @@ def resume(
 def load(path: Folder, **objects: Any) -> Run:
     """Open a run, whether it has finished or is still training.
 
-    Opening it and reading its tables execute nothing that the run names. Its policies do need
-    that code, so use them only from runs that you trust.
+    Opening it and reading its tables execute nothing that the run names. `evaluate` and `video` do,
+    and so do `policy` and `export` if the network or the algorithm was your own. Use those only on
+    runs that you trust.
 
     Args:
         path: The run's folder.
         **objects: Python objects that the run was given and that no file can name, as in
-            `env=MyEnv()`. Only `policy`, `evaluate`, `export` and `video` need them.
+            `env=MyEnv()`. `evaluate` and `video` need them, and a policy needs those that its
+            network is built from. With `use_edits=True`, they may differ from training's.
 
     Returns:
         The run as it stands now.
@@ -151,4 +154,5 @@ def _train(held: launch.Launch, progress: bool | None, callback: Callback | None
     directory = RunDirectory(held.directory.path)
     for sentence in describe_warnings(directory):
         warnings.warn(sentence, RuntimeWarning, stacklevel=3)
-    return Run(directory, lambda: held.experiment)
+    trained = dataclasses.replace(held.experiment, use_edits=False)
+    return Run(directory, lambda: definition.without_edits(trained, directory.path))

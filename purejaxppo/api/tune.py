@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from purejaxppo.api.results import Run
-from purejaxppo.config import read_ranking
 from purejaxppo.runner import compilation_cache
 from purejaxppo.runner.progress import is_watched
 from purejaxppo.runs.directory import RunDirectory
@@ -32,7 +31,7 @@ class Study:
 
     def __init__(self, found: search.Found) -> None:
         summary = found.summary
-        self._metric = read_ranking(summary["rank_by"]).eval_metric
+        self._verdict = search.describe_check(summary)
         self.path: Path = Path(summary["path"])
         self.trials: pd.DataFrame = pd.DataFrame(map(_trial_row, summary["trials"]))
         self.best: dict[str, Any] = found.settings
@@ -40,12 +39,7 @@ class Study:
 
     def __repr__(self) -> str:
         table = self.trials.head(_TRIALS_SHOWN).to_string(index=False, float_format="{:.5g}".format)
-        checked = self.check.summary
-        score = checked[self._metric][~checked.diverged].mean()
-        return (
-            f"Study of {len(self.trials)} trials in {self.path}\n{table}\n"
-            f"On {len(checked)} fresh seeds, the best has a mean {self._metric} of {score:.5g}."
-        )
+        return f"Study of {len(self.trials)} trials in {self.path}\n{table}\n{self._verdict}"
 
 
 def tune(

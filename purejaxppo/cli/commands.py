@@ -94,11 +94,12 @@ def export(run: str, out: str, best: bool, greedy: bool | None, **arguments: Any
     choices = {
         name: arguments.pop(name) for name in ("member", "step", "opset") if name in arguments
     }
-    directory, experiment = _open(run, arguments)
+    _configure()
     with quiet_stdout():
-        from purejaxppo.api.results import Run
+        from purejaxppo.api.run import load
 
-        path = Run(directory, lambda: experiment).export(out, best=best, greedy=greedy, **choices)
+        arguments = {name: value for name, value in arguments.items() if value is not False}
+        path = load(run, **arguments).export(out, best=best, greedy=greedy, **choices)
     print(path)
 
 

@@ -13,7 +13,8 @@ from purejaxppo.config import settings as kind
 from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import is_range
 from purejaxppo.config.references import names_code
-from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, values_in
+from purejaxppo.config.settings import values_in
+from purejaxppo.experiment.files import YAML_SUFFIXES, read_file
 
 ENV_HELP = {
     "env": "The environment's id. As a flag, it replaces the experiment's.",

@@ -15,6 +15,7 @@ from purejaxppo.config import (
     settings_of,
     unknown_name,
 )
+from purejaxppo.config.options import FOR_PLAYING
 
 _ENV_IDS = (
     "CartPole-v1, brax/hopper, jaxmarl/MPE_simple_spread_v3, playground/CartpoleBalance, "
@@ -25,6 +26,15 @@ _PLAYED_HELP = {
     "env_params": "Play with other parameters, as in --env-params.gravity 20.",
     "max_steps": "Stop each episode after so many steps.",
 }
+_EXECUTES = "It executes the code that the run names, so use it only on a run that you trust."
+_EXECUTES_NETWORK = (
+    "It executes the run's code if the network or the algorithm is its own, or if the run is of "
+    "format 3 or older. So use it only on a run that you trust."
+)
+_EXECUTES_EXPERIMENT = (
+    "It executes the code that the experiment names, and that of a run which is its opponent or "
+    "its teacher."
+)
 _MEMORY = {"max_memory_gb": OPTION_FIELDS["max_memory_gb"]}
 
 
@@ -57,18 +67,29 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def command(name: str, function: Callable[..., None], text: str) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+    def command(
+        name: str, function: Callable[..., None], text: str, more: str = ""
+    ) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(
+            name, help=text, description=f"{text} {more}", allow_abbrev=False
+        )
         sub.set_defaults(command=(function, sub))
         return sub
 
-    train = command("train", commands.train, "Train seeds and sweeps, and save them as a run.")
+    train = command(
+        "train",
+        commands.train,
+        "Train seeds and sweeps, and save them as a run.",
+        _EXECUTES_EXPERIMENT,
+    )
     flags.add_flag(train, "seeds", metavar="N", help="How many seeds, or a list: 3,5,8. [1]")
     flags.add_flag(train, "seed", metavar="N", help="The first seed. [0]")
     _add_experiment(train, argv, OPTION_FIELDS)
     _add_launch(train)
 
-    resume = command("resume", commands.resume, "Continue a run or a study, or extend it.")
+    resume = command(
+        "resume", commands.resume, "Continue a run or a study, or extend it.", _EXECUTES
+    )
     flags.add_flag(resume, "total_steps", metavar="N", help="Extend a run to this many steps.")
     flags.add_flag(resume, "trials", metavar="N", help="Extend a study to this many trials.")
     free = {name: x for name, x in (OPTION_FIELDS | SETTINGS).items() if x.may_change}
@@ -77,7 +98,9 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_run(resume, argv)
     _add_launch(resume)
 
-    evaluate = command("eval", commands.evaluate, "Play new episodes with each member of a run.")
+    evaluate = command(
+        "eval", commands.evaluate, "Play new episodes with each member of a run.", _EXECUTES
+    )
     flags.add_flag(evaluate, "episodes", metavar="N", help="Episodes for each member. [128]")
     flags.add_flag(
         evaluate, "seed", metavar="N", help="Chooses the episodes. 0 repeats the summary's. [1]"
@@ -90,7 +113,9 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_json(evaluate)
     _add_policy(evaluate, argv, one_member=False)
 
-    export = command("export", commands.export, "Write a policy for use without purejaxppo.")
+    export = command(
+        "export", commands.export, "Write a policy for use without purejaxppo.", _EXECUTES_NETWORK
+    )
     export.add_argument(
         "--out", required=True, metavar="FILE",
         help="The file to write. Its ending chooses the format: policy.jax or policy.onnx.",
@@ -102,17 +127,25 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     _add_video(command, argv)
     leagues.add_commands(command)
 
-    tune = command("tune", commands.tune, "Search a sweep with Optuna, and check the winner.")
+    tune = command(
+        "tune",
+        commands.tune,
+        "Search a sweep with Optuna, and check the winner.",
+        _EXECUTES_EXPERIMENT,
+    )
     flags.add_flag(tune, "trials", metavar="N", help="Choices of settings to try. [32]")
     flags.add_flag(tune, "batch", metavar="N", help="Trials that train side by side. [8]")
     flags.add_flag(tune, "seeds", metavar="N", help="Seeds for each trial, or a list. [3]")
     flags.add_flag(tune, "seed", metavar="N", help="The first of those seeds. [1000]")
     flags.add_flag(tune, "check_seeds", metavar="N", help="Fresh seeds for the winner. [8]")
     tune.add_argument("--no-prune", dest="prune", action="store_false", help="Stop no trial early.")
-    _add_experiment(tune, argv, _MEMORY)
+    _add_experiment(tune, argv, {name: OPTION_FIELDS[name] for name in FOR_PLAYING})
 
     benchmark = command(
-        "benchmark", commands.benchmark, "Find the fastest settings for an experiment here."
+        "benchmark",
+        commands.benchmark,
+        "Find the fastest settings for an experiment here.",
+        _EXECUTES_EXPERIMENT,
     )
     flags.add_flag(benchmark, "seeds", metavar="N", help="How many seeds will train. [1]")
     sizing = {name: OPTION_FIELDS[name] for name in ("samples", "max_memory_gb")}
@@ -136,7 +169,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
 
 
 def _add_video(command: Callable[..., argparse.ArgumentParser], argv: Sequence[str]) -> None:
-    video = command("video", commands.video, "Write one episode of a member as a video.")
+    video = command("video", commands.video, "Write one episode of a member as a video.", _EXECUTES)
     video.add_argument(
         "--out", metavar="FILE", help=".gif, .mp4 or .webp. [RUN/videos/member-N.gif]"
     )
@@ -185,7 +218,7 @@ def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
 
 def _add_use_edits(parser: argparse.ArgumentParser) -> None:
-    text = "Use your Python files as they are now, and not the run's copies of them."
+    text = "Use your code and its data as they are now, even if they have changed since training."
     parser.add_argument("--use-edits", action="store_true", help=text)
 
 
@@ -222,6 +255,12 @@ def _stray(word: str, parser: _Parser) -> UsageError:
         return UsageError(f"{flag} goes after `{parser.prog}`.")
     if flag == "--env" and parser.prog.endswith("eval"):
         return UsageError("--env names code that has moved. To play another, use --eval-env.")
+    declared |= {n: x for each in algorithms.BUILT_IN for n, x in settings_of(each).items()}
     if flag[2:].replace("-", "_") in (*declared, *flags.ENV_HELP, "seeds", "seed", "sweep"):
+        if parser.prog.endswith("resume"):
+            return UsageError(
+                f"A run keeps its {flag}. To go on from its policy with other settings, start a "
+                f"new run: purejaxppo train RUN/experiment.toml --init-from RUN {flag} ..."
+            )
         return UsageError(f"`{parser.prog}` takes no {flag}: it goes with `purejaxppo train`.")
     return unknown_name("flag", flag, known)

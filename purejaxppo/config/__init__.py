@@ -1,15 +1,7 @@
 """Settings: how each is declared, checked and named, and the errors for a user's mistakes."""
 
 from purejaxppo.config.config import Config, Hyper, settings_of, split_settings
-from purejaxppo.config.errors import (
-    UsageError,
-    blaming,
-    is_reopening,
-    refuse_unless_stored,
-    reopening,
-    require_extra,
-    unknown_name,
-)
+from purejaxppo.config.errors import UsageError, blaming, require_extra, unknown_name
 from purejaxppo.config.options import ADJUSTABLE, OPTION_FIELDS, SEED, Options
 from purejaxppo.config.parsers import ENCODERS
 from purejaxppo.config.paths import local_path

@@ -20,6 +20,15 @@ _PARTS = (
     "FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS",
     "heads", "interpret", "init", "act", "learn",
 )  # fmt: skip
+# A sign of trouble for any algorithm, since they share the scaling of rewards.
+_CLIPPED_REWARD = {
+    "metric": "clipped_reward_share",
+    "when": "mean_above",
+    "limit": 0.05,
+    "says": "In {who}, reward_clip cuts away over 5% of the reward, so rare large rewards count "
+    "for too little.",
+    "advice": ["raise reward_clip"],
+}
 # Each file as it last ran. A `Hyper` is made before it meets its algorithm, and may be for any.
 files: dict[str, ModuleType] = {}
 
@@ -62,9 +71,22 @@ def function(algorithm: str, module: ModuleType, name: str) -> Any:
     return own if algorithm in BUILT_IN else blaming(label(algorithm))(own)
 
 
+def optional_part(algorithm: str, name: str, default: Any) -> Any:
+    """What a file may leave out. It then has that of the built-in algorithm of its family."""
+    module = load(algorithm)
+    if not hasattr(module, name) and module.FAMILY in BUILT_IN:
+        module = load(module.FAMILY)
+    return getattr(module, name, default)
+
+
 def diagnostics(chosen: Iterable[str]) -> dict[str, Any]:
     """For a run's manifest, so that a report can draw them without running the file."""
-    return {label(x): plain({"charts": load(x).CHARTS, "signs": load(x).SIGNS}) for x in chosen}
+    found = {}
+    for algorithm in chosen:
+        module = load(algorithm)
+        signs = [*module.SIGNS, _CLIPPED_REWARD]
+        found[label(algorithm)] = plain({"charts": module.CHARTS, "signs": signs})
+    return found
 
 
 def label(algorithm: str) -> str:

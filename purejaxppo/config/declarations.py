@@ -20,6 +20,7 @@ class Setting:
     is_stored_only: bool = False  # only the files of older runs hold it
     may_change: bool = False  # when a run is resumed
     changes_meaning: bool = False  # of trained weights, though not their shapes
+    is_first_value: bool = False  # of something learned, which `init_from` would hand down
     needs: str | None = None  # the setting without which it has no effect
     implies: Mapping[str, Mapping[str, Any]] = Table()  # by its value: other settings' defaults
     aliases: tuple[str, ...] = ()  # other libraries' names, which errors translate

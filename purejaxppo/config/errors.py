@@ -5,7 +5,6 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,8 +18,6 @@ ADVICE = {
     "batch_size": "Set minibatches, which is num_envs × rollout_steps divided by that size.",
     "log_std_init": "Set initial_std, which is its exponential, in half-widths of the Box.",
 }
-
-_is_reopening = ContextVar("is_reopening", default=False)
 
 
 class UsageError(ValueError):
@@ -44,26 +41,6 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     choices = ", ".join(by_lower_case.values())
     fix = f"Choose from: {choices}." if choices else "There are none to choose from."
     return UsageError(f"Unknown {kind} {name!r}. {fix}")
-
-
-def refuse_unless_stored(message: str) -> None:
-    """For what would train the wrong thing. A run that was stored with it still opens."""
-    if not _is_reopening.get():
-        raise UsageError(message)
-
-
-def is_reopening() -> bool:
-    return _is_reopening.get()
-
-
-@contextmanager
-def reopening() -> Iterator[None]:
-    """Around the rebuilding of a stored run's environments and trainers."""
-    token = _is_reopening.set(True)
-    try:
-        yield
-    finally:
-        _is_reopening.reset(token)
 
 
 def require_extra(package: str, extra: str, user: str) -> None:

@@ -10,8 +10,8 @@ from purejaxppo.config.settings import Table
 # `eval_info/X` is the main evaluation's, so no set may be called so.
 SET_NAME = r"(?!info(?:/|$))\w[\w-]*"
 SET_FIELDS = ("env", "env_options", "env_params")
-# Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN and
-# were left out. A summary has them only where they aren't 0.
+# Of an evaluation's episodes: those that its limit on steps stopped, and those that gave NaN,
+# which leave it without a score. A summary has them only where they aren't 0.
 SHARES = ("cut_share", "nonfinite_share")
 
 

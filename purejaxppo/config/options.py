@@ -25,11 +25,16 @@ def is_given_policy(source: Any) -> bool:
     return callable(source) or hasattr(source, "act")
 
 
+def is_run(source: Any) -> bool:
+    """Whether `init_from` is a run's folder, and neither a policy nor its file."""
+    return not (is_given_policy(source) or local_path(source).is_file())
+
+
 def _source(name: str, value: Any) -> Any:
-    if is_given_policy(value) and not (isinstance(value, str) and local_path(value).is_dir()):
+    if is_given_policy(value) and not (isinstance(value, str) and local_path(value).exists()):
         return value
     if not isinstance(value, str | os.PathLike):
-        raise kind.invalid(name, value, "a run's folder, in quotes, or a policy")
+        raise kind.invalid(name, value, "a run's folder or a policy's file, in quotes, or a policy")
     return str(local_path(value).absolute())
 
 
@@ -107,8 +112,8 @@ class Options(Settings):
     init_from: Any = setting(
         None,
         kind.optional(_source),
-        "Start from the networks and normalisers of this run, of a policy, or of the one that "
-        "file.py:function makes from the trainer.",
+        "Start from the networks and normalisers of this run, of a policy or its file, or of the "
+        "one that file.py:function makes from the trainer.",
     )
     init_member: int | str | None = setting(
         None,
@@ -158,8 +163,8 @@ class Options(Settings):
             # Presets set eval_sampled, and their evaluation can still be turned off.
             if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
                 raise UsageError(f"{name} has no effect with eval_episodes = 0. Drop one of them.")
-        for name in ("init_member", "init_step") if is_given_policy(self.init_from) else ():
-            if getattr(self, name) is not None:
+        for name in "init_member", "init_step":
+            if getattr(self, name) is not None and not is_run(self.init_from):
                 raise UsageError(f"{name} has no effect, since init_from is no run. Drop it.")
         if self.ranking.eval_set not in ("", *self.eval_sets):
             raise unknown_name("evaluation set in rank_by:", self.ranking.eval_set, self.eval_sets)
@@ -177,11 +182,12 @@ class Options(Settings):
 
     def for_playing(self) -> "Options":
         """Without those that concern training, its search and its logs."""
-        kept = [name for name in OPTION_FIELDS if name.startswith("eval_") and name != "eval_every"]
-        return Options(
-            **{name: getattr(self, name) for name in (*kept, "rank_by", "max_memory_gb")}
-        )
+        return Options(**{name: getattr(self, name) for name in FOR_PLAYING})
 
 
 OPTION_FIELDS = Options.declared()
+_OF_EVALUATION = [
+    name for name in OPTION_FIELDS if name.startswith("eval_") and name != "eval_every"
+]
+FOR_PLAYING = (*_OF_EVALUATION, "rank_by", "max_memory_gb")
 ADJUSTABLE = tuple(name for name, each in OPTION_FIELDS.items() if each.may_change)

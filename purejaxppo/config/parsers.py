@@ -11,7 +11,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.extra import Extra
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranges import is_range, read_range
-from purejaxppo.config.references import is_reference
+from purejaxppo.config.references import is_object, is_reference
 from purejaxppo.config.settings import Table
 
 ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last", "nature_cnn")
@@ -74,11 +74,11 @@ def policy_of(name: str, value: Any) -> Any:
 
 
 def opponent(name: str, value: Any) -> Any:
-    if hasattr(value, "act") or (isinstance(value, str) and value == "random"):
+    if isinstance(value, str) and value == "random":
         return value
-    if not isinstance(value, str | os.PathLike):
-        raise kind.invalid(name, value, "random, a run's folder, or a policy")
-    return str(local_path(value).absolute())  # a run resumes anywhere
+    if not (hasattr(value, "act") or isinstance(value, str | os.PathLike)):
+        raise kind.invalid(name, value, "random, a run's folder, a policy's file, or a policy")
+    return _policy_source(value)
 
 
 def extensions(name: str, value: Any) -> tuple[Any, ...]:
@@ -151,6 +151,19 @@ def extra(name: str, value: Any) -> Mapping[str, Any]:
     return {key: _any_number(f"{name}.{key}", number) for key, number in value.items()}
 
 
+def has_teacher(extension: Any) -> bool:
+    """For an entry of `extensions`."""
+    is_table = isinstance(extension, Mapping)
+    return is_table and extension["name"] == "distillation" and "teacher" in extension
+
+
+def _policy_source(value: Any) -> Any:
+    """A path becomes absolute, so that it means the same from any working directory."""
+    if isinstance(value, str | os.PathLike) and not is_object(value):
+        return str(local_path(value).absolute())
+    return value
+
+
 def _extension(entry: Any) -> Any:
     if isinstance(entry, str):
         return kind.code([*EXTENSIONS])("extension", entry)
@@ -159,8 +172,8 @@ def _extension(entry: Any) -> Any:
     if "name" not in entry:
         raise kind.invalid("extensions", entry, 'a table with a name, as in {name = "rnd"}')
     options = {**entry, "name": _extension(entry["name"])}
-    if entry["name"] == "distillation" and isinstance(entry.get("teacher"), str | os.PathLike):
-        options["teacher"] = str(local_path(entry["teacher"]).absolute())  # a run resumes anywhere
+    if has_teacher(entry):
+        options["teacher"] = _policy_source(entry["teacher"])
     return kind.freeze(options)
 
 

@@ -12,10 +12,10 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from purejaxppo.config.errors import refuse_unless_stored
+from purejaxppo.config.errors import UsageError
 
 PREFIX = "purejaxppo_user_"
-_LIBRARIES = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 _sources: dict[Path, bytes] = {}  # each file, as it was when it last ran
 _files_of: dict[Path, dict[Path, bytes]] = {}  # the same, for each file that was named
 _imported_late: set[Path] = set()  # by a function, which goes by whatever has the name then
@@ -33,7 +33,9 @@ def run_file(path: Path) -> ModuleType:
     assert spec
     module, before = module_from_spec(spec), (list(sys.path), sys.dont_write_bytecode)
     # A neighbour hides no library. Nor is it cached: a .pyc misses an edit within a second.
-    sys.path[:] = sorted([str(path.parent), *sys.path], key=lambda x: not x.startswith(_LIBRARIES))
+    sys.path[:] = sorted(
+        [str(path.parent), *sys.path], key=lambda x: not x.startswith(LIBRARY_FOLDERS)
+    )
     sys.modules[name], sys.dont_write_bytecode = module, True
     try:
         exec(compile(files[path], path, "exec"), vars(module))
@@ -67,11 +69,11 @@ def _make_room(neighbours: dict[str, Path], is_edited: bool) -> None:
     for name, file in neighbours.items():
         holder = Path(getattr(sys.modules.get(name), "__file__", None) or file).resolve()
         if holder != file and holder in _imported_late and _sources[holder] != _read(file):
-            refuse_unless_stored(
+            raise UsageError(
                 f"A function imports {holder}, and would now get {file}, which has its name. "
-                "Move that import to the top of its file."
+                "Move that import to the top of its file, or use a new process."
             )
-        if (is_edited or holder != file) and not str(holder).startswith(_LIBRARIES):
+        if (is_edited or holder != file) and not str(holder).startswith(LIBRARY_FOLDERS):
             package = name.partition(".")[0]
             for own in [own for own in sys.modules if own.partition(".")[0] == package]:
                 del sys.modules[own]

@@ -78,6 +78,15 @@ def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def values_in(value: Any) -> list[Any]:
+    """All that its lists and tables hold, however deep."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not is_sequence(value):
+        return [value]
+    return [leaf for entry in value for leaf in values_in(entry)]
+
+
 def own_name(name: str) -> str:
     """The setting that a dotted name sets: `lr`, for `policies.sender.lr` too."""
     return name.split(".", 2)[-1] if name.startswith("policies.") else name

@@ -45,7 +45,10 @@ class NetworkConfig(Settings):
         False, kind.switch, "The critic also sees every agent's observation, as in MAPPO."
     )
     initial_std: float = setting(
-        1.0, kind.positive, "First standard deviation of Box actions, in half-widths of the Box."
+        1.0,
+        kind.positive,
+        "First standard deviation of Box actions, in half-widths of the Box.",
+        is_first_value=True,
     )
     distribution: str | Callable[..., Any] = setting(
         "normal",
@@ -234,7 +237,8 @@ class TrainingConfig(Settings):
     opponent: Any = _of_games(
         "random",
         parsers.opponent,
-        "In a game in turns, who evaluation plays against: random, a run's folder, or a policy.",
+        "In a game in turns, who evaluation plays against: random, a run's folder, a policy's "
+        "file, or a policy.",
     )
     self_play: bool = _of_games(
         True, kind.switch, "Train against the policy and its past selves, and not the opponent."

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.core.learner import Learner
 from purejaxppo.core.rollout import Rollout
 from purejaxppo.environments import spaces
-from purejaxppo.kernels.hardware import device_memory
 
 
 class Transition(NamedTuple):
@@ -42,12 +41,6 @@ class ReplayBuffer:
         obs, no = self._learner.blank_obs(), jnp.array(False)
         action = spaces.zeros(self._learner.actions.tree)
         one = Transition(obs, action, jnp.zeros((), jnp.float32), obs, no, no)
-        size = self._capacity * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
-        if size > (limit := device_memory()):
-            refuse_unless_stored(
-                f"A replay buffer of {self._capacity:,} transitions takes {size / 1e9:.3g} GB, but "
-                f"this device has room for {limit / 1e9:.3g} GB. Make it smaller."
-            )
         # flashbax leaves its arrays unset, and a checkpoint would store whatever they held.
         return jax.tree.map(jnp.zeros_like, self._items.init(one))
 

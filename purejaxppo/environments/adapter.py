@@ -1,6 +1,7 @@
 """What an adapter may tell the trainer about its library's environment, beyond `Env`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -8,6 +9,17 @@ from gymnasium import spaces
 
 from purejaxppo.config import PyTree
 from purejaxppo.environments import timing
+from purejaxppo.fingerprints import Fingerprint
+
+
+@dataclass(frozen=True)
+class Made:
+    """How `make` has built one of a library's environments."""
+
+    env_id: str
+    options: Mapping[str, Any]
+    # As it was then, where the user can change it afterwards.
+    fingerprint: Fingerprint | None = field(compare=False)
 
 
 class Adapter:
@@ -18,6 +30,9 @@ class Adapter:
     action_space: Any
     default_params: PyTree = None
     max_steps: int | None = None
+    made: Made | None = None
+    # Why training on it would go wrong. A trainer refuses them, unless it goes on with a stored run.
+    faults: Sequence[str] = ()
 
     def max_steps_for(self, params: PyTree) -> int | jax.Array | None:
         """The time limit, which may be traced where it is one of the parameters."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from purejaxppo.config import PyTree, UsageError, refuse_unless_stored, settings
+from purejaxppo.config import PyTree, UsageError, settings
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.info import conform, scalars
@@ -124,8 +124,8 @@ class Seat(Adapter):
         zeros = jax.tree.map(jnp.zeros_like, table.info)
         return table._replace(paid=ours, info=zeros, last_info=None), result
 
-    def check_turns(self) -> None:
-        """Play some games at random, and refuse a `to_move` that names no player."""
+    def check_turns(self) -> list[str]:
+        """Play some games at random, to find a `to_move` that names no player."""
 
         def turns(key: jax.Array) -> jax.Array:
             def move(table: Table, key: jax.Array) -> tuple[Table, jax.Array]:
@@ -137,11 +137,11 @@ class Seat(Adapter):
 
         params = strongly_typed(self.default_params)
         found = np.unique(jax.jit(jax.vmap(turns))(jax.random.split(jax.random.key(0), 8)))
-        for player in sorted(set(found.tolist()) - set(range(self.players))):
-            refuse_unless_stored(
-                f"{type(self.game).__name__}.to_move gave {player}, but with players = "
-                f"{self.players} it must be a whole number from 0 to {self.players - 1}."
-            )
+        return [
+            f"{type(self.game).__name__}.to_move gave {player}, but with players = "
+            f"{self.players} it must be a whole number from 0 to {self.players - 1}."
+            for player in sorted(set(found.tolist()) - set(range(self.players)))
+        ]
 
     def _until_our_turn(self, key: jax.Array, table: Table, params: PyTree) -> Table:
         def is_theirs(carry: tuple[jax.Array, Table]) -> jax.Array:

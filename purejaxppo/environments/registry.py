@@ -16,10 +16,12 @@ from purejaxppo.config import (
     resolve,
     unknown_name,
 )
+from purejaxppo.environments.adapter import Made
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.simulators import HostAdapter
 from purejaxppo.environments.host.vector import HostVectorEnv
 from purejaxppo.environments.vector import JaxVectorEnv, VectorEnv
+from purejaxppo.fingerprints.objects import fingerprint_of
 
 _REQUIRED = ("observation_space", "action_space", "reset", "step")
 # By the prefix of an id: the package that it needs and the extra that installs it.
@@ -91,7 +93,11 @@ def make(env_id: str, /, **options: Any) -> Any:
 
     package, extra = _LIBRARIES[library]
     require_extra(package, str(extra), env_id)
-    return _adapter(library).make(name, **options)
+    env = _adapter(library).make(name, **options)
+    # On the host, each copy is built anew, so a change to this one would have no effect.
+    as_built = None if isinstance(env, HostAdapter) else fingerprint_of(env.unwrapped)
+    env.made = Made(env_id.removeprefix("gymnax/"), options, as_built)
+    return env
 
 
 def adapt(env: Any) -> Any:
@@ -114,7 +120,7 @@ def adapt(env: Any) -> Any:
     if hasattr(env, "to_move") and getattr(env, "players", None) != 1:
         seat = Seat(env)
         vectorise(seat)  # mistakes in its shapes have clearer messages there
-        seat.check_turns()
+        seat.faults = seat.check_turns()
         return seat
     return env
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import PyTree, UsageError, refuse_unless_stored, settings
+from purejaxppo.config import PyTree, UsageError, settings
 from purejaxppo.environments import info, spaces
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
@@ -51,6 +51,7 @@ class VectorEnv:
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.faults = list(env.faults) if isinstance(env, Adapter) else []
         self.default_params = getattr(env, "default_params", None)
         self.is_multi_agent = hasattr(env, "agents")
         self.agents = tuple(env.agents) if self.is_multi_agent else (SOLE_AGENT,)
@@ -170,7 +171,7 @@ class JaxVectorEnv(VectorEnv):
             isinstance(x, dict) and spaces.MASK_KEY in x for x in self.obs_spaces.values()
         )
         if not shows_masks and (spaces.MASK_KEY in self.info_types or hasattr(env, "action_masks")):
-            refuse_unless_stored(
+            self.faults.append(
                 f"{type(env).__name__} offers a mask that nothing would obey. Make the observation "
                 f"a Dict, with the mask under {spaces.MASK_KEY!r}."
             )
@@ -192,6 +193,13 @@ class JaxVectorEnv(VectorEnv):
             "the environment's step", self._step_one, params, keys, state, actions
         )
         return self._packed(state), result._replace(obs=self._narrowed(result.obs))
+
+    def trace_one_copy(self) -> tuple[Any, Any]:
+        """The jaxprs of the environment's own `reset` and `step`, with the constants in them."""
+        key, actions, params = self._argument_types()
+        with target.as_written():
+            reset = jax.make_jaxpr(self._reset_one)(key, params)
+            return reset, jax.make_jaxpr(self._step_one)(key, self._state_types, actions, params)
 
     def _reset_with(self, keys: jax.Array, params: PyTree) -> Start:
         state, obs = _for_each_copy("the environment's reset", self._reset_one, params, keys)
@@ -236,14 +244,19 @@ class JaxVectorEnv(VectorEnv):
             return self._by_agent(value, path, read)
         return {agent: read(agent, value, path) for agent in self.agents}
 
-    def _settle_types(self) -> tuple[PyTree, info.Info]:
-        """The types of the state and of `info`. A 0 from `reset` may be a float after `step`."""
+    def _argument_types(self) -> tuple[Any, PyTree, PyTree]:
+        """Of one copy's key and actions, and of the parameters."""
         key = jax.eval_shape(lambda: consecutive_keys(jax.random.key(0), 1)[0])
         actions = jax.eval_shape(lambda: spaces.zeros(self.action_spaces))
         try:
             params = jax.eval_shape(lambda: strongly_typed(self.default_params))
         except TypeError as error:
             raise UsageError(f"default_params must be a pytree of numbers: {error}") from error
+        return key, actions, params
+
+    def _settle_types(self) -> tuple[PyTree, info.Info]:
+        """The types of the state and of `info`. A 0 from `reset` may be a float after `step`."""
+        key, actions, params = self._argument_types()
         state, _ = jax.eval_shape(self._reset_one, key, params)
         while True:
             stepped, result = jax.eval_shape(self._step_one, key, state, actions, params)

@@ -32,6 +32,7 @@ class Experiment:
     options: Options
     # Where a run's own copy of some code stands in: by the copy's name, the original's.
     copies: Mapping[str, str] = kind.Table()
+    use_edits: bool = False  # a stored run takes its code and its task as they are now
 
     @cached_property
     def algorithms(self) -> list[str]:
@@ -126,6 +127,10 @@ class Experiment:
         given, declared = self._read_by(algorithm, {}), settings_of(algorithm)
         table: dict[str, Any] = {"env": None, "env_options": {}, "env_params": {}}
         table |= {name: x.default for name, x in declared.items() if not x.is_stored_only}
+        if self.options.init_from:  # it hands these down, unless they are given
+            table = {
+                n: x for n, x in table.items() if not (n in declared and declared[n].is_first_value)
+            }
         table |= implied_defaults(algorithm, table | given)
         # A default that depends on a setting which differs between members or policies stays open.
         for name in map(kind.own_name, [*self.sweep, *kind.dotted(given).keys() - given.keys()]):

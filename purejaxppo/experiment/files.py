@@ -15,6 +15,7 @@ from purejaxppo.config import UsageError, local_path
 from purejaxppo.config import settings as kind
 from purejaxppo.config.projects import PREFIX
 from purejaxppo.config.references import code_name, is_object
+from purejaxppo.config.settings import values_in
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _FILE_REFERENCE = re.compile(r"(.+\.py)(:\w+)?")
@@ -112,9 +113,11 @@ def copy_of(source: Path, folder: Path) -> Path:
 
 
 def refuse_missing_objects(table: Mapping[str, Any]) -> None:
+    """A policy isn't missed, since a run keeps its start, its opponent and its teacher."""
     for name, value in table.items():
-        for entry in values_in(value):
-            if is_object(entry):
+        for entry in filter(is_object, values_in(value)):
+            is_policy = code_name(entry) in ("Policy", "JointPolicy")
+            if not (name == "init_from" or (is_policy and name != "sweep")):
                 raise UsageError(
                     f"{name} held a Python object ({code_name(entry)}), which a file can't store. "
                     f"Give it again, as in pj.resume(path, {name}=...) or "
@@ -134,12 +137,6 @@ def with_text_replaced(table: dict[str, Any], replacements: Mapping[str, str]) -
     if not replacements:
         return table
     return map_values(table, lambda x: replacements.get(x, x) if isinstance(x, str) else x)
-
-
-def values_in(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_values(value, found.append)
-    return found
 
 
 def _listed(value: Any) -> Any:

@@ -1,14 +1,15 @@
 """Members that can share one compiled program, with the inputs that tell them apart."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from purejaxppo.config import Hyper, Ranking, UsageError, refuse_unless_stored, settings
+from purejaxppo.config import Config, Hyper, Ranking, UsageError, blaming, parsers, settings
 from purejaxppo.config.extra import Reads
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
@@ -18,7 +19,7 @@ from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
-from purejaxppo.trainer.layouts import layout_of
+from purejaxppo.trainer.layouts import Layout, layout_of
 from purejaxppo.trainer.trainer import Trainer
 
 # Each group is traced before any trains, and compiled apart.
@@ -40,10 +41,9 @@ class MemberGroup:
     def inputs_of(self, row: int) -> PyTree:
         return jax.tree.map(lambda x: x[row], self.inputs)
 
-    def layouts(self) -> dict[str, Any]:
-        """For the run's manifest."""
-        policies = {name: layout_of(team.model) for name, team in self.trainer.teams.items()}
-        return {"members": [member.index for member in self.members], "policies": policies}
+    def layouts(self) -> dict[str, Layout]:
+        """By policy."""
+        return {name: layout_of(team.model) for name, team in self.trainer.teams.items()}
 
     def init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         """One member's first state, from its inputs."""
@@ -52,10 +52,21 @@ class MemberGroup:
 
 
 class Trainers:
-    """Builds each environment and each `Trainer` once, however many members use it."""
+    """Builds each environment and each `Trainer` once, however many members use it.
 
-    def __init__(self, prng_impl: str | None = None, ranking: Ranking = Ranking()) -> None:  # noqa: B008
-        self._ranking = ranking
+    `strict` is the trainers' own. `get_policy(setting, source, member)` gives the opponents and the
+    teachers that the settings name.
+    """
+
+    def __init__(
+        self,
+        prng_impl: str | None = None,
+        ranking: Ranking = Ranking(),  # noqa: B008
+        *,
+        strict: bool = True,
+        get_policy: Callable[..., Any] | None = None,
+    ) -> None:
+        self._ranking, self._strict, self._get_policy = ranking, strict, get_policy
         self._prng_impl = prng_impl or jax.config.jax_default_prng_impl
         self._envs: dict[Hashable, Env] = {}
         self._trainers: dict[Hashable, Trainer] = {}
@@ -77,11 +88,36 @@ class Trainers:
             if key[0] not in self._envs:
                 self._envs[key[0]] = build_env(own[0].env, own[0].env_options, self._ranking)
             if key not in self._trainers:
-                self._trainers[key] = Trainer(self._envs[key[0]], own[0].config)
+                self._trainers[key] = self._trainer(self._envs[key[0]], own[0].config)
             inputs = [_inputs(self._trainers[key], member) for member in own]
             stacked = jax.tree.map(lambda *xs: np.stack(xs), *inputs)
             groups.append(MemberGroup(self._trainers[key], own, stacked, self._prng_impl))
         return groups
+
+    def _trainer(self, env: Env, config: Config) -> Trainer:
+        if self._get_policy is None:
+            return Trainer(env, config, strict=self._strict)
+        changes = self._with_teachers(config.given, "")
+        if config.policies:
+            changes["policies"] = {
+                name: {**own, **self._with_teachers(own, f"{number}-")}
+                for number, (name, own) in enumerate(config.policies.items())
+            }
+        trainer = Trainer(env, config.replace(**changes), strict=self._strict)
+        trainer.opponents.read = partial(self._get_policy, "opponent")
+        return trainer
+
+    def _with_teachers(self, given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """The setting `extensions`, if it is given, with a policy in place of each teacher."""
+        assert self._get_policy
+        entries = list(parsers.extensions("extensions", given.get("extensions")))
+        for number, entry in enumerate(entries):
+            if parsers.has_teacher(entry):
+                source, member = entry["teacher"], entry.get("member", "best")
+                with blaming("The teacher"):
+                    teacher = self._get_policy(f"teacher-{prefix}{number}", source, member)
+                entries[number] = {**entry, "teacher": teacher}
+        return {"extensions": entries} if entries else {}
 
 
 def check_sweep(groups: Sequence[MemberGroup]) -> None:
@@ -109,7 +145,7 @@ def _inputs(trainer: Trainer, member: Member) -> PyTree:
     env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
     for name in member.env_params if isinstance(trainer.envs, RandomizedVectorEnv) else ():
         if f"env_params.{name}" not in member.swept and trainer.envs.replaces(name):  # type: ignore[attr-defined]
-            refuse_unless_stored(
+            trainer.refuse(
                 f"randomize replaces env_params.{name}, which would have no effect. Drop one, or "
                 "for evaluation alone, set eval_env_params."
             )

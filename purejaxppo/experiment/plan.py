@@ -13,6 +13,7 @@ from purejaxppo.config import (
     Options,
     UsageError,
     algorithms,
+    is_reference,
     local_path,
     settings_of,
     unknown_name,
@@ -25,6 +26,7 @@ from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, refuse_missing
 from purejaxppo.experiment.members import merged
 from purejaxppo.experiment.presets import PRESETS, read_preset
 from purejaxppo.runs import migrate
+from purejaxppo.runs.directory import MANIFEST
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
@@ -34,7 +36,11 @@ def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
     swept = kind.table("sweep", changes.get("sweep", {})).get("algorithm")
     if isinstance(source, str) and source in PRESETS and (swept or "algorithm" in changes):
         stored = read_preset(source, chosen_algorithms(changes, swept))
-    return plan_table(stored, changes)
+    if changes.get("init_from") is not None and _only_hands_down(source, stored):
+        stored = _without_first_values(stored)
+    experiment = plan_table(_without_overruled(stored, changes), changes)
+    refuse_missing_objects(experiment.table())
+    return experiment
 
 
 def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
@@ -59,8 +65,6 @@ def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experim
     settings: dict[str, Any] = {}
     for name, value in [*stored.items(), *changes.items()]:
         settings = merged(settings, name, value)
-    # A policy to start from is saved as the first checkpoint, and isn't needed again.
-    refuse_missing_objects(settings | options | {"sweep": written, "init_from": None})
 
     sweep = sweeps.read_sweep(
         written, {n: x for each in chosen for n, x in settings_of(each).items()}
@@ -96,6 +100,53 @@ def read_source(source: Any) -> dict[str, Any]:
     if not set(name) & set("-/:.") and get_close_matches(name.lower(), PRESETS):
         raise unknown_name("preset", name, PRESETS)
     return {"env": name}
+
+
+def _only_hands_down(source: Any, stored: Mapping[str, Any]) -> bool:
+    """A preset, or a run's file of all its settings, says nothing of what the user wants now."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    is_a_runs = os.path.isfile(Path(source).parent / MANIFEST)  # noqa: PTH113
+    return source in PRESETS or (is_a_runs and stored.get("init_from", "none") == "none")
+
+
+def _without_first_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """Without settings such as `initial_std`, which would undo what `init_from` has learned."""
+    swept = kind.dotted(stored.get("sweep", {})).get("algorithm")
+    names = set()
+    for algorithm in chosen_algorithms(stored, swept):
+        names |= {name for name, each in settings_of(algorithm).items() if each.is_first_value}
+    kept = {name: value for name, value in stored.items() if name not in names}
+    if "algorithms" in kept:
+        kept["algorithms"] = {
+            key: {name: value for name, value in own.items() if name not in names}
+            for key, own in kept["algorithms"].items()
+        }
+    return kept
+
+
+def _without_overruled(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that is given wins over a file's or a preset's way to set the same thing otherwise."""
+    given = {*kind.dotted(changes), *kind.dotted(kind.table("sweep", changes.get("sweep", {})))}
+    for name in list(given):
+        if name.startswith("env_options."):  # some libraries take a parameter as an option too
+            given.add(name.replace("env_options.", "env_params.", 1))
+    stored = dict(stored)
+    for table, prefix in (
+        ("schedule", ""),
+        ("env_params", "env_params."),
+        ("randomize", "env_params."),
+    ):
+        if not isinstance(stored.get(table), Mapping):
+            continue
+        kept = {}
+        for name, value in kind.dotted(stored[table]).items():
+            may_read_it = callable(value) or is_reference(value)  # a function may, through `hyper`
+            if prefix + name not in given or may_read_it:
+                kept[name] = value
+        if len(kept) < len(kind.dotted(stored[table])):
+            stored[table] = kept
+    return stored
 
 
 def _with_changes(stored: Any, changes: Mapping[str, Any], swept: Any, chosen: list[str]) -> Any:

@@ -7,14 +7,13 @@ from typing import Any
 
 from purejaxppo.config import OPTION_FIELDS, UsageError
 from purejaxppo.config.references import code_name
-from purejaxppo.config.settings import plain
+from purejaxppo.config.settings import plain, values_in
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import (
     copy_of,
     source_file,
     storable,
-    values_in,
     with_text_replaced,
 )
 
@@ -40,7 +39,9 @@ def continued(
     declared = (planned.declared | OPTION_FIELDS).items()
     before = plain(storable({name: x.default for name, x in declared})) | before
     refuse_differences(folder, [*_differences(before, now, also_fixed)])
-    return planned if use_edits else definition.without_edits(planned, folder)
+    if use_edits:
+        return dataclasses.replace(planned, use_edits=True)
+    return definition.without_edits(planned, folder)
 
 
 def refuse_differences(folder: Path, differences: list[Difference]) -> None:

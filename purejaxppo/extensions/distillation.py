@@ -1,6 +1,7 @@
 """Kickstarting from a teacher (Schmitt et al. 2018, arXiv:1803.03835)."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,13 +18,15 @@ class Distillation:
     estimated from an action that the teacher samples, so the two may differ in any way.
 
     Args:
-        teacher: A run's folder, or a `Policy`, for the same spaces.
+        teacher: A run's folder, a policy's file, or a `Policy`, for the same spaces.
         member: The run's member to learn from.
     """
 
     def __init__(self, teacher: Any, member: int | str = "best") -> None:
-        is_run = isinstance(teacher, str | os.PathLike)
-        self.teacher = pj.load(teacher).policy(member) if is_run else teacher
+        self.teacher = teacher
+        if isinstance(teacher, str | os.PathLike):
+            is_file = Path(teacher).expanduser().is_file()
+            self.teacher = pj.load_policy(teacher) if is_file else pj.load(teacher).policy(member)
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
         teacher = (

@@ -33,6 +33,8 @@ from purejaxppo.networks.network import Head, Network
 from purejaxppo.networks.own_distribution import OwnActionSpace
 from purejaxppo.networks.scaling import Scaling, ScalingRules, as_read, choose_scaling
 
+_MAY_BE_CODE = ("network", "encoder", "memory", "activation", "distribution")
+
 
 class Inputs(NamedTuple):
     """An observation, sorted by who may see what. It holds values or spaces."""
@@ -92,7 +94,7 @@ class Model:
                 "The actor needs at least one observation part (besides action_mask and critic) "
                 "and one action part."
             )
-        algorithm = algorithms.load(config.algorithm)
+        self.algorithm = algorithm = algorithms.load(config.algorithm)
         self._interpret = algorithms.function(config.algorithm, algorithm, "interpret")
         self.heads = algorithms.function(config.algorithm, algorithm, "heads")(config, self.actions)
         _check_heads(self.heads, algorithm.heads)
@@ -106,7 +108,9 @@ class Model:
             heads=tuple(self.heads.items()),
             num_stds=self.actions.num_stds * ("actor" in self.heads),
         )
-        self._identity = algorithm, _identity(*self.__reduce__()[1])
+        # As it is now, since a file may be edited.
+        self.code = {name: _resolved(getattr(config, name)) for name in _MAY_BE_CODE}
+        self._identity = algorithm, config, self.code, _exact_spaces(self.__reduce__()[1][1:])
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
@@ -221,15 +225,18 @@ class Model:
         return hash(self.config.hidden)
 
 
-def _identity(config: NetworkConfig, *trees: PyTree) -> Any:
-    """Code as it is now, since a file may be edited, and bounds exactly, unlike a Box's `==`."""
-    code = config.network, config.encoder, config.memory, config.activation, config.distribution
-    modules = [x for each in code for x in (each.values() if isinstance(each, Mapping) else [each])]
-    parts = [
+def _resolved(code: Any) -> Any:
+    if isinstance(code, Mapping):
+        return {part: resolve(each) for part, each in code.items()}
+    return resolve(code)
+
+
+def _exact_spaces(trees: PyTree) -> list[Any]:
+    """A Box's `==` overlooks a small difference in its bounds."""
+    return [
         (path, type(part), part.shape, part.dtype, *(x.tobytes() for x in spaces.bounds(part)))
         for path, part in spaces.named_parts(trees).items()
     ]
-    return config, [*map(resolve, modules)], parts
 
 
 def _check_heads(heads: Any, source: Any) -> None:

@@ -1,12 +1,13 @@
 """What a run's evaluation plays: which environment, with which parameters, and for how long."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium.spaces import Box
 
 from purejaxppo.config import (
@@ -14,18 +15,17 @@ from purejaxppo.config import (
     PyTree,
     UsageError,
     blaming,
-    refuse_unless_stored,
     settings,
     unknown_name,
 )
 from purejaxppo.config.eval_sets import SHARES, eval_column
 from purejaxppo.core.state import Metrics, TrainState
-from purejaxppo.core.statistics import ratio_or_nan
 from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.registry import vectorise
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.experiment.groups import MemberGroup, build_env
+from purejaxppo.trainer.trainer import Trainer
 
 
 class Evaluation:
@@ -38,17 +38,20 @@ class Evaluation:
         self._column = partial(eval_column, eval_set)
         env, arguments, changes = options.played_in(eval_set)
         self.greedy = not options.eval_sampled if greedy is None else greedy
-        self._is_rebuilt = env is not None or bool(arguments)
+        self.is_rebuilt = env is not None or bool(arguments)
         self.envs = group.trainer.fixed_envs if changes else group.trainer.envs
         self._kept: set[str] = set()  # parameters that the members changed, and so still do
-        if self._is_rebuilt:
+        if self.is_rebuilt:
             member = group.members[0]
+            source, all_arguments = env, arguments
             if env is None:
-                env, arguments = member.env, {**member.env_options, **arguments}
-                self._kept = {name for each in group.members for name in each.env_params}
-                scheduled = (x for x in member.config.schedule if x.startswith("env_params."))
-                self._kept |= {name.removeprefix("env_params.") for name in scheduled}
-            self.envs = vectorise(group.trainer.adapted(build_env(env, arguments, options.ranking)))
+                source, all_arguments = member.env, {**member.env_options, **arguments}
+            built = build_env(source, all_arguments, options.ranking)
+            self.envs = vectorise(group.trainer.adapted(built))
+            group.trainer.check_environment(self.envs)
+            if env is None:
+                given = _params_given(arguments, group.trainer.envs, self.envs)
+                self._kept = _params_changed(group) - given
             _check_alike(group.trainer.envs, self.envs)
         setting = "env_params" if eval_set else "eval_env_params"
         self._changes = checked_changes(setting, self.envs.default_params, changes)
@@ -68,7 +71,7 @@ class Evaluation:
 
     def params(self, state: TrainState) -> PyTree:
         params = self._trainer.schedule.final_params(state.env_params, state.hyper)
-        if self._is_rebuilt:
+        if self.is_rebuilt:
             kept = {name: x for name, x in named_parts(params).items() if name in self._kept}
             params = with_parts(self.envs.default_params, kept)
         return strongly_typed(with_parts(params, self._changes))
@@ -80,7 +83,8 @@ class Evaluation:
         found: dict[str, Any] = {self._column("return"): total}
         found |= {f"{agent}/{self._column('return')}": x for agent, x in returns.items()}
         found |= {self._column(name): x for name, x in info.items()}
-        means = {name: _mean_of_finite(found[name]) for name in self.names}
+        # One episode without a number leaves no score, since the rest would be a biased sample.
+        means = {name: found[name].mean() for name in self.names}
         return means | dict(zip(self.shares, (is_cut.mean(), jnp.isnan(total).mean()), strict=True))
 
 
@@ -95,16 +99,29 @@ def evaluations_of(
     return evaluations
 
 
-def _mean_of_finite(x: jax.Array) -> jax.Array:
-    is_finite = jnp.isfinite(x)
-    return ratio_or_nan(jnp.where(is_finite, x, 0.0).sum(), is_finite.sum())
+def _params_changed(group: MemberGroup) -> set[str]:
+    """The names of the parameters that the members or their schedule set."""
+    names = {name for member in group.members for name in member.env_params}
+    return names | set(group.trainer.schedule.written_params)
 
 
-def check_simulators(options: Options, trained: VectorEnv, played: VectorEnv) -> None:
-    if options.eval_every and played is trained and trained.on_host and trained.env.is_sole:
-        refuse_unless_stored(
+def _params_given(arguments: Mapping[str, Any], trained: VectorEnv, played: VectorEnv) -> set[str]:
+    """The parameters that an evaluation's own `env_options` set. They win over training's."""
+    names = set(settings.dotted(arguments))
+    before = named_parts(trained.default_params)
+    for name, default in named_parts(played.default_params).items():
+        if not np.array_equal(default, before.get(name)):
+            names.add(name)
+    return names
+
+
+def check_simulators(trainer: Trainer, options: Options, evaluation: Evaluation) -> None:
+    trained, played = trainer.envs, evaluation.envs
+    if options.eval_every and played.on_host and trained.env.shares_simulators(played.env):
+        trainer.refuse(
             "With eval_every, each evaluation would take training's only simulators, and cut its "
-            "episodes short. Pass a function that builds the environment, or set eval_env."
+            "episodes short. Pass a function that builds a new environment at each call, or give "
+            "evaluation an environment of its own, as with eval_env."
         )
 
 

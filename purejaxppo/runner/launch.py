@@ -4,12 +4,13 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from purejaxppo.config import UsageError, algorithms, local_path, reopening, settings
-from purejaxppo.config.options import is_given_policy
+from purejaxppo.config import UsageError, algorithms, local_path, settings
+from purejaxppo.config.options import is_given_policy, is_run
 from purejaxppo.experiment import definition, rerun
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runner import processes
@@ -129,8 +130,7 @@ def _holding(
             if processes.is_writer():
                 held.enter_context(files.locked(path))
         directory = RunDirectory(path)  # as its last writer left it
-        with reopening():
-            yield Launch(experiment_of(directory), directory)
+        yield Launch(experiment_of(directory), directory)
 
 
 def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
@@ -146,6 +146,10 @@ def _with_the_sources_scaling(experiment: Experiment) -> Experiment:
         from purejaxppo.trainer.policy import scaling_of
 
         rules = scaling_of(init_from)
+    elif not is_run(init_from):
+        from purejaxppo.trainer.policy_file import read_policy
+
+        rules = next(iter(read_policy(Path(init_from)).networks.values()))["settings"]["scaling"]
     else:
         rules = RunDirectory(init_from).option("scaling")
     return (

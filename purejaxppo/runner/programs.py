@@ -67,7 +67,8 @@ class Programs:
         self.evaluations = evaluations_of(group, options, greedy)
         if self.evaluations and trains:
             check_ranking(options, self.evaluations[options.ranking.eval_set].envs)
-            check_simulators(options, group.trainer.envs, self.evaluations[""].envs)
+            for evaluation in self.evaluations.values():
+                check_simulators(group.trainer, options, evaluation)
         in_turn = devices.are_cores(self.available)
         self.placement = placement = Placement(group.trainer, self.size, self.available, in_turn)
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)

@@ -12,8 +12,6 @@ from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.runner import transfer
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays
-from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.trainer.layouts import differences
 from purejaxppo.trainer.policy import POLICY_PARTS
 
 
@@ -55,16 +53,6 @@ def complete(
     if not missing:
         return arrays
     return arrays | transfer.with_prefix("state", _initial_values(missing, group, rows))
-
-
-def check_layouts(directory: RunDirectory, group: MemberGroup) -> None:
-    now = group.layouts()["policies"]
-    for name, old in (directory.layouts(group.members[0].index) or {}).items():
-        for part, was, has in differences(old, now.get(name, old)):
-            raise UsageError(
-                f"The run doesn't fit the code as it is now: {part} was {str(was)[:200]}, and is "
-                f"{str(has)[:200]}. Restore the spaces that it was trained with."
-            )
 
 
 def _essential(state: TrainState) -> Collection[str]:

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from purejaxppo.config import UsageError
 from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.experiment.files import refuse_missing_objects
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
-from purejaxppo.runner import devices, processes, restore
+from purejaxppo.runner import devices, processes, records, restore
 from purejaxppo.runner.batch import MemberBatch
+from purejaxppo.runner.given_policies import GivenPolicies
 from purejaxppo.runner.loop import Callback, Loop, column_types
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.progress import Progress
@@ -48,16 +50,26 @@ class Training:
         self._directory, self._options, self._scheduler = directory, experiment.options, scheduler
         self._planned_steps = directory.option("total_steps")  # before this launch
         check_trackers(self._options)
+        refuse_missing_objects(experiment.table())
         self._prng_impl = directory.prng_impl
-        self._groups = Trainers(self._prng_impl, self._options.ranking).group(experiment.members)
+        self._given = GivenPolicies(directory.path)
+        self._has_begun = bool(directory.manifest["launches"])
+        # Without `use_edits`, the record makes sure that a run which has begun is unchanged.
+        self._is_unchanged = self._has_begun and not experiment.use_edits
+        trainers = Trainers(
+            self._prng_impl,
+            self._options.ranking,
+            strict=not self._is_unchanged,
+            get_policy=self._given.get,
+        )
+        self._groups = trainers.group(experiment.members)
         check_sweep(self._groups)
-        for group in self._groups:
-            restore.check_layouts(directory, group)
         self._devices = devices.choose()
-        self.programs = [
-            Programs(group, self._options, scheduler=scheduler, available=self._devices)
-            for group in self._groups
-        ]
+        self.programs: list[Programs] = []
+        self._records: list[dict[str, Any]] = []
+        fingerprinter = records.Fingerprinter()
+        for group in self._groups:
+            self._trace(group, fingerprinter)
         check_extras(self._groups)
         self._steps = np.zeros(directory.size, np.int64)
         self._restored: set[int] = set()
@@ -67,6 +79,20 @@ class Training:
             programs.refuse_the_impossible()
             if self._options.init_from and any(part[0] not in self._restored for part in parts):
                 self._starts |= starting_arrays(self._options, group)
+
+    def _trace(self, group: MemberGroup, fingerprinter: records.Fingerprinter) -> None:
+        """Add the group's programs and its record, once it has passed the stored one."""
+        directory, member = self._directory, group.members[0].index
+        records.check_layouts(directory, group)
+        fingerprints = fingerprinter.of_training(group)
+        programs = Programs(
+            group, self._options, scheduler=self._scheduler, available=self._devices
+        )
+        fingerprints |= fingerprinter.of_evaluations(programs.evaluations)
+        if self._is_unchanged:
+            records.check_unchanged(directory, member, fingerprints)
+        self.programs.append(programs)
+        self._records.append(records.make_record(directory, group, fingerprints, self._has_begun))
 
     def run(
         self, show_progress: bool | None, callback: Callback | None, begin: Callable[[], None]
@@ -89,8 +115,11 @@ class Training:
             processes.highest([0])  # all have read the folder before the first changes it
             with processes.together():
                 begin()
+                if processes.is_writer():
+                    self._given.keep()
                 self._directory.manifest["agents"] = self._count_agents()
-                self._directory.manifest["layouts"] = [group.layouts() for group in self._groups]
+                self._directory.manifest["records"] = self._records
+                self._directory.manifest.pop("layouts", None)
                 self._directory.manifest["prng_impl"] = self._prng_impl
                 unfinished = [member for job in jobs for member in job.members]
                 recorder.begin(self._steps, unfinished, compile_seconds, self._devices)
@@ -165,13 +194,6 @@ class Training:
                 raise UsageError(
                     f"total_steps = {config.total_steps}, but the run has already trained {steps}."
                 )
-            if saved and iteration < config.iterations:
-                progress = self._with_progress(saved, group)["state.progress"][0]
-                if group.trainer.schedule.has_no_rate_left(group.members[0].hyper, progress):
-                    raise UsageError(
-                        "The schedule of lr has reached 0, and never goes back, so more steps "
-                        "would learn nothing. Train a new run, with init_from set to this one."
-                    )
             is_summed_up = all("eval_return" in x and x["steps"] == steps for x in outcomes)
             if iteration < config.iterations or not is_summed_up:
                 unfinished.append(members)

@@ -104,8 +104,9 @@ class RunDirectory:
 
     def layouts(self, member: int) -> dict[str, Any] | None:
         """By policy: what its network's inputs and outputs stand for, if that is recorded."""
-        own = (x["policies"] for x in self.manifest.get("layouts", ()) if member in x["members"])
-        return next(own, None)
+        if (record := self.record(member)) is not None:
+            return {name: network["layout"] for name, network in record["networks"].items()}
+        return migrate.layouts(self.manifest, member)
 
     def record(self, member: int) -> dict[str, Any] | None:
         """What the member's group trained on, and its policies' networks. Older runs lack it."""
@@ -128,7 +129,8 @@ class RunDirectory:
     def outcome(self, member: int) -> dict[str, Any]:
         """`eval_return` is None until the member has finished, or where it isn't finite."""
         stored = self.summary["members"][member].items()
-        return {"steps": 0, "eval_return": None} | {k: v for k, v in stored if k not in self.labels}
+        own = migrate.outcome({name: x for name, x in stored if name not in self.labels})
+        return {"steps": 0, "eval_return": None} | own
 
     @property
     def ranking(self) -> Ranking:
@@ -147,6 +149,17 @@ class RunDirectory:
             if not each["diverged"] and isinstance(each.get(column), int | float)
         }
         return max(scores, key=lambda member: scores[member], default=None)
+
+    def choose(self, member: int | str) -> int:
+        """A member's number from that number, or from "best"."""
+        if member != "best":
+            return settings.whole(0, self.size - 1)("member", member)
+        best = self.best_member()
+        if best is None:
+            raise UsageError(
+                f"No member of {self.path} has a sound evaluation to be the best by. Give a number."
+            )
+        return best
 
     def summary_table(self, outcomes: list[dict[str, Any]] | None = None) -> "pd.DataFrame":
         import pandas as pd

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, in folders that one process writes to."""
+"""Folders that one process writes to, and their manifests."""
 
 import errno
 import json
@@ -17,74 +17,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from purejaxppo.config import UsageError, local_path
+from purejaxppo.config.writing import InUse, rename, write_file, write_output, writing  # noqa: F401
 from purejaxppo.runs import migrate
 
 Folder = str | os.PathLike[str]
 
-FORMAT = 3  # every earlier one opens too
+FORMAT = 4  # every earlier one opens too
 _LOCK = ".lock"
 _RESULTS = ("metrics", "checkpoints", "policies", "trials.jsonl")
 # What a process may have written if it was killed before its folder's manifest.
-_BEFORE_THE_MANIFEST = re.compile(r"\.lock|\..*\.partial|experiment\.toml|code")
+_BEFORE_THE_MANIFEST = re.compile(r"\.lock|\..*\.partial|experiment\.toml|code|given")
 # What Hydra, SLURM or a file manager leaves in a folder that was made for the run.
 _BYSTANDERS = re.compile(r"\.hydra|\.submitit|\.DS_Store|.*\.(log|out|err)")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_PAUSES = (0.02, 0.1, 0.5)  # seconds
 _LOCK_SECONDS = 0.1
-
-
-class InUse(UsageError):
-    """On Windows, a file can't be replaced while a reader has it open."""
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"Can't write {path}: {error.strerror or error}. What was saved before is intact: "
-            "mend the cause, and resume."
-        ) from error
-
-
-def write_file(path: Path, content: str | bytes) -> None:
-    with writing(path):
-        _replace(path, content)
-
-
-def write_output(path: Path, content: str | bytes) -> None:
-    """A file that the user asked for, and that is no part of training."""
-    if path.is_dir():
-        raise UsageError(f"{path.absolute()} is a folder. Name a file.")
-    try:
-        _replace(path, content)
-    except OSError as error:
-        raise UsageError(f"Can't write {path}: {error.strerror}. Name another file.") from error
-
-
-def rename(source: Path, target: Path) -> None:
-    """It waits a moment for a reader, or a virus scanner, to let go."""
-    for pause in _PAUSES:
-        try:
-            source.replace(target)
-            return
-        except PermissionError:
-            time.sleep(pause)
-    raise InUse(f"Can't replace {target}: another program has it open, or it is read-only.")
-
-
-def _replace(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name[:50]}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        rename(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

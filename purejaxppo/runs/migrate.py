@@ -2,7 +2,8 @@
 
 Format 1 has orbax checkpoints, and records neither `scaling`, `layouts` nor the random generator.
 Formats 1 and 2 knew PPO alone, name some arrays otherwise, and don't store the progress.
-Formats 1 to 3 store every array whole, with a file of checksums beside them.
+Formats 1 to 3 have no record of what they trained on. They store every array whole, with a file of
+checksums beside them.
 """
 
 import math
@@ -15,6 +16,8 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+
+from purejaxppo.config.eval_sets import is_share
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,6 +42,26 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         is_swept = "scaling" in described.get("sweep", {})
         described = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"}) | described
     return stored | {"experiment": described}
+
+
+def layouts(stored: Mapping[str, Any], member: int) -> dict[str, Any] | None:
+    """Formats 2 and 3 have these in place of `records`."""
+    for each in stored.get("layouts", ()):
+        if member in each["members"]:
+            return each["policies"]
+    return None
+
+
+def outcome(stored: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 3, a score was the mean of those episodes that hadn't given NaN."""
+    found = dict(stored)
+    for share in stored:
+        if is_share(share) and share.endswith("nonfinite_share") and stored[share]:
+            prefix = share.removesuffix("nonfinite_share")
+            score = re.compile(rf"(?!best_)(.+/)?{re.escape(prefix)}(return|info/.+)")
+            found |= dict.fromkeys(filter(score.fullmatch, stored))
+            found["diverged"] = found["diverged"] or prefix == "eval_"
+    return found
 
 
 def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,10 +39,11 @@ def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
     for member, outcome in enumerate(directory.summary["members"]):
         for name in ("", *directory.option("eval_sets", {})) if is_evaluated else ():
             where = f", evaluation{name and f' on {name}'}"
-            if outcome.get(eval_column(name, "return"), 0) is None:
+            share = outcome.get(eval_column(name, "nonfinite_share"), 0)
+            if 0 < share < 1:
+                yield member, f"{where}: {share:.0%} of the episodes gave NaN, so it has no score"
+            elif outcome.get(eval_column(name, "return"), 0) is None:
                 yield member, f"{where}: the environment or the policy gave NaN or infinity"
-            elif share := outcome.get(eval_column(name, "nonfinite_share")):
-                yield member, f"{where}: {share:.0%} of the episodes gave NaN, and were left out"
     logged = directory.metric_files.columns()
     names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from purejaxppo.config import ADJUSTABLE, UsageError, local_path, reopening
+from purejaxppo.config import ADJUSTABLE, Ranking, UsageError, local_path, read_ranking
 from purejaxppo.config import settings as kind
 from purejaxppo.experiment import definition, rerun, sweeps
 from purejaxppo.experiment import files as experiment_file
@@ -46,7 +46,7 @@ def start(
     search, experiment = _plan(source, changes)
     if again.goes_on(out, MANIFEST) and out is not None:
         folder = local_path(out)
-        with files.locked(folder), reopening():
+        with files.locked(folder):
             manifest = files.read_manifest(folder / MANIFEST)
             stored, described = (
                 manifest["search"] | {"trials": search["trials"]},
@@ -99,7 +99,7 @@ def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> Found:
         "checkpoint_seconds",
     }:
         raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
-    with files.locked(folder), reopening():
+    with files.locked(folder):
         manifest = files.read_manifest(folder / MANIFEST)
         trials = changes.pop("trials", manifest["search"]["trials"])
         manifest["search"]["trials"] = kind.whole(1, MOST_MEMBERS)("trials", trials)
@@ -149,6 +149,19 @@ def _tune(
     return Found(kind.plain({"path": str(folder)} | result), chosen, winner, check_folder)
 
 
+def describe_check(summary: Mapping[str, Any]) -> str:
+    """The sentence that gives the winner's score, with the number of seeds behind it."""
+    check, ranking = summary["check"], read_ranking(summary["rank_by"])
+    trial, seeds, score = summary["best"]["trial"], len(check["seeds"]), check[ranking.eval_metric]
+    if score is None:
+        cause = f"{check['diverged']} of them diverged" if check["diverged"] else "one gave NaN"
+        return f"Trial {trial} has no score on {seeds} fresh seeds, since {cause}."
+    metric = "" if ranking == Ranking() else f" in {ranking.eval_metric}"
+    if ranking.sign < 0:
+        metric += ", where the lowest is best,"
+    return f"Trial {trial} scores {score:.5g}{metric} on {seeds} fresh seeds."
+
+
 def _check(
     folder: Path, winner: Experiment, prng_impl: str, progress: bool | None
 ) -> dict[str, Any]:
@@ -164,14 +177,15 @@ def _check(
         run.train(None, progress)
     directory = RunDirectory(folder)
     outcomes = [directory.outcome(member) for member in range(directory.size)]
-    sound = [each for each in outcomes if not each["diverged"]]
+    diverged = sum(each["diverged"] for each in outcomes)
 
     def mean(column: str) -> float | None:
-        finite = [each[column] for each in sound if each[column] is not None]
-        return statistics.fmean(finite) if finite else None
+        """None unless every seed has a score, since the rest would be a biased sample."""
+        scores = [each[column] for each in outcomes]
+        return None if diverged or None in scores else statistics.fmean(scores)
 
     return {
         **{name: mean(name) for name in ("eval_return", directory.ranking.eval_metric)},
         "eval_returns": [each["eval_return"] for each in outcomes],
-        "diverged": len(outcomes) - len(sound),
+        "diverged": diverged,
     }

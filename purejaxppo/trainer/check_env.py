@@ -43,6 +43,8 @@ def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
         seed: The seed of the starts and the actions.
     """
     envs = vectorise(adapt(env))
+    if envs.faults:
+        raise UsageError(envs.faults[0])
     envs = envs if envs.on_host else _WideVectorEnv(envs.env)
     steps = settings.whole(1)("steps", steps)
     faults: dict[str, str] = {}

@@ -1,24 +1,26 @@
 """The checks of what users hand the trainer. Each raises a `UsageError` before any compilation."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purejaxppo.config import (
     Config,
     Hyper,
     UsageError,
-    is_reopening,
     settings_of,
     unknown_name,
 )
 from purejaxppo.core.minibatches import count_windows
 from purejaxppo.core.state import TrainState
+from purejaxppo.environments import spaces
 from purejaxppo.environments.games import Seat
-from purejaxppo.environments.host.vector import HostVectorEnv
-from purejaxppo.environments.vector import VectorEnv
+from purejaxppo.environments.vector import SOLE_AGENT, VectorEnv
 from purejaxppo.environments.wrappers.noise import Noise
+from purejaxppo.networks import Model
 
 
 def check_team(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Config) -> None:
@@ -36,8 +38,6 @@ def check_team(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Conf
             "stagger shortens time limits, so it needs bootstrap_truncation and a JAX "
             "environment with max_steps. Turn it off."
         )
-    if isinstance(envs, HostVectorEnv) and not is_reopening():
-        envs.check_room(config.num_envs)
     if config.reset_pool and envs.on_host:
         raise UsageError("reset_pool copies states, so it needs a JAX environment. Leave it out.")
     if config.randomize and envs.on_host:
@@ -47,6 +47,29 @@ def check_team(name: str, agents: tuple[str, ...], envs: VectorEnv, config: Conf
         raise UsageError(f"window = {config.window} has no effect without memory: set memory.")
     if "minibatches" in settings_of(config.algorithm):
         _check_minibatches(config, config.num_envs * len(agents))
+
+
+def why_it_cannot_learn(config: Config, model: Model, agents: tuple[str, ...]) -> list[str]:
+    """For one policy. There is no reason unless it is meant to learn."""
+    if config.frozen:
+        return []
+    reasons = []
+    parts = model.actions.parts
+    # One of several agents may well have nothing to choose, while the others learn.
+    if agents == (SOLE_AGENT,) and all(np.array_equal(*spaces.bounds(part)) for part in parts):
+        reasons.append(
+            f"The action space {model.actions.tree} allows one action alone, so there is nothing "
+            "to learn. Widen its bounds. In a MuJoCo model, give each actuator a ctrlrange."
+        )
+    if "learning_starts" in vars(config):
+        transitions = config.iterations * config.batch_steps * len(agents)
+        if min(config.learning_starts, vars(config).get("buffer_size", math.inf)) > transitions:
+            reasons.append(
+                f"learning_starts = {config.learning_starts:,}, but the whole run has "
+                f"{transitions:,} transitions, so it would never learn. Lower learning_starts, or "
+                "raise total_steps."
+            )
+    return reasons
 
 
 def check_wrappers(envs: VectorEnv, config: Config) -> None:

@@ -1,12 +1,12 @@
 """One iteration: a rollout of all policies together, and then each one's learning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import AxisName, Config, Hyper, PyTree, refuse_unless_stored
+from purejaxppo.config import AxisName, Config, Hyper, PyTree
 from purejaxppo.config.extra import Extra, Reads
 from purejaxppo.config.settings import Table
 from purejaxppo.core.extension import Context
@@ -16,6 +16,7 @@ from purejaxppo.environments import episodes
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
+from purejaxppo.kernels.hardware import device_memory
 from purejaxppo.trainer import answers, extensions
 from purejaxppo.trainer.learning import Experience, learn_from
 from purejaxppo.trainer.levels import LevelChoice
@@ -39,9 +40,18 @@ class Now(NamedTuple):
 class Iteration:
     """The first state, and the step from one state to the next."""
 
-    def __init__(self, envs: VectorEnv, teams: Mapping[str, Team], config: Config) -> None:
+    def __init__(
+        self,
+        envs: VectorEnv,
+        teams: Mapping[str, Team],
+        config: Config,
+        refuse: Callable[[str], None],
+    ) -> None:
+        self._refuse = refuse
         self._envs, self._teams, self._config, self.reads = envs, teams, config, Reads()
         self.schedule = Schedule(config, envs.default_params, list(teams))
+        for fault in self.schedule.faults:
+            refuse(fault)
         self.opponents = Opponents(envs, list(teams.values()), config)
         self._sharing = extensions.sharing_the_environment(
             {n: x.extensions for n, x in teams.items()}
@@ -54,6 +64,7 @@ class Iteration:
         teams, config = self._teams.items(), self._config
         rows = {name: config.num_envs * len(team.agents) for name, team in teams}
         first = {name: team.init(k) for (name, team), k in zip(teams, policy_keys, strict=True)}
+        self._check_size([own.algorithm for own in first.values()])
         learners, one_row = extensions.without_rows(first)
         state = TrainState(
             key=run_key,
@@ -121,9 +132,10 @@ class Iteration:
     def _now(self, state: TrainState, axis_name: AxisName) -> Now:
         # In a run that was extended, the progress waits until the longer run has caught up.
         share = jnp.minimum(state.iteration / max(self._config.iterations - 1, 1), 1.0)
-        progress = jnp.maximum(share.astype(jnp.float32), state.progress)
+        share = share.astype(jnp.float32)
+        progress = jnp.maximum(share, state.progress)
         hyper = state.hyper.with_values(extra=Extra(state.hyper.extra, self.reads))
-        values = self.schedule.values(progress, hyper)
+        values = self.schedule.values(progress, share, hyper)
         hyper, params = scheduled_hyper(hyper, values), scheduled_params(state.env_params, values)
         hypers = {name: team.hyper_at(hyper, state.iteration) for name, team in self._teams.items()}
         states = extensions.with_rows(state.learners, state.extension_rows)
@@ -145,12 +157,21 @@ class Iteration:
                 writers |= written
         return Now(progress, values, params, hypers, states)
 
+    def _check_size(self, kept_by_algorithms: PyTree) -> None:
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept_by_algorithms))
+        if size > device_memory():
+            self._refuse(
+                f"The algorithm's state, such as a replay buffer, takes {size / 1e9:.3g} GB, but "
+                f"this device has room for {device_memory() / 1e9:.3g} GB. Make it smaller, as "
+                "with buffer_size."
+            )
+
     def _check_writers(self, new: Mapping[str, str], earlier: Mapping[str, str] = Table()) -> None:
         """By each of `env_params` that they write: who does."""
         for name, writer in new.items():
             is_drawn = isinstance(self._envs, RandomizedVectorEnv) and self._envs.replaces(name)
             if other := earlier.get(name, "randomize" * is_drawn):
-                refuse_unless_stored(
+                self._refuse(
                     f"{writer} and {other} both set env_params.{name}, so one would have no effect "
                     "or a false log. Drop one, or let a function in randomize scale the parameter."
                 )

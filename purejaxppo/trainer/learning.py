@@ -56,6 +56,7 @@ def learn_from(
         state = state.replace(
             return_stats=state.return_stats.update(sums, rollout.valid, axis_name)
         )
+        metrics["clipped_reward_share"] = _clipped_share(learner, state, rollout, hyper)
     if not config.bootstrap_truncation:
         rollout = rollout.replace(terminated=ended)
 
@@ -84,6 +85,16 @@ def learn_from(
     reports = {algorithms.label(config.algorithm): {"lr": hyper.lr} | learned} | reports
     metrics = answers.merged(metrics, reports | of_losses | after_update)
     return state.replace(obs_stats=obs_stats, return_stats=return_stats), running_return, metrics
+
+
+def _clipped_share(
+    learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper
+) -> jax.Array:
+    """How much of the rewards' size `reward_clip` cuts away."""
+    size = jnp.where(rollout.valid, jnp.abs(rollout.reward), 0.0) / learner.reward_scale(state)
+    sums = jnp.stack([jnp.maximum(size - hyper.reward_clip, 0.0).sum(), size.sum()])
+    clipped, total = jax.lax.psum(sums, learner.axis_name)
+    return clipped / jnp.maximum(total, 1e-30)
 
 
 def _checked_learn(

@@ -1,6 +1,8 @@
 """Trained policies, to be used one observation at a time."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +11,14 @@ import numpy as np
 from flax import struct
 from gymnasium.spaces import Box
 
-from purejaxppo.config import PyTree, UsageError, require_extra, unknown_name
+from purejaxppo.config import PyTree, UsageError, local_path, require_extra, unknown_name
 from purejaxppo.core.learner import Observation, forward
 from purejaxppo.core.normalisers import Moments, reward_scale, update_obs_stats
 from purejaxppo.environments import spaces
-from purejaxppo.environments.vector import same_structure
+from purejaxppo.environments.vector import SOLE_AGENT, same_structure
 from purejaxppo.networks import Inputs, Model, Outputs, sort_inputs
+from purejaxppo.trainer.policy_description import describe_network
+from purejaxppo.trainer.policy_file import StoredPolicy, write_policy
 
 POLICY_PARTS = ("params", "obs_stats", "return_stats")  # of a `LearnerState`
 
@@ -31,7 +35,7 @@ class _Recall(NamedTuple):
 class Policy(struct.PyTreeNode):
     """One network with its normaliser. It is a pytree, so it works under `jit` and `vmap`.
 
-    It comes from `PPO.policy` or `Run.policy`, can be differentiated, and can be pickled to
+    It comes from `PPO.policy`, `Run.policy` or `load_policy`, can be differentiated, and can be pickled to
     send it to another process.
     """
 
@@ -91,13 +95,28 @@ class Policy(struct.PyTreeNode):
         Call it before cloning behaviour. Otherwise training leaves the inputs unscaled.
 
         Args:
-            obs: A batch of observations, each part with a leading axis.
+            obs: A batch of observations, each part with a leading axis. The `critic` part may be
+                left out, and its statistics then stay as they are.
         """
         if self.model.config.central_critic:
             raise UsageError("fit_normalizer can't see what a central critic reads. Turn that off.")
-        inputs = sort_inputs(jax.vmap(lambda x: self._shown(self._conform(x), None)[0])(obs))
+        inputs = sort_inputs(jax.vmap(lambda x: self._shown(self._for_actor(x), None)[0])(obs))
         everything = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
-        return self.replace(obs_stats=update_obs_stats(self.obs_stats, inputs, everything, ()))
+        stats = update_obs_stats(self.obs_stats, inputs, everything, ())
+        if not (isinstance(obs, Mapping) and spaces.CRITIC_KEY in obs):
+            stats = stats._replace(critic=self.obs_stats.critic)
+        return self.replace(obs_stats=stats)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the weights, the normaliser, the spaces and the settings, for `load_policy`.
+
+        Args:
+            path: The file to write, such as `policy.npz`.
+
+        Returns:
+            The file's path.
+        """
+        return _save({SOLE_AGENT: self}, False, path)
 
     def _conform(self, obs: PyTree) -> PyTree:
         space = self.model.raw_obs_space
@@ -174,6 +193,21 @@ def has_spaces_of(policy: Policy, model: Model) -> bool:
     return bool((own.raw_obs_space, own.actions.tree) == (model.raw_obs_space, model.actions.tree))
 
 
+def _save(policies: Mapping[str, Policy], is_joint: bool, path: str | os.PathLike[str]) -> Path:
+    networks, arrays = {}, {}
+    for name, policy in policies.items():
+        if policy.return_stats.mean.ndim:
+            raise UsageError(
+                "This holds several policies side by side. Pick one to save, with "
+                "jax.tree.map(lambda x: x[0], policy)."
+            )
+        networks[name] = describe_network(policy.model, policy.agents, scales_rewards=True)
+        parts = spaces.named_parts({part: getattr(policy, part) for part in POLICY_PARTS})
+        arrays[name] = {part: np.asarray(x) for part, x in parts.items()}
+    write_policy(local_path(path), StoredPolicy(is_joint, networks, arrays))
+    return local_path(path)
+
+
 def _like(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
     """`action` in NumPy's types, if `obs` came in those."""
     is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
@@ -239,6 +273,17 @@ class JointPolicy(struct.PyTreeNode):
             agent: _value(policy, obs[agent], (carry or {}).get(agent), joint_obs)
             for agent, policy in policies.items()
         }
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write all the policies to one file, for `load_policy`.
+
+        Args:
+            path: The file to write, such as `policy.npz`.
+
+        Returns:
+            The file's path.
+        """
+        return _save(self.policies, True, path)
 
     def _by_agent(self, obs: Mapping[str, PyTree]) -> dict[str, Policy]:
         known = {agent: each for each in self.policies.values() for agent in each.agents}

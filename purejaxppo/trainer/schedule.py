@@ -14,7 +14,6 @@ from purejaxppo.config import (
     PyTree,
     UsageError,
     blaming,
-    refuse_unless_stored,
     resolve,
     settings_of,
     unknown_name,
@@ -29,6 +28,7 @@ _PARAMS = "env_params."
 
 class Schedule:
     def __init__(self, config: Config, params: PyTree, policies: Sequence[str]) -> None:
+        self.faults: list[str] = []
         self._lines = {name: resolve(line) for name, line in config.schedule.items()}
         declared = settings_of(config.algorithm)
         self._params = {_PARAMS + name: x for name, x in named_parts(params).items()}
@@ -46,7 +46,7 @@ class Schedule:
                 for value in line if name in known else ():
                     declared[known[name]].parse(f"schedule.{name}", value)
             elif "hyper" not in inspect.signature(line).parameters:
-                _check_its_argument(name, line)
+                self.faults += _argument_faults(name, line)
 
     @property
     def written_params(self) -> dict[str, str]:
@@ -54,18 +54,22 @@ class Schedule:
             name.removeprefix(_PARAMS): "schedule" for name in self._lines if name in self._params
         }
 
-    def values(self, progress: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
-        return {name: self._value(name, progress, hyper) for name in self._lines}
+    def values(self, progress: jax.Array, share: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
+        """`share` is how much of `total_steps` is done. It falls back when a run is extended.
+
+        A learning rate follows it, as annealing does, or the further steps would learn nothing.
+        """
+        values = {}
+        for name in self._lines:
+            values[name] = self._value(name, share if own_name(name) == "lr" else progress, hyper)
+        return values
 
     def final_params(self, params: PyTree, hyper: Hyper) -> PyTree:
         """What evaluation plays with: one yardstick for the whole run."""
         hyper, end = hyper.with_values(extra=Extra(hyper.extra, Reads())), jnp.ones((), jnp.float32)
-        return scheduled_params(params, self.values(end, hyper)) if self.written_params else params
-
-    def has_no_rate_left(self, hyper: Hyper, progress: float) -> bool:
-        """Whether it has brought a learning rate to 0 for good."""
-        values = self.values(jnp.float32(progress), hyper) if progress >= 1 else {}
-        return any(own_name(name) == "lr" and x == 0 for name, x in values.items())
+        if not self.written_params:
+            return params
+        return scheduled_params(params, self.values(end, end, hyper))
 
     def _value(self, name: str, progress: jax.Array, hyper: Hyper) -> jax.Array:
         line = self._lines[name]
@@ -88,14 +92,14 @@ class Schedule:
             raise UsageError(f"The schedule of {name} gives values of shape {shape}, not {wanted}.")
 
 
-def _check_its_argument(name: str, line: Any) -> None:
+def _argument_faults(name: str, line: Any) -> list[str]:
     """Other libraries count down the progress that remains, or count up gradient steps."""
     argument = next(iter(inspect.signature(line).parameters), "")
     try:
         values = [float(line(jnp.float32(x))) for x in (0, *np.logspace(0, 10, 11))]
     # Tracing it will name the cause, if it fails within the run too.
     except Exception:
-        return
+        return []
     first, last, *_, far, farther = values
     is_slow = 0.2 if argument in ("count", "step", "steps") else 0.01
     fault = None
@@ -103,12 +107,13 @@ def _check_its_argument(name: str, line: Any) -> None:
         fault = "seems to take the progress that remains, as in Stable-Baselines3"
     elif far == farther and abs(last - first) < is_slow * np.ptp(values):
         fault = "seems to count steps, and would hardly move"
-    if fault:
-        refuse_unless_stored(
-            f"The schedule of {name} {fault}. Ours get the progress, which rises from 0 to 1: "
-            "write [3e-4, 0], `lambda progress: 3e-4 * (1 - progress)`, or "
-            "optax.cosine_decay_schedule(3e-4, decay_steps=1)."
-        )
+    if fault is None:
+        return []
+    return [
+        f"The schedule of {name} {fault}. Ours get the progress, which rises from 0 to 1: "
+        "write [3e-4, 0], `lambda progress: 3e-4 * (1 - progress)`, or "
+        "optax.cosine_decay_schedule(3e-4, decay_steps=1)."
+    ]
 
 
 def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:

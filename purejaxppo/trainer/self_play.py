@@ -1,7 +1,8 @@
 """Who the other players are, in a game in turns: the policy, its past selves, or a fixed one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,8 @@ class Opponents:
     def __init__(self, envs: VectorEnv, teams: Sequence[Team], config: Config) -> None:
         self._team, self._config, self._is_game = teams[0], config, isinstance(envs.env, Seat)
         self.plays_itself = self._is_game and config.self_play
+        # A run replaces this, so as to keep the policy.
+        self.read: Callable[[Any], Any] = _read_opponent
         self._pool_size = config.opponent_pool if self.plays_itself and config.past_share else 0
         for name, each in () if self._is_game else SETTINGS.items():
             if each.is_for_games and getattr(config, name) != each.default:
@@ -89,16 +92,14 @@ class Opponents:
         """`envs` against `Config.opponent`."""
         if not isinstance(envs.env, Seat) or self._config.opponent == "random":
             return envs
-        return envs.around(envs.env.against(PolicyOpponent([self._stored], [1.0])))
+        return envs.around(envs.env.against(PolicyOpponent([self.fixed_policy], [1.0])))
 
     @cached_property
-    def _stored(self) -> Policy:
+    def fixed_policy(self) -> Policy:
         """Read on first use, so that a run's own policies open without its opponent's folder."""
-        source: Any = self._config.opponent
         try:
             with jax.core.eval_context():
-                is_run = isinstance(source, str)
-                policy = pj.load(source).policy("best") if is_run else source
+                policy = self.read(self._config.opponent)
         except UsageError as error:
             raise UsageError(f"Can't read the opponent: {error}") from error
         if not (isinstance(policy, Policy) and has_spaces_of(policy, self._team.model)):
@@ -109,6 +110,12 @@ class Opponents:
         own = state.learners[self._team.name]
         params = {part: x for part, x in own.params.items() if part != "extensions"}
         return {"params": params, "obs_stats": own.obs_stats}
+
+
+def _read_opponent(source: Any) -> Any:
+    if not isinstance(source, str):
+        return source
+    return pj.load_policy(source) if Path(source).is_file() else pj.load(source).policy("best")
 
 
 def _pool_keys(state: TrainState) -> jax.Array:

@@ -72,9 +72,17 @@ class Team:
         return state.replace(algorithm=own(state, jax.random.fold_in(key, 2)))
 
     @cached_property
+    def algorithm_shapes(self) -> PyTree:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0))).algorithm
+
+    @property
     def keeps_arrays(self) -> bool:
-        own = jax.eval_shape(lambda: self.init(jax.random.key(0))).algorithm
-        return any(x.size > 1 for x in jax.tree.leaves(own))
+        return any(x.size > 1 for x in jax.tree.leaves(self.algorithm_shapes))
+
+    @property
+    def inherits(self) -> Mapping[str, str | None]:
+        """The parts of the algorithm's state that `init_from` hands down."""
+        return algorithms.optional_part(self.config.algorithm, "INHERITED", {})
 
     def learner_at(self, progress: Number, axis_name: AxisName) -> Learner:
         """For one iteration."""

@@ -1,5 +1,6 @@
 """The trainer."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -51,6 +52,8 @@ class Trainer:
         env: An id for `make`, an environment from a supported library, your own `Env`, or a
             function that builds one.
         config: The settings that shape the program. Without it, the defaults.
+        strict: Refuse what would train the wrong thing, such as a mask that nothing obeys. A stored
+            run whose task is unchanged goes on without this, as it was begun.
 
     Attributes:
         env: The environment, as an `Env`.
@@ -59,7 +62,8 @@ class Trainer:
 
     ALGORITHM: ClassVar = algorithms.DEFAULT
 
-    def __init__(self, env: Any, config: Config | None = None) -> None:
+    def __init__(self, env: Any, config: Config | None = None, *, strict: bool = True) -> None:
+        self._is_strict = strict
         checks.check_type("config", config, Config)
         given = {"algorithm": self.ALGORITHM} | (config.given if config else {})
         if type(self) is not Trainer and given["algorithm"] in {*algorithms.BUILT_IN} - {
@@ -71,13 +75,19 @@ class Trainer:
             self._has_central_critic = given.get("central_critic", False)
             self.env = self.adapted(env)
             self.envs = self.fixed_envs = vectorise(self.env)
+            self.check_environment(self.envs)
             if self.envs.on_host and self.env.size:
                 given.setdefault("num_envs", self.env.size)
             self.config = Config(**given)
+            if self.envs.on_host and self.config.num_envs > (self.env.size or math.inf):
+                self.refuse(self.env.too_few(self.config.num_envs))
             self.teams = form_teams(self.envs, self.config)
+            for team in self.teams.values():
+                for fault in checks.why_it_cannot_learn(team.config, team.model, team.agents):
+                    self.refuse(fault)
             if self.config.randomize:
                 self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
-            iteration = self._iteration = Iteration(self.envs, self.teams, self.config)
+            iteration = self._iteration = Iteration(self.envs, self.teams, self.config, self.refuse)
         self.schedule, self.opponents = iteration.schedule, iteration.opponents
         self.reads = iteration.reads  # the names in `extra` that a traced step has asked for
         self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
@@ -92,6 +102,17 @@ class Trainer:
         self._jitted_play = jax.jit(
             self._play, static_argnames=("envs", "count", "greedy", "max_steps", "debugging")
         )
+
+    def refuse(self, fault: str) -> None:
+        """For what would train the wrong thing. It passes unless the trainer is `strict`."""
+        if self._is_strict:
+            raise UsageError(fault)
+
+    def check_environment(self, envs: VectorEnv) -> None:
+        if envs.on_host:
+            envs.env.is_strict = self._is_strict
+        for fault in envs.faults:
+            self.refuse(fault)
 
     def adapted(self, env: Any) -> Any:
         """Any environment as an `Env` that shows what these settings need."""
@@ -136,7 +157,8 @@ class Trainer:
         state = self._jitted_init(checks.as_key(key), self._complete(hyper or Hyper()), env_params)
         learners = dict(state.learners)
         for name, team in () if policy is None else self.teams.items():
-            learners[name] = with_parts(learners[name], fitted(weights_of(policy, name), team))
+            weights = weights_of(policy, name)._replace(is_own=True)
+            learners[name] = with_parts(learners[name], fitted(weights, team))
         return state.replace(learners=learners)
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:

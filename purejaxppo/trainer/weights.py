@@ -12,6 +12,7 @@ from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.core.normalisers import Moments, reward_scale, start_obs_stats
 from purejaxppo.environments.spaces import named_parts
+from purejaxppo.trainer import conversions
 from purejaxppo.trainer.layouts import Layout, differences, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.teams import Team
@@ -20,10 +21,11 @@ from purejaxppo.trainer.teams import Team
 class Weights(NamedTuple):
     """One policy's, with what they mean."""
 
-    arrays: dict[str, Any]  # by their paths in `POLICY_PARTS`
+    arrays: dict[str, Any]  # by their paths in a `LearnerState`
     layout: Layout | None  # where it is known
     settings: Mapping[str, Any]
     source: str  # for messages
+    is_own: bool = False  # the trainer that starts from them may have made them
 
 
 def weights_of(given: Any, name: str) -> Weights:
@@ -51,9 +53,12 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     model, layout = team.model, layout_of(team.model)
     blank = jax.eval_shape(lambda: (start_obs_stats(model), Moments.start()))
     like = named_parts(dict(zip(POLICY_PARTS, (model.param_shapes, *blank), strict=True)))
-    ours, theirs = (
-        {n: x.shape for n, x in own.items() if x.size} for own in (like, weights.arrays)
-    )
+    ours = {name: x.shape for name, x in like.items() if x.size}
+    theirs = {
+        name: x.shape
+        for name, x in weights.arrays.items()
+        if x.size and name.partition(".")[0] in POLICY_PARTS
+    }
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
@@ -68,39 +73,54 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     changes = list(differences(weights.layout or layout, layout))
     for part, was, now in changes:
         are_bounds = all(isinstance(x, dict) and "centre" in x for x in (was, now))
-        is_linear = "params.actor_head.bias" in arrays and model.actions.is_plain
-        if not (are_bounds and is_linear and len(was["centre"]) == len(now["centre"])):
+        is_as_long = are_bounds and len(was["centre"]) == len(now["centre"])
+        if not (is_as_long and conversions.can_change_bounds(arrays, model)):
             raise misfit(part, was, now)
+    has_deviation = model.actions.has_std and conversions.can_change_bounds(arrays, model)
+    if has_deviation:
+        old_std = weights.settings.get("initial_std", model.config.initial_std)
+        arrays = conversions.with_same_std(arrays, model, old_std)
     if changes and weights.layout:
-        arrays |= _with_action_bounds(arrays, weights.layout, layout)
+        arrays = conversions.with_action_bounds(arrays, model, weights.layout, layout)
+    if _is_overruled("initial_std", weights, team):
+        if has_deviation:
+            arrays = conversions.with_initial_std(arrays, model)
+        elif model.actions.has_std:
+            raise UsageError(
+                f"initial_std can't change the deviation of {weights.source}. Drop it."
+            )
     if not team.config.normalize_reward:
         arrays |= _in_raw_rewards(arrays, team)
     for name, count in arrays.items():
         # Weights that were fitted to inputs as they came need them so: no rollout moves this count.
         if name.startswith("obs_stats.") and name.endswith(".count"):
             arrays[name] = count + (count.sum() == 0) * np.array([2**30, 0], np.int32)
-    return arrays
+    return arrays | _inherited(weights, team, is_in_same_units=not changes)
 
 
-def _with_action_bounds(arrays: dict[str, Any], old: Layout, new: Layout) -> dict[str, Any]:
-    """The head's outputs and the deviation are in half-widths of the Box, from its centre."""
-    factors, shifts, is_box = [], [], []
-    for was, now in zip(old["action"].values(), new["action"].values(), strict=True):
-        if "centre" in now:
-            factors += [*np.divide(was["half_width"], now["half_width"])]
-            shifts += [*np.subtract(was["centre"], now["centre"]) / now["half_width"]]
-            is_box += [True] * len(now["centre"])
-        else:
-            choices = sum(now["last"]) - sum(now["first"]) + len(now["first"])
-            factors += [1.0] * choices
-            shifts += [0.0] * choices
-            is_box += [False] * choices
-    factor, shift = np.array(factors, np.float32), np.array(shifts, np.float32)
-    return {
-        "params.actor_head.kernel": arrays["params.actor_head.kernel"] * factor,
-        "params.actor_head.bias": arrays["params.actor_head.bias"] * factor + shift,
-        "params.log_std": arrays["params.log_std"] + np.log(factor[is_box]),
-    }
+def _is_overruled(setting: str, weights: Weights, team: Team) -> bool:
+    """Whether the user has given the first value of something that the weights would hand down."""
+    if setting not in team.config.given:
+        return False
+    # A trainer's own policy has begun with that value already, and may have been cloned since.
+    return not (weights.is_own and weights.settings.get(setting) == getattr(team.config, setting))
+
+
+def _inherited(weights: Weights, team: Team, is_in_same_units: bool) -> dict[str, Any]:
+    """What the algorithm takes over of its own state, from a run that has that state."""
+    shapes = named_parts({"algorithm": team.algorithm_shapes}) if team.inherits else {}
+    same_rewards = weights.settings.get("normalize_reward") == team.config.normalize_reward
+    found = {}
+    for prefix, setting in team.inherits.items():
+        if setting is not None and _is_overruled(setting, weights, team):
+            continue
+        own = {n: x for n, x in shapes.items() if f"{n}.".startswith(f"algorithm.{prefix}.")}
+        fits = all(np.shape(weights.arrays.get(n, [])) == x.shape for n, x in own.items())
+        # A network of its own reads actions and gives values, in the units that it learned in.
+        is_number = all(x.shape == () for x in own.values())
+        if fits and (is_number or (is_in_same_units and same_rewards)):
+            found |= {name: weights.arrays[name] for name in own}
+    return found
 
 
 def _in_raw_rewards(arrays: dict[str, Any], team: Team) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 
-from purejaxppo.config import UsageError, check_options, refuse_unless_stored, unknown_name
-from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
+from purejaxppo.config import UsageError, check_options, unknown_name
+from purejaxppo.environments.adapters.gymnasium import partial_games_fault
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
 _FRAMES_A_SECOND = 60
@@ -69,31 +69,34 @@ class _Games(Vector):
 
 def from_function(build: Callable[..., Any], first: Any) -> AtariSource:
     """ALE keeps its options to itself, so they are read on their way in."""
-    interface = ale_py.ALEVectorInterface
+    interface, faults = ale_py.ALEVectorInterface, []
 
     def checking(**options: Any) -> Any:
-        _check(options)
+        faults.extend(_faults(options))
         return interface(**options)
 
     vars(ale_py)["ALEVectorInterface"] = checking
     try:
-        return AtariSource(build, build())
+        source = AtariSource(build, build())
     finally:
         vars(ale_py)["ALEVectorInterface"] = interface
+    source.faults = [*faults, *source.faults]
+    return source
 
 
 def adapt(envs: Any) -> AtariSource:
-    refuse_unless_stored(
+    source = AtariSource(lambda: envs, envs, is_sole=True)
+    source.faults = [
         "An AtariVectorEnv doesn't show whether it clips rewards, as it does by default, so its "
         "scores may be false. Pass ale/NAME, or a function that builds it with "
         "reward_clipping=False."
-    )
-    return AtariSource(lambda: envs, envs, is_sole=True)
+    ]
+    return source
 
 
-def _check(options: Mapping[str, Any]) -> None:
-    for option in filter(options.get, ("reward_clipping", "episodic_life", "life_loss_info")):
-        refuse_partial_games(f"{option}=True")
+def _faults(options: Mapping[str, Any]) -> list[str]:
+    chosen = filter(options.get, ("reward_clipping", "episodic_life", "life_loss_info"))
+    return [partial_games_fault(f"{option}=True") for option in chosen]
 
 
 def make(name: str, /, **options: Any) -> AtariSource:
@@ -102,6 +105,7 @@ def make(name: str, /, **options: Any) -> AtariSource:
     for option in options.keys() & _OURS.keys():
         raise UsageError(f"ale/{name} takes no option {option}. {_OURS[option]}")
     check_options(partial(AtariVectorEnv, name, 1), options, f"ale/{name}")
-    _check(options)
     options.setdefault("reward_clipping", False)
-    return _SizedSource(partial(AtariVectorEnv, name, **options))
+    source = _SizedSource(partial(AtariVectorEnv, name, **options))
+    source.faults = _faults(options)
+    return source

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
-from purejaxppo.config.errors import is_reopening
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host import values
 from purejaxppo.environments.host.own_numbers import OwnNumbers
@@ -41,18 +41,19 @@ class GymnasiumEnv(HostAdapter):
         self.obs_tree = spaces.as_tree(first.observation_space, "observation_space")
         self.frames_a_second = first.metadata.get("render_fps")
         self.has_time_limit = has_time_limit(first)
-        refuse_wrappers_that_distort(first)
 
         with GlobalGenerators(0):
             obs, info = first.reset(seed=0)
         spaces.conform(self.obs_tree, obs, "reset's obs")
         mask = _own_mask(first, info)
+        self.faults = wrapper_faults(first)
+        self.faults += values.mask_faults(self.observation_space, self.action_space, mask)
         self.is_masked = values.takes_mask(self.observation_space, self.action_space, mask)
         if self.is_masked:
             self.observation_space = values.with_mask_space(
                 first.observation_space, self.action_space
             )
-        self.refuses_masks = not (values.shows_mask(self.observation_space) or is_reopening())
+        self.refuses_masks = not values.shows_mask(self.observation_space)
         self.numbers = OwnNumbers()
         self.numbers.try_out(_Copies(self, 1, [first]), self.random_actions())
         self.info_names = self.numbers.names
@@ -62,6 +63,12 @@ class GymnasiumEnv(HostAdapter):
 
     def open(self, count: int) -> "_Copies":
         return _Copies(self, count, [])
+
+    def examples(self) -> Iterator[Any]:
+        for seed in range(2):
+            with closing(self.open(1)) as copies:
+                values.play_briefly(copies, self.random_actions(), seed)
+                yield copies.envs[0]
 
     def for_video(self) -> "GymnasiumEnv":
         if self.unwrapped.render_mode == "rgb_array":
@@ -87,19 +94,19 @@ class _Copies:
     can_wait = True
 
     def __init__(self, source: GymnasiumEnv, size: int, envs: list[gymnasium.Env]) -> None:
-        self._source, self.size, self._envs = source, size, envs
+        self._source, self.size, self.envs = source, size, envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
         self._no, self._noted = np.zeros(size, bool), set[Any]()
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._generators = GlobalGenerators(seeds[0])
         with self._generators:
-            while len(self._envs) < self.size:
-                self._envs.append(self._source.build())
-            if len({id(env.unwrapped) for env in self._envs}) < self.size:
+            while len(self.envs) < self.size:
+                self.envs.append(self._source.build())
+            if len({id(env.unwrapped) for env in self.envs}) < self.size:
                 raise UsageError("The function must build a new environment at each call.")
             self._latest: list[Any] = []
-            for env, seed in zip(self._envs, seeds, strict=True):
+            for env, seed in zip(self.envs, seeds, strict=True):
                 seed_own_generators(env, seed)
                 self._latest.append(self._as_step(*env.reset(seed=seed)))
             return self._observed()
@@ -108,7 +115,7 @@ class _Copies:
         own = values.unstack(values.in_own_dtypes(self._action_tree, actions))
         with self._generators:
             for row in range(self.size) if playing is None else np.flatnonzero(playing).tolist():
-                self._latest[row] = self._envs[row].step(own[row])
+                self._latest[row] = self.envs[row].step(own[row])
             obs = self._observed()
         _, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
         column = partial(_column, agent_axis=self._source.agent_axis)
@@ -121,15 +128,15 @@ class _Copies:
     def restart(self, rows: np.ndarray) -> PyTree:
         with self._generators:
             for row in np.flatnonzero(rows):
-                self._latest[row] = self._as_step(*self._envs[row].reset())
+                self._latest[row] = self._as_step(*self.envs[row].reset())
             return self._observed()
 
     def render(self) -> Any:
-        return self._envs[0].render()
+        return self.envs[0].render()
 
     def close(self) -> None:
-        while self._envs and not self._source.is_sole:
-            self._envs.pop().close()
+        while self.envs and not self._source.is_sole:
+            self.envs.pop().close()
 
     def _as_step(self, obs: Any, info: Any) -> tuple[Any, ...]:
         nothing = np.zeros(self._source.agent_axis, bool)
@@ -141,7 +148,7 @@ class _Copies:
         if not source.is_masked:
             return obs
         masks = np.ones((self.size, *source.observation_space[spaces.MASK_KEY].shape), np.int8)
-        for row, (env, latest) in enumerate(zip(self._envs, self._latest, strict=True)):
+        for row, (env, latest) in enumerate(zip(self.envs, self._latest, strict=True)):
             if (mask := _own_mask(env, latest[4])) is not None:
                 masks[row] = values.flat_mask(mask)
         return values.with_mask(obs, masks)
@@ -150,7 +157,7 @@ class _Copies:
         names = _names_in(info)
         if names not in self._noted or self._source.numbers.is_trying:
             if spaces.MASK_KEY in info and self._source.refuses_masks:
-                raise values.late_mask_error()
+                self._source.report_fault(values.LATE_MASK)
             flat = values.flat_numbers(info)
             self._noted.add(names)
             self._source.numbers.note(flat, [name for name, x in flat.items() if np.ndim(x)])
@@ -203,27 +210,28 @@ def has_time_limit(env: Any) -> bool:
     )
 
 
-def refuse_wrappers_that_distort(env: Any) -> None:
-    """Those that a saved policy would lack, or that make returns other than a game's scores."""
-    is_atari = hasattr(env.unwrapped, "ale")
+def wrapper_faults(env: Any) -> list[str]:
+    """Wrappers that a saved policy would lack, or that make returns other than a game's scores."""
+    is_atari, faults = hasattr(env.unwrapped, "ale"), []
     for layer in layers(env):
         for name in {kind.__name__ for kind in type(layer).__mro__}:
             if name in NORMALISERS and getattr(layer, "update_running_mean", True):
-                refuse_normaliser(name)
+                faults.append(normaliser_fault(name))
             if is_atari and (name in _NOT_WHOLE_GAMES or vars(layer).get("terminal_on_life_loss")):
-                refuse_partial_games(type(layer).__name__)
+                faults.append(partial_games_fault(type(layer).__name__))
+    return faults
 
 
-def refuse_normaliser(name: str) -> None:
-    refuse_unless_stored(
+def normaliser_fault(name: str) -> str:
+    return (
         f"The {name} wrapper keeps statistics that no checkpoint holds, so evaluation and the "
         f"saved policy wouldn't agree with training. Drop it: {NORMALISERS[name][0]}, which is on "
         "by default, does its job."
     )
 
 
-def refuse_partial_games(cause: str) -> None:
-    refuse_unless_stored(
+def partial_games_fault(cause: str) -> str:
+    return (
         f"With {cause}, returns wouldn't be the scores of whole games. Leave it out: the atari "
         "extension clips rewards and ends at a lost life, for learning alone."
     )

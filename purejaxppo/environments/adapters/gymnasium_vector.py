@@ -1,7 +1,7 @@
 """Gymnasium's vector environments, in each of their three modes of autoreset."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import wait
 from signal import Signals
@@ -12,7 +12,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from purejaxppo.config import PyTree, UsageError
-from purejaxppo.config.errors import is_reopening
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters import gymnasium as single
 from purejaxppo.environments.host import values
@@ -35,24 +34,20 @@ class VectorSource(HostAdapter):
         self.obs_tree = spaces.as_tree(self.observation_space, "observation_space")
         self.frames_a_second = first.metadata.get("render_fps")
         self.has_time_limit = _has_time_limit(first)
-        for env in first, *getattr(first.unwrapped, "envs", ())[:1]:
-            single.refuse_wrappers_that_distort(env)
-        if isinstance(first.unwrapped, AsyncVectorEnv):
-            _check_workers_wrappers(first.unwrapped)
+        self.faults = _wrapper_faults(first)
 
         self.numbers, self.is_masked = OwnNumbers(), False
         _, info = first.reset()
         self.asks_for_masks = spaces.MASK_KEY not in info and _has_mask_method(first)
         masks = self.masks(first, info)
-        if masks is not None and values.takes_mask(
-            self.observation_space, self.action_space, masks[0]
-        ):
+        mask = None if masks is None else masks[0]
+        self.faults += values.mask_faults(self.observation_space, self.action_space, mask)
+        if values.takes_mask(self.observation_space, self.action_space, mask):
             self.observation_space = values.with_mask_space(
                 self.observation_space, self.action_space
             )
             self.is_masked = True
-        self.is_stored = is_reopening()
-        self.refuses_masks = not (values.shows_mask(self.observation_space) or self.is_stored)
+        self.refuses_masks = not values.shows_mask(self.observation_space)
         tried = self.wrap(first)
         self.restarts_one = tried.restarts_one
         self.numbers.try_out(tried, values.RandomActions(self.action_space))
@@ -60,6 +55,12 @@ class VectorSource(HostAdapter):
 
     def open(self, count: int) -> "Vector":
         return self.wrap(self.build())
+
+    def examples(self) -> Iterator[Any]:
+        for seed in range(2):
+            with closing(self.open(1)) as vector:
+                values.play_briefly(vector, values.RandomActions(self.action_space), seed)
+                yield vector.envs
 
     def wrap(self, envs: Any) -> "Vector":
         return Vector(self, envs)
@@ -173,13 +174,13 @@ class Vector:
             return
         has_final = "final_obs" in info or "final_observation" in info
         is_paid = on_restarts.any() and self.envs is self.envs.unwrapped  # a wrapper may add to it
-        if (has_final or is_paid) and not self.source.is_stored:
+        if has_final or is_paid:
             sign = (
                 "gives a final observation in info"
                 if has_final
                 else "pays for the step after an ending"
             )
-            raise UsageError(
+            self.source.report_fault(
                 f"The vector environment's autoreset_mode is {self._mode.name}, but it {sign}. If "
                 'it restarts within the step, set metadata["autoreset_mode"] to SAME_STEP.'
             )
@@ -188,7 +189,7 @@ class Vector:
         obs = values.as_stored(self.source.obs_tree, obs)
         if not self.source.is_masked:
             if spaces.MASK_KEY in info and self.source.refuses_masks:
-                raise values.late_mask_error()
+                self.source.report_fault(values.LATE_MASK)
             return obs
         flags = np.ones((self.size, *self.source.observation_space[spaces.MASK_KEY].shape), bool)
         masks, given = (
@@ -245,15 +246,22 @@ def _end_workers(envs: AsyncVectorEnv, error: BaseException) -> None:
         raise UsageError(f"The vector environment's {', and '.join(causes) or 'workers are gone'}.")
 
 
-def _check_workers_wrappers(envs: AsyncVectorEnv) -> None:
+def _wrapper_faults(vector: Any) -> list[str]:
+    faults, envs = single.wrapper_faults(vector), vector.unwrapped
+    if isinstance(envs, SyncVectorEnv):
+        return faults + single.wrapper_faults(envs.envs[0])
+    if not isinstance(envs, AsyncVectorEnv):
+        return faults
+
     def has(attribute: str) -> bool:
         return envs.call("has_wrapper_attr", attribute)[0]
 
     for name, (_, statistics) in single.NORMALISERS.items():
         if has(statistics) and has("update_running_mean") and envs.call("update_running_mean")[0]:
-            single.refuse_normaliser(name)
+            faults.append(single.normaliser_fault(name))
     if has("terminal_on_life_loss") and envs.call("terminal_on_life_loss")[0]:
-        single.refuse_partial_games("terminal_on_life_loss")
+        faults.append(single.partial_games_fault("terminal_on_life_loss"))
+    return faults
 
 
 def _has_mask_method(envs: Any) -> bool:

@@ -40,6 +40,7 @@ class AllAgents(gymnasium.Env):
             {a: env.action_space(x) for a, x in self.ids.items()}
         )
         self.shows_state = shows_state
+        self.faults: list[str] = []
 
     def settle_spaces(self) -> None:
         """Only a reset shows which agents have a mask in `info`, and whether there is a state."""
@@ -48,7 +49,9 @@ class AllAgents(gymnasium.Env):
         self.shows_state, self.masked, by_agent = state is not None, set(), {}
         for agent, own in self.ids.items():
             space, actions = self.parallel.observation_space(own), self.parallel.action_space(own)
-            if values.takes_mask(space, actions, infos.get(own, {}).get(spaces.MASK_KEY)):
+            mask = infos.get(own, {}).get(spaces.MASK_KEY)
+            self.faults += values.mask_faults(space, actions, mask)
+            if values.takes_mask(space, actions, mask):
                 space = values.with_mask_space(space, actions)
                 self.masked.add(agent)
             if state is not None:
@@ -141,6 +144,7 @@ class PettingZooEnv(GymnasiumEnv):
 
         self.agents, self.agent_axis = list(tried.ids), (len(tried.ids),)
         super().__init__(build_copy, tried, is_sole)
+        self.faults = [*tried.faults, *self.faults]
         self.has_time_limit = bool(getattr(tried.own, "max_cycles", None))
 
     def random_actions(self) -> Callable[[PyTree, int], PyTree]:

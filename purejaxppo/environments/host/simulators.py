@@ -1,11 +1,11 @@
 """What an adapter gives the pool: simulators that step together, and a way to open them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from purejaxppo.config import PyTree
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments.adapter import Adapter
 
 
@@ -61,10 +61,33 @@ class HostAdapter(Adapter):
     numbers: Any  # the `OwnNumbers` that holds them
     has_time_limit = False  # as far as can be told from outside
     frames_a_second: float | None = None
+    is_strict = True  # a fault that shows only during training is an error
 
     def open(self, count: int) -> Simulators:
         """At least `count` copies."""
         raise NotImplementedError
+
+    def examples(self) -> Iterator[Any]:
+        """Two of the library's own objects, which have played with different seeds.
+
+        What both hold is data, and the rest is state. Look at each before asking for the next.
+        """
+        raise NotImplementedError
+
+    def shares_simulators(self, other: "HostAdapter") -> bool:
+        """Whether opening the other's simulators would disturb those that this one has open."""
+        if self.made or other.made:  # an id builds new ones
+            return False
+        # Even a function may give the same object each time.
+        ours, theirs = (next(each.examples()).unwrapped for each in (self, other))
+        return getattr(ours, "own", ours) is getattr(theirs, "own", theirs)
+
+    def report_fault(self, fault: str) -> None:
+        """For one that a step has shown."""
+        if self.numbers.is_trying:
+            self.faults = [*self.faults, fault]
+        elif self.is_strict:
+            raise UsageError(fault)
 
     def with_global_state(self) -> "HostAdapter":
         """For a central critic: the same environment, showing it any state that it has."""

@@ -1,15 +1,16 @@
 """Observations, actions and `info`, between a simulator's own form and arrays by row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from gymnasium import spaces as gym
 
-from purejaxppo.config import PyTree, UsageError, refuse_unless_stored
+from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.host.simulators import Simulators
 
 
 def stack(tree: PyTree, values: Sequence[Any]) -> PyTree:
@@ -78,19 +79,20 @@ def takes_mask(obs_space: Any, action_space: Any, mask: Any) -> bool:
     """Whether `mask` names the legal actions, and the observation doesn't already."""
     if mask is None or shows_mask(obs_space):
         return False
-    given, needed = len(flat_mask(mask)), mask_length(action_space)
-    if given != needed:
-        refuse_unless_stored(
-            f"The action mask has {given} flags, but {action_space} needs shape ({needed},): one "
-            "for each choice of each discrete element, so for a bit, whether it may be 0 and 1."
-        )
-    return given == needed
+    return len(flat_mask(mask)) == mask_length(action_space)
 
 
-def late_mask_error() -> UsageError:
-    return UsageError(
-        f"step's info has an {spaces.MASK_KEY}, but reset's has none. Give it there too."
-    )
+def mask_faults(obs_space: Any, action_space: Any, mask: Any) -> list[str]:
+    if mask is None or shows_mask(obs_space) or takes_mask(obs_space, action_space, mask):
+        return []
+    return [
+        f"The action mask has {len(flat_mask(mask))} flags, but {action_space} needs shape "
+        f"({mask_length(action_space)},): one for each choice of each discrete element, so for a "
+        "bit, whether it may be 0 and 1."
+    ]
+
+
+LATE_MASK = f"step's info has an {spaces.MASK_KEY}, but reset's has none. Give it there too."
 
 
 def with_mask_space(obs_space: Any, action_space: Any) -> gym.Dict:
@@ -139,3 +141,13 @@ def _checked(part: Any, batch: np.ndarray) -> np.ndarray:
             f"An observation has shape {batch.shape[1:]}, but its space has {part.shape}: {part}."
         )
     return batch
+
+
+def play_briefly(
+    simulators: Simulators, actions: Callable[[PyTree, int], PyTree], seed: int
+) -> None:
+    """A few steps, whose number depends on the seed, so that two plays end in different states."""
+    obs = simulators.reset([seed + row for row in range(simulators.size)])
+    for _ in range(2 + seed):
+        stepped = simulators.step(actions(obs, simulators.size), None)
+        obs = simulators.restart(stepped.ended)

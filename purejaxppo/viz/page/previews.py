@@ -55,7 +55,7 @@ class Previews:
 
         key = repr((identity(directory), experiment.table()))
         if self._saved.get(directory.path, [None])[0] != key:
-            self._saved[directory.path] = key, SavedMembers(directory, experiment)
+            self._saved[directory.path] = key, SavedMembers(directory, experiment, self._run_code)
         saved = self._saved[directory.path][1]
         (trainer, state, steps), evaluation = (
             saved.state(member, best=False),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from purejaxppo.config import SEED, PyTree, UsageError, reopening, settings
+from purejaxppo.config import SEED, PyTree, UsageError, settings
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments import episodes
 from purejaxppo.environments.episodes import Episodes
@@ -115,8 +115,8 @@ def _on_host(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Itera
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")
-    with reopening():
-        source = scored_in.env.for_video()
+    source = scored_in.env.for_video()
+    source.is_strict = scored_in.env.is_strict
     pooled: Any = scored_in if source is scored_in.env else vectorise(source)
     envs = Round(pooled, Watcher())
 

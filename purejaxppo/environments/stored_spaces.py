@@ -1,0 +1,62 @@
+"""A tree of spaces as JSON, and back."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from purejaxppo.config import PyTree
+from purejaxppo.environments.spaces import Flags, Grid
+
+_BOXES = {"Flags": Flags, "Grid": Grid, "Box": Box}  # a subclass comes before its base
+
+
+def space_to_json(tree: PyTree) -> Any:
+    if tree is None:
+        return None
+    if isinstance(tree, dict):
+        return {"type": "Dict", "parts": [[key, space_to_json(x)] for key, x in tree.items()]}
+    if isinstance(tree, tuple):
+        return {"type": "Tuple", "parts": [space_to_json(x) for x in tree]}
+    if isinstance(tree, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(tree.n).tolist()}
+    dtype, start = str(tree.dtype), np.asarray(getattr(tree, "start", 0)).tolist()
+    if isinstance(tree, Discrete):
+        return {"type": "Discrete", "n": int(tree.n), "start": start, "dtype": dtype}
+    if isinstance(tree, MultiDiscrete):
+        return {"type": "MultiDiscrete", "n": tree.nvec.tolist(), "start": start, "dtype": dtype}
+    return {
+        "type": next(name for name, kind in _BOXES.items() if isinstance(tree, kind)),
+        "shape": list(tree.shape),
+        "dtype": dtype,
+        "low": _bound_to_json(tree.low),
+        "high": _bound_to_json(tree.high),
+    }
+
+
+def space_from_json(stored: Any) -> PyTree:
+    if stored is None:
+        return None
+    match stored["type"]:
+        case "Dict":
+            return {key: space_from_json(x) for key, x in stored["parts"]}
+        case "Tuple":
+            return tuple(space_from_json(x) for x in stored["parts"])
+        case "MultiBinary":
+            return MultiBinary(stored["n"])
+        case "Discrete":
+            discrete = Discrete(stored["n"], start=stored["start"])
+            discrete.dtype = np.dtype(stored["dtype"])  # older versions take no such argument
+            return discrete
+        case "MultiDiscrete":
+            return MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+    shape, dtype = tuple(stored["shape"]), np.dtype(stored["dtype"])
+    low, high = (np.array(stored[side], dtype) for side in ("low", "high"))
+    return _BOXES[stored["type"]](np.full(shape, low), np.full(shape, high), shape, dtype.type)
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    """One value where all are equal, as in an image. Floats are text, since JSON has no infinity."""
+    values = np.unique(bound)
+    kept = values[0] if len(values) == 1 else bound
+    return (kept.astype(str) if bound.dtype.kind == "f" else kept).tolist()
