@@ -159,6 +159,17 @@ def squashed(outputs: Outputs, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.tanh(u), (gaussian.log_prob(u) - log_slope).sum(-1)
 
 
+def why_it_cannot_learn(config: Config, agents: int) -> list[str]:
+    """Any reason here refuses the run before it compiles."""
+    transitions = config.iterations * config.batch_steps * agents
+    if min(config.learning_starts, config.buffer_size) <= transitions:
+        return []
+    return [
+        f"learning_starts = {config.learning_starts:,}, but the whole run has {transitions:,} "
+        "transitions, so it would never learn. Lower learning_starts, or raise total_steps."
+    ]
+
+
 FAMILY = "sac"  # whose presets it takes
 
 # For shared settings, where it wants others.

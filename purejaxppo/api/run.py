@@ -99,7 +99,8 @@ def resume(
             too. A Python object that no file can name, such as an environment instance or a
             lambda, must be given again, as in `env=MyEnv()`. If their code or data has changed,
             it is refused, and a file that was edited gives way to the run's own copy.
-            `use_edits=True` takes them as they are now. The environment's parameters stay the run's.
+            `use_edits=True` takes them as they are now. The environment's parameters stay the
+            run's.
 
     Returns:
         The run, with its earlier metrics and the new ones.

@@ -31,7 +31,7 @@ class Adapter:
     default_params: PyTree = None
     max_steps: int | None = None
     made: Made | None = None
-    # Why training on it would go wrong. A trainer refuses them, unless it goes on with a stored run.
+    # Why training on it would go wrong. A strict trainer refuses them.
     faults: Sequence[str] = ()
 
     def max_steps_for(self, params: PyTree) -> int | jax.Array | None:

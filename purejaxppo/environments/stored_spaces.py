@@ -56,7 +56,7 @@ def space_from_json(stored: Any) -> PyTree:
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One value where all are equal, as in an image. Floats are text, since JSON has no infinity."""
+    """One value where all are equal, as in an image. Floats are text, as JSON has no infinity."""
     values = np.unique(bound)
     kept = values[0] if len(values) == 1 else bound
     return (kept.astype(str) if bound.dtype.kind == "f" else kept).tolist()

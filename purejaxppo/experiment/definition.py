@@ -76,7 +76,7 @@ def reopen(
 ) -> Experiment:
     """`changes` may extend the run, and give again the objects and code that it names.
 
-    An object that isn't given again stays the text `<object: Name>`, since a policy may not need it.
+    An object that isn't given again stays the text `<object: Name>`, as a policy may not need it.
     """
     stored, changes = experiment_file.read_file(folder / _FILE), dict(changes)
     if not run_code and any(map(names_code, values_in(stored | {"init_from": 0}))):

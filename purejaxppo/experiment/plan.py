@@ -26,7 +26,7 @@ from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, refuse_missing
 from purejaxppo.experiment.members import merged
 from purejaxppo.experiment.presets import PRESETS, read_preset
 from purejaxppo.runs import migrate
-from purejaxppo.runs.directory import MANIFEST
+from purejaxppo.runs.directory import MANIFEST, RunDirectory
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
@@ -36,7 +36,8 @@ def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
     swept = kind.table("sweep", changes.get("sweep", {})).get("algorithm")
     if isinstance(source, str) and source in PRESETS and (swept or "algorithm" in changes):
         stored = read_preset(source, chosen_algorithms(changes, swept))
-    if changes.get("init_from") is not None and _only_hands_down(source, stored):
+    has_start = {**stored, **changes}.get("init_from") not in (None, "none")
+    if has_start and _only_hands_down(source, stored):
         stored = _without_first_values(stored)
     experiment = plan_table(_without_overruled(stored, changes), changes)
     refuse_missing_objects(experiment.table())
@@ -106,8 +107,11 @@ def _only_hands_down(source: Any, stored: Mapping[str, Any]) -> bool:
     """A preset, or a run's file of all its settings, says nothing of what the user wants now."""
     if not isinstance(source, str | os.PathLike):
         return False
-    is_a_runs = os.path.isfile(Path(source).parent / MANIFEST)  # noqa: PTH113
-    return source in PRESETS or (is_a_runs and stored.get("init_from", "none") == "none")
+    folder = Path(source).parent
+    if Path(source).name != "experiment.toml" or not (folder / MANIFEST).is_file():
+        return source in PRESETS
+    # With `init_from`, a run stores only those that were given. Older formats stored all.
+    return stored.get("init_from", "none") == "none" or RunDirectory(folder).record(0) is None
 
 
 def _without_first_values(stored: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +130,7 @@ def _without_first_values(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_overruled(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that is given wins over a file's or a preset's way to set the same thing otherwise."""
+    """A value that is given wins over another way in which a file or a preset sets it."""
     given = {*kind.dotted(changes), *kind.dotted(kind.table("sweep", changes.get("sweep", {})))}
     for name in list(given):
         if name.startswith("env_options."):  # some libraries take a parameter as an option too

@@ -183,7 +183,7 @@ class _Walk:
         if not self._is_users_function(function):
             if wrapped := _wrapped_function(function):
                 return [wrapped]
-            # Of what a library's factory keeps, such as a schedule's, all else may differ by version.
+            # All else that a library's factory keeps, as for a schedule, may differ by version.
             return [x for x in captured.values() if isinstance(x, Number | FunctionType)]
 
         name = code.co_qualname.rpartition("<locals>.")[2]

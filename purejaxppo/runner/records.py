@@ -1,7 +1,8 @@
 """What a run records of each group of members, and the check that nothing has changed since.
 
 A record has the group's `members`, the `fingerprints` of its environments and of the user's code by
-setting, its `networks` by policy, whether they are `is_joint`, and each member's `seconds_per_step`.
+setting, its `networks` by policy, `is_joint` for several agents, and each member's
+`seconds_per_step`.
 """
 
 import json

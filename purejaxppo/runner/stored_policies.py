@@ -56,7 +56,7 @@ class StoredPolicies:
 def playing_arrays(
     directory: RunDirectory, members: Sequence[int], best: bool, step: int | None
 ) -> tuple[Arrays, list[int]]:
-    """The members' last, best or kept state, without all that only training reads. And its steps."""
+    """The members' last, best or kept state, without what only training reads, and its steps."""
     if step is not None:
         if best:
             raise UsageError("best and step each choose a policy. Drop one of them.")

@@ -1,6 +1,5 @@
 """The checks of what users hand the trainer. Each raises a `UsageError` before any compilation."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from purejaxppo.config import (
     Config,
     Hyper,
     UsageError,
+    algorithms,
     settings_of,
     unknown_name,
 )
@@ -61,14 +61,9 @@ def why_it_cannot_learn(config: Config, model: Model, agents: tuple[str, ...]) -
             f"The action space {model.actions.tree} allows one action alone, so there is nothing "
             "to learn. Widen its bounds. In a MuJoCo model, give each actuator a ctrlrange."
         )
-    if "learning_starts" in vars(config):
-        transitions = config.iterations * config.batch_steps * len(agents)
-        if min(config.learning_starts, vars(config).get("buffer_size", math.inf)) > transitions:
-            reasons.append(
-                f"learning_starts = {config.learning_starts:,}, but the whole run has "
-                f"{transitions:,} transitions, so it would never learn. Lower learning_starts, or "
-                "raise total_steps."
-            )
+    algorithm = algorithms.load(config.algorithm)
+    if hasattr(algorithm, "why_it_cannot_learn"):
+        reasons += algorithm.why_it_cannot_learn(config, len(agents))
     return reasons
 
 

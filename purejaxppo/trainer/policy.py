@@ -35,8 +35,8 @@ class _Recall(NamedTuple):
 class Policy(struct.PyTreeNode):
     """One network with its normaliser. It is a pytree, so it works under `jit` and `vmap`.
 
-    It comes from `PPO.policy`, `Run.policy` or `load_policy`, can be differentiated, and can be pickled to
-    send it to another process.
+    It comes from `PPO.policy`, `Run.policy` or `load_policy`, can be differentiated, and can be
+    pickled to send it to another process.
     """
 
     params: PyTree

@@ -18,7 +18,7 @@ _DESCRIPTION = "policy"
 
 
 class StoredPolicy(NamedTuple):
-    """What a file or a run holds of a policy, or of all agents' policies. Both go by their names."""
+    """What a file or a run holds of a policy, or of several. Its dicts are by policy."""
 
     is_joint: bool
     networks: dict[str, dict[str, Any]]  # from `describe_network`
