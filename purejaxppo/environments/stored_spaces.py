@@ -45,7 +45,7 @@ def space_from_json(stored: Any) -> PyTree:
         case "MultiBinary":
             return MultiBinary(stored["n"])
         case "Discrete":
-            discrete = Discrete(stored["n"], start=stored["start"])
+            discrete: Any = Discrete(stored["n"], start=stored["start"])
             discrete.dtype = np.dtype(stored["dtype"])  # older versions take no such argument
             return discrete
         case "MultiDiscrete":

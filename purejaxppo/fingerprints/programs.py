@@ -39,7 +39,7 @@ def _add_program(program: Any, operations: Digest, constants: Digest) -> None:
         for operand in operands:
             if isinstance(operand, core.Literal):
                 _add_constant(operand.val, constants)
-                operations.add_text(str(operand.aval.dtype))
+                operations.add_text(operand.aval.str_short())
             else:
                 operations.add_text(str(numbers[operand]))
 

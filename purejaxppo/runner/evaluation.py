@@ -110,7 +110,7 @@ def _params_given(arguments: Mapping[str, Any], trained: VectorEnv, played: Vect
     names = set(settings.dotted(arguments))
     before = named_parts(trained.default_params)
     for name, default in named_parts(played.default_params).items():
-        if not np.array_equal(default, before.get(name)):
+        if name in before and not np.array_equal(default, before[name]):
             names.add(name)
     return names
 

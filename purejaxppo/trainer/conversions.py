@@ -86,7 +86,9 @@ def _linear_change(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 def _columns(model: Model) -> tuple[list[int], list[int]]:
     """Which of the head's outputs are the means of Box elements, and which their deviations."""
-    means, deviations, start = [], [], 0
+    means: list[int] = []
+    deviations: list[int] = []
+    start = 0
     for part, size in zip(model.actions.parts, model.actions.sizes, strict=True):
         if isinstance(part, Box):
             middle = start + math.prod(part.shape)

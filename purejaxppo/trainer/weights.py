@@ -110,7 +110,7 @@ def _inherited(weights: Weights, team: Team, is_in_same_units: bool) -> dict[str
     """What the algorithm takes over of its own state, from a run that has that state."""
     shapes = named_parts({"algorithm": team.algorithm_shapes}) if team.inherits else {}
     same_rewards = weights.settings.get("normalize_reward") == team.config.normalize_reward
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, setting in team.inherits.items():
         if setting is not None and _is_overruled(setting, weights, team):
             continue

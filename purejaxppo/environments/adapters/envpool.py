@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config import UsageError, unknown_name
-from purejaxppo.environments.adapters.gymnasium import refuse_partial_games
+from purejaxppo.environments.adapters.gymnasium import partial_games_fault
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
 _NO_LIMIT = 2**31 - 1
@@ -20,9 +20,10 @@ class EnvPoolSource(VectorSource):
         config = first.unwrapped.config
         if config["max_num_players"] > 1 or first.unwrapped.is_async:
             raise UsageError("EnvPool must step together, with one player: leave out batch_size.")
-        for option in filter(config.get, ("episodic_life", "reward_clip")):
-            refuse_partial_games(option)
         super().__init__(build, first, is_sole)
+        self.faults = [
+            *map(partial_games_fault, filter(config.get, ("episodic_life", "reward_clip")))
+        ]
         self.has_time_limit = config["max_episode_steps"] < _NO_LIMIT
 
     def wrap(self, envs: Any) -> Vector:

@@ -106,8 +106,8 @@ class AllAgents(gymnasium.Env):
                 seen = values.with_mask(
                     seen, allows_all if mask is None else values.flat_mask(mask)
                 )
-            elif mask is not None and not values.shows_mask(space):
-                raise values.late_mask_error()
+            elif mask is not None and not (values.shows_mask(space) or self.faults):
+                raise UsageError(values.LATE_MASK)
             found[agent] = _beside(seen, spaces.CRITIC_KEY, state) if self.shows_state else seen
         return found
 
