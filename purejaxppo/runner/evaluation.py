@@ -53,6 +53,9 @@ class Evaluation:
                 given = _params_given(arguments, group.trainer.envs, self.envs)
                 self._kept = _params_changed(group) - given
             _check_alike(group.trainer.envs, self.envs)
+        elif self.envs.on_host and options.eval_every:
+            # In training's own pool, it would take the place of a lone simulator.
+            self.envs = vectorise(group.trainer.env)
         setting = "env_params" if eval_set else "eval_env_params"
         self._changes = checked_changes(setting, self.envs.default_params, changes)
         agents = self.envs.agents if self.envs.is_multi_agent else ()

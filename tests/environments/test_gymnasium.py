@@ -209,14 +209,24 @@ def test_a_number_that_the_trial_missed_gets_a_warning():
         play(Shy, np.full((3, 2), 2))
 
 
-def test_a_simulator_that_allows_one_instance_gets_one(single_steps):
+def test_a_simulator_that_allows_one_instance_gets_one():
     env = counting_instances(Chatty)
-    with pytest.warns(RuntimeWarning, match="dropped the episodes under way"):
-        run = pj.run(env, **tiny(1, seeds=1, num_envs=1, eval_every=2, eval_episodes=3))
+    run = pj.run(env, **tiny(1, seeds=1, num_envs=1, eval_episodes=3))
     assert (env.most, env.open) == (1, 0)
-    assert run.metrics.eval_return.count() == 2 and not run.metrics.nonfinite_steps.any()
-    assert run.metrics["info/is_success"].tolist() == [1] * 4
     assert run.summary["eval_info/terms/time/sum"].tolist() == [10]
+
+
+def test_evaluation_on_the_way_drops_no_episode_of_a_lone_simulator(single_steps):
+    settings = tiny(1, seeds=1, num_envs=1, rollout_steps=6, eval_episodes=3)
+    plain, evaluated = pj.run(Chatty, **settings), pj.run(Chatty, **settings, eval_every=1)
+    assert evaluated.metrics.drop(columns=evaluated.metrics.filter(like="eval_")).equals(
+        plain.metrics
+    )
+
+    one = Chatty()
+    for env, more in (lambda: one, {}), (one, {"eval_env": one}):
+        with pytest.raises(pj.UsageError, match="would take training's only simulators"):
+            pj.run(env, **settings, eval_every=1, **more)
 
 
 def test_evaluation_leaves_trainings_episodes_alone():

@@ -162,7 +162,7 @@ class Pool:
         if cut_short:
             warnings.warn(
                 "Training's simulators were needed elsewhere, as for an evaluation, so it has "
-                "dropped the episodes under way. eval_env gives evaluation simulators of its own.",
+                "dropped the episodes under way. Evaluate in a trainer with simulators of its own.",
                 RuntimeWarning,
                 stacklevel=1,
             )
