@@ -93,9 +93,8 @@ class SavedMembers:
             parts = self._directory.read_checkpoints().together(
                 [member.index for member in group.members]
             )
-            playing_arrays(
-                self._directory, parts[0][:1], best, step
-            )  # whatever is wrong shows before compiling
+            # Whatever is wrong shows before compiling.
+            playing_arrays(self._directory, parts[0][:1], best, step)
             self._check(group, {})
             programs = Programs(group, options, trains=False, greedy=greedy)
             as_in_training = dict(programs.evaluations)

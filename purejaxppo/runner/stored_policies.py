@@ -1,10 +1,12 @@
 """A member's policy, from a run's manifest and those of its arrays that the policy needs."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from purejaxppo.config import UsageError
+from purejaxppo.core.state import LearnerState, TrainState
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import refuse_missing_objects
 from purejaxppo.experiment.groups import Trainers
@@ -15,6 +17,8 @@ from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.loading import build_policies
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.policy_file import StoredPolicy
+
+_LEARNER_FIELD = re.compile(rf"\.({'|'.join(x.name for x in dataclasses.fields(LearnerState))})\.")
 
 
 class StoredPolicies:
@@ -83,6 +87,7 @@ def without_extensions(member: Member) -> Member:
 
 def _is_for_playing(name: str) -> bool:
     if name.startswith("state.learners."):
-        return any(f".{part}." in name for part in POLICY_PARTS) and ".algorithm." not in name
-    unread = ("episodes", "carries", "discounted_returns", "extension_rows", "past_selves")
-    return not name.startswith(tuple(f"state.{field}." for field in unread))
+        # A policy's own name comes first, and may have dots.
+        field = _LEARNER_FIELD.search(name, len("state.learners."))
+        return field is None or field[1] in POLICY_PARTS
+    return not name.startswith(tuple(f"state.{x}." for x in (*TrainState.BY_ENV, "past_selves")))
