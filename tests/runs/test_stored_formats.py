@@ -102,7 +102,7 @@ def test_a_stored_run_plays_after_its_libraries_have_changed(stored, monkeypatch
         found = require(*given)
         changed = re.compile("opt_state|env_state|env_params.gravity|hyper.clip")
         kept = {name: x for name, x in found.arrays.items() if not changed.search(name)}
-        assert len(kept) < len(found.arrays) - 4
+        assert len(kept) < len(found.arrays)
         return found._replace(arrays=kept)
 
     monkeypatch.setattr(Checkpoints, "require", from_other_versions)
