@@ -48,8 +48,24 @@ def replay_buffer(learner: Learner) -> core.ReplayBuffer:
     return core.ReplayBuffer(learner, learner.config.buffer_size, learner.config.batch_size)
 
 
+def check_sizes(config: Config) -> None:
+    if config.buffer_size < config.batch_size:
+        raise core.UsageError(
+            f"buffer_size = {config.buffer_size:,} is less than batch_size = "
+            f"{config.batch_size:,}. Lower batch_size, or make the buffer at least "
+            f"{config.batch_size:,}."
+        )
+    updates = config.rollout_steps * config.updates_per_step
+    if updates > 2**20:  # an iteration can't be stopped or saved half-way
+        raise core.UsageError(
+            f"rollout_steps × updates_per_step = {updates:,} updates in each iteration, and the "
+            f"limit is {2**20:,}. Lower either."
+        )
+
+
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
     """The first `state.algorithm`: an empty buffer, two new critics, and α."""
+    check_sizes(learner.config)
     buffer = replay_buffer(learner).init()
     batch = replay_buffer(learner).sample(buffer, key)  # for its shapes alone
     inputs = critic_inputs(learner, state, batch.obs, learner.actions.as_vectors(batch.action))
