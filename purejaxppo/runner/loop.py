@@ -111,6 +111,8 @@ class Loop:
     @property
     def _can_save(self) -> bool:
         """A program that failed on the device may have used up the state that it was given."""
+        if self._batch.state is None:
+            return False
         is_whole = not any(x.is_deleted() for x in jax.tree.leaves(self._batch.state))
         return is_whole and self._iteration == self._logged_iteration > 0
 
@@ -124,15 +126,18 @@ class Loop:
     def _train_chunk(self, progress: Progress) -> pa.Table | None:
         batch, options, start = self._batch, self._options, self._iteration
         periods = [n for n in (options.eval_every, options.keep_every) if n]
-        before = batch.state, copy.deepcopy(batch.host_stats)
+        state, host_stats = batch.state, copy.deepcopy(batch.host_stats)
         try:
             if self._scheduler:
                 self._scheduler.before_chunk(batch, start)
                 periods.append(self._scheduler.every)
+                # Only after a simulator's failure is there any use for the state before a round.
+                if batch.state is not state and not batch.programs.trainer.envs.on_host:
+                    state = None  # frees it
             left = min([self._config.iterations - start, *(n - start % n for n in periods)])
             metrics = batch.train_chunk(left)
         except BaseException:
-            batch.state, batch.host_stats = before
+            batch.state, batch.host_stats = state, host_stats
             raise
         count = next(iter(metrics.values())).shape[1]
         self._iteration += count

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from purejaxppo import __version__
-from purejaxppo.kernels.hardware import count_cores, device_memory
+from purejaxppo.kernels.hardware import count_cores, device_memory, host_memory, room_for_arrays
 from purejaxppo.runner import compilation_cache, devices, processes
 
 # jax 0.10's tiled CPU kernels crawl over a short last axis, such as an image's 7 channels.
@@ -40,11 +40,24 @@ def release_freed_memory() -> None:
 
 def memory_limit(used: Sequence[Any], gigabytes: float | None) -> float:
     """Bytes for each of the devices. It goes by totals, so that a resumed run finds the same."""
-    if gigabytes is not None:
-        return gigabytes * 1e9 / sharing_memory(used)
-    # Hosts may differ, and all must come to the same batches.
-    [negated] = processes.highest([-round(device_memory() / 1e6)])
-    return -negated * 1e6 / sharing_memory(used)
+    if gigabytes is None:
+        return _lowest(device_memory()) / sharing_memory(used)
+    if used[0].platform == "cpu":
+        return room_for_arrays(gigabytes * 1e9) / sharing_memory(used)
+    return gigabytes * 1e9
+
+
+def host_limit(used: Sequence[Any], gigabytes: float | None) -> float:
+    """Bytes for the copies that the host makes of the devices' arrays."""
+    if gigabytes is not None and used[0].platform == "cpu":
+        return room_for_arrays(gigabytes * 1e9)
+    return _lowest(host_memory())
+
+
+def _lowest(size: float) -> float:
+    """Hosts may differ, and all must come to the same batches."""
+    [negated] = processes.highest([-round(size / 1e6)])
+    return -negated * 1e6
 
 
 def sharing_memory(used: Sequence[Any]) -> int:

@@ -11,12 +11,14 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Options, UsageError
+from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.rows import outcomes
 from purejaxppo.kernels.target import compiling_for
-from purejaxppo.runner import devices, machine, transfer
+from purejaxppo.runner import devices, machine, sizes, transfer
 from purejaxppo.runner.evaluation import check_ranking, check_simulators, evaluations_of
 from purejaxppo.runner.placement import Placement
+from purejaxppo.runner.sizes import in_gigabytes
 
 
 class Population(Protocol):
@@ -69,6 +71,8 @@ class Programs:
             check_ranking(options, self.evaluations[options.ranking.eval_set].envs)
             for evaluation in self.evaluations.values():
                 check_simulators(group.trainer, options, evaluation)
+        for team in self.trainer.teams.values():
+            sizes.refuse_too_many_updates(team.config)
         in_turn = devices.are_cores(self.available)
         self.placement = placement = Placement(group.trainer, self.size, self.available, in_turn)
         self.inputs = jax.tree.map(placement.for_each_slot, group.inputs)
@@ -91,6 +95,11 @@ class Programs:
                 self.metric_types = {name: x.dtype for name, x in advance.out_info[1].items()}
             if scheduler:
                 self._traced |= scheduler.trace(self)
+        self._trains = trains
+        self._held = jax.tree.leaves(state if trains else playing)
+        self._stored = [
+            x for each in self._traced.values() for x in sizes.stored_arrays(each.jaxpr)
+        ]
         self.compiled: dict[str, jax.stages.Compiled] = {}
         self.compile_seconds = time.perf_counter() - started
 
@@ -111,43 +120,77 @@ class Programs:
     def fitted(self, members: int) -> "Programs":
         """These programs compiled, or if they don't fit, those for equal batches that do."""
         self.refuse_the_impossible()
-        limit = self._limit()
-        try:
-            self.compile()
-            needed: float = max(map(_bytes_needed, self.compiled.values()))
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            if self.size == 1 or self.scheduler:
-                raise self._too_large(None, self.placement.devices) from error
-            needed = 2 * limit  # the compiler itself found it too large, as a TPU's does
-        if needed <= limit:
+        limit, slots = self._limit(), self.placement.slots
+        needed = self._bytes_while_saving()
+        # The share of the tighter limit. What the shapes rule out needs no compiling.
+        share = max(needed / limit, self._host_bytes() * slots / self._host_limit())
+        if share <= 1:
+            try:
+                self.compile()
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if self.size == 1 or self.scheduler:
+                    raise self._too_large(None, self.placement.devices) from error
+                share = 2  # the compiler itself found it too large, as a TPU's does
+            else:
+                needed = max(map(_bytes_needed, self.compiled.values()))
+                share = needed / limit
+        if share <= 1:
             return self
         if self.size == 1 or self.scheduler:
             raise self._too_large(needed, self.placement.devices)
-        most = min(max(int(self.size * limit / needed), 1), self.size - 1)
+        most = min(max(int(slots / share), 1), self.size - 1)
         smaller = self.resized(math.ceil(members / math.ceil(members / most)))
         smaller.compile_seconds += self.compile_seconds
         return smaller.fitted(members)
 
     def refuse_the_impossible(self) -> None:
-        """Without compiling: the state and one rollout's observations must fit at the least."""
+        """Without compiling: the state and one rollout's observations must fit at the least.
+
+        So must each array that the programs store, and on the host, a checkpoint's copies.
+        """
         trainer, slots = self.trainer, self.placement.slots
-        state = (
-            sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.abstract_state)) // slots
-        )
-        parts = jax.tree.leaves(self.abstract_state.episodes.obs)
-        step = sum(math.prod(part.shape[2:]) * part.dtype.itemsize for part in parts)
-        learns = any(not team.config.frozen for team in trainer.teams.values())
-        one = state + step * trainer.config.batch_steps * (learns and "advance" in self._traced)
-        least = one * (self.size if self.scheduler else 1) / len(self.available)
-        if least > machine.memory_limit(self.available, self.options.max_memory_gb):
-            raise self._too_large(least, self.available)
+        at_once = self.size if self.scheduler else 1
+        one = sizes.count_bytes(self._held) / slots
+        if self._trains and any(not team.config.frozen for team in trainer.teams.values()):
+            step = sizes.count_bytes(jax.tree.leaves(self.abstract_state.episodes.obs)) / slots
+            one += step * trainer.config.rollout_steps
+        largest = max((sizes.count_bytes([x]) for x in self._stored), default=0)
+        members_a_device = slots / self.placement.mesh.shape["members"]
+        limit = machine.memory_limit(self.available, self.options.max_memory_gb)
+        for least in (one * at_once, largest / members_a_device):
+            if least / len(self.available) > limit:
+                raise self._too_large(least / len(self.available), self.available)
+        on_host = self._host_bytes() * (slots if self.scheduler else 1)
+        if on_host > self._host_limit():
+            raise UsageError(
+                f"{self._who()} {in_gigabytes(on_host)} of the host's memory to save a checkpoint, "
+                f"but the limit there is {in_gigabytes(self._host_limit())}. "
+                f"{self._advice(self._copied_to_host())}, or use a machine with more memory."
+            )
+
+    def _copied_to_host(self) -> list[Any]:
+        """The arrays that a checkpoint copies whole. The large ones pass in small pieces."""
+        if not self._trains or jax.process_count() > 1:
+            return self._held
+        large = transfer.large_parts(self.abstract_state)
+        return [x for name, x in named_parts(self.abstract_state).items() if name not in large]
+
+    def _host_bytes(self) -> float:
+        """For each member. JAX keeps a copy of its own beside ours."""
+        return 2 * sizes.count_bytes(self._copied_to_host()) / self.placement.slots
+
+    def _bytes_while_saving(self) -> float:
+        """On each device. On a CPU, the host's copy is in the same memory."""
+        total = sizes.count_bytes(self._held)
+        if self.available[0].platform == "cpu":
+            total += sizes.count_bytes(self._copied_to_host())
+        return total / len(self.placement.devices)
 
     def _refuse_too_many_episodes(self) -> None:
         episodes, config = jax.tree.leaves(self.abstract_state.episodes), self.trainer.config
-        held = sum(x.size * x.dtype.itemsize for x in episodes)
-        each = held / self.placement.slots / config.num_envs
+        each = sizes.count_bytes(episodes) / self.placement.slots / config.num_envs
         limit = machine.memory_limit(self.available, self.options.max_memory_gb)
         limit *= machine.sharing_memory(self.available)
         for name, count in (
@@ -156,37 +199,48 @@ class Programs:
         ):
             if count and count > config.num_envs and count * each > limit:
                 raise UsageError(
-                    f"{name} = {count:,} needs at least {count * each / 1e9:.3g} GB for one "
-                    f"member, but the limit is {limit / 1e9:.3g} GB. Lower {name}, or set "
+                    f"{name} = {count:,} needs at least {in_gigabytes(count * each)} for one "
+                    f"member, but the limit is {in_gigabytes(limit)}. Lower {name}, or set "
                     "max_memory_gb."
                 )
 
     def _limit(self) -> float:
         return machine.memory_limit(self.placement.devices, self.options.max_memory_gb)
 
+    def _host_limit(self) -> float:
+        return machine.host_limit(self.available, self.options.max_memory_gb)
+
     def _too_large(self, needed: float | None, used: Sequence[jax.Device]) -> UsageError:
-        limit = machine.memory_limit(used, self.options.max_memory_gb)
+        given = self.options.max_memory_gb
         # CPU devices share one memory, so a share of it would be a puzzling figure.
         count = machine.sharing_memory(used)
-        who = "One member needs"
-        if self.scheduler:
-            who = (
-                f"With {self.scheduler.setting}, all {self.size:,} members train at once, and need"
-            )
+        limit = machine.memory_limit(used, given) * count
         amount = "more memory than the compiler can find"
         if needed is not None:
-            amount = f"at least {needed * count / 1e9:.3g} GB"
-            amount += f", but the limit is {limit * count / 1e9:.3g} GB"
-        sizes = jax.tree.map(
-            lambda x: x.size * x.dtype.itemsize / self.placement.slots,
-            [own.algorithm for own in self.abstract_state.learners.values()],
-        )
-        if (kept := sum(jax.tree.leaves(sizes))) > limit / 10:
-            amount += f". A member's algorithm keeps {kept / 1e9:.3g} GB, as in a replay buffer"
-        return UsageError(
-            f"{who} {amount}. Lower num_envs, rollout_steps or the network's size, "
-            "raise minibatches, or set max_memory_gb."
-        )
+            amount = f"at least {in_gigabytes(needed * count)}, but the limit is "
+            amount += f"{in_gigabytes(given * 1e9 if given else limit)}"
+            if given and not math.isclose(given, limit / 1e9):
+                amount += f", of which the process itself leaves {in_gigabytes(limit)}"
+        algorithms = [own.algorithm for own in self.abstract_state.learners.values()]
+        kept = sizes.count_bytes(jax.tree.leaves(algorithms)) / self.placement.slots
+        is_most = kept > 0.9 * sizes.count_bytes(self._held) / self.placement.slots
+        if self._trains and is_most and kept > limit / 10:
+            amount += f". A member's algorithm keeps {in_gigabytes(kept)}, as in a replay buffer"
+        advice = self._advice(self._held + self._stored)
+        return UsageError(f"{self._who()} {amount}. {advice}, or set max_memory_gb.")
+
+    def _who(self) -> str:
+        if not self.scheduler:
+            return "One member needs"
+        return f"With {self.scheduler.setting}, all {self.size:,} members train at once, and need"
+
+    def _advice(self, arrays: Sequence[Any]) -> str:
+        configs = [team.config for team in self.trainer.teams.values()]
+        named = sizes.settings_behind(arrays, configs, self.options)
+        advice = f"Lower {' or '.join(named or ['num_envs', 'rollout_steps', 'hidden'])}"
+        if self.scheduler:
+            advice += ", train fewer members"
+        return advice
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
@@ -203,6 +257,6 @@ def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 
 def _bytes_needed(program: Any) -> int:
     """On each device."""
-    sizes = program.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return held + sizes.temp_size_in_bytes
+    found = program.memory_analysis()
+    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+    return held + found.temp_size_in_bytes

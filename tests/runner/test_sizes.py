@@ -3,18 +3,22 @@
 import shutil
 import tracemalloc
 import zipfile
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces as gym
-from helpers import assert_same_run, final_state, stop_at
+from helpers import assert_same_run, final_state, stop_at, tiny
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import purejaxppo as pj
+from purejaxppo.experiment.groups import Trainers
 from purejaxppo.experiment.plan import plan
-from purejaxppo.runner import pieces, transfer
+from purejaxppo.kernels import hardware
+from purejaxppo.runner import machine, pieces, transfer
+from purejaxppo.runner.programs import Programs
 from purejaxppo.runs import archive
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.runs.large_arrays import as_large
@@ -158,3 +162,84 @@ def test_a_trial_keeps_its_buffer_beside_a_new_one_that_starts_empty(whole, tmp_
         first, second = new.saved(seed)[OBS][0][0], old.saved(seed)[OBS][0][0]
         np.testing.assert_array_equal(second[:64], final_state(whole)[OBS][seed, 0, :64])
         assert (first.any(1).sum(), second.any(1).sum()) == (32, 64)
+
+
+def test_evaluation_needs_no_room_for_a_buffer(whole):
+    found = pj.load(whole.path, max_memory_gb=0.001).evaluate(episodes=2, seed=0)
+    assert found.eval_return.tolist() == whole.summary.eval_return.tolist()
+
+
+@pytest.fixture
+def no_compiling(monkeypatch):
+    """Each program seems to need no memory of its own."""
+
+    def pretend(self):
+        self.compiled = {"advance": None}
+
+    monkeypatch.setattr(Programs, "compile", pretend)
+    monkeypatch.setattr("purejaxppo.runner.programs._bytes_needed", lambda _: 0)
+
+
+def fitted(settings):
+    experiment = plan(WIDE, settings | {"eval_episodes": 0})
+    [group] = Trainers().group(experiment.members)
+    programs = Programs(group, experiment.options, available=jax.devices()[:1])
+    return programs.fitted(len(group.members))
+
+
+def test_a_small_host_beside_a_large_device_takes_fewer_members_or_refuses(
+    no_compiling, monkeypatch
+):
+    """A member's observations take 4 MB, of which the host holds two copies."""
+    settings = tiny(seeds=6, num_envs=10_000, rollout_steps=1, total_steps=10_000, kernels="plain")
+    monkeypatch.setattr(machine, "device_memory", lambda: 80e9)
+    monkeypatch.setattr(machine, "host_memory", lambda: 20e6)
+    assert fitted(settings).size == 2
+    assert fitted(SAC | {"buffer_size": 500_000}).size == 3  # 1.2 GB, which pass in pieces
+    monkeypatch.setattr(machine, "host_memory", lambda: 5e6)
+    with pytest.raises(pj.UsageError, match=r"host's memory.* 0.005 GB. Lower num_envs = 10,000"):
+        fitted(settings)
+
+
+def test_on_a_cpu_the_limit_counts_the_process_itself(no_compiling):
+    """A member takes 0.41 GB."""
+    assert fitted(SAC | {"buffer_size": 500_000, "max_memory_gb": 2}).size == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/", {"memory.max": 8e9}),
+        ("0::/job/step", {"job/memory.max": 8e9, "job/step/memory.max": 9e9}),
+        ("4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": 8e9}),
+        ("4:memory:/seen/from/outside", {"memory/memory.limit_in_bytes": 8e9}),
+    ],
+)
+def test_any_control_group_above_the_process_limits_the_host(own, files, tmp_path, monkeypatch):
+    for name, limit in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{limit:.0f}\n")
+    (tmp_path / "own").write_text(own)
+    monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64e9))
+    assert hardware.host_memory() == 4e9
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (SAC | {"updates_per_step": 1e9}, "rollout_steps × updates_per_step = 8,000,000,000"),
+        (SAC | {"batch_size": 1e9}, "buffer_size = 12,000 .* batch_size = 1,000,000,000"),
+        (SAC | {"batch_size": 1e6, "buffer_size": 1e6, "hidden": [1e4]}, "Lower batch_size = 1,0"),
+        (SAC | {"buffer_size": 1e6, "seeds": 20, "pbt_every": 1}, "Lower buffer_size = 1,000,000,"),
+        (tiny(epochs=1e6), "epochs × minibatches = 2,000,000"),
+        (tiny(hidden=[1e5, 1e5]), "Lower hidden = 100,000,"),
+        (tiny(hidden=[1e4], eval_episodes=1e6), "Lower eval_episodes = 1,000,000"),
+        (tiny(1e4, history=1024, num_envs=1e4), "Lower history = 1,024 or num_envs = 10,000,"),
+    ],
+)
+def test_a_product_of_sizes_is_refused_at_once_by_name(settings, message, monkeypatch):
+    monkeypatch.setattr(Programs, "compile", None)
+    with pytest.raises(pj.UsageError, match=message):
+        pj.run(WIDE, **{"kernels": "plain", "max_memory_gb": 12} | settings)
