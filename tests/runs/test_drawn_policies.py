@@ -211,12 +211,15 @@ def test_a_drawn_policy_acts_alike_from_each_file(seed, tmp_path):
     policy = as_if_trained(env, settings, generator)
     observations = [draw_obs(generator, env) for _ in range(STEPS)]
     expected = play(policy, observations, True)
-    assert_same(play_onnx(exported(policy, "p.onnx"), observations), expected, 1e-4)
+    loaded = pj.load_policy(policy.save(tmp_path / "p.npz"))
+    assert_same(loaded, policy)
+    assert_same(play(loaded, observations, True), expected)
+    assert_same(play_onnx(exported(loaded, "p.onnx"), observations), expected, 1e-4)
 
     # To compile the beta distribution's sampler for every platform takes as long as ten draws.
     greedy = pick(generator, [False, True]) or settings.get("distribution") == "beta"
     expected = play(policy, observations, greedy)
-    found = play_jax(exported(policy, "p.jax", greedy), observations, greedy)
+    found = play_jax(exported(loaded, "p.jax", greedy), observations, greedy)
     assert_same(found, expected, 1e-4)
 
 
@@ -236,6 +239,8 @@ def test_a_trained_policy_acts_alike_from_each_file_and_knows_its_period(algorit
     generator = np.random.default_rng(0)
     observations = [draw_obs(generator, env) for _ in range(STEPS)]
     expected = play(run.policy(), observations, True)
+    loaded = pj.load_policy(run.policy().save(tmp_path / "p.npz"))
+    assert_same(play(loaded, observations, True), expected)
 
     onnx, own = (run.export(tmp_path / name).read_bytes() for name in ("p.onnx", "p.jax"))
     assert_same(play_onnx(onnx, observations), expected, 1e-4)
