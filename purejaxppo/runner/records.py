@@ -9,8 +9,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from purejaxppo.config import UsageError, algorithms
 from purejaxppo.environments.fingerprint import environment_fingerprint
+from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.timing import seconds_per_step
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.experiment.groups import MemberGroup
@@ -30,6 +33,7 @@ from purejaxppo.trainer.policy_description import describe_network
 
 Fingerprints = dict[str, Fingerprint]  # by setting
 _MOST_DIFFERENCES = 5
+_PERIOD_DRAWS = 16
 _UNRECORDED = "unrecorded"  # stands for what trained the steps of an older format
 
 
@@ -122,13 +126,26 @@ def networks_record(group: MemberGroup) -> dict[str, Any]:
     trainer, networks = group.trainer, {}
     for name, team in trainer.teams.items():
         networks[name] = describe_network(team.model, team.agents, team.config.normalize_reward)
-    params = [group.inputs_of(row)[2] for row in range(len(group.members))]
     return {
         "members": [member.index for member in group.members],
         "is_joint": trainer.envs.is_multi_agent,
         "networks": networks,
-        "seconds_per_step": [seconds_per_step(trainer.env, own) for own in params],
+        "seconds_per_step": _periods(group),
     }
+
+
+def _periods(group: MemberGroup) -> list[float | None]:
+    """Each member's, at the end of any schedule. One that `randomize` draws has no single value."""
+    trainer, periods = group.trainer, []
+    for row in range(len(group.members)):
+        _, hyper, params = group.inputs_of(row)
+        params = trainer.schedule.final_params(params, hyper.completed(trainer.config.algorithm))
+        periods.append(seconds_per_step(trainer.env, params))
+    if periods[-1] is not None and isinstance(trainer.envs, RandomizedVectorEnv):
+        for seed in np.arange(2 * _PERIOD_DRAWS, dtype=np.uint32).reshape(-1, 2):
+            if seconds_per_step(trainer.env, trainer.envs.drawn(seed, params)) != periods[-1]:
+                return [None] * len(periods)
+    return periods
 
 
 def _continued(stored: Fingerprints | None, setting: str, now: Fingerprint) -> Fingerprint:

@@ -11,6 +11,9 @@ from helpers import Dial
 import purejaxppo as pj
 from purejaxppo.environments.registry import adapt
 from purejaxppo.environments.timing import seconds_per_step
+from purejaxppo.experiment.groups import Trainers
+from purejaxppo.experiment.plan import plan
+from purejaxppo.runner.records import networks_record
 
 
 def period(env):
@@ -100,6 +103,21 @@ def test_the_period_is_right_or_absent(build, expected):
 def test_the_period_follows_a_members_parameters():
     env = pj.make("Pendulum-v1")
     assert seconds_per_step(env, env.default_params.replace(dt=0.01)) == 0.01
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"sweep": {"env_params.dt": [0.01, 0.02]}}, [0.01, 0.02]),
+        ({"schedule": {"env_params.dt": [0.05, 0.02]}}, [0.02]),
+        ({"schedule": {"env_params.dt": lambda progress, hyper: hyper.gamma / 99}}, [0.01]),
+        ({"randomize": {"dt": "0.01..0.02"}}, [None]),
+        ({"randomize": {"g": "9.0..11.0"}}, [0.05]),
+    ],
+)
+def test_a_run_records_the_period_that_it_ends_with_if_that_is_one_number(settings, expected):
+    [group] = Trainers().group(plan("Pendulum-v1", settings).members)
+    assert networks_record(group)["seconds_per_step"] == expected
 
 
 @pytest.mark.parametrize("declared", [0, -1.0, float("nan"), "0.1", True, [0.1, 0.2]])

@@ -119,6 +119,8 @@ def draw(seed):
         memory = [None, *MEMORIES][seed % 5]
         if memory:
             settings |= {"memory": memory, "memory_size": 4, "window": 4}
+        if memory == "transformer":  # the time to convert to ONNX grows quickly with the layers
+            settings["memory_options"] = {"layers": 1}
     if algorithm == "ppo":
         settings["shared"] = pick(generator, [False, True])
         settings["central_critic"] = is_team and pick(generator, [False, True])
@@ -216,13 +218,15 @@ def test_a_drawn_policy_acts_alike_from_each_file(seed, tmp_path):
     assert_same(play(loaded, observations, True), expected)
     assert_same(play_onnx(exported(loaded, "p.onnx"), observations), expected, 1e-4)
 
-    # To compile the beta distribution's sampler for every platform takes as long as ten draws.
-    greedy = pick(generator, [False, True]) or settings.get("distribution") == "beta"
+    # The beta distribution's sampler is slow to compile, so only the wider search samples it.
+    is_slow = settings.get("distribution") == "beta" and "DRAWN_POLICIES" not in os.environ
+    greedy = pick(generator, [False, True]) or is_slow
     expected = play(policy, observations, greedy)
     found = play_jax(exported(loaded, "p.jax", greedy), observations, greedy)
     assert_same(found, expected, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*an action mask allowed nothing")
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_a_trained_policy_acts_alike_from_each_file_and_knows_its_period(algorithm, tmp_path):
     seen = gym.Box(90.0, 110.0, (3,))
