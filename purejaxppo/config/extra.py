@@ -44,6 +44,9 @@ class Extra(Mapping[str, Any]):
     def __or__(self, numbers: Mapping[str, Any]) -> Self:
         return type(self)(self._numbers | dict(numbers), self._reads)
 
+    def __ror__(self, numbers: Mapping[str, Any]) -> Self:
+        return type(self)(dict(numbers) | self._numbers, self._reads)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._numbers)
 

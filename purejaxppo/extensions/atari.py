@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Spaces
 
 
@@ -19,7 +20,7 @@ class Atari:
     """
 
     def __init__(self, end_at_lives: bool = True) -> None:
-        self.end_at_lives = end_at_lives
+        self.end_at_lives = core.switch("end_at_lives", end_at_lives)
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
         if self.end_at_lives and spaces.info.get("lives") != ():

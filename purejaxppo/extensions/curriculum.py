@@ -1,18 +1,21 @@
 """A curriculum that follows results, after OpenAI et al. 2019, arXiv:1910.07113."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Spaces
+
+_finite = core.number("a finite number", lambda x: abs(x) < jnp.inf)
 
 
 class Curriculum:
     """Moves a parameter from an easy value to the environment's own, as fast as the agent follows.
 
-    The level runs from 0 to 1. It rises by `extra.curriculum_step` (0.02) after each rollout whose
+    The level runs from 0 to 1. It rises by `extra.curriculum_step` after each rollout whose
     `metric` reaches `extra.curriculum_threshold`, and falls by as much after any other.
 
     Args:
@@ -21,8 +24,17 @@ class Curriculum:
         metric: `episode_return`, `episode_length`, `info/NAME` or `info/NAME/sum`.
     """
 
+    EXTRA: ClassVar = {
+        "curriculum_threshold": core.hyperparameter(
+            None,
+            core.number("a number", lambda x: x == x),
+            "The metric with which a rollout passes.",
+        ),
+        "curriculum_step": core.hyperparameter(0.02, core.fraction, "How far the level moves."),
+    }
+
     def __init__(self, param: str, start: float, metric: str = "episode_return") -> None:
-        self.param, self.start, self.metric = param, float(start), metric
+        self.param, self.start, self.metric = param, _finite("start", start), metric
 
     def init(self, key: jax.Array, spaces: Spaces) -> float:
         return 0.0
@@ -48,5 +60,5 @@ class Curriculum:
         extra = context.hyper.extra
         has_passed = context.metrics[self.metric] >= extra["curriculum_threshold"]
         change = jnp.where(has_passed, 1, -1) * (context.metrics["episodes"] > 0)
-        next_level = jnp.clip(level + change * extra.get("curriculum_step", 0.02), 0, 1)
+        next_level = jnp.clip(level + change * extra["curriculum_step"], 0, 1)
         return next_level, rollout, {f"curriculum/{self.param}/level": level}

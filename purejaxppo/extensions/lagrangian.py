@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Minibatch, Outputs, Spaces
+
+_finite = core.number("a finite number", lambda x: abs(x) < jnp.inf)
 
 
 class Lagrangian:
     """Keeps an episode's mean total of `info[cost]` within a limit, by a multiplier λ on cost.
 
     For the name `cost`, the limit is `extra.cost_limit`. Each iteration adds
-    `extra.cost_integral` (0.5) times the excess to λ, which also holds `extra.cost_proportional`
-    (8) times the present excess. The excess is a share of the limit, if that is above 1.
+    `extra.cost_integral` times the excess to λ, which also holds `extra.cost_proportional`
+    times the present excess. The excess is a share of the limit, if that is above 1.
     The cost critic reads the present observation alone. See arXiv:2007.03964.
 
     Args:
@@ -24,7 +27,14 @@ class Lagrangian:
     """
 
     def __init__(self, cost: str = "cost", hidden: int = 64) -> None:
-        self.cost = cost
+        self.cost, hidden = cost, core.whole(1, 2**14)("hidden", hidden)
+        self.EXTRA = {
+            f"{cost}_limit": core.hyperparameter(None, _finite, "Limit of an episode's mean cost."),
+            f"{cost}_integral": core.hyperparameter(0.5, core.non_negative, "Integral gain."),
+            f"{cost}_proportional": core.hyperparameter(
+                8.0, core.non_negative, "Proportional gain."
+            ),
+        }
         self.critic = nn.Sequential(
             [nn.Dense(hidden), nn.tanh, nn.Dense(hidden), nn.tanh, nn.Dense(1)]
         )
@@ -38,14 +48,17 @@ class Lagrangian:
         return {"params": params, "integral": 0.0, "multiplier": 0.0}
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        if rollout.added_advantage is None:
+            raise pj.UsageError(
+                "it extends PPO's loss, which this algorithm lacks. Use PPO, or subtract the cost "
+                "from the reward with postprocess."
+            )
         hyper, (limit, unit) = context.hyper, self._limit(context)
         excess = jnp.clip((context.metrics[f"info/{self.cost}/sum"] - limit) / unit, -1, 1)
         is_known = (context.metrics["episodes"] > 0) & jnp.isfinite(excess)
         excess = jnp.where(is_known, excess, 0.0)
-        integral = nn.relu(
-            state["integral"] + hyper.extra.get(f"{self.cost}_integral", 0.5) * excess
-        )
-        multiplier = nn.relu(integral + hyper.extra.get(f"{self.cost}_proportional", 8.0) * excess)
+        integral = nn.relu(state["integral"] + hyper.extra[f"{self.cost}_integral"] * excess)
+        multiplier = nn.relu(integral + hyper.extra[f"{self.cost}_proportional"] * excess)
         multiplier = jnp.where(is_known, multiplier, state["multiplier"])
 
         value, next_value = (

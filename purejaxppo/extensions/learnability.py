@@ -1,6 +1,6 @@
 """Sampling for learnability (Rutherford et al. 2024, arXiv:2408.15099)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,16 @@ import purejaxppo as pj
 from purejaxppo import core
 from purejaxppo.core import Context, Spaces
 
+_MOST_EPISODES = 10**8  # in one search
+_MOST_AT_ONCE = 2**14  # episodes, so that a search's memory hardly grows with its candidates
+_finite = core.number("a finite number", lambda x: abs(x) < jnp.inf)
+
 
 class Learnability:
     """Trains on the levels that the policy sometimes solves, but not always.
 
     Every so often the policy plays new levels, and those with the highest p(1 − p) are kept, where
-    p is its rate of success. The share `extra.learnability_share` (0.5) of the environments play
+    p is its rate of success. The share `extra.learnability_share` of the environments play
     those, and the rest play new ones. The episodes of that search don't count in `total_steps`.
 
     Args:
@@ -26,6 +30,12 @@ class Learnability:
         threshold: An episode is a success if its `metric` is above this.
     """
 
+    EXTRA: ClassVar = {
+        "learnability_share": core.hyperparameter(
+            0.5, core.fraction, "The share of the environments that play the kept levels."
+        ),
+    }
+
     def __init__(
         self,
         capacity: int = 100,
@@ -36,10 +46,20 @@ class Learnability:
         threshold: float = 0.0,
     ) -> None:
         self.capacity = core.whole(1)("capacity", capacity)
-        self.candidates = core.whole(self.capacity)("candidates", candidates)
+        self.candidates = core.whole(1)("candidates", candidates)
         self.attempts = core.whole(2)("attempts", attempts)
         self.every = core.whole(1)("every", every)
-        self.metric, self.threshold = metric, float(threshold)
+        self.metric, self.threshold = metric, _finite("threshold", threshold)
+        if self.candidates * self.attempts > _MOST_EPISODES:
+            raise pj.UsageError(
+                f"candidates × attempts = {self.candidates:,} × {self.attempts:,} episodes in each "
+                f"search, and the limit is {_MOST_EPISODES:,}. Lower either."
+            )
+        if self.capacity > self.candidates:
+            raise pj.UsageError(
+                f"capacity = {self.capacity:,} is more than the {self.candidates:,} candidates "
+                "that a search tries. Lower capacity, or raise candidates."
+            )
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
         levels = jnp.zeros(self.capacity, jnp.uint32)
@@ -55,7 +75,7 @@ class Learnability:
             0, searches, lambda i, _: self._search(jax.random.fold_in(search_key, i), context), kept
         )
 
-        envs, share = new.shape[1], context.hyper.extra.get("learnability_share", 0.5)
+        envs, share = new.shape[1], context.hyper.extra["learnability_share"]
         plays_kept = jnp.arange(envs)[None] + 0.5 < share * envs
         chosen = jnp.where(plays_kept, jax.random.choice(choice_key, levels, new.shape), new)
         state = {
@@ -68,15 +88,21 @@ class Learnability:
     def _search(self, key: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
         level_key, play_key = jax.random.split(key)
         own_share = -(-self.candidates // context.sum(1))  # each device tries some
-        levels = jax.random.bits(level_key, (own_share,), jnp.uint32)
+        batches = -(-own_share // _MOST_AT_ONCE)
+        levels = jax.random.bits(level_key, (batches, -(-own_share // batches)), jnp.uint32)
 
-        def succeeds(key: jax.Array) -> jax.Array:
-            scores = context.play(levels, key)
+        def succeeds(batch: jax.Array, key: jax.Array) -> jax.Array:
+            scores = context.play(batch, key)
             if self.metric not in scores:
                 raise pj.UsageError(f"metric is {self.metric!r}, but there are {list(scores)}.")
             return scores[self.metric] > self.threshold
 
-        rate = jax.lax.map(succeeds, jax.random.split(play_key, self.attempts)).mean(0)
-        levels, rate = context.gather((levels, rate))
+        def rate_of_success(given: tuple[jax.Array, jax.Array]) -> jax.Array:
+            batch, keys = given
+            return jax.lax.map(lambda key: succeeds(batch, key), keys).mean(0)
+
+        keys = jax.random.split(play_key, (batches, self.attempts))
+        rate = jax.lax.map(rate_of_success, (levels, keys))
+        levels, rate = context.gather((levels.ravel(), rate.ravel()))
         learnability, best = jax.lax.top_k(rate * (1 - rate), self.capacity)
         return levels[best], learnability

@@ -1,28 +1,33 @@
 """An auxiliary prediction task (Shelhamer et al. 2017, arXiv:1612.07307)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Prediction:
     """Trains the actor's features, with the action, to predict what the step will give.
 
-    `extra.prediction_coef` (0.1) is the weight of the mean squared error.
-
     Args:
         target: `"next_obs"`, `"reward"`, or `"info/NAME"` for a number or array in `info`.
         hidden: The width of the head that predicts.
     """
 
+    EXTRA: ClassVar = {
+        "prediction_coef": core.hyperparameter(
+            0.1, core.non_negative, "Weight of the mean squared error."
+        ),
+    }
+
     def __init__(self, target: str = "next_obs", hidden: int = 64) -> None:
-        self.target, self.hidden = target, hidden
+        self.target, self.hidden = target, core.whole(1, 2**14)("hidden", hidden)
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
         sizes = {"next_obs": spaces.obs_size, "reward": 1}
@@ -45,7 +50,7 @@ class Prediction:
         inputs = jnp.hstack([outputs.features, context.flatten_action(minibatch.action)])
         predicted: Any = self._head(target.shape[1]).apply(state["params"], inputs)
         error = jnp.mean((predicted - target) ** 2, axis=1)
-        weight = context.hyper.extra.get("prediction_coef", 0.1)
+        weight = context.hyper.extra["prediction_coef"]
         return weight * error, {f"prediction/{self.target}": error}
 
     def _head(self, outputs: int) -> nn.Module:

@@ -1,12 +1,13 @@
 """Random network distillation (Burda et al. 2019, arXiv:1810.12894)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
@@ -15,15 +16,24 @@ class RND:
 
     The bonus has a critic of its own, and its return goes on through the ends of episodes, so that
     reaching a goal doesn't forfeit it. It is scaled by that return's standard deviation.
-    `extra.rnd_bonus` (1) weighs its advantage beside the reward's, and `extra.rnd_gamma` (0.99)
-    discounts it.
 
     Args:
         hidden: The width of its networks.
         outputs: How many random features there are to predict.
     """
 
+    EXTRA: ClassVar = {
+        "rnd_bonus": core.hyperparameter(
+            1.0, core.non_negative, "Weight of the bonus's advantage, beside the reward's."
+        ),
+        "rnd_gamma": core.hyperparameter(
+            0.99, core.fraction, "Discount factor of the bonus.", is_near_one=True
+        ),
+    }
+
     def __init__(self, hidden: int = 64, outputs: int = 32) -> None:
+        width = core.whole(1, 2**14)
+        hidden, outputs = width("hidden", hidden), width("outputs", outputs)
         self.target = nn.Sequential([nn.Dense(hidden), nn.relu, nn.Dense(outputs)])
         self.predictor = nn.Sequential(
             [nn.Dense(hidden), nn.relu, nn.Dense(hidden), nn.relu, nn.Dense(outputs)]
@@ -46,7 +56,12 @@ class RND:
         }
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
-        hyper, gamma = context.hyper, context.hyper.extra.get("rnd_gamma", 0.99)
+        if rollout.added_advantage is None:
+            raise pj.UsageError(
+                "it adds to PPO's advantage, which this algorithm lacks. Use PPO, or add a bonus "
+                "to the reward with an extension of your own."
+            )
+        hyper, gamma = context.hyper, context.hyper.extra["rnd_gamma"]
         error = self._error(state, context.flatten_obs(rollout.next_obs))
         error = jnp.where(rollout.valid, error, 0.0)
         rows, sums = jax.lax.scan(lambda total, x: (gamma * total + x,) * 2, state["rows"], error)
@@ -63,7 +78,7 @@ class RND:
             bonus, value, jnp.concatenate([value[1:], last]), never, never,
             gamma=gamma, gae_lambda=hyper.gae_lambda,
         )  # fmt: skip
-        added = rollout.added_advantage + hyper.extra.get("rnd_bonus", 1.0) * advantage
+        added = rollout.added_advantage + hyper.extra["rnd_bonus"] * advantage
         rollout = rollout.replace(added_advantage=added, extra={"rnd": target})
         state = state | {"rows": rows, "moments": jnp.stack([seen, mean, square])}
         return state, rollout, {"rnd/bonus": bonus}

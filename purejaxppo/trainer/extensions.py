@@ -19,6 +19,7 @@ from flax import struct
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
+from purejaxppo.config.declarations import Setting
 from purejaxppo.config.parsers import EXTENSIONS
 from purejaxppo.core import Learner, LearnerState, Metrics, Rollout
 from purejaxppo.core.extension import Context, Minibatch, Spaces
@@ -71,11 +72,23 @@ class Extensions:
         self.entries = dict(zip(self.by_name, entries, strict=True))
         if config.postprocess:
             self.by_name = {"postprocess": Postprocess(resolve(config.postprocess))} | self.by_name
+        self.declared = _declared(self.by_name)
         self._spaces = _spaces(learner, policy, envs) if self.having("init") else None
         self.param_shapes, _ = jax.eval_shape(lambda: self._init(jax.random.key(0)))
 
     def having(self, method: str) -> dict[str, Any]:
         return {name: each for name, each in self.by_name.items() if hasattr(each, method)}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Of the numbers in `extra` that they declare. One without a default must be given."""
+        defaults = {name: each[0].default for name, each in self.declared.items()}
+        return {name: x for name, x in defaults.items() if x is not None}
+
+    @property
+    def change_the_task(self) -> bool:
+        """Whether one sets the environment's parameters, or chooses its levels."""
+        return bool(self.having("env_params") or self.having("choose_levels"))
 
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """What they add to the network's parameters, and the rest of their states."""
@@ -300,6 +313,28 @@ def _build(entry: Any) -> Any:
             f"one of the methods {', '.join(_METHODS[1:])}."
         )
     return extension
+
+
+def _declared(extensions: Mapping[str, Any]) -> dict[str, list[Setting]]:
+    """By a number's name in `extra`: its declaration in each extension that has one."""
+    found: dict[str, list[Setting]] = {}
+    for owner, extension in extensions.items():
+        numbers = getattr(extension, "EXTRA", {})
+        if not isinstance(numbers, Mapping):
+            raise UsageError(f"{owner}.EXTRA must be a dict, with a core.hyperparameter by name.")
+        for name, declared in numbers.items():
+            place = f"{owner}.EXTRA[{name!r}]"
+            if not (isinstance(declared, Setting) and declared.is_traced):
+                raise UsageError(f"{place} must be a core.hyperparameter(default, range, help).")
+            if declared.default is not None:
+                declared.parse(f"The default of {place}", declared.default)
+            found.setdefault(name, []).append(declared)
+            if declared.default != found[name][0].default:
+                raise UsageError(
+                    f"{place} has another default than an earlier extension gives that name. "
+                    "Rename one, or give both one default."
+                )
+    return found
 
 
 def _spaces(learner: Learner, policy: str, envs: VectorEnv) -> Spaces:
