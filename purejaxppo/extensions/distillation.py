@@ -2,25 +2,32 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Distillation:
     """Adds the cross-entropy from a teacher's actions to the student's, on the student's states.
 
-    `extra.distillation_coef` (1) is its weight, which is usually scheduled down to 0. It is
+    `extra.distillation_coef` is its weight, which is usually scheduled down to 0. It is
     estimated from an action that the teacher samples, so the two may differ in any way.
 
     Args:
         teacher: A run's folder, a policy's file, or a `Policy`, for the same spaces.
         member: The run's member to learn from.
     """
+
+    EXTRA: ClassVar = {
+        "distillation_coef": core.hyperparameter(
+            1.0, core.non_negative, "Weight of the cross-entropy."
+        ),
+    }
 
     def __init__(self, teacher: Any, member: int | str = "best") -> None:
         self.teacher = teacher
@@ -52,5 +59,5 @@ class Distillation:
         self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
     ) -> tuple[Any, ...]:
         cross_entropy = -outputs.distribution.log_prob(minibatch.extra["teacher"])
-        weight = context.hyper.extra.get("distillation_coef", 1.0)
+        weight = context.hyper.extra["distillation_coef"]
         return weight * cross_entropy, {"distillation/cross_entropy": cross_entropy}
