@@ -139,6 +139,10 @@ class Context:
         """Raw rewards in the units of `rollout.value`."""
         return self._learner.scale_rewards(self._state, rewards, self.hyper)
 
+    def unscale_values(self, values: jax.Array) -> jax.Array:
+        """Values in the units of raw reward, which stay the same as training goes on."""
+        return values * self._learner.reward_scale(self._state)
+
     def newest_obs(self, obs: PyTree) -> PyTree:
         """A rollout's `obs` without its history, as `Policy.act` takes it."""
         history = self._learner.model.history

@@ -7,7 +7,7 @@ from helpers import KEY, AsAgents, assert_same_run, small, stop_at, tiny
 
 import purejaxppo as pj
 from envs import maze
-from purejaxppo.extensions import LevelReplay
+from purejaxppo.extensions import LevelReplay, learnability
 from purejaxppo.extensions.level_replay import Levels, replay_probabilities
 from purejaxppo.runner.placement import Placement
 
@@ -51,13 +51,13 @@ class Witness:
         return state, rollout, measured
 
 
-def on_two_devices(env, extension, iterations, **settings):
+def on_two_devices(env, extension, iterations, extra=(), **settings):
     """The extension's state, which must be the same on both, and the metrics."""
-    settings |= {"num_envs": 64, "minibatches": 1, "epochs": 1, "normalize_reward": False}
+    settings |= {"num_envs": 64, "minibatches": 1, "epochs": 1}
     ppo = pj.PPO(env, small(iterations, extensions=[extension, Witness], **settings))
     placement = Placement(ppo, 1, jax.devices()[:2])
     assert placement.axis_name
-    hyper = jax.tree.map(lambda x: np.full(1, x), pj.Hyper(lr=0.0))
+    hyper = jax.tree.map(lambda x: np.full(1, x), pj.Hyper(lr=0.0, extra=dict(extra)))
     state, metrics = placement.advance(placement.init(np.uint32([0]), hyper, None), iterations)
     own = next(iter(state.learners["agent"].extensions.values()))
     for leaf in jax.tree.leaves(own):
@@ -67,46 +67,77 @@ def on_two_devices(env, extension, iterations, **settings):
 
 
 def test_level_replay_scores_episodes_across_rollouts_and_replays_the_best():
-    state, metrics = on_two_devices(Lottery(is_sure=True), REPLAY, 4)
+    greedy = {"replay_probability": 0.8, "replay_temperature": 0.3}
+    state, metrics = on_two_devices(Lottery(is_sure=True), REPLAY, 4, greedy)
     kept = state["kept"]
     assert len(set(kept.seed)) == 32
-    # The critic says 0 throughout, so the regret of a level is its prize.
+    # The critic says 0 throughout, so the regret of a level is its prize, in raw reward.
     np.testing.assert_allclose(kept.score, number_of(kept.seed), 1e-5)
+    np.testing.assert_allclose(kept.highest_return, number_of(kept.seed), 1e-5)
     assert kept.score.min() > 0.7
     assert metrics["info/x"][0] == pytest.approx(0.5, abs=0.1)
     assert metrics["info/x"][3] == pytest.approx(0.8 * 0.97 + 0.2 * 0.5, abs=0.06)
 
 
-def test_learnability_keeps_the_levels_that_are_won_half_the_time():
+def test_learnability_keeps_the_levels_that_are_won_half_the_time(monkeypatch):
+    monkeypatch.setattr(learnability, "_MOST_AT_ONCE", 20)  # so each device plays four batches
     state, metrics = on_two_devices(Lottery(), LEARNABILITY, 4, history=2, action_delay="0..1")
     assert np.abs(number_of(state["levels"]) - 0.5).mean() < 0.15
     assert state["learnability"].min() > 0.24
     assert metrics["kept"][:4].mean() < 0.15 < 0.2 < metrics["new"][:4].mean()
 
 
-def levels(seed, score, best_return, last_played):
+def levels(seed, score, episodes, highest_return, last_played):
+    score, highest_return = jnp.float32(score), jnp.float32(highest_return)
     return Levels(
-        jnp.uint32(seed), jnp.float32(score), jnp.float32(best_return), jnp.int32(last_played)
+        jnp.uint32(seed), score, jnp.int32(episodes), highest_return, jnp.int32(last_played)
     )
 
 
+DEFAULTS = pj.Hyper(extra={name: x.default for name, x in LevelReplay.EXTRA.items()})
+
+
 def test_replay_probabilities_mix_rank_and_staleness():
-    kept = levels([7, 8, 9, 0], [1, 3, 2, -np.inf], [0] * 4, [4, 3, 0, 0])
-    by_rank = np.array([3, 1, 2, np.inf]) ** (-1 / 0.3)
+    kept = levels([7, 8, 9, 0], [1, 3, 2, -np.inf], [1, 1, 1, 0], [0] * 4, [4, 3, 0, 0])
+    by_rank = np.array([3, 1, 2, np.inf]) ** (-1 / 2)
     expected = 0.7 * by_rank / by_rank.sum() + 0.3 * np.array([1, 2, 5, 0]) / 8
-    np.testing.assert_allclose(replay_probabilities(kept, 5, pj.Hyper()), expected, 1e-5)
+    np.testing.assert_allclose(replay_probabilities(kept, 5, DEFAULTS), expected, 1e-5)
 
 
-def test_a_replayed_level_is_scored_anew_and_a_newcomer_must_beat_the_least_probable():
-    kept = levels([7, 8, 9, 0], [1, 3, 2, -np.inf], [0, 6, 0, -np.inf], [4, 3, 0, 0])
+def test_by_default_no_level_takes_over():
+    count = LevelReplay().capacity
+    ones = np.ones(count)
+    kept = levels(np.arange(count), np.arange(count), ones, ones, ones)
+    assert replay_probabilities(kept, 5, DEFAULTS).max() < 0.01
+
+
+def test_a_level_is_scored_by_the_raw_value_of_its_observations():
+    ppo = pj.PPO(Lottery(is_sure=True), small(1, extensions=[REPLAY]))
+    state = ppo.init(KEY)
+    own = state.learners["agent"]
+    own.params["critic_head"]["bias"] = jnp.ones(1)
+    returns = jnp.array([-0.25, 0.25])  # so a scaled value of 1 is a raw one of 0.25
+    own = own.replace(return_stats=own.return_stats.update(returns, jnp.ones(2, bool), ()))
+    state, _ = ppo.step(state.replace(learners={"agent": own}))
+    kept = state.learners["agent"].extensions["LevelReplay"]["kept"]
+    filled = np.asarray(kept.episodes) > 0
+    assert filled.sum() == 8
+    np.testing.assert_allclose(kept.score[filled], number_of(kept.seed[filled]) - 0.25, atol=1e-3)
+
+
+def test_a_replayed_level_averages_its_episodes_and_a_newcomer_must_beat_the_least_probable():
+    kept = levels(
+        [7, 8, 9, 0], [1, 3, 2, -np.inf], [1, 2, 1, 0], [0, 4.5, 0, -np.inf], [4, 3, 0, 0]
+    )
     steps = [  # the level, whether its episode ends, its length, its return, and minus its values
         (8, True, 2, 4, -2), (8, True, 1, 5, -3), (9, False, 1, 99, 0),
         (5, True, 1, 4, 0), (6, True, 1, 1.5, 0), (4, True, 1, 0.5, 0), (3, False, 1, 99, 0),
     ]  # fmt: skip
     seeds, ends, *sums = zip(*steps, strict=True)
     given = jnp.uint32(seeds), jnp.array(ends), jnp.float32(sums).T
-    after = jax.jit(LevelReplay(4)._with_episodes)(kept, *given, 5, pj.Hyper())
-    expected = levels([6, 8, 9, 5], [1.5, 6 - 2, 2, 4], [1.5, 6, 0, 4], [5, 5, 0, 5])
+    after = jax.jit(LevelReplay(4)._with_episodes)(kept, *given, 5, DEFAULTS)
+    score = 5 - (1.5 + 1.5 + 1 + 3) / 4  # the best return, less the mean value of four episodes
+    expected = levels([6, 8, 9, 5], [1.5, score, 2, 4], [1, 4, 1, 1], [1.5, 5, 0, 4], [5, 5, 0, 5])
     np.testing.assert_equal(*jax.device_get((tuple(after), tuple(expected))))
 
 
