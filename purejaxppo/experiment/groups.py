@@ -19,6 +19,7 @@ from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
+from purejaxppo.trainer import declared
 from purejaxppo.trainer.layouts import Layout, layout_of
 from purejaxppo.trainer.trainer import Trainer
 
@@ -141,6 +142,7 @@ def _inputs(trainer: Trainer, member: Member) -> PyTree:
     for name, value in spaces.named_parts(member.hyper).items():
         if np.ndim(value):
             raise settings.invalid(name, value, "one number, or a sweep for several")
+    declared.check_hyper(trainer.teams, member.hyper, trainer.refuse)
     defaults = trainer.envs.default_params
     env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
     for name in member.env_params if isinstance(trainer.envs, RandomizedVectorEnv) else ():

@@ -31,7 +31,7 @@ from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.target import choosing, for_each_platform
 from purejaxppo.networks.summary import describe_model
-from purejaxppo.trainer import checks
+from purejaxppo.trainer import checks, declared
 from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.host_evaluation import scores_in_rounds
 from purejaxppo.trainer.iteration import Iteration
@@ -88,6 +88,7 @@ class Trainer:
             if self.config.randomize:
                 self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
             iteration = self._iteration = Iteration(self.envs, self.teams, self.config, self.refuse)
+            declared.check_schedule(self.teams, self.config.schedule, self.refuse)
         self.schedule, self.opponents = iteration.schedule, iteration.opponents
         self.reads = iteration.reads  # the names in `extra` that a traced step has asked for
         self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
@@ -322,6 +323,7 @@ class Trainer:
             own[name] = {key: x for layer in layers for key, x in layer.items() if key != "extra"}
             own[name] |= {"extra": extra} if extra else {}
         hyper = hyper.with_values(policies={name: values for name, values in own.items() if values})
+        declared.check_hyper(self.teams, hyper, self.refuse)
         return jax.tree.map(
             lambda x: jnp.asarray(x, jnp.float32) if isinstance(x, jax.Array) else np.float32(x),
             hyper,
