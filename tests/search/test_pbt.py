@@ -1,11 +1,16 @@
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 from helpers import KEY, NOISE, assert_same, assert_same_run, differ, member, stop_at, tiny
 
 import purejaxppo as pj
+from purejaxppo import core
 from purejaxppo.search import pbt
+from purejaxppo.trainer.declared import declarations_of
 
 NAN, DIVERGED = np.nan, -np.inf
 SETTINGS = tiny(8, seeds=2, pbt_every=2, sweep={"lr": [1e-2, 1e-3, 1e-4]}, anneal_lr=False)
@@ -31,10 +36,9 @@ def test_a_copy_takes_everything_but_the_key_and_moves_the_named_numbers():
     ppo = pj.PPO(NOISE, pj.Config(num_envs=2, hidden=(4,)))
     hyper = pj.Hyper(gamma=0.9, policies={"agent": {"clip": 0.2}})
     before = jax.vmap(lambda key: ppo.init(key, hyper))(jax.random.split(KEY, 32))
-    names = ("lr", "gamma", "policies.agent.clip")
-    evolve = jax.jit(
-        lambda s: pbt.evolve(s, jnp.arange(32.0), explored=names, fraction=0.5, factor=2)
-    )
+    pairs = {"lr": [5e-4, 2e-3], "gamma": [0.8, 0.95], "policies.agent.clip": [0.1, 0.4]}
+    moves = {name: jnp.tile(jnp.array(x), (32, 1)).at[:16].set(-1) for name, x in pairs.items()}
+    evolve = jax.jit(lambda s: pbt.evolve(s, jnp.arange(32.0), moves, fraction=0.5))
     after, parents = evolve(before)
     assert parents[:16].min() >= 16
     assert_same(member(after, slice(16, None)), member(before, slice(16, None)))
@@ -46,6 +50,67 @@ def test_a_copy_takes_everything_but_the_key_and_moves_the_named_numbers():
     assert set(np.round(moved.gamma.tolist(), 6)) == {0.8, 0.95}
     assert set(np.round(moved.policies["agent"]["clip"].tolist(), 6)) == {0.1, 0.4}
     assert not differ(after.hyper.clip, before.hyper.clip)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "value", "expected"),
+    [
+        ({}, "lr", 1e-3, [4e-3, 2.5e-4]),
+        ({}, "lr", 3e38, [3e38 * 4 ** (1 / 16), 7.5e37]),  # float32 ends at 3.4e38
+        ({}, "policies.agent.gamma", 0.9, [0.6, 0.975]),
+        ({}, "gamma", 0.6, [0.2, 0.9]),
+        ({}, "extra.undeclared", 0.9, [3.6, 0.225]),
+        ({"extensions": ["rnd"]}, "extra.rnd_gamma", 0.999, [0.996, 0.99975]),
+        ({"extensions": ["level_replay"]}, "extra.replay_probability", 0.4, [0.8, 0.1]),
+        ({"extensions": ["level_replay"]}, "policies.agent.extra.replay_staleness", 1, [1, 0.25]),
+        ({"algorithm": "sac"}, "target_entropy", 0.3, [0.6, 0.075]),
+    ],
+)
+def test_a_number_moves_only_within_its_declared_range(settings, name, value, expected):
+    declarations = declarations_of(pj.Trainer("Pendulum-v1", pj.Config(**settings)).teams, name)
+    found = [pbt.moved(value, factor, declarations) for factor in (4, 1 / 4)]
+    np.testing.assert_allclose(found, expected, 1e-6)
+
+
+class Hill:
+    """One step, which pays the action less the steepness."""
+
+    observation_space, action_space = Box(0.0, 1.0, (1,)), Discrete(2)
+    max_steps, default_params = None, {"steepness": 0.0}
+
+    def reset(self, key, params):
+        return None, jnp.zeros(1)
+
+    def step(self, key, state, action, params):
+        return None, pj.TimeStep(jnp.zeros(1), action - params["steepness"], True)
+
+
+class Steeper:
+    """A member with much skill always takes the better action, but trains on a steeper hill."""
+
+    EXTRA: ClassVar = {"skill": core.hyperparameter(0.5, core.fraction, "How good it is.")}
+
+    def env_params(self, state, params, context):
+        return {"steepness": 10 * context.hyper.extra["skill"]}
+
+    def on_update(self, state, params, opt_state, context):
+        params["actor_head"]["bias"] = jnp.array([0.5, context.hyper.extra["skill"]])
+        return state, params, opt_state, {}
+
+
+def test_members_that_train_on_different_tasks_are_ranked_on_the_same():
+    sweep = {"extra.skill": [0.1, 0.9]}
+    settings = tiny(2, seeds=1, pbt_every=1, eval_episodes=2, extensions=[Steeper], sweep=sweep)
+    first, second = (rows for _, rows in pj.run(Hill(), **settings).metrics.groupby("step"))
+    assert first.episode_return.idxmax() == first.member.idxmin()
+    assert second.pbt_parent.tolist() == [1, 1]
+    assert round(float(second["pbt_extra.skill"].iloc[0]), 3) in (0.225, 0.981)
+
+
+@pytest.mark.parametrize("extension", [Steeper, "level_replay"])
+def test_they_need_an_evaluation(extension):
+    with pytest.raises(pj.UsageError, match="ranks by evaluation"):
+        pj.run(Hill(), **tiny(2, pbt_every=1, eval_episodes=0, extensions=[extension]))
 
 
 @pytest.fixture(scope="module")
