@@ -212,7 +212,8 @@ def explore(key: jax.Array, hyper: Hyper, chosen: jax.Array, moves: Mapping[str,
         if name not in moves:
             return value
         takes_first = jax.random.bernoulli(keys[name], shape=value.shape)
-        return jnp.where(chosen, jnp.where(takes_first, *moves[name].T), value)
+        new = jnp.where(takes_first, moves[name][:, 0], moves[name][:, 1])
+        return jnp.where(chosen, new, value)
 
     return jax.tree.map_with_path(perturb, hyper)
 

@@ -98,7 +98,8 @@ class Team:
     def hyper_at(self, hyper: Hyper, iteration: jax.Array) -> Hyper:
         """With the policy's own values. Annealing brings `lr` to 0 after the last iteration."""
         own: dict[str, Any] = {"lr": hyper.lr, **hyper.policies.get(self.name, {})}
-        own["extra"] = self.extensions.defaults | hyper.extra | own.get("extra", {})
+        defaults: Any = self.extensions.defaults
+        own["extra"] = defaults | hyper.extra | own.get("extra", {})
         if self.anneals(hyper):
             own["lr"] *= jnp.maximum(1 - iteration / self.config.iterations, 0.0).astype("float32")
         return hyper.with_values(**own, policies={})
