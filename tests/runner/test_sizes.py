@@ -87,6 +87,15 @@ def test_resuming_is_exact_and_reads_no_more_than_it_must(whole, single_steps, e
     assert_same_run(resumed, whole)
 
 
+def test_a_population_saves_the_buffers_that_its_members_copied(whole):
+    run = pj.run(WIDE, **SAC, pbt_every=2)
+    assert megabytes(run.path / "checkpoints") < 1
+    parents = run.metrics.query("step == 96").pbt_parent.tolist()
+    assert parents != [0, 1, 2]
+    before_the_round = final_state(whole)[OBS][parents, :, :64]
+    np.testing.assert_array_equal(final_state(run)[OBS][:, :, :64], before_the_round)
+
+
 def test_only_the_wanted_arrays_are_read_and_checked(whole, tmp_path, entries_read):
     folder = shutil.copytree(whole.path / "checkpoints", tmp_path / "checkpoints")
     file, obs = folder / "0/4/arrays.npz", final_state(whole)[OBS][1, 0, 5]
