@@ -101,7 +101,7 @@ class Clones:
         (
             "CartPole-v1",
             {"extensions": ["rnd"]},
-            "RND.on_rollout .* no hyperparameter 'gae_lambda'",
+            "RND.on_rollout: it adds to PPO's advantage",
         ),
         ("CartPole-v1", {"schedule": {"entropy_coef": [1, 0]}}, "'entropy_coef'"),
         ("CartPole-v1", {"extensions": [Clones]}, "Clones.loss: this algorithm has no actor"),
