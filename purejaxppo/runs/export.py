@@ -102,7 +102,7 @@ def _obs_space(policy: Policy | JointPolicy) -> PyTree:
 def _for_actor(tree: PyTree) -> PyTree:
     if not isinstance(tree, dict):
         return tree
-    if spaces.is_bare(tree):
+    if spaces.is_bare(tree) and not isinstance(tree[spaces.BARE_KEY], dict):
         return tree[spaces.BARE_KEY]
     return {name: part for name, part in tree.items() if name != spaces.CRITIC_KEY}
 
@@ -132,8 +132,9 @@ def _as_onnx(
             model_name="policy",
             opset=opset,
             input_names=list(inputs),
-            output_names=list(outputs),
+            output_names=[f"unshaped_{name}" for name in outputs],
         )
+        _shape_outputs(model.graph, outputs)
         onnxruntime.set_default_logger_severity(3)
         session = onnxruntime.InferenceSession(model.SerializeToString())
     # A user's network may hold any operation, and the converter has no error type of its own.
@@ -147,6 +148,18 @@ def _as_onnx(
     for name, value in timing.items():
         model.metadata_props.add(key=name, value=str(value))
     return model.SerializeToString()
+
+
+def _shape_outputs(graph: Any, outputs: dict[str, Any]) -> None:
+    """The converter loses an output's last reshape where another use of that output undoes it."""
+    from onnx import helper, numpy_helper
+
+    for output, (name, like) in zip(graph.output, outputs.items(), strict=True):
+        shape = numpy_helper.from_array(np.array(like.shape, np.int64), f"shape_of_{name}")
+        graph.initializer.append(shape)
+        graph.node.append(helper.make_node("Reshape", [output.name, shape.name], [name]))
+        dtype = output.type.tensor_type.elem_type
+        output.CopyFrom(helper.make_tensor_value_info(name, dtype, like.shape))
 
 
 def _check_against(

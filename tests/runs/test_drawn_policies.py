@@ -159,7 +159,7 @@ def draw_obs(generator, env):
     if isinstance(env, AsAgents):
         return {agent: draw_obs(generator, own) for agent, own in env.envs.items()}
     obs = jax.tree.map(value, spaces.as_tree(env.observation_space, "obs"))
-    if spaces.is_bare(obs):
+    if spaces.is_bare(obs) and not isinstance(obs["observed"], dict):
         return obs["observed"]
     if isinstance(obs, dict):
         obs.pop("critic", None)
@@ -253,6 +253,16 @@ def test_a_trained_policy_acts_alike_from_each_file_and_knows_its_period(algorit
     assert (metadata["action_repeat"], metadata["seconds_between_calls"]) == ("4", "0.2")
     timing = json.loads(jax.export.deserialize(bytearray(own)).fun_name)
     assert timing == {"action_repeat": 4, "seconds_between_calls": 0.2}
+
+
+def test_a_matrix_of_actions_keeps_its_shape_in_onnx_where_the_history_holds_it_too():
+    obs = gym.Dict(observed=gym.Dict(a=OBSERVATIONS[0]), critic=gym.Discrete(2))
+    env, generator = Noise(obs, CHOICES[3]), np.random.default_rng(0)
+    settings = {"algorithm": "pqn", "hidden": (6,), "history": 3, "action_delay": 1}
+    policy = as_if_trained(env, settings, generator)
+    observations = [draw_obs(generator, env) for _ in range(STEPS)]
+    found = play_onnx(exported(policy, "p.onnx"), observations)
+    assert_same(found, play(policy, observations, True))
 
 
 def test_a_policy_of_bfloat16_becomes_onnx_that_differs_only_by_rounding():
