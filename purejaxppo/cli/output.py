@@ -96,6 +96,8 @@ def print_study(result: Mapping[str, Any], as_json: bool) -> None:
         return
     import pandas as pd
 
+    from purejaxppo.search.tune import describe_check
+
     ranking = read_ranking(result["rank_by"])
     metric, is_return = ranking.eval_metric, ranking == Ranking()
     head = "score" if is_return else metric
@@ -105,12 +107,7 @@ def print_study(result: Mapping[str, Any], as_json: bool) -> None:
         if each["outcome"] == "finished"
     ]
     print_table(pd.DataFrame(rows))
-    check, seeds = result["check"], len(result["check"]["seeds"])
-    score = "nothing" if check[metric] is None else f"{check[metric]:.5g}"
-    if not is_return:
-        score += f" in {metric}" + ", where the lowest is best," * (ranking.sign < 0)
-    diverged = f", of which {check['diverged']} diverged" if check["diverged"] else ""
-    print(f"Trial {result['best']['trial']} scores {score} on {seeds} fresh seeds{diverged}.")
+    print(describe_check(result))
     print(f"Train it with: purejaxppo train {shlex.quote(str(Path(result['path'], 'best.toml')))}")
 
 

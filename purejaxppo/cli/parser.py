@@ -95,8 +95,8 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     free = {name: x for name, x in (OPTION_FIELDS | SETTINGS).items() if x.may_change}
     flags.add_fields(resume, {name: x for name, x in free.items() if name != "total_steps"})
     flags.add_json(resume)
-    _add_run(resume, argv)
     _add_launch(resume)
+    _add_run(resume, argv)  # last, since it adds a flag for any other that names code
 
     evaluate = command(
         "eval", commands.evaluate, "Play new episodes with each member of a run.", _EXECUTES

@@ -34,13 +34,14 @@ class Launch(NamedTuple):
         progress: bool | None = None,
         callback: "Callback | None" = None,
         announce: Callable[[str], None] = lambda path: None,
+        strict: bool = True,
     ) -> None:
         """`announce` is told the devices and kernels in use, once the settings have passed."""
         # These are slow to import, and the folder comes first.
         from purejaxppo.runner import advice
         from purejaxppo.runner.training import Training
 
-        training = Training(self.experiment, self.directory, scheduler)
+        training = Training(self.experiment, self.directory, scheduler, strict)
         if processes.is_writer():
             announce(advice.describe_path(training.programs))
             for sentence in advice.warnings_for(self.experiment.members, training.programs):

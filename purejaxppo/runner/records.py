@@ -7,6 +7,7 @@ setting, its `networks` by policy, `is_joint` for several agents, and each membe
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -79,9 +80,9 @@ def code_fingerprints(group: MemberGroup) -> Fingerprints:
     return found
 
 
-def check_unchanged(directory: RunDirectory, member: int, now: Fingerprints) -> None:
-    """A run of an older format has no record, and passes."""
-    stored = directory.fingerprints(member) or {}
+def check_unchanged(folder: Path, stored: Fingerprints | None, now: Fingerprints) -> None:
+    """A run or a study of an older format has no record, and passes."""
+    stored = stored or {}
     for setting in sorted(stored.keys() & now.keys()):
         found = differences(stored[setting] | {"earlier": []}, now[setting])
         if not found:
@@ -91,7 +92,7 @@ def check_unchanged(directory: RunDirectory, member: int, now: Fingerprints) -> 
         is_task = setting in ("env", "eval_env") or setting.startswith("eval_sets.")
         what = f"The task has changed: {setting}" if is_task else setting
         raise UsageError(
-            f"{what} isn't what {directory.path} was trained with. What differs: "
+            f"{what} isn't what {folder} was trained with. What differs: "
             f"{', '.join(found)}. Restore it, or start a new run in another folder. To use this "
             "run with the change, add --use-edits, or use_edits=True in pj.resume or pj.load."
         )
@@ -108,13 +109,18 @@ def check_layouts(directory: RunDirectory, group: MemberGroup) -> None:
             )
 
 
+def without_counters(group: MemberGroup, before: Fingerprints) -> Fingerprints:
+    """`before` is from before the group was traced, which shows what counts or caches its calls."""
+    steady = dict(before)
+    for setting, after in code_fingerprints(group).items():
+        steady[setting] = without_changing_data(before[setting], after)
+    return steady
+
+
 def make_record(
     directory: RunDirectory, group: MemberGroup, before: Fingerprints, has_trained: bool
 ) -> dict[str, Any]:
-    """`before` is from before the group was traced, which shows what counts or caches its calls."""
-    fingerprints = dict(before)
-    for setting, after in code_fingerprints(group).items():
-        fingerprints[setting] = without_changing_data(before[setting], after)
+    fingerprints = without_counters(group, before)
     if has_trained:
         stored = directory.fingerprints(group.members[0].index)
         fingerprints = {name: _continued(stored, name, now) for name, now in fingerprints.items()}

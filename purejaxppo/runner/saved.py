@@ -124,7 +124,7 @@ class SavedMembers:
             return
         now = self._fingerprinter.of_training(group)
         now |= self._fingerprinter.of_evaluations(evaluations)
-        records.check_unchanged(self._directory, member, now)
+        records.check_unchanged(self._directory.path, self._directory.fingerprints(member), now)
 
 
 def _placed(

@@ -45,7 +45,11 @@ class Training:
     """Construction finds every mistake that it can without compiling, and writes nothing."""
 
     def __init__(
-        self, experiment: Experiment, directory: RunDirectory, scheduler: Scheduler | None
+        self,
+        experiment: Experiment,
+        directory: RunDirectory,
+        scheduler: Scheduler | None,
+        strict: bool = True,
     ) -> None:
         self._directory, self._options, self._scheduler = directory, experiment.options, scheduler
         self._planned_steps = directory.option("total_steps")  # before this launch
@@ -59,7 +63,7 @@ class Training:
         trainers = Trainers(
             self._prng_impl,
             self._options.ranking,
-            strict=not self._is_unchanged,
+            strict=strict and not self._is_unchanged,
             get_policy=self._given.get,
         )
         self._groups = trainers.group(experiment.members)
@@ -90,7 +94,7 @@ class Training:
         )
         fingerprints |= fingerprinter.of_evaluations(programs.evaluations)
         if self._is_unchanged:
-            records.check_unchanged(directory, member, fingerprints)
+            records.check_unchanged(directory.path, directory.fingerprints(member), fingerprints)
         self.programs.append(programs)
         self._records.append(records.make_record(directory, group, fingerprints, self._has_begun))
 

@@ -22,6 +22,7 @@ from purejaxppo.experiment.members import Member
 from purejaxppo.runner import restore
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
+from purejaxppo.runner.records import Fingerprinter, Fingerprints, without_counters
 from purejaxppo.runs import large_arrays
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints, StateArrays
 
@@ -73,15 +74,18 @@ class RunningTrial:
 
 class Rounds:
     def __init__(
-        self, experiment: Experiment, trials_at_once: int, prng_impl: str | None = None
+        self, experiment: Experiment, trials_at_once: int, trainers: Trainers | None = None
     ) -> None:
         self._experiment, self._trials_at_once = experiment, trials_at_once
         self._options = experiment.options.for_playing()
-        self._trainers = Trainers(prng_impl, experiment.options.ranking)
+        self._trainers = trainers or Trainers(ranking=experiment.options.ranking)
         self._programs: dict[Hashable, Programs] = {}
 
-    def check(self) -> None:
-        """Some point of the sweep must work, and each of its settings must matter."""
+    def check(self) -> list[Fingerprints]:
+        """Some point of the sweep must work, and each of its settings must matter.
+
+        It gives the fingerprints of the groups that it has tried, which are always the same ones.
+        """
         trials, errors = [], []
         for seed in range(_POINTS_TRIED_FIRST):
             try:
@@ -92,16 +96,20 @@ class Rounds:
             raise errors[0]
         groups = self._trainers.group([members[0] for members in trials])
         check_sweep(groups)
-        for group in groups:
+        fingerprinter = Fingerprinter()
+        found = [fingerprinter.of_training(group) for group in groups]
+        for number, group in enumerate(groups):
             try:
-                Programs(group, self._options, size=1).refuse_the_impossible()
+                programs = Programs(group, self._options, size=1)
+                programs.refuse_the_impossible()
             except UsageError as error:
                 errors.insert(0, error)
                 continue
             # Only this group is traced, so it must speak for the code of all.
             if len(groups) == 1:
                 check_extras([group])
-            return
+            found[number] |= fingerprinter.of_evaluations(programs.evaluations)
+            return [without_counters(*pair) for pair in zip(groups, found, strict=True)]
         raise errors[0]
 
     def new_trial(self, number: int, point: sweeps.Point, folder: Path) -> RunningTrial:

@@ -18,6 +18,9 @@ from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.experiment import Experiment
+from purejaxppo.experiment.groups import Trainers
+from purejaxppo.runner.given_policies import GivenPolicies
+from purejaxppo.runner.records import check_unchanged
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Checkpoints
 from purejaxppo.runs.files import write_file, writing
@@ -52,8 +55,22 @@ class Study:
         self.prng_impl = migrate.prng_impl(
             manifest, lambda: next((x.arrays for x in saved if x), None)
         )
-        self._rounds = Rounds(experiment, plan["batch"], self.prng_impl)
-        self._rounds.check()
+        self.is_unchanged = (folder / "trials.jsonl").exists() and not experiment.use_edits
+        given = GivenPolicies(folder)
+        trainers = Trainers(
+            self.prng_impl,
+            experiment.options.ranking,
+            strict=not self.is_unchanged,
+            get_policy=given.get,
+        )
+        self._rounds = Rounds(experiment, plan["batch"], trainers)
+        self.fingerprints = self._rounds.check()
+        if self.is_unchanged:
+            for stored, now in zip(
+                manifest.get("fingerprints", []), self.fingerprints, strict=False
+            ):
+                check_unchanged(folder, stored, now)
+        given.keep()
         self._total, self._listed = plan["trials"], None
         if all(isinstance(axis, list) for axis in experiment.sweep.values()):
             # Among lists alone, Optuna's sampler would propose the same point again and again.

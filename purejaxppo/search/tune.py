@@ -1,6 +1,7 @@
 """A study's folder: starting it, going on with it, and checking its winner."""
 
 import dataclasses
+import shutil
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -111,13 +112,17 @@ def _tune(
     folder: Path, experiment: Experiment, manifest: dict[str, Any], say: Say, progress: bool | None
 ) -> Found:
     folder, manifest = folder.absolute(), manifest | {"format": files.FORMAT}
+    experiment_file.refuse_missing_objects(experiment.table())
     definition.keep(experiment, folder)
     files.write_json(folder / MANIFEST, manifest)
     from purejaxppo.search.study import Study
 
     search = manifest["search"]
     study = Study(folder, experiment, manifest, say)
-    files.write_json(folder / MANIFEST, manifest | {"prng_impl": study.prng_impl})
+    files.write_json(
+        folder / MANIFEST,
+        manifest | {"prng_impl": study.prng_impl, "fingerprints": study.fingerprints},
+    )
     say(f"Tuning {', '.join(experiment.sweep)} in {folder}.")
     study.search()
     ranking = study.ranking()
@@ -174,7 +179,10 @@ def _check(
         else launch.starting(winner, folder, "") as run
     ):
         run.directory.manifest.setdefault("prng_impl", prng_impl)
-        run.train(None, progress)
+        for kept in "given", "code":  # the study's opponent and teachers, which may have moved
+            if (folder.parent / "given").is_dir() and (folder.parent / kept).is_dir():
+                shutil.copytree(folder.parent / kept, folder / kept, dirs_exist_ok=True)
+        run.train(None, progress, strict=False)  # the study has checked these settings
     directory = RunDirectory(folder)
     outcomes = [directory.outcome(member) for member in range(directory.size)]
     diverged = sum(each["diverged"] for each in outcomes)

@@ -171,3 +171,12 @@ def test_an_older_run_gets_a_record_that_claims_nothing_of_its_earlier_steps(tmp
     assert RunDirectory(run).fingerprints(0) is None
     pj.resume(run)
     assert RunDirectory(run).fingerprints(0)["env"]["earlier"] == ["unrecorded"]
+
+
+def test_a_study_refuses_a_task_that_has_changed(arm, tmp_path):
+    folder, out = arm[1], tmp_path / "study"
+    search = {"sweep": {"lr": [1e-3]}, "seeds": 1, "check_seeds": 1, "out": out, "resume": True}
+    pj.tune(f"{folder}/arm.py:Arm", **ONE | search)
+    (folder / "gear.txt").write_text("3")
+    with pytest.raises(pj.UsageError, match=r"The task has changed.*Arm\.gear"):
+        pj.tune(f"{folder}/arm.py:Arm", **ONE | search)

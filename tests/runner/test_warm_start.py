@@ -12,7 +12,7 @@ from store_runs import COMMON, KINDS, answers
 import purejaxppo as pj
 
 OBS = np.array([3, 4], np.int32)
-SETTINGS = tiny(2, seeds=1, normalize_obs=False, initial_std=0.01)
+SETTINGS = tiny(2, seeds=1, normalize_obs=False)
 
 
 def task(low=-1.0, high=1.0, largest=10, start=0):
@@ -22,7 +22,7 @@ def task(low=-1.0, high=1.0, largest=10, start=0):
 
 @pytest.fixture(scope="module")
 def source():
-    return pj.run(task(), **SETTINGS, lr=0.01)
+    return pj.run(task(), **SETTINGS, initial_std=0.01, lr=0.01)
 
 
 def test_actions_and_values_carry_over_to_other_bounds_and_raw_rewards(source):
@@ -42,7 +42,7 @@ def test_a_space_that_changes_the_weights_meaning_is_refused(source, env, messag
     with pytest.raises(pj.UsageError, match=message):
         pj.run(env, **SETTINGS, init_from=source.path)
     with pytest.raises(pj.UsageError, match=message):
-        pj.load(source.path, env=env).policy()
+        pj.load(source.path, env=env).evaluate()
     with pytest.raises(pj.UsageError, match=message):
         pj.resume(source.path, env=env)
 
