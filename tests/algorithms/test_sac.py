@@ -100,7 +100,7 @@ def test_a_nan_costs_its_own_transition():
         ("Pendulum-v1", {"memory": "gru"}, "sac doesn't use memory"),
         ("Pendulum-v1", {"epochs": 2}, "sac doesn't use epochs"),
         ("Pendulum-v1", {"extensions": ["prediction"]}, "Prediction has a loss"),
-        ("Pendulum-v1", {"buffer_size": 2_000_000_000}, "2,000,000,000 transitions takes 68 GB"),
+        ("Pendulum-v1", {"buffer_size": 2_000_000_000}, "replay buffer, takes 68 GB"),
         ("Pendulum-v1", {"max_memory_gb": 0.01}, "keeps 0.01\\d+ GB, as in a replay buffer"),
         ("Pendulum-v1", {"buffer_size": 100}, "at least 256"),
     ],
@@ -108,7 +108,7 @@ def test_a_nan_costs_its_own_transition():
 def test_what_it_lacks_or_cant_hold_is_refused_before_compiling(
     env, settings, message, monkeypatch
 ):
-    monkeypatch.setattr("purejaxppo.core.replay.device_memory", lambda: 10e9)
+    monkeypatch.setattr("purejaxppo.trainer.iteration.device_memory", lambda: 10e9)
     monkeypatch.setattr("purejaxppo.runner.programs.Programs.compile", None)
     with pytest.raises(pj.UsageError, match=message):
         pj.run(env, algorithm="sac", **settings)

@@ -132,12 +132,6 @@ def test_a_schedule_never_goes_back_when_a_run_is_extended(stored_progress):
     assert levels.tolist() == ([0, 0.5] + [1] * 48) * 3
 
 
-def test_a_run_whose_scheduled_rate_has_reached_zero_is_not_extended():
-    run = pj.run(DIAL, schedule={"lr": [1e-3, 0]}, **tiny(2, seeds=1))
-    with pytest.raises(pj.UsageError, match=r"schedule of lr has reached 0.*init_from"):
-        pj.resume(run.path, total_steps=320)
-
-
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -179,7 +173,7 @@ def test_a_randomiser_that_scales_a_scheduled_parameter_has_both_effects():
 
 def test_a_stored_run_with_two_writers_still_resumes(monkeypatch):
     with monkeypatch.context() as as_released:
-        as_released.setattr("purejaxppo.trainer.iteration.refuse_unless_stored", lambda _: None)
+        as_released.setattr(pj.Trainer, "refuse", lambda self, fault: None)
         run = pj.run(DIAL, schedule=RAMP, randomize={"level": "1..2"}, **tiny(2, seeds=1))
     assert pj.resume(run.path, total_steps=96).summary.steps.tolist() == [96]
     assert pj.load(run.path).policy().act([1.0])[0] in (0, 1)

@@ -55,8 +55,7 @@ class GymnasiumEnv(HostAdapter):
             )
         self.refuses_masks = not values.shows_mask(self.observation_space)
         self.numbers = OwnNumbers()
-        self.numbers.try_out(_Copies(self, 1, [first]), self.random_actions())
-        self.info_names = self.numbers.names
+        self.try_out(_Copies(self, 1, [first]), self.random_actions())
 
     def random_actions(self) -> Callable[[PyTree, int], PyTree]:
         return values.RandomActions(self.action_space)

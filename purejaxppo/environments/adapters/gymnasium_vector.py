@@ -50,8 +50,7 @@ class VectorSource(HostAdapter):
         self.refuses_masks = not values.shows_mask(self.observation_space)
         tried = self.wrap(first)
         self.restarts_one = tried.restarts_one
-        self.numbers.try_out(tried, values.RandomActions(self.action_space))
-        self.info_names = self.numbers.names
+        self.try_out(tried, values.RandomActions(self.action_space))
 
     def open(self, count: int) -> "Vector":
         return self.wrap(self.build())

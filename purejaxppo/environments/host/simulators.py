@@ -1,6 +1,6 @@
 """What an adapter gives the pool: simulators that step together, and a way to open them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -66,6 +66,16 @@ class HostAdapter(Adapter):
     def open(self, count: int) -> Simulators:
         """At least `count` copies."""
         raise NotImplementedError
+
+    def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
+        """Find the numbers in `info`. A fault that is known already may well be why that fails."""
+        try:
+            self.numbers.try_out(simulators, actions)
+        except Exception as error:
+            if self.faults:
+                raise UsageError(self.faults[0]) from error
+            raise
+        self.info_names = self.numbers.names
 
     def examples(self) -> Iterator[Any]:
         """Two of the library's own objects, which have played with different seeds.
