@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 
 from purejaxppo.config import UsageError, algorithms
 from purejaxppo.environments.fingerprint import environment_fingerprint
@@ -148,7 +148,7 @@ def _periods(group: MemberGroup) -> list[float | None]:
         params = trainer.schedule.final_params(params, hyper.completed(trainer.config.algorithm))
         periods.append(seconds_per_step(trainer.env, params))
     if periods[-1] is not None and isinstance(trainer.envs, RandomizedVectorEnv):
-        for seed in np.arange(2 * _PERIOD_DRAWS, dtype=np.uint32).reshape(-1, 2):
+        for seed in jnp.arange(2 * _PERIOD_DRAWS, dtype=jnp.uint32).reshape(-1, 2):
             if seconds_per_step(trainer.env, trainer.envs.drawn(seed, params)) != periods[-1]:
                 return [None] * len(periods)
     return periods
