@@ -11,10 +11,10 @@ import pandas as pd
 from purejaxppo.analysis.summary import return_last, shortened
 from purejaxppo.analysis.tables import read_tables
 from purejaxppo.config import local_path, settings
+from purejaxppo.config.writing import write_output
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runner import compilation_cache
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.runs.files import write_output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -30,7 +30,10 @@ class Grid(spaces.Box):
 def as_tree(space: Any, path: str) -> Any:
     """A space as nested dicts and tuples of parts, to be mapped beside its values."""
     if isinstance(space, spaces.Dict):
-        return {key: as_tree(part, f"{path}.{key}") for key, part in space.spaces.items()}
+        tree = {key: as_tree(part, f"{path}.{key}") for key, part in space.spaces.items()}
+        if len(named_parts(tree)) < len(jax.tree.leaves(tree)):
+            raise UsageError(f"Two parts of {path} have one dotted name. Rename a key with a dot.")
+        return tree
     if isinstance(space, spaces.Tuple):
         return tuple(as_tree(part, f"{path}.{i}") for i, part in enumerate(space.spaces))
     if not isinstance(space, Part):

@@ -11,12 +11,12 @@ from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, settings
 from purejaxppo.config.projects import local_files
 from purejaxppo.config.references import code_name, is_object, names_code
 from purejaxppo.config.settings import values_in
+from purejaxppo.config.writing import write_file
 from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import copy_of, map_values, source_file
 from purejaxppo.experiment.plan import plan_table
 from purejaxppo.fingerprints.functions import is_same_code
-from purejaxppo.runs.files import write_file
 
 _FILE = "experiment.toml"
 _COMMENT = "Every setting, resolved. To change some, train a copy of this file, or add flags."

@@ -15,9 +15,10 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from purejaxppo.config import UsageError
+from purejaxppo.config.writing import InUse, rename, writing
 from purejaxppo.runs import archive, migrate
 from purejaxppo.runs.archive import Archive, Damaged
-from purejaxppo.runs.files import InUse, read_json, rename, write_json, writing
+from purejaxppo.runs.files import read_json, write_json
 from purejaxppo.runs.large_arrays import LargeArray
 
 Arrays = dict[str, np.ndarray]

@@ -12,18 +12,11 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.config import Ranking, UsageError, algorithms, local_path, read_ranking, settings
 from purejaxppo.config.eval_sets import is_score, is_share
 from purejaxppo.config.ranking import rank_by
+from purejaxppo.config.writing import InUse
 from purejaxppo.fingerprints import Fingerprint
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints, Wanted
-from purejaxppo.runs.files import (
-    FORMAT,
-    Folder,
-    InUse,
-    locked_since,
-    read_json,
-    read_manifest,
-    write_json,
-)
+from purejaxppo.runs.files import FORMAT, Folder, locked_since, read_json, read_manifest, write_json
 from purejaxppo.runs.policies import KeptPolicies
 
 if TYPE_CHECKING:

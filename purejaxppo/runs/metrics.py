@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from purejaxppo.config import UsageError
-from purejaxppo.runs.files import InUse, write_file
+from purejaxppo.config.writing import InUse, write_file
 
 # Few enough that writing the newest file again takes milliseconds.
 _ROWS_A_FILE = 20_000

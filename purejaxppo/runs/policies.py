@@ -8,8 +8,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from purejaxppo.config import UsageError, settings
+from purejaxppo.config.writing import write_file, writing
 from purejaxppo.runs.checkpoints import Arrays, read_arrays, write_arrays
-from purejaxppo.runs.files import write_file, writing
 
 _MOST_STEPS_LISTED = 24
 

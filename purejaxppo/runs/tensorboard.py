@@ -12,7 +12,7 @@ import pyarrow as pa
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from purejaxppo.runs.files import writing
+from purejaxppo.config.writing import writing
 
 
 class TensorBoardLogs:

@@ -16,6 +16,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from purejaxppo.config import UsageError
 from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
+from purejaxppo.config.writing import write_file, writing
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import Trainers
@@ -23,7 +24,6 @@ from purejaxppo.runner.given_policies import GivenPolicies
 from purejaxppo.runner.records import check_unchanged
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Checkpoints
-from purejaxppo.runs.files import write_file, writing
 from purejaxppo.search.rounds import Rounds, RunningTrial
 
 _NAME = "purejaxppo"

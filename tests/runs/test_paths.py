@@ -16,9 +16,9 @@ from helpers import NOISE, ROOT, assert_same_run, final_state, stop_at, tiny
 
 import purejaxppo as pj
 from purejaxppo import cli
+from purejaxppo.runner import machine
 from purejaxppo.runs import checkpoints, files
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
-from purejaxppo.runner import machine
 from purejaxppo.viz.page.report import write_report
 
 PIECES = [*"[]*?{}\\%#&'\" =,:;$!~é字-", "[a-z]", "%2F", "logs:", "..x", "\n", "-tmp"]

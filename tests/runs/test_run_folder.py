@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import (
-    SETTINGS,
     NOISE,
     ROOT,
+    SETTINGS,
     AsAgents,
     Clock,
     Noise,
@@ -25,8 +25,8 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import purejaxppo as pj
-from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment import definition
+from purejaxppo.experiment.plan import plan
 from purejaxppo.runs import files
 
 

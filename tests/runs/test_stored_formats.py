@@ -15,9 +15,9 @@ from store_runs import answers, first_resumed_rows
 import purejaxppo as pj
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.plan import plan
+from purejaxppo.runner import machine
 from purejaxppo.runs.checkpoints import Checkpoints
 from purejaxppo.search import tune
-from purejaxppo.runner import machine
 
 
 @pytest.fixture
