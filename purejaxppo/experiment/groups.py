@@ -19,6 +19,7 @@ from purejaxppo.environments.params import checked_changes, with_parts
 from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.registry import adapt, make
 from purejaxppo.experiment.members import Member
+from purejaxppo.experiment.sweeps import Axis, Range
 from purejaxppo.trainer import declared
 from purejaxppo.trainer.layouts import Layout, layout_of
 from purejaxppo.trainer.trainer import Trainer
@@ -128,6 +129,17 @@ def check_sweep(groups: Sequence[MemberGroup]) -> None:
                 f"A sweep over {name} would change nothing: with these settings no policy uses it, "
                 "or each has its own value in policies, or schedule or randomize replaces it."
             )
+
+
+def check_swept_extras(groups: Sequence[MemberGroup], sweep: Mapping[str, Axis]) -> None:
+    """All that a sweep could draw must lie in the ranges that extensions declare."""
+    for name, axis in sweep.items():
+        values = [axis.low, axis.high] if isinstance(axis, Range) else [x.value for x in axis]
+        for group in groups:
+            for value in values:
+                declared.check_extra(
+                    group.trainer.teams, name, value, group.trainer.refuse, "sweep."
+                )
 
 
 def check_extras(groups: Sequence[MemberGroup]) -> None:

@@ -10,7 +10,13 @@ import numpy as np
 from purejaxppo.config import UsageError
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import refuse_missing_objects
-from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
+from purejaxppo.experiment.groups import (
+    MemberGroup,
+    Trainers,
+    check_extras,
+    check_sweep,
+    check_swept_extras,
+)
 from purejaxppo.runner import devices, processes, records, restore
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.given_policies import GivenPolicies
@@ -68,6 +74,7 @@ class Training:
         )
         self._groups = trainers.group(experiment.members)
         check_sweep(self._groups)
+        check_swept_extras(self._groups, experiment.sweep)
         self._devices = devices.choose()
         self.programs: list[Programs] = []
         self._records: list[dict[str, Any]] = []

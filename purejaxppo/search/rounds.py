@@ -17,7 +17,13 @@ import numpy as np
 from purejaxppo.config import UsageError
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.experiment import Experiment
-from purejaxppo.experiment.groups import MemberGroup, Trainers, check_extras, check_sweep
+from purejaxppo.experiment.groups import (
+    MemberGroup,
+    Trainers,
+    check_extras,
+    check_sweep,
+    check_swept_extras,
+)
 from purejaxppo.experiment.members import Member
 from purejaxppo.runner import restore
 from purejaxppo.runner.batch import MemberBatch
@@ -96,6 +102,7 @@ class Rounds:
             raise errors[0]
         groups = self._trainers.group([members[0] for members in trials])
         check_sweep(groups)
+        check_swept_extras(groups, self._experiment.sweep)
         fingerprinter = Fingerprinter()
         found = [fingerprinter.of_training(group) for group in groups]
         for number, group in enumerate(groups):

@@ -32,6 +32,15 @@ def test_a_run_refuses_a_number_outside_its_range(settings):
         pj.run(NOISE, extensions="level_replay", **tiny(), **settings)
 
 
+@pytest.mark.parametrize("values", ["0.1..1.001", [0.5, 1.001]])
+def test_a_sweep_that_could_leave_the_range_is_refused_whatever_it_draws(values):
+    settings = tiny(extensions="level_replay", sweep={"extra.replay_probability": values})
+    with pytest.raises(pj.UsageError, match=r"extra.replay_probability = 1.001 is not valid"):
+        pj.run(NOISE, samples=1, **settings)
+    with pytest.raises(pj.UsageError, match=r"extra.replay_probability = 1.001 is not valid"):
+        pj.tune(NOISE, trials=1, **settings)
+
+
 def test_a_range_binds_only_the_policies_that_have_the_extension():
     config = small(policies={"a": {"extensions": ["level_replay"]}})
     ppo, extra = pj.PPO(AsAgents(a=Dial(), b=Dial()), config), {"replay_probability": 80}
