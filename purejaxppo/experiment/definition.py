@@ -17,6 +17,7 @@ from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import copy_of, map_values, source_file
 from purejaxppo.experiment.plan import plan_table
 from purejaxppo.fingerprints.functions import is_same_code
+from purejaxppo.runs import migrate
 
 _FILE = "experiment.toml"
 _COMMENT = "Every setting, resolved. To change some, train a copy of this file, or add flags."
@@ -83,6 +84,7 @@ def reopen(
         raise untrusted_code()
     uses_edits = settings.switch("use_edits", changes.pop("use_edits", False))
     stored = {name: x for name, x in described.items() if name == "scaling"} | stored
+    stored = migrate.with_older_defaults(stored, described)
     edited = set() if uses_edits else _sources(stored) - _sources(experiment_file.storable(changes))
     experiment = _with_own_copies(
         stored, changes, {x for x in edited if _has_changed(x, folder)}, folder

@@ -16,6 +16,7 @@ from purejaxppo.experiment.files import (
     storable,
     with_text_replaced,
 )
+from purejaxppo.runs import migrate
 
 _MOST_DIFFERENCES = 5
 
@@ -33,6 +34,8 @@ def continued(
     if "scaling" in described:  # no setting, but the rules that its weights were trained with
         settings = planned.settings | {"scaling": described["scaling"]}
         planned = dataclasses.replace(planned, settings=settings)
+    settings = migrate.with_older_defaults(planned.settings, described)
+    planned = dataclasses.replace(planned, settings=settings)
     now = definition.describe(planned)
     before = with_text_replaced(dict(described), _moved_code(described, now, folder))
     # What an older format doesn't record had its default.

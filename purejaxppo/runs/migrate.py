@@ -18,6 +18,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from purejaxppo.config.eval_sets import is_share
+from purejaxppo.config.settings import values_in
 
 Arrays = dict[str, np.ndarray]
 
@@ -31,6 +32,8 @@ _BY_TYPE = _BY_VALUES | {
     "least_share_of_return": 0.0,
 }
 _SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
+# The defaults of `level_replay` up to format 3, which a run didn't store.
+_REPLAY_DEFAULTS = {"replay_probability": 0.8, "replay_temperature": 0.3}
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +44,18 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 3:
         is_swept = "scaling" in described.get("sweep", {})
         described = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"}) | described
+    if stored["format"] < 4 and "extra" in described and "level_replay" in values_in(described):
+        described["extra"] = _REPLAY_DEFAULTS | described["extra"]
     return stored | {"experiment": described}
+
+
+def with_older_defaults(given: Mapping[str, Any], described: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` settings of a run that goes on, with what `manifest` has added to its `extra`."""
+    stored = described.get("extra", {})
+    older = {name: x for name, x in _REPLAY_DEFAULTS.items() if stored.get(name) == x}
+    if not older:
+        return dict(given)
+    return {**given, "extra": older | dict(given.get("extra", {}))}
 
 
 def layouts(stored: Mapping[str, Any], member: int) -> dict[str, Any] | None:

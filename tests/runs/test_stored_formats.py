@@ -53,16 +53,6 @@ def test_each_kind_of_run_answers_and_resumes_as_its_release_did(kind, tmp_path)
     run = pj.load(shutil.copytree(kind / "run", tmp_path / "run"))
     for name, found in answers(run, expected["env"]).items():
         np.testing.assert_allclose(found, expected["answers"][name], 1e-4, 1e-5, err_msg=name)
-    if kind.parts[-3::2] == (
-        "format-3",
-        "levels",
-    ):  # the defaults of its day, which it didn't store
-        manifest = json.loads((run.path / "run.json").read_text())
-        manifest["experiment"]["extra"] = {"replay_probability": 0.8, "replay_temperature": 0.3}
-        (run.path / "run.json").write_text(json.dumps(manifest))
-        settings = run.path / "experiment.toml"
-        numbers = "[extra]\nreplay_probability = 0.8\nreplay_temperature = 0.3"
-        settings.write_text(settings.read_text().replace("[extra]", numbers))
     rows = first_resumed_rows(pj.resume(run.path))
     if kind.parts[-3::2] == ("format-2", "extensions"):
         # Both learn by other rules now, so only the rollout is the release's.
