@@ -105,6 +105,10 @@ def wait_for_text(page, selector, text):
     wait_for(page, f"{node}?.checkVisibility() && {node}.textContent.includes({text!r})")
 
 
+def verdicts(page):
+    return page.locator(".verdict:visible").all_inner_texts()
+
+
 def ranking(page):
     """Each row's cells: its rank, group, score, interval, seeds and so on."""
     rows = page.locator("#ranking tr:has(td)").all_inner_texts()
@@ -114,7 +118,7 @@ def ranking(page):
 def save(page, selector, kind):
     """Presses the button under a chart or a table, and gives the file's name and content."""
     with page.expect_download() as started:
-        page.locator(selector).locator("xpath=ancestor::figure").locator(
+        page.locator(selector).first.locator("xpath=ancestor::figure").locator(
             f"[data-save={kind}]"
         ).click()
     return started.value.suggested_filename, started.value.path().read_bytes()

@@ -1,56 +1,66 @@
-"""The members of one environment side by side: their settings, their steps and their scores."""
+"""One environment's scores as one table, with a row for each method, task, seed and step."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy.sparse.csgraph import connected_components
 
 from purejaxppo.analysis import curves as lines
-from purejaxppo.analysis.scores import Scoring, asked_scoring, score_members
+from purejaxppo.analysis import outside, scores
+from purejaxppo.analysis.scores import Scoring
 from purejaxppo.analysis.statistics import STUDENT
 from purejaxppo.analysis.tables import RunTables
-from purejaxppo.analysis.wording import ABSENT, as_text
+from purejaxppo.analysis.wording import ABSENT, as_text, listed
 from purejaxppo.config import ADJUSTABLE, OPTION_FIELDS, SETTINGS, settings
 from purejaxppo.experiment.files import storable
 
-EVERYTHING, NOTHING, RUN, FOLDER = "all settings", "nothing", "run", "folder"
+NOTHING, RUN, FOLDER = "nothing", "run", "folder"
 ALGORITHM, TOTAL_STEPS = "algorithm", "total_steps"
-SAME_STEPS = 0.98  # a run with this share of another's steps counts as equally long
-_NOT_COMPARED = (
-    "seed", "seeds", "sweep", "samples", "sample_seed", "eval_every", "eval_episodes", "rank_by",
-    "algorithms", *ADJUSTABLE,
-)  # fmt: skip
+_NOT_COMPARED = {"seed", "seeds", "sweep", "samples", "sample_seed", "algorithms"}
+_NOT_COMPARED |= {"eval_every", "eval_episodes", "rank_by", *ADJUSTABLE}
 _STORED_DEFAULTS = settings.plain(
     storable({name: x.default for name, x in (SETTINGS | OPTION_FIELDS).items()})
 )
 
+Level = tuple[tuple[str, str], ...]  # settings' names, with their values as text
+_Item = TypeVar("_Item")
 
-@dataclass(frozen=True, eq=False)
-class Choice:
-    """The members of one run that differ in nothing but the seed, or a whole population."""
+
+class Row(NamedTuple):
+    """One member's score at one step. It depends on no other run."""
 
     run: RunTables
-    rows: list[int]
-    texts: dict[str, str]  # its run, its folder and its settings
-    swept: list[str]
-    scoring: Scoring
-    steps: int
-    length: int  # once it has finished, its steps before they were rounded to whole rollouts
+    position: int  # of the member, in the comparison's `members`
+    seed: int | str
+    sample: int  # members with an equal one aren't independent, and count as one seed
+    texts: Mapping[str, str]  # its run, its folder and its settings
+    steps: int | None  # None if an outside table doesn't say
     is_finished: bool
+    scoring: Scoring
+    score: float
+    diverged: bool
+    remark: str  # what a reader should know about this score
 
     def text(self, name: str) -> str:
         return self.texts.get(name, ABSENT)
 
+    def level(self, names: Iterable[str]) -> Level:
+        return tuple((name, self.text(name)) for name in names)
+
 
 class EnvComparison:
-    """`members` and the tables of settings have a row for each member of each run.
+    """The runs and the outside scores of one environment.
 
-    `settings` has the columns of `all_settings` in which the members of our own runs differ.
+    Attributes:
+        members: A row for each member of each run, and for each outside seed.
+        values: Each member's settings.
+        varied: The settings that the user varied, and not those that follow from the algorithm.
+        rows: The scores. A member of ours has one, and an outside curve one at each step where
+            a run or another curve ends.
     """
 
     def __init__(
@@ -58,34 +68,34 @@ class EnvComparison:
         runs: Sequence[RunTables],
         rank_by: str | None = None,
         intervals: str = STUDENT,
+        names: Mapping[str, str] | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        self.runs, self.env, self.intervals, self.notes = runs, runs[0].env, intervals, notes
-        self.asked = asked_scoring(rank_by)
-        parts = [_member_rows(run, index, rank_by) for index, run in enumerate(runs)]
+        self.runs, self.env, self.intervals, self.names = runs, runs[0].env, intervals, names or {}
+        self.notes = list(dict.fromkeys([x for run in runs for x in run.identity.notes]))
+        self.notes += notes
+        parts = [run.summary[["member", "seed", "diverged"]].assign(run=run.name) for run in runs]
         self.members = pd.concat(parts, ignore_index=True)
-        self.all_settings = pd.concat(map(_settings_rows, runs), ignore_index=True)
-        texts = self.all_settings.map(as_text)
-        self.settings = self.all_settings.loc[:, texts[~self.members.is_outside].nunique() > 1]
-        self.columns = {name: x.to_numpy(copy=True) for name, x in self.members.items()}
-        self._texts = texts.to_dict("records")
-        choices = [*map(self._choice, self._rows_of_choices())]
-        self.choices = [each for each in choices if not each.run.is_outside]
-        self.outside = [each for each in choices if each.run.is_outside]
-        self.lengths = _equal_lengths(self.choices)
+        self.values = pd.concat([_settings_of(run) for run in runs], ignore_index=True)
 
-    def groupings(self) -> list[str]:
-        own = {choice.run for choice in self.choices}
-        is_filed = 1 < len({run.folder for run in own}) < len(own)
-        names = [RUN] * (len(own) > 1) + [FOLDER] * is_filed + [*self.settings]
-        return [EVERYTHING, *names, *[NOTHING] * (len(own) > 1)]
+        texts = self.values.map(as_text)
+        all_texts = texts.to_dict("records") if len(texts.columns) else [{}] * len(texts)
+        starts = np.cumsum([0] + [len(run.summary) for run in runs]).tolist()
+        self.starts = dict(zip(runs, starts, strict=False))  # of each run's members
+        self.rows: list[Row] = []
+        for run in runs:
+            if not run.is_outside:
+                self.rows += _own_rows(run, self.starts[run], all_texts, rank_by)
+        self.varied = varied_settings(self.rows)
+        self.rows += self._outside_rows(rank_by)
 
     def curves(self, metrics: Sequence[str], points: int) -> list[lines.Curves]:
-        return [
-            lines.with_total(each, run.agents_of(row))
-            for run in self.runs
-            for row, each in enumerate(lines.member_curves(run, metrics, points))
-        ]
+        """Each member's."""
+        found = []
+        for run in self.runs:
+            for row, each in enumerate(lines.member_curves(run, metrics, points)):
+                found.append(lines.with_total(each, run.agents_of(row)))
+        return found
 
     def metrics(self) -> list[str]:
         """All that can be drawn."""
@@ -93,80 +103,150 @@ class EnvComparison:
         axes = ("member", "seed", "step", "seconds")
         return [*dict.fromkeys(name for name in logged if name not in axes), lines.SPEED]
 
-    def _rows_of_choices(self) -> Iterable[list[int]]:
-        found: dict[object, list[int]] = {}
-        for row, index in enumerate(self.columns["run"]):
-            swept = [self._texts[row][name] for name in self.runs[index].swept]
-            found.setdefault((index, *swept), []).append(row)
-        return found.values()
+    def _outside_rows(self, rank_by: str | None) -> list[Row]:
+        theirs = [run for run in self.runs if run.is_outside]
+        ends = {row.steps for row in self.rows if row.is_finished}
+        ends |= {outside.last_step(run) for run in theirs}
+        scoring, rows = scores.asked_scoring(rank_by), []
+        for run in theirs:
+            self.notes += outside.short_seeds(run)
+            for step in [None] if run.metrics.empty else sorted(x for x in ends if x is not None):
+                found, remark = outside.read_at(run, step)
+                for i, seed in enumerate(run.summary.seed):
+                    row = Row(
+                        run=run,
+                        position=self.starts[run] + i,
+                        seed=seed,
+                        sample=i,
+                        texts={RUN: run.name},
+                        steps=step,
+                        is_finished=True,
+                        scoring=scoring,
+                        score=found[i],
+                        diverged=False,
+                        remark=remark,
+                    )
+                    rows.append(row)
+        return rows
 
-    def _choice(self, rows: list[int]) -> Choice:
-        """Where its seeds train in turn, those that lag behind the others get no score yet."""
-        columns, run = self.columns, self.runs[self.columns["run"][rows[0]]]
 
-        def progress(row: int) -> tuple[bool, int]:
-            return columns["scoring"][row].is_final, columns["steps"][row]
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    found: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return list(found.values())
 
-        sound = [row for row in rows if not columns["diverged"][row]]
-        first = (min if run.is_outside else max)(sound or rows, key=progress)
-        lagging = [row for row in rows if progress(row) != progress(first) and not run.is_outside]
-        columns["score"][lagging] = np.nan
-        scoring, steps = columns["scoring"][first], int(columns["steps"][first])
-        planned = self.all_settings[TOTAL_STEPS].iat[first] if not run.is_outside else steps
-        is_finished = bool(0 <= planned - steps < max(columns["rollout"][first], 1))
-        texts = self._texts[first] | {RUN: run.name, FOLDER: run.folder}
-        swept = [] if run.is_pbt else run.swept
-        length = int(planned) if is_finished else steps
-        return Choice(run, rows, texts, swept, scoring, steps, length, is_finished)
+
+def differing(rows: Sequence[Row], names: Iterable[str]) -> list[str]:
+    return [name for name in names if len({row.text(name) for row in rows}) > 1]
+
+
+def varied_settings(rows: Sequence[Row]) -> list[str]:
+    """Each algorithm has settings and defaults of its own, which the user didn't vary."""
+    one_of_each = list({id(row.texts): row for row in rows}.values())
+    names = [name for name in (rows[0].texts if rows else ()) if name not in (RUN, FOLDER)]
+    found = set(differing(one_of_each, [ALGORITHM, *filter(defines_task, names)]))
+    for own in grouped(one_of_each, lambda row: row.text(ALGORITHM)):
+        found.update(differing(own, names))
+    return [name for name in names if name in found]
 
 
 def defines_task(setting: str) -> bool:
     prefixes = "env_options", "env_params", "eval_env", "eval_max_steps"
-    return setting == "env" or setting.startswith(prefixes)
+    return setting.startswith(prefixes) or setting == "opponent"  # whom evaluation plays against
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _member_rows(run: RunTables, index: int, rank_by: str | None) -> pd.DataFrame:
-    scorings, scores = score_members(run, rank_by)
-    by_member = run.metrics.groupby("member").step
-    logged = by_member.agg(["min", "max"]).reindex(run.summary.member).fillna(0).astype(int)
-    seeds = run.summary.member if run.is_outside else run.summary.seed
-    return run.summary[["member", "seed", "diverged"]].assign(
-        run=index,
-        run_name=run.name,
-        is_outside=run.is_outside,
-        # A population's members copy each other, so together they are one sample.
-        sample=seeds.min() if run.is_pbt else seeds,
-        rollout=logged["min"].to_numpy(),
-        steps=logged["max"].to_numpy(),
-        scoring=scorings,
-        score=scores,
-    )
-
-
-def _settings_rows(run: RunTables) -> pd.DataFrame:
+def _settings_of(run: RunTables) -> pd.DataFrame:
     if run.is_outside:
         return pd.DataFrame(index=run.summary.index)
     # A run from before a setting existed behaved as its default does.
     known = _STORED_DEFAULTS | dict(run.settings)
     shared = settings.dotted({k: v for k, v in known.items() if k not in _NOT_COMPARED})
     fixed = {}
-    for name in {*run.algorithms}:
+    for name in set(run.algorithms):
         own = known.get("algorithms", {}).get(re.sub(r"\W", "_", name), {})
         values = (shared | settings.dotted(own)).items()
         fixed[name] = {key: str(x) if isinstance(x, list) else x for key, x in values}
     table = pd.DataFrame([fixed[name] for name in run.algorithms], dtype=object)
-    swept = {name: "PBT" if run.is_pbt else run.summary[name].astype(object) for name in run.swept}
-    return table.assign(**swept | {ALGORITHM: run.algorithms})
+    for name in run.swept:
+        table[name] = "PBT" if run.is_pbt else run.summary[name].astype(object)
+    table[ALGORITHM] = run.algorithms
+    for name, labels in run.identity.labels.items():
+        before = table.get(name, [None] * len(table))
+        table[name] = [
+            labels.get(x, old) for x, old in zip(run.summary.member, before, strict=True)
+        ]
+    return table
 
 
-def _equal_lengths(choices: Sequence[Choice]) -> dict[Choice, int]:
-    """A number for each choice, which is the same for those that have trained equally long."""
-    distinct = sorted({(each.steps, each.length) for each in choices})
-    steps, lengths = np.reshape(distinct, (-1, 2, 1)).swapaxes(0, 1)
-    is_close = np.minimum(steps, steps.T) >= SAME_STEPS * np.maximum(steps, steps.T)
-    _, numbers = connected_components(is_close | (lengths == lengths.T))
-    return {each: numbers[distinct.index((each.steps, each.length))] for each in choices}
+class _Reading(NamedTuple):
+    """How the seeds of one choice of settings are scored: all at one step, and in one way."""
+
+    indices: list[int]  # in the run's summary
+    texts: Mapping[str, str]
+    logged: int  # the last step that all have logged
+    steps: int  # for a finished run, its total_steps
+    is_finished: bool
+    is_final: bool
+    remark: str
+
+
+def _own_rows(
+    run: RunTables, start: int, texts: Sequence[dict[str, str]], rank_by: str | None
+) -> Iterator[Row]:
+    scoring = scores.scoring_of(run, rank_by)
+    final = scores.final_scores(run, scoring.metric)
+    readings = list(_readings(run, texts[start : start + len(run.summary)], final, scoring))
+    in_training = final
+    if not all(each.is_final for each in readings):
+        limits = np.zeros(len(final))
+        for each in readings:
+            limits[each.indices] = each.logged
+        in_training = scores.training_scores(run, scoring.metric, limits)
+
+    seeds, diverged = run.summary.seed.tolist(), run.summary.diverged.tolist()
+    for each in readings:
+        kind = replace(scoring, is_final=each.is_final)
+        for i in each.indices:
+            yield Row(
+                run=run,
+                position=start + i,
+                seed=seeds[i],
+                sample=min(seeds) if run.is_pbt else seeds[i],  # a population's members mix
+                texts=each.texts,
+                steps=each.steps,
+                is_finished=each.is_finished,
+                scoring=kind,
+                score=final[i] if each.is_final else in_training[i],
+                diverged=diverged[i],
+                remark=each.remark,
+            )
+
+
+def _readings(
+    run: RunTables, texts: Sequence[dict[str, str]], final: np.ndarray, scoring: Scoring
+) -> Iterator[_Reading]:
+    steps = run.metrics.groupby("member").step.agg(["min", "max"])
+    rollout, reached = steps.reindex(run.summary.member).fillna(0).astype(int).to_numpy().T
+    diverged, seeds = run.summary.diverged.to_numpy(bool), run.summary.seed.to_numpy()
+    is_evaluated = run.option("eval_episodes") != 0 and scoring.metric.startswith("eval_")
+
+    for own in grouped(range(len(texts)), lambda i: tuple(texts[i][name] for name in run.grid)):
+        sound = [i for i in own if not diverged[i]]
+        logged = int(reached[sound].min() if sound else reached[own].max())
+        planned = int(texts[own[0]][TOTAL_STEPS])
+        is_finished = bool(planned - logged < max(rollout[own].max(), 1))
+        is_final = not np.isnan(final[sound]).any() if sound else is_finished and is_evaluated
+        remark = ""
+        if sound and logged < reached[sound].max():
+            behind = listed(f"seed {seeds[i]}" for i in sound if reached[i] == logged)
+            remark = f"“{run.name}” is read at {logged:,} steps, the last of its {behind}."
+        elif is_finished and logged < 0.98 * planned:
+            remark = f"“{run.name}” ended with its last whole rollout, at {logged:,} steps."
+        own_texts = texts[own[0]] | {RUN: run.name, FOLDER: run.folder}
+        steps = planned if is_finished else logged
+        yield _Reading(own, own_texts, logged, steps, is_finished, is_final, remark)

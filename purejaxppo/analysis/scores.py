@@ -8,6 +8,7 @@ import numpy as np
 
 from purejaxppo.analysis.curves import RETURN, member_curves
 from purejaxppo.analysis.tables import RunTables
+from purejaxppo.analysis.wording import listed
 from purejaxppo.config import unknown_name
 
 EVAL_RETURN = "eval_return"
@@ -29,29 +30,37 @@ class Scoring:
         return "score" if self.metric == EVAL_RETURN else self.metric
 
     def sentence(self, runs: Sequence[RunTables]) -> str:
-        runs, metric = [run for run in runs if not run.is_outside], self.metric
-        if not runs:
-            return "Scores are as the table gives them."
-        if self.is_final:
-            is_greedy = not any(run.option("eval_sampled") for run in runs)
-            what = f"mean {'greedy ' * is_greedy}return" if metric == EVAL_RETURN else metric
-            sentence = f"A score is the {what} of a member's final policy"
-            if others := [x for x in _EVALUATION if any(run.option(x) for run in runs)]:
-                sentence += f", played with {' and '.join(others)}"
-        else:
-            sentence, metric = "A score", _in_training(metric)
-            if metric != self.metric:
-                is_off = all(run.option("eval_episodes") == 0 for run in runs)
-                cause = "Evaluation is off, so" if is_off else "Without a final evaluation,"
-                sentence = f"{cause} a score"
-            what = "training return" if metric == RETURN else f"mean {metric}"
-            sentence += f" is the {what} in the latest tenth of a member's steps"
+        """What a score is."""
+        ours = [run for run in runs if not run.is_outside]
+        if not ours:
+            return "Scores are as the outside table gives them."
+        what = self._final_score(ours) if self.is_final else self._training_score()
         is_return = re.fullmatch(r"eval_([^/]+/)?return", self.metric)
-        if is_return and any(run.players for run in runs):
-            sentence += ", summed over agents"
-        elif any({*run.columns_of(metric)} - {""} for run in runs):
-            sentence += ", averaged over policies"
-        return sentence + (", and the lowest is best." if self.sign < 0 else ".")
+        metric = self.metric if self.is_final else _in_training(self.metric)
+        if is_return and any(run.players for run in ours):
+            what += ", summed over agents"
+        elif any(set(run.columns_of(metric)) - {""} for run in ours):
+            what += ", averaged over policies"
+        if self.sign < 0:
+            what += ", and the lowest is best"
+        if len(ours) < len(runs):
+            return f"Outside scores are as their table gives them, and any other is {what}."
+        return f"A score is {what}."
+
+    def _final_score(self, runs: Sequence[RunTables]) -> str:
+        what = f"the {self.metric} of the final policy"
+        if self.metric == EVAL_RETURN:
+            what = "the mean return of the final policy"
+            if not any(run.option("eval_sampled") for run in runs):
+                what += " when it doesn't explore"
+        others = [name for name in _EVALUATION if any(run.option(name) for run in runs)]
+        return f"{what}, played with {listed(others)}" if others else what
+
+    def _training_score(self) -> str:
+        metric = _in_training(self.metric)
+        name = "return" if metric == RETURN else metric
+        what = f"the mean {name} in the last tenth of training"
+        return what if metric == self.metric else f"{what}, since there is no final evaluation"
 
 
 def asked_scoring(rank_by: str | None) -> Scoring:
@@ -59,23 +68,22 @@ def asked_scoring(rank_by: str | None) -> Scoring:
     return Scoring(name.removeprefix("-"), -1 if name.startswith("-") else 1, is_final=True)
 
 
-def score_members(run: RunTables, rank_by: str | None) -> tuple[list[Scoring], np.ndarray]:
-    """Each member's kind of score, and its score. Neither depends on any other run."""
-    final = asked_scoring(rank_by or run.option("rank_by"))
-    if run.is_outside:
-        return [final] * len(run.summary), run.summary[EVAL_RETURN].to_numpy()
-    if len(run.metrics) and not _knows(run, final.metric):
-        final = asked_scoring(None)
-    columns = run.summary[_summary_columns(run, final.metric)]
-    scores = columns.astype(float).mean(axis=1).to_numpy()
-    is_final = ~np.isnan(scores)
-    # A member that diverged may have no score, and must still rank last among its like.
-    is_evaluated = run.facts.get("status") == "finished" and run.option("eval_episodes") != 0
-    if is_final.any() or (is_evaluated and final.metric.startswith("eval_")):
-        is_final |= run.summary.diverged.to_numpy(bool)
-    if not is_final.all():
-        scores = np.where(is_final, scores, _recent(run, _in_training(final.metric)))
-    return [replace(final, is_final=bool(each)) for each in is_final], scores
+def scoring_of(run: RunTables, rank_by: str | None) -> Scoring:
+    """What was asked for, or the return if the run doesn't log that."""
+    asked = asked_scoring(rank_by or run.option("rank_by"))
+    return asked if run.metrics.empty or _knows(run, asked.metric) else asked_scoring(None)
+
+
+def final_scores(run: RunTables, metric: str) -> np.ndarray:
+    """Each member's, which is NaN until it has been evaluated."""
+    return run.summary[_summary_columns(run, metric)].astype(float).mean(axis=1).to_numpy()
+
+
+def training_scores(run: RunTables, metric: str, steps: np.ndarray) -> np.ndarray:
+    """Each member's, from the last tenth of its training up to its entry of `steps`."""
+    limits = run.metrics.member.map(dict(zip(run.summary.member, steps, strict=True)))
+    so_far = replace(run, metrics=run.metrics[run.metrics.step <= limits])
+    return _recent(so_far, _in_training(metric))
 
 
 def check_rank_by(runs: Sequence[RunTables], rank_by: str | None) -> None:

@@ -1,59 +1,66 @@
-"""The tables that the page, the command and Python all hand over, each with its caption."""
+"""The tables that the page, the command and Python all hand over, each with its words."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from purejaxppo.analysis.benchmark import MOST_DRAWN, Benchmark
-from purejaxppo.analysis.comparison import EVERYTHING, RUN, TOTAL_STEPS, EnvComparison
+from purejaxppo.analysis.comparison import RUN, TOTAL_STEPS, EnvComparison, grouped, is_number
 from purejaxppo.analysis.curves import MOST_POINTS, Curves
 from purejaxppo.analysis.formats import Sheet
 from purejaxppo.analysis.groups import Band, Group, describe
+from purejaxppo.analysis.leaderboards import Leaderboard, Split, split
 from purejaxppo.analysis.methods import Environments
-from purejaxppo.analysis.ranking import Place, beats, best_member, leaders, rank, verdict
+from purejaxppo.analysis.ranking import Place, beats, best_member, leaders, rank, standings, verdict
 from purejaxppo.analysis.schedules import schedules
-from purejaxppo.analysis.studies import Split, Study, split
 from purejaxppo.analysis.tables import RunTables, Series
 from purejaxppo.analysis.titles import INTERVAL_TITLES, STATISTIC_TITLES, title_of
-from purejaxppo.analysis.wording import ABSENT, as_text, listed
+from purejaxppo.analysis.wording import ABSENT, as_text, listed, quoted
 from purejaxppo.config import UsageError, unknown_name
 
 MOST_COMPARED = 10
+RANKED_APART = (
+    "There are several rankings, since scores compare only on one task, after equal steps, and "
+    "with one kind of score."
+)
+MEMBER = "A member is one seed with one choice of settings."
 _ACROSS_TASKS = {
-    "aggregates": ("aggregates", "Normalised scores over {}, with {}s."),
-    "profiles": ("profiles", "The share of seeds above each normalised score, over {}, with {}s."),
+    "aggregates": "Normalised scores over {tasks}, with {interval}s.",
+    "profiles": "The share of seeds above each normalised score, over {tasks}, with {interval}s.",
     "improvement": (
-        "improvement",
-        "The probability that a seed of a method beats one of the other, over {}, with {}s.",
+        "The probability of improvement (Agarwal et al. 2021) over {tasks}, with {interval}s. It "
+        "is the chance that a seed of one method beats a seed of the other on a random task."
     ),
-    "tasks": ("by_task", "Mean scores on each of {}, with {}s over seeds."),
-    "scores": ("scores", "Each seed's score on each of {}."),
+    "tasks": "The mean score on each of {tasks}, with its {interval} over seeds.",
+    "scores": "Each seed's score on each of {tasks}.",
 }
 ACROSS_TASKS = tuple(_ACROSS_TASKS)
 
 
 class Ranked(NamedTuple):
-    """One environment's studies, each with its groups from the best to the worst."""
+    """One environment's leaderboards, each with its groups from the best to the worst."""
 
     comparison: EnvComparison
     split: Split
-    places: dict[Study, list[Place]]
+    places: dict[Leaderboard, list[Place]]
 
     def labelled(self) -> dict[str, Group]:
-        """Each group once, by a label that names its study where another has the same."""
-        groups = {x.group.key: (study, x.group) for study, own in self.places.items() for x in own}
-        uses = Counter(group.label for _, group in groups.values())
-        return {
-            group.label + f" ({study.name})" * (uses[group.label] > 1): group
-            for study, group in groups.values()
-        }
+        """Each group once, by a label that names its leaderboard where another has the same."""
+        groups: dict[str, tuple[Leaderboard, Group]] = {}
+        for board, places in self.places.items():
+            for place in places:
+                groups.setdefault(place.group.key, (board, place.group))
+        uses, found = Counter(group.label for _, group in groups.values()), {}
+        for board, group in groups.values():
+            found[group.label if uses[group.label] == 1 else f"{group.label}, {board.name}"] = group
+        return found
 
 
 def ranked(comparison: EnvComparison, found: Split, statistic: str) -> Ranked:
-    return Ranked(comparison, found, {study: rank(study, statistic) for study in found.studies})
+    return Ranked(comparison, found, {board: rank(board, statistic) for board in found.boards})
 
 
 def rank_all(environments: Environments, by: Sequence[str], statistic: str) -> list[Ranked]:
@@ -61,145 +68,189 @@ def rank_all(environments: Environments, by: Sequence[str], statistic: str) -> l
 
 
 def runs(environments: Environments) -> Sheet:
-    rows, settings = [], []
+    rows, summaries = [], []
     for each in environments:
-        parts = each.members.groupby("run").indices.values()
-        values = [{name: _among(x[own]) for name, x in each.settings.items()} for own in parts]
-        ours = [own for run, own in zip(each.runs, values, strict=True) if not run.is_outside]
-        differing = [x for x in each.settings if len({as_text(own[x]) for own in ours}) > 1]
-        for run, own in zip(each.runs, values, strict=True):
-            named = {name: own[name] for name in differing if name != TOTAL_STEPS}
-            rows.append(_facts(run) | named)
-            texts = ((name, as_text(value)) for name, value in named.items())
-            settings.append(describe(tuple(each for each in texts if each[1] != ABSENT)))
+        for run in each.runs:
+            values = each.values.iloc[each.starts[run] : each.starts[run] + len(run.summary)]
+            varied = {name: _among(values[name]) for name in each.varied if name != TOTAL_STEPS}
+            rows.append(_facts(run) | varied)
+            texts = [(name, as_text(value)) for name, value in varied.items()]
+            summaries.append("; ".join(f"{name} = {x}" for name, x in texts if x != ABSENT))
     table = pd.DataFrame(rows, dtype=object).astype({"steps_per_second": float})
     brief = table[["environment", "run", "members", "steps"]].convert_dtypes()
-    caption = f"The runs in {_names(environments)}, and the settings that differ."
-    return Sheet(table, caption, brief=brief.assign(settings=settings))
+    caption = f"The runs in {_names(environments)}, and the settings that were varied. {MEMBER}"
+    return Sheet(table, caption, brief=brief.assign(settings=summaries))
 
 
 def _facts(run: RunTables) -> dict[str, Any]:
+    steps = None if run.is_outside else 0
+    if len(run.metrics):
+        steps = int(run.metrics.step.max())
     return {
         "run": run.name,
         "environment": run.env,
         "status": run.facts["status"],
         "members": len(run.summary),
-        "steps": int(run.metrics.step.max()) if len(run.metrics) else None if run.is_outside else 0,
+        "steps": steps,
         "steps_planned": run.settings.get(TOTAL_STEPS),
         "steps_per_second": run.facts.get("steps_per_second"),
         "devices": run.facts.get("devices"),
     }
 
 
+def _among(values: pd.Series) -> Any:
+    """A run's one value of a setting, or a few words for all of them."""
+    distinct = {as_text(value): value for value in values}
+    distinct.pop(ABSENT, None)
+    if len(distinct) < 2:
+        return next(iter(distinct.values()), None)
+    if len(distinct) > 4 and all(is_number(value) for value in distinct.values()):
+        ends = as_text(min(distinct.values())), as_text(max(distinct.values()))
+        return f"{len(distinct)} values from {ends[0]} to {ends[1]}"
+    return listed(distinct)
+
+
+def seeds(environments: Environments) -> Sheet:
+    """The table that all others are made from."""
+    rows = []
+    for each in environments:
+        for board in split(each, []).boards:
+            task = f"{each.env}, {board.variant}" if board.variant else each.env
+            for group in board.groups:
+                for row in group.rows:
+                    score = float("nan") if row.diverged else row.score
+                    rows.append((group.label, task, row.seed, row.steps, score, row.run.name))
+    table = pd.DataFrame(rows, columns=["method", "task", "seed", "step", "score", "run"])
+    table = table.drop_duplicates().astype({"step": "Int64"}).reset_index(drop=True)
+    return Sheet(table, f"Each seed's score in {_names(environments)}.")
+
+
 def ranking(found: Sequence[Ranked], by: Sequence[str], statistic: str) -> Sheet:
-    environments, rows, brief = [each.comparison for each in found], [], []
     has_studies = any(len(each.places) > 1 for each in found)
-    names = _naming_columns(found, by)
-    for each, own, studies in found:
-        is_whole = [*by] == [EVERYTHING] or not own.is_matched
-        for study, places in studies.items():
-            heading = " ".join([each.env] + [study.name] * (len(studies) > 1))
+    is_alone = len(found) == 1 and not has_studies
+    rows: list[dict[str, Any]] = []
+    names, brief, verdicts, bold = _naming_columns(found, by), [], [], []
+    for each, _, boards in found:
+        for board, places in boards.items():
+            said = verdict(standings(places), "" if is_alone else f"On {_task(each, board)}")
+            if said.is_clear and not board.objection:
+                bold.append(len(rows))
+            verdicts.append(board.objection or said.sentence)
+            winner = next((place for place in places if place.rank), places[0])
             for place in places:
-                group, values = place.group, _values(place.group, names, is_whole)
+                group = place.group
                 numbers = dict(zip(_interval(statistic), place[2:], strict=True))
-                numbers |= {"seeds": len(group.scores), "diverged": group.diverged}
-                rows.append(
-                    {"environment": each.env}
-                    | ({"study": study.name} if has_studies else {})
-                    | {"rank": place.rank, **values, **numbers}
-                    | {"beats_first": beats(study, place, places[0])}
-                )
-                brief.append({"study": heading, "rank": place.rank, "group": group.label} | numbers)
-    types = {"rank": "Int64", "seeds": int, "diverged": int}
-    types |= dict.fromkeys(_interval(statistic), float)
-    table = pd.DataFrame(rows, dtype=object).astype(
-        types | {"environment": str, "beats_first": float}
+                numbers |= {"seeds": group.seeds, "diverged": group.diverged}
+                row: dict[str, Any] = {"environment": each.env}
+                if has_studies:
+                    row["study"] = board.name
+                row |= {"rank": place.rank, **_values(each, group, names), **numbers}
+                row |= {"beats_first": beats(board, place, winner), "steps": group.rows[0].steps}
+                if by and RUN not in names:
+                    row["runs"] = listed(group.runs)
+                rows.append(row)
+                brief.append({"study": f"{each.env} {board.name}", "method": group.label} | numbers)
+
+    types = {"seeds": int, "diverged": int} | dict.fromkeys(_interval(statistic), float)
+    more_types = {"environment": str, "rank": "Int64", "beats_first": float, "steps": "Int64"}
+    table = pd.DataFrame(rows, dtype=object).astype(types | more_types)
+    first, board = found[0].comparison, next(iter(found[0].places))
+    where = f"in {_names([each.comparison for each in found])}"
+    if is_alone:
+        where = f"on {first.env} {board.name.partition(', in “')[0]}"
+    caption = (
+        f"{STATISTIC_TITLES[statistic]} score {where}, with its "
+        f"{INTERVAL_TITLES[first.intervals]} over seeds."
     )
-    notes = [
-        f"{STATISTIC_TITLES[statistic]} score in {_names(environments)}, with its "
-        f"{INTERVAL_TITLES[environments[0].intervals]} over seeds.",
-        *_remarks(found, lambda study, _: [study.sentence, *study.notes]),
-    ]
-    if any(x.group.is_pbt for each in found for own in each.places.values() for x in own):
-        notes.append("A population's members aren't independent, so it counts as one seed.")
-    if table.diverged.any():
-        notes.append("Diverged members count in no score, and their groups rank last.")
-    verdicts = _placed(found, lambda study, places: [verdict(study, places)])
-    return Sheet(table, " ".join(notes), " ".join(verdicts), pd.DataFrame(brief).astype(types))
+    notes = _notes(found)
+    kinds = grouped([x for each in found for x in each.places], lambda board: board.scoring)
+    for boards_of_kind in kinds:
+        scored = [row.run for board in boards_of_kind for row in board.rows]
+        sentence = boards_of_kind[0].scoring.sentence(list(dict.fromkeys(scored)))
+        if len(kinds) == 1:
+            caption += f" {sentence}"
+        else:
+            notes.append(f"In the ranking {listed(x.name for x in boards_of_kind)}: {sentence}")
+    verdicts = list(dict.fromkeys(filter(None, verdicts)))
+    if has_studies and not by:
+        notes.insert(0, RANKED_APART)
+    return Sheet(table, caption, verdicts, notes, pd.DataFrame(brief).astype(types), bold)
+
+
+def _task(comparison: EnvComparison, board: Leaderboard) -> str:
+    return f"{comparison.env} with {board.variant}" if board.variant else comparison.env
 
 
 def _naming_columns(found: Sequence[Ranked], by: Sequence[str]) -> list[str]:
     names: list[str] = []
     for each, own, _ in found:
-        if [*by] == [EVERYTHING] or not own.is_matched:
-            # Within one run, the sweep says all: other settings only follow from an algorithm.
-            ours = [run for run in each.runs if not run.is_outside]
-            telling = [name for name in each.settings if len(ours) > 1 or name in ours[0].swept]
-            names += [RUN] * (len(each.runs) > 1) + telling
-        else:
-            groups = [group for study in own.studies for group in study.groups]
-            names += [name for x in groups if not x.is_outside for name, _ in x.level]
+        if by and not own.objection:
+            groups = [x for board in own.boards for x in board.groups if not x.run.is_outside]
+            names += [name for group in groups for name, _ in group.level]
+            continue
+        if len(each.runs) > 1:
+            names.append(RUN)
+        names += [name for name in each.varied if name != TOTAL_STEPS]
     return sorted(dict.fromkeys(names), key=lambda name: name != RUN) or [RUN]
 
 
-def _values(group: Group, names: Sequence[str], is_whole: bool) -> dict[str, Any]:
+def _values(comparison: EnvComparison, group: Group, names: Sequence[str]) -> dict[str, Any]:
     """What names a group: each setting's value, or its range where the group pools several."""
-    if group.is_outside:
+    if group.run.is_outside:
         return dict.fromkeys(names) | {names[0]: group.label}
-    choice, settings = group.choices[0], group.comparison.all_settings
-    texts = choice.texts if is_whole else dict(group.level)
-    return {
-        name: settings[name].iat[choice.rows[0]]
-        if name in settings and texts.get(name) == choice.text(name)
-        else texts.get(name)
-        for name in names
-    }
+    row, level, values = group.rows[0], dict(group.level), {}
+    for name in names:
+        texts = {each.text(name) for each in group.rows}
+        text = level.get(name, listed(sorted(texts)))
+        values[name] = text
+        if name in comparison.values and texts == {text}:
+            values[name] = comparison.values[name].iat[row.position]
+        renamed = describe(((name, text),), comparison.names)
+        if renamed != describe(((name, text),)):
+            values[name] = renamed
+    return values
 
 
-_Sentences = Callable[[Study, list[Place]], list[str]]
-
-
-def _placed(found: Sequence[Ranked], sentences: _Sentences) -> list[str]:
-    """Each sentence once, after the studies that it concerns, unless those are all."""
+def _notes(found: Sequence[Ranked]) -> list[str]:
+    """Each once, after the environments that it concerns, unless those are all."""
     concerned: dict[str, list[str]] = {}
-    for each, _, studies in found:
-        for study, places in studies.items():
-            where = [each.env] + [study.name] * (len(studies) > 1)
-            for sentence in filter(None, sentences(study, places)):
-                concerned.setdefault(sentence, []).append(" ".join(where))
-    count = sum(len(each.places) for each in found)
-    return [
-        sentence if len(names) == count else f"For {listed(names)}: {sentence}"
-        for sentence, names in concerned.items()
-    ]
-
-
-def _remarks(found: Sequence[Ranked], sentences: _Sentences) -> list[str]:
-    """Those about the studies, and then what was left out."""
-    left_out = (
-        f"{each.env}: " * (len(found) > 1 and note not in each.notes) + note
-        for each, own, _ in found
-        for note in own.notes
-    )
-    return [*_placed(found, sentences), *dict.fromkeys(left_out)]
+    for each, own, boards in found:
+        for board in boards:
+            notes = list(board.notes)
+            populations = [x.label for x in board.groups if x.run.is_pbt]
+            if populations:
+                notes.append(
+                    f"In {quoted(populations)}, a population counts as one seed, by its mean, "
+                    "since its members copy each other."
+                )
+            if any(group.diverged for group in board.groups):
+                notes.append("A method has no score if one of its seeds diverged, or gave NaN.")
+            for note in notes:
+                concerned.setdefault(note, []).append(each.env)
+        for note in own.notes:
+            concerned.setdefault(note, []).append(each.env)
+    notes = [note for each in found for note in each.comparison.notes]
+    for note, envs in concerned.items():
+        notes.append(note if len(set(envs)) == len(found) else f"{listed(envs)}: {note}")
+    return list(dict.fromkeys(notes))
 
 
 def odds(found: Sequence[Ranked]) -> Sheet:
     rows = []
     for each in found:
         labels = {group.key: label for label, group in each.labelled().items()}
-        for study, places in each.places.items():
-            rows += [
-                (each.comparison.env, labels[a.group.key], labels[b.group.key], beats(study, a, b))
-                for a, b in product(places[:MOST_COMPARED], repeat=2)
-            ]
+        for board, places in each.places.items():
+            best = [place for place in places if place.rank][:MOST_COMPARED]
+            for first, second in product(best, repeat=2):
+                pair = labels[first.group.key], labels[second.group.key]
+                rows.append((each.comparison.env, *pair, beats(board, first, second)))
     table = pd.DataFrame(rows, columns=["environment", "group", "other", "probability"])
     caption = (
-        "The probability that a seed of a group beats one of the other, in "
-        f"{_names([each.comparison for each in found])}, among the best {MOST_COMPARED}."
+        f"The probability of improvement in {_names([each.comparison for each in found])}, among "
+        f"the best {MOST_COMPARED} methods. It is the chance that a seed of one beats a seed of "
+        "the other."
     )
-    notes = _remarks(found, lambda study, _: study.notes)
-    return Sheet(table.dropna().reset_index(drop=True), " ".join([caption, *notes]))
+    return Sheet(table.dropna().reset_index(drop=True), caption, notes=_notes(found))
 
 
 def curves(found: Sequence[Ranked], statistic: str, metric: str) -> Sheet:
@@ -219,8 +270,10 @@ def curves(found: Sequence[Ranked], statistic: str, metric: str) -> Sheet:
         f"{title} in {_names(environments)}: the {STATISTIC_TITLES[statistic].lower()} over "
         f"seeds, with its {INTERVAL_TITLES[environments[0].intervals]}."
     )
+    if any(each.members.diverged.any() for each in environments):
+        caption += " A curve leaves out the seeds that diverged."
     table = pd.concat(parts).dropna(subset=statistic).reset_index(drop=True)
-    return Sheet(table, " ".join([caption, *_remarks(found, lambda study, _: study.notes)]))
+    return Sheet(table, caption, notes=_notes(found))
 
 
 def curves_of(each: EnvComparison, name: str, points: int) -> tuple[list[Curves], list[Series]]:
@@ -258,7 +311,8 @@ def schedule(environments: Environments) -> Sheet:
     parts = []
     for each in environments:
         for best in leaders(each).values():
-            if (run := best[0].group.choices[0].run).is_pbt and len(run.metrics):
+            run = best[0].group.run
+            if run.is_pbt and len(run.metrics):
                 found = schedules(run, each.members.member[best_member(best)[0]], len(run.metrics))
                 columns = {"run": run.name, "step": found.steps, "member": found.lineage}
                 parts.append(columns | {name: found.inherited(name) for name in found.values})
@@ -268,13 +322,34 @@ def schedule(environments: Environments) -> Sheet:
     return Sheet(pd.concat(map(pd.DataFrame, parts), ignore_index=True), caption)
 
 
-def across_tasks(benchmark: Benchmark, name: str) -> Sheet:
-    attribute, caption = _ACROSS_TASKS[name]
-    caption = caption.format(f"{len(benchmark.tasks)} tasks", INTERVAL_TITLES[benchmark.intervals])
-    notes = [caption, *benchmark.notes]
-    if name in ("profiles", "improvement") and len(benchmark.methods) > MOST_DRAWN:
-        notes.insert(1, f"These are the best {MOST_DRAWN} of {len(benchmark.methods)} methods.")
-    return Sheet(getattr(benchmark, attribute).copy(), " ".join(notes))
+def across_tasks(benchmarks: Sequence[Benchmark], name: str) -> Sheet:
+    """Several studies stand one below the other, with a column that names them."""
+    tables: list[pd.DataFrame] = []
+    verdicts, notes, bold = [], [], []
+    for each in benchmarks:
+        table, own_notes = getattr(each, name).copy(), list(each.notes)
+        said = verdict(each.standings, each.scope)
+        verdicts.append(said.sentence)
+        if name == "aggregates" and said.is_clear:
+            bold.append(sum(len(before) for before in tables))
+        if name in ("profiles", "improvement") and len(each.methods) > MOST_DRAWN:
+            own_notes.insert(0, f"These are the best {MOST_DRAWN} of {len(each.methods)} methods.")
+        if len(benchmarks) > 1:
+            table.insert(0, "study", each.name)
+        tables.append(table)
+        for note in own_notes:
+            is_shared = all(note in other.notes for other in benchmarks)
+            notes.append(note if is_shared or len(benchmarks) == 1 else f"{each.name}: {note}")
+
+    first = benchmarks[0]
+    tasks = f"{len(first.task_names)} tasks" if len(benchmarks) == 1 else "a study's tasks"
+    caption = _ACROSS_TASKS[name].format(tasks=tasks, interval=INTERVAL_TITLES[first.intervals])
+    if name != "improvement":  # which no normalisation changes
+        caption += f" {first.normalisation}"
+    table = pd.concat(tables, ignore_index=True)
+    return Sheet(
+        table, caption, list(filter(None, verdicts)), list(dict.fromkeys(notes)), bold=bold
+    )
 
 
 def _interval(name: str) -> list[str]:
@@ -283,8 +358,3 @@ def _interval(name: str) -> list[str]:
 
 def _names(environments: Environments) -> str:
     return environments[0].env if len(environments) == 1 else f"{len(environments)} environments"
-
-
-def _among(values: pd.Series) -> Any:
-    count = values.map(as_text).nunique()
-    return values.iloc[0] if count == 1 else f"{count} values"

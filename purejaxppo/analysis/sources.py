@@ -1,8 +1,8 @@
 """Runs, folders of runs and outside scores, as a comparison for each environment."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,9 +11,12 @@ import pandas as pd
 from purejaxppo.analysis import outside
 from purejaxppo.analysis.baselines import Baselines, read_baselines
 from purejaxppo.analysis.comparison import EnvComparison
+from purejaxppo.analysis.identity import identify
+from purejaxppo.analysis.scores import check_rank_by
 from purejaxppo.analysis.statistics import INTERVALS, STUDENT
-from purejaxppo.analysis.tables import RunTables, by_environment, name_environments
-from purejaxppo.config import UsageError, local_path, settings
+from purejaxppo.analysis.tables import RunTables, by_environment, read_tables
+from purejaxppo.analysis.wording import clean_name
+from purejaxppo.config import UsageError, local_path, settings, unknown_name
 from purejaxppo.runs.directory import RunDirectory, find_runs
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -26,13 +29,31 @@ class Rules:
     rank_by: str | None = None
     baselines: Baselines | None = None
     intervals: str = STUDENT
+    names: Mapping[str, str] = field(default_factory=dict)
+    same_code: bool = False
 
 
-def read_rules(rank_by: Any = None, baselines: Any = None, intervals: Any = STUDENT) -> Rules:
+def read_rules(
+    rank_by: Any = None,
+    baselines: Any = None,
+    intervals: Any = STUDENT,
+    names: Any = None,
+    same_code: Any = False,
+) -> Rules:
     if not isinstance(rank_by, str | None):
         raise settings.invalid("rank_by", rank_by, "a metric's name, as in -episode_length")
-    intervals = settings.choice(INTERVALS)("intervals", intervals)
-    return Rules(rank_by, read_baselines(baselines), intervals)
+    if not isinstance(names, Mapping | None):
+        raise settings.invalid("names", names, 'a dict, as in {"mine.py": "Ours"}')
+    names = {clean_name(str(old)): clean_name(str(new)) for old, new in (names or {}).items()}
+    if len(set(names.values())) < len(names) or not all(names.values()):
+        raise UsageError("names must give each method a name of its own.")
+    return Rules(
+        rank_by,
+        read_baselines(baselines),
+        settings.choice(INTERVALS)("intervals", intervals),
+        names,
+        settings.switch("same_code", same_code),
+    )
 
 
 def sort_sources(sources: Iterable[Source]) -> tuple[list[Path], list[outside.OutsideTable]]:
@@ -64,16 +85,37 @@ def name_runs(folders: Sequence[Path], runs: Sequence[Path]) -> dict[str, Path]:
     return {run.relative_to(os.path.commonpath(roots)).as_posix(): run for run in runs}
 
 
+def read_runs(directories: Mapping[str, RunDirectory], rules: Rules) -> list[RunTables]:
+    identities = identify(directories, rules.same_code)
+    runs = [read_tables(each, name, identities[name]) for name, each in directories.items()]
+    check_rank_by(runs, rules.rank_by)
+    return runs
+
+
 def environments(
-    runs: Sequence[RunTables],
-    scores: pd.DataFrame,
-    rules: Rules,
-    names: Mapping[str, str] | None = None,
+    runs: Sequence[RunTables], scores: pd.DataFrame, rules: Rules, others: Collection[str] = ()
 ) -> list[EnvComparison]:
-    """`scores` are those from outside, and `names` what `name_environments` gave."""
-    names = names or name_environments(x for run in runs for x in run.facts["env_sources"])
-    parts, envs = by_environment(runs, names), {*names.values()}
+    """`scores` are those from outside, and `others` the environments of runs that aren't read."""
+    parts = by_environment(runs)
+    envs = {*parts, *others}
     for run in outside.as_runs(scores, envs, rules.rank_by):
         parts.setdefault(run.env, []).append(run)
     notes = outside.unmatched(scores, envs)
-    return [EnvComparison(parts[x], rules.rank_by, rules.intervals, notes) for x in sorted(parts)]
+    return [
+        EnvComparison(parts[env], rules.rank_by, rules.intervals, rules.names, notes)
+        for env in sorted(parts)
+    ]
+
+
+def check_names(compared: Sequence[EnvComparison], names: Mapping[str, str]) -> None:
+    """Refuse a name that would rename nothing."""
+    if not names:
+        return
+    known = set()
+    for each in compared:
+        for row in each.rows:
+            for setting, text in row.texts.items():
+                known.update([clean_name(text), clean_name(f"{setting} = {text}")])
+    for name in names:
+        if name not in known and not known.issuperset(name.split(", ")):
+            raise unknown_name("method in names:", name, sorted(known))

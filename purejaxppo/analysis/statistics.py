@@ -10,11 +10,13 @@ STATISTICS = {"mean": 0.0, "iqm": 0.25}  # the share of seeds cut from each end
 # The second is that of Agarwal et al. 2021 (arXiv:2108.13264), and too narrow with few seeds.
 STUDENT, BOOTSTRAP = INTERVALS = "student", "bootstrap"
 RESAMPLES = 2000
+# With one degree of freedom, Student's interval reaches 12.7 standard errors, and says nothing.
+FEWEST_DEGREES = 2
 _POINTS_IN_CACHE = 32
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% interval, which is NaN where there is a single seed."""
+    """A value with its 95% interval, which is NaN where there are too few seeds."""
 
     value: np.ndarray
     low: np.ndarray
@@ -56,6 +58,8 @@ def _trimmed(ordered: np.ndarray, cut: int) -> np.ndarray:
 def _student(ordered: np.ndarray, cut: int) -> np.ndarray:
     """For a trimmed mean, the variance comes from the winsorised seeds, as in Yuen's test."""
     kept = _trimmed(ordered, cut)
+    if len(kept) - 1 < FEWEST_DEGREES:
+        return np.full((2, ordered.shape[1]), np.nan)
     squares = ordered.clip(kept[0], kept[-1]).var(axis=0) * len(ordered)
     return around(kept.mean(axis=0), squares / len(kept) / (len(kept) - 1), len(kept) - 1)
 

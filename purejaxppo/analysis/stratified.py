@@ -11,7 +11,7 @@ from scipy import special, stats
 
 from purejaxppo.analysis import aggregates
 from purejaxppo.analysis.aggregates import Tasks
-from purejaxppo.analysis.statistics import BOOTSTRAP, RESAMPLES, Estimate, around
+from purejaxppo.analysis.statistics import BOOTSTRAP, FEWEST_DEGREES, RESAMPLES, Estimate, around
 
 _Statistic = Callable[[Tasks], np.ndarray]
 _RESAMPLES_AT_ONCE = 100
@@ -61,7 +61,9 @@ def _welch(statistic: _Statistic, value: np.ndarray, tasks: Tasks) -> np.ndarray
         others = [np.broadcast_to(x, (len(own), len(x))) for x in (*tasks[:i], *tasks[i + 1 :])]
         without_one = np.array([np.delete(own, seed) for seed in range(len(own))])
         parts[i] = freedom[i] * statistic([without_one, *others]).var()
-    pooled = parts.sum() ** 2 / (parts**2 / freedom).sum() if parts.any() else 1
+    pooled = parts.sum() ** 2 / (parts**2 / freedom).sum() if parts.any() else freedom.sum()
+    if round(pooled, 6) < FEWEST_DEGREES:
+        return np.full(2, np.nan)
     return around(value, np.asarray(parts.sum()), pooled)
 
 

@@ -1,27 +1,18 @@
 """Runs' folders, read into the tables that are drawn."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
+from purejaxppo.analysis.identity import Identity, identify, short_name
+from purejaxppo.analysis.wording import clean_name
 from purejaxppo.runs.directory import RunDirectory, status
 
 Series = tuple[str, str]  # a metric and a policy. A lone policy, or a total, has the name "".
-
-
-def env_name(source: str) -> str:
-    """Without a file's path, or the brackets that stand for an object."""
-    return source.rpartition(":")[2].strip(" >")
-
-
-def algorithm_name(source: str) -> str:
-    """A file goes by its name."""
-    return re.split(r"[/\\]", source)[-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +25,7 @@ class RunTables:
     agents: dict[str, list[int]] = field(default_factory=dict)  # by policy, for each member
     folder: str = ""  # what it is filed under
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # charts and signs, by algorithm
+    identity: Identity = field(default_factory=lambda: Identity({}, []))
 
     @property
     def env(self) -> str:
@@ -42,6 +34,16 @@ class RunTables:
     @property
     def swept(self) -> list[str]:
         return list(self.settings["sweep"])
+
+    @property
+    def grid(self) -> list[str]:
+        """The settings that tell its methods apart. A whole population is one method."""
+        return [] if self.is_pbt else self.swept
+
+    @cached_property
+    def varied(self) -> list[str]:
+        """Those of them that have more than one value."""
+        return [name for name in self.grid if self.summary[name].map(repr).nunique() > 1]
 
     @property
     def is_pbt(self) -> bool:
@@ -54,9 +56,9 @@ class RunTables:
 
     @cached_property
     def algorithms(self) -> list[str]:
-        """Each member's."""
+        """Each member's. A file goes by its name."""
         fixed = self.settings.get("algorithm", next(iter(self.diagnostics), ""))
-        return [*map(algorithm_name, self.summary.get("algorithm", [fixed] * len(self.summary)))]
+        return short_name(list(self.summary.get("algorithm", [fixed] * len(self.summary))))
 
     def option(self, name: str) -> Any:
         """None if it is unset."""
@@ -93,53 +95,45 @@ class RunTables:
         return {policy: name for (own, policy), name in self.columns.items() if own == metric}
 
 
-def read_tables(directory: RunDirectory, name: str) -> RunTables:
-    experiment, launches = dict(directory.manifest["experiment"]), directory.manifest["launches"]
-    if "env" in experiment:
-        experiment["env"] = env_name(str(experiment["env"]))
+def read_tables(directory: RunDirectory, name: str, identity: Identity | None = None) -> RunTables:
+    """Beside other runs, it takes the `identity` that `identify` gave it among them."""
+    launches = directory.manifest["launches"]
     facts = {
         "status": status(directory),
         "steps_per_second": directory.steps_per_second or None,
         "devices": f"{launches[-1]['devices']} × {launches[-1]['device']}" if launches else None,
-        "env_sources": env_sources(directory),
     }
     return RunTables(
-        name, experiment, directory.summary_table(), directory.metrics_table(), facts,
-        directory.manifest.get("agents", {}), directory.path.parent.name, directory.diagnostics,
-    )  # fmt: skip
+        name,
+        dict(directory.manifest["experiment"]),
+        directory.summary_table(),
+        directory.metrics_table(),
+        facts,
+        agents=directory.manifest.get("agents", {}),
+        folder=clean_name(directory.path.parent.name),
+        diagnostics=directory.diagnostics,
+        identity=identity or identify({name: directory})[name],
+    )
 
 
 def env_sources(directory: RunDirectory) -> list[str]:
     """Each member's environment, as the run names it."""
     fixed = [directory.manifest["experiment"].get("env")] * directory.size
-    return [*map(str, directory.labels.get("env", fixed))]
+    return [str(source) for source in directory.labels.get("env", fixed)]
 
 
-def name_environments(sources: Iterable[str]) -> dict[str, str]:
-    """A class goes by its name, and by its file's too where another file has a namesake."""
-    files = {source: re.search(r"[^/\\]+\.py:\w+$", source) for source in set(sources)}
-    namesakes = Counter(map(env_name, {found[0] for found in files.values() if found}))
-    return {
-        source: found[0] if found and namesakes[env_name(source)] > 1 else env_name(source)
-        for source, found in files.items()
-    }
-
-
-def by_environment(
-    runs: Sequence[RunTables], names: Mapping[str, str] | None = None
-) -> dict[str, list[RunTables]]:
+def by_environment(runs: Sequence[RunTables]) -> dict[str, list[RunTables]]:
     """Returns compare only within an environment, so a run that sweeps `env` comes in parts."""
-    names = names or name_environments(x for run in runs for x in run.facts["env_sources"])
     parts: dict[str, list[RunTables]] = {}
     for run in runs:
-        envs = pd.Series(run.facts["env_sources"]).map(names)
+        envs = run.summary.member.map(run.identity.labels["env"])
+        sweep = {name: x for name, x in run.settings["sweep"].items() if name != "env"}
         for env in envs.unique():
-            part = run
-            if "env" in run.swept:
-                summary = run.summary[envs == env].drop(columns="env").reset_index(drop=True)
-                metrics = run.metrics[run.metrics.member.isin(summary.member)].drop(columns="env")
-                part = replace(run, summary=summary, metrics=metrics)
-            sweep = {name: x for name, x in run.settings["sweep"].items() if name != "env"}
-            settings = run.settings | {"env": env, "sweep": sweep}
-            parts.setdefault(env, []).append(replace(part, settings=settings))
+            part = replace(run, settings=run.settings | {"env": env, "sweep": sweep})
+            if "env" in run.swept or envs.nunique() > 1:
+                summary = run.summary[envs == env].drop(columns="env", errors="ignore")
+                metrics = run.metrics[run.metrics.member.isin(summary.member)]
+                metrics = metrics.drop(columns="env", errors="ignore")
+                part = replace(part, summary=summary.reset_index(drop=True), metrics=metrics)
+            parts.setdefault(env, []).append(part)
     return dict(sorted(parts.items()))

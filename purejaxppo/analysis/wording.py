@@ -19,10 +19,23 @@ def clean_name(name: str) -> str:
 def as_text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        return ABSENT
     if isinstance(value, float):
         is_whole = value.is_integer() and abs(value) < 1e15
-        return ABSENT if np.isnan(value) else str(int(value)) if is_whole else f"{value:.5g}"
+        if is_whole:
+            return str(int(value))
+        # A number that was typed keeps all its digits, and one that was drawn is rounded.
+        return f"{value:.8g}" if float(f"{value:.8g}") == value else f"{value:.5g}"
     return str(value)
+
+
+def as_steps(steps: Iterable[int]) -> str:
+    """Such as "2,048 steps", or "2,048 to 4,096 steps"."""
+    ordered = sorted(set(steps))
+    if len(ordered) == 1:
+        return counted(ordered[0], "step")
+    return f"{ordered[0]:,} to {ordered[-1]:,} steps"
 
 
 def listed(names: Iterable[str], most: int = 4, last: str = "and") -> str:

@@ -1,6 +1,5 @@
 """`pj.compare`: runs side by side, as the tables and figures of a paper."""
 
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +11,13 @@ import pandas as pd
 
 from purejaxppo.analysis import formats, sheets, sources
 from purejaxppo.analysis.benchmark import Benchmark
-from purejaxppo.analysis.comparison import EVERYTHING, FOLDER, NOTHING, RUN
+from purejaxppo.analysis.comparison import FOLDER, NOTHING, RUN
 from purejaxppo.analysis.latex import as_latex
-from purejaxppo.analysis.methods import Environments, find_methods, method_choices
-from purejaxppo.analysis.outside import read_outside
-from purejaxppo.analysis.scores import check_rank_by
+from purejaxppo.analysis.methods import Environments, Study, find_studies
+from purejaxppo.analysis.outside import OutsideTable, read_outside
 from purejaxppo.analysis.statistics import STATISTICS
-from purejaxppo.analysis.tables import read_tables
+from purejaxppo.analysis.tables import RunTables
+from purejaxppo.analysis.wording import clean_name
 from purejaxppo.api.results import Run
 from purejaxppo.config import UsageError, local_path, settings, unknown_name
 from purejaxppo.runs.files import Folder, write_output
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Runs: TypeAlias = Run | sources.Source | Iterable[Run | sources.Source]
-_TABLES = ("ranking", "runs", "curves", "beats", "schedule", *sheets.ACROSS_TASKS)
+_TABLES = ("ranking", "runs", "seeds", "curves", "beats", "schedule", *sheets.ACROSS_TASKS)
 _PICTURES = (".pdf", ".svg", ".png")
 
 
@@ -42,11 +41,14 @@ def compare(
     rank_by: str | None = None,
     baselines: Mapping[str, tuple[float, float]] | Folder | None = None,
     intervals: str = "student",
+    names: Mapping[str, str] | None = None,
+    study: int | str | None = None,
+    same_code: bool = False,
 ) -> "Comparison":
     """Compare runs within each environment, and methods over all of them.
 
-    Only members that trained equally long on one task are ranked together, and none are pooled
-    unless their other settings match. It executes nothing that the runs name.
+    Only scores on one task and at one step are ranked together, and other settings are pooled only
+    over a balanced design. It executes nothing that the runs name.
 
     Example:
         ```python
@@ -59,10 +61,9 @@ def compare(
         runs: A `Run`, a run's folder, a folder of runs, a table of outside scores, or a list of
             those. A table is a DataFrame or a CSV file with the columns `method`, `task`, `seed`,
             `score`, and for curves `step`. A mapping gives each method a name and its runs.
-        by: What tells groups and methods apart: one or more settings, `"run"`, `"folder"` (the
+        by: What tells methods apart: one or more settings, `"run"`, `"folder"` (the
             one that holds a run) or `"nothing"`, which pools the runs that differ only in their
-            seeds. Without it, a group is one choice of all settings in one run, and a method is a
-            choice of the settings that are varied alike on several tasks.
+            seeds. Without it, a method is one choice of all settings in one run.
         env: The environments to keep. Without it, all.
         statistic: How an environment's seeds are combined: `"mean"`, or `"iqm"` for the
             interquartile mean.
@@ -72,6 +73,11 @@ def compare(
             columns `task`, `low` and `high`. Without it, the worst and the best member's.
         intervals: `"student"` holds with as few as 3 seeds. `"bootstrap"` is rliable's percentile
             bootstrap, which is too narrow with so few.
+        names: Other names for methods, runs or settings' values, as in `{"mine.py": "Ours"}`.
+        study: Where the runs hold several studies across tasks, the number of the one to keep,
+            or a part of its name. Without it, a table has them all.
+        same_code: Vouch that runs of releases up to 0.2, which recorded only the name of your
+            code, trained with the same code as the other runs that name it.
 
     Returns:
         The comparison, of the runs as they stand now.
@@ -79,24 +85,41 @@ def compare(
     Raises:
         UsageError: A path holds no run, a table can't be read, or a name is unknown.
     """
-    rules, tables, outside = sources.read_rules(rank_by, baselines, intervals), [], []
-    named = runs if isinstance(runs, Mapping) and runs else {}
-    by = FOLDER if named and by is None else by
-    for method, own in named.items() or [("", runs)]:
-        folders, given = sources.sort_sources(_listed(own))
-        outside += given
-        for name, directory in sources.find_directories(folders).items():
-            run = read_tables(directory, name)
-            tables.append(
-                replace(run, name=f"{method}/{name}", folder=str(method)) if named else run
-            )
-    check_rank_by(tables, rank_by)
-    found = {each.env: each for each in sources.environments(tables, read_outside(outside), rules)}
-    environments = [found[name] for name in _names("env", env, found) or found]
-    known = [RUN, FOLDER, *(name for each in environments for name in each.all_settings)]
-    names = [NOTHING] if by in (NOTHING, [NOTHING]) else _names("by", by, known)
+    rules = sources.read_rules(rank_by, baselines, intervals, names, same_code)
     statistic = settings.choice([*STATISTICS])("statistic", statistic)
-    return Comparison(environments, names, statistic, rules.baselines)
+    if isinstance(runs, Mapping) and runs:
+        tables, outside = _read_methods(runs, rules)
+        by = FOLDER if by is None else by
+    else:
+        folders, outside = sources.sort_sources(_listed(runs))
+        tables = sources.read_runs(sources.find_directories(folders), rules)
+    found = {each.env: each for each in sources.environments(tables, read_outside(outside), rules)}
+    sources.check_names(list(found.values()), rules.names)
+    environments = []
+    for name in _names("env", env, found) or found:
+        environments += [x for x in found if x == name or x.startswith(f"{name} (version ")]
+    kept = [found[name] for name in dict.fromkeys(environments)]
+    known = [RUN, FOLDER, *(name for each in kept for name in each.values)]
+    grouping = [NOTHING] if by in (NOTHING, [NOTHING]) else _names("by", by, known)
+    return Comparison(kept, grouping, statistic, rules.baselines, study)
+
+
+def _read_methods(
+    named: Mapping[str, Runs], rules: sources.Rules
+) -> tuple[list[RunTables], list[OutsideTable]]:
+    """Each run as if it were filed in a folder with its method's name."""
+    directories, methods, outside = {}, {}, []
+    for given, own in named.items():
+        method = clean_name(str(given))
+        folders, tables = sources.sort_sources(_listed(own))
+        outside += tables
+        for name, directory in sources.find_directories(folders).items():
+            name = f"{method}/{name}"
+            if name in directories:  # the method was given in two spellings
+                name = f"{method}/{directory.path}"
+            directories[name], methods[name] = directory, method
+    runs = sources.read_runs(directories, rules)
+    return [replace(run, folder=methods[run.name]) for run in runs], outside
 
 
 class Comparison:
@@ -104,10 +127,11 @@ class Comparison:
 
     | Name | A row for each | Figure |
     |---|---|---|
-    | `ranking` | Group, with its score, and its `study` where not all groups compare | |
+    | `ranking` | Method, with its score, and its `study` where not all methods compare | |
     | `runs` | Run | |
-    | `curves` | Environment, group, policy and point of a learning curve | Yes |
-    | `beats` | Pair of a study's best 10 groups | |
+    | `seeds` | Method, task, seed and step, with its score | |
+    | `curves` | Environment, method, policy and point of a learning curve | Yes |
+    | `beats` | Pair of a ranking's best 10 methods | |
     | `schedule` | Point of the schedule that population-based training found | |
     | `aggregates` | Method, with its interquartile mean and other statistics over tasks | Yes |
     | `profiles` | Method and threshold of a performance profile | Yes |
@@ -119,10 +143,15 @@ class Comparison:
     """
 
     def __init__(
-        self, environments: Environments, by: list[str], statistic: str, baselines: Any
+        self,
+        environments: Environments,
+        by: list[str],
+        statistic: str,
+        baselines: Any,
+        study: int | str | None = None,
     ) -> None:
-        self._environments, self._statistic, self._baselines = environments, statistic, baselines
-        self._methods_by, self._by = by, by or [EVERYTHING]
+        self._environments, self._by, self._statistic = environments, by, statistic
+        self._baselines, self._study = baselines, study
 
     def table(self, name: str = "ranking", *, metric: str = "episode_return") -> pd.DataFrame:
         """One of the tables.
@@ -132,11 +161,13 @@ class Comparison:
             metric: What `curves` shows: any metric that the runs log.
 
         Returns:
-            The table. Its `attrs["caption"]` says what it shows, what was left out, and who won.
+            The table. Its `attrs["caption"]` says what it shows and who won, and `attrs["notes"]`
+            lists what was left out.
         """
-        table, caption, verdict, _ = self._sheet(name, metric)
-        table.attrs["caption"] = f"{caption} {verdict}".strip()
-        return table
+        sheet = self._sheet(name, metric)
+        sheet.table.attrs["caption"] = " ".join([sheet.caption, *sheet.verdicts])
+        sheet.table.attrs["notes"] = list(sheet.notes)
+        return sheet.table
 
     def plot(
         self, name: str = "curves", *, metric: str = "episode_return", ax: "Axes | None" = None
@@ -158,12 +189,15 @@ class Comparison:
         if name == "curves":
             methods: list[str] = []
             with suppress(UsageError):  # where there are methods, each keeps its colour
-                methods = self._benchmark.methods
+                methods = self._benchmarks[0].methods
             choices = Choices(metric, self._curves_by, self._statistic)
             return draw(self._environments, choices, ax, methods)
         if name in _TABLES and name not in FIGURES:
             raise UsageError(f"{name} is a table. The figures are curves, {', '.join(FIGURES)}.")
-        return FIGURES[settings.choice(["curves", *FIGURES])("figure", name)](self._benchmark, ax)
+        draw_study = FIGURES[settings.choice(["curves", *FIGURES])("figure", name)]
+        if len(self._studies) > 1:
+            raise UsageError(f"A figure shows one study. {_offer(self._studies)}")
+        return draw_study(self._benchmarks[0], ax)
 
     def save(self, name: str, path: Folder, *, metric: str = "episode_return") -> Path:
         """Write a table or a figure to a file.
@@ -183,7 +217,7 @@ class Comparison:
             table = self._sheet(name, metric).table
             write_output(path, formats.BYTE_ORDER_MARK + formats.as_csv(table))
         elif suffix == ".tex":
-            write_output(path, as_latex(self._sheet(name, metric)))
+            write_output(path, as_latex(self._sheet(name, metric)).text())
         elif suffix in _PICTURES:
             from purejaxppo.viz.figure import as_picture
 
@@ -193,10 +227,22 @@ class Comparison:
         return path
 
     @cached_property
-    def _benchmark(self) -> Benchmark:
-        if self._methods_by:
-            return Benchmark(find_methods(self._environments, self._by), self._baselines)
-        return Benchmark(method_choices(self._environments)[0], self._baselines)
+    def _studies(self) -> list[Study]:
+        studies = find_studies(self._environments, self._by)
+        if self._study is None:
+            return studies
+        asked = str(self._study)
+        if asked.isdecimal():
+            kept = [study for number, study in enumerate(studies, 1) if number == int(asked)]
+        else:
+            kept = [study for study in studies if asked in study.name]
+        if not kept:
+            raise UsageError(f"There is no study {self._study!r}. {_offer(studies)}")
+        return kept
+
+    @cached_property
+    def _benchmarks(self) -> list[Benchmark]:
+        return [Benchmark(self._environments, each, self._baselines) for each in self._studies]
 
     @cached_property
     def _curves_by(self) -> Sequence[str]:
@@ -206,8 +252,8 @@ class Comparison:
             return [{x.members for x in each.labelled().values()} for each in self._ranked(by)]
 
         with suppress(UsageError):
-            if len(self._environments) > 1 and groups(self._benchmark.by) == groups(self._by):
-                return self._benchmark.by
+            if len(self._environments) > 1 and groups(self._studies[0].by) == groups(self._by):
+                return self._studies[0].by
         return self._by
 
     def _ranked(self, by: Sequence[str]) -> list[sheets.Ranked]:
@@ -219,13 +265,15 @@ class Comparison:
                 return sheets.ranking(self._ranked(self._by), self._by, self._statistic)
             case "runs":
                 return sheets.runs(self._environments)
+            case "seeds":
+                return sheets.seeds(self._environments)
             case "curves":
                 return sheets.curves(self._ranked(self._curves_by), self._statistic, metric)
             case "beats":
                 return sheets.odds(self._ranked(self._by))
             case "schedule":
                 return sheets.schedule(self._environments)
-        return sheets.across_tasks(self._benchmark, name)
+        return sheets.across_tasks(self._benchmarks, name)
 
     def _repr_html_(self) -> str:
         return as_html("Ranking", self._environments, self._by, self._statistic)
@@ -233,7 +281,12 @@ class Comparison:
     def __repr__(self) -> str:
         table = self.table()
         cells = formats.as_cells(table).to_string(index=False, max_rows=40)
-        return f"{cells}\n{textwrap.fill(table.attrs['caption'], 100)}"
+        return f"{cells}\n{formats.words_below(table)}"
+
+
+def _offer(studies: Sequence[Study]) -> str:
+    numbered = "; ".join(f"{number}: {each.name}" for number, each in enumerate(studies, 1))
+    return f"Choose one with study= or --study, by its number or a part of its name. {numbered}."
 
 
 def _listed(runs: Any) -> list[sources.Source]:

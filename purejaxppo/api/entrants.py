@@ -16,6 +16,7 @@ from purejaxppo.runner.evaluation import Evaluation
 from purejaxppo.runner.pairings import Entrant, check_fit
 from purejaxppo.runner.saved import SavedMembers
 from purejaxppo.runs.files import Folder
+from purejaxppo.trainer.loading import load_policy
 from purejaxppo.trainer.policy import JointPolicy, Policy
 from purejaxppo.trainer.trainer import Trainer
 
@@ -55,15 +56,15 @@ def gather(
         if not isinstance(source, Run):
             chosen.append(_Choice(name))
             continue
-        for member in _members_of(source, members):
-            if members is None and source.summary.diverged[member]:
-                diverged.append(f"member {member} of {name}")
+        for number in _members_of(source, members):
+            if members is None and source.summary.diverged[number]:
+                diverged.append(f"member {number} of {name}")
             else:
-                chosen += [_Choice(name, member, x) for x in _steps_of(source, member, steps)]
+                chosen += [_Choice(name, number, x) for x in _steps_of(source, number, steps)]
     _check_size(chosen, episodes)
 
     has_series = len({(each.name, each.member) for each in chosen}) < len(chosen)
-    entrants, rows, host = list[Entrant](), [], None
+    entrants, rows, host = list[Entrant](), list[dict[str, Any]](), None
     for name, member, step in chosen:
         source = sources[name]
         if not isinstance(source, Run):
@@ -142,7 +143,7 @@ def _opened(given: Any) -> Source:
         raise UsageError(
             f"runs must be runs, policies or their paths, and not a {type(given).__name__}."
         )
-    return load(given)
+    return load_policy(given) if local_path(given).is_file() else load(given)
 
 
 def _saved(run: Run) -> SavedMembers:

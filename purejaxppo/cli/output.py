@@ -7,7 +7,6 @@ import json
 import os
 import shlex
 import sys
-import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,11 +82,11 @@ def _is_unevaluated(summary: "pd.DataFrame") -> bool:
 
 
 def print_sheet(table: "pd.DataFrame") -> None:
-    from purejaxppo.analysis.formats import as_cells
+    from purejaxppo.analysis.formats import as_cells, words_below
 
     with contextlib.suppress(BrokenPipeError):  # `| head` has all that it wants
         print(as_cells(table).to_string(index=False), flush=True)
-    print(textwrap.fill(table.attrs["caption"], 100), file=sys.stderr)
+    print(words_below(table), file=sys.stderr)
 
 
 def print_study(result: Mapping[str, Any], as_json: bool) -> None:

@@ -2,11 +2,21 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
 from purejaxppo.cli import flags
 from purejaxppo.cli.output import print_sheet, quiet_stdout
+
+
+class _Rename(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        # A method's own name has " = " in it, and so may its new one.
+        parts = re.split(r"(?<! )=(?! )", value, maxsplit=1)
+        if len(parts) < 2:
+            parser.error(f"--name {value} needs the form OLD=NEW, without spaces beside that =")
+        namespace.names = (namespace.names or {}) | {parts[0]: parts[1]}
 
 
 def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -24,12 +34,12 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     table = command("compare", compare, "Print or save a table or figure of runs.")
     table.add_argument(
         "--show", default="ranking", metavar="NAME",
-        help="In each environment: ranking, runs, curves, beats or schedule. Over all tasks: "
-        "aggregates, profiles, improvement, tasks or scores. [ranking]",
+        help="In each environment: ranking, runs, seeds, curves, beats or schedule. Over all "
+        "tasks: aggregates, profiles, improvement, tasks or scores. [ranking]",
     )  # fmt: skip
     table.add_argument("--out", metavar="FILE", help=".csv, .tex, .pdf, .svg or .png.")
     for name, text in [
-        ("by", "What tells groups and methods apart: settings, run, folder or nothing."),
+        ("by", "What tells methods apart: settings, run, folder or nothing."),
         ("env", "The environments to keep."),
     ]:
         table.add_argument(f"--{name}", type=_names, metavar="A,B", help=text)
@@ -37,6 +47,8 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     table.add_argument(
         "--metric", default="episode_return", metavar="NAME", help="Of curves. [episode_return]"
     )
+    text = "Of several studies across tasks, the number of one, or a part of its name."
+    flags.add_flag(table, "study", type=str, metavar="NAME", help=text)
     for viewer in page, server, table:
         text = "A run, a folder of runs, or a CSV file of method, task, seed, score and maybe step."
         viewer.add_argument("runs", nargs="+", metavar="RUN", help=text)
@@ -46,6 +58,10 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
         flags.add_flag(viewer, "rank_by", type=str, metavar="NAME", help=text)
         text = "A CSV file of task, low and high: the scores that count as 0 and 1."
         flags.add_flag(viewer, "baselines", type=str, metavar="FILE", help=text)
+        text = "Rename a method, a run or a value, as in mine.py=Ours. It may recur."
+        viewer.add_argument("--name", dest="names", action=_Rename, metavar="OLD=NEW", help=text)
+        text = "Runs of releases up to 0.2 that name the same file or class had the same code."
+        viewer.add_argument("--same-code", action="store_true", help=text)
 
 
 def compare(runs: list[str], show: str, metric: str, out: str | None, **choices: Any) -> None:

@@ -92,8 +92,12 @@ def _intervals(
 
 def _scope(benchmark: Benchmark) -> str:
     count, has_intervals = len(benchmark.methods), benchmark.aggregates.iqm_low.notna().any()
-    scope = f"{len(benchmark.tasks)} tasks" + ", with 95% intervals" * int(has_intervals)
-    return scope + f"; best {MOST_DRAWN} of {count}" * (count > MOST_DRAWN)
+    scope = f"{len(benchmark.task_names)} tasks"
+    if has_intervals:
+        scope += ", with 95% intervals"
+    if count > MOST_DRAWN:
+        scope += f"; best {MOST_DRAWN} of {count}"
+    return scope
 
 
 def _wrapped(label: str) -> str:

@@ -12,17 +12,15 @@ from matplotlib.ticker import EngFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from purejaxppo.analysis import sheets
-from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
+from purejaxppo.analysis.comparison import EnvComparison, grouped
 from purejaxppo.analysis.groups import Band, Group
-from purejaxppo.analysis.matching import grouped
 from purejaxppo.analysis.statistics import STATISTICS
-from purejaxppo.analysis.tables import RunTables
+from purejaxppo.analysis.tables import RunTables, by_environment
 from purejaxppo.analysis.titles import STATISTIC_TITLES, TOTAL, title_of
 from purejaxppo.config import UsageError, settings, unknown_name
-from purejaxppo.viz.style import COLOURS
+from purejaxppo.viz.style import COLOURS, dash_pattern
 
 PLAIN: Any = {"parse_math": False}  # a dollar in a name is no formula
-_DASHES = ("-", "--", ":", "-.")
 _PANELS_A_ROW = 3
 _LEGEND_ROW_INCHES, _X_LABEL_INCHES = 0.18, 0.5
 
@@ -37,12 +35,13 @@ class Choices(NamedTuple):
 
 
 def draw_run(run: RunTables, choices: Choices, ax: Any) -> Any:
-    comparison = EnvComparison([run])
+    environments = [EnvComparison(parts) for parts in by_environment([run]).values()]
     settings.choice([*STATISTICS])("statistic", choices.statistic)
     for name in choices.by:
-        if name not in comparison.settings:
-            raise unknown_name("swept setting", name, comparison.settings)
-    return draw([comparison], choices._replace(by=choices.by or [EVERYTHING]), ax)
+        if name not in run.swept:
+            raise unknown_name("swept setting", name, run.swept)
+    # Each environment has a panel in any case.
+    return draw(environments, choices._replace(by=[x for x in choices.by if x != "env"]), ax)
 
 
 def draw(
@@ -131,7 +130,7 @@ def _panel(
     [ranked] = sheets.rank_all([each], choices.by, choices.statistic)
     groups = ranked.labelled()
     # Each run's best comes before any second. In a legend, the order of the values reads better.
-    firsts = [own[0] for own in grouped(groups, lambda x: groups[x].choices[0].run.name)]
+    firsts = [own[0] for own in grouped(groups, lambda x: groups[x].run)]
     labels = [*dict.fromkeys([*firsts, *groups])][: len(COLOURS)]
     labels.sort(key=lambda label: groups[label].members[0])
     shown = [groups[label] for label in labels]
@@ -146,9 +145,11 @@ def _panel(
         colours.setdefault(label, used[-1])
         for equals, band in _merged([*sheets.bands(group, curves, series, choices.statistic)]):
             p = policies.index(equals[0])
-            style = {"color": used[-1] if is_named else COLOURS[p % len(COLOURS)]}
-            style["linestyle"] = _DASHES[(p + ("" in policies)) % len(policies) % len(_DASHES)]
-            for row in group.members if choices.seeds or group.is_pbt else ():
+            style: dict[str, Any] = {"color": used[-1] if is_named else COLOURS[p % len(COLOURS)]}
+            # The total comes last, and is the solid line.
+            pattern = dash_pattern((p + 1) % len(policies) if "" in policies else p)
+            style["linestyle"] = (0, [x / 2 for x in pattern]) if pattern else "-"
+            for row in group.members if choices.seeds or group.run.is_pbt else ():
                 if (values := curves[row].values.get(series[p])) is not None:
                     ax.plot(getattr(curves[row], along), values, lw=0.6, alpha=0.35, **style)
                     sound += [] if each.members.diverged[row] else [values]
@@ -156,10 +157,12 @@ def _panel(
             sound += [value] if group.diverged < len(group.members) else []
             ax.fill_between(at, low, high, color=style["color"], alpha=0.2, linewidth=0)
             has_bands |= bool((high >= low).any())
-            [line] = ax.plot(at, value, linewidth=1.8, marker="o" * (len(at) == 1), **style)
-            who = " = ".join(policy or TOTAL for policy in equals)
-            names = [label] * is_named + [who] * (len(policies) > 1)
-            names += [f"{group.diverged} diverged"] * (is_named and group.diverged > 0)
+            [line] = ax.plot(at, value, linewidth=1.8, marker="o" if len(at) == 1 else "", **style)
+            names = [label] if is_named else []
+            if len(policies) > 1:
+                names.append(" = ".join(policy or TOTAL for policy in equals))
+            if is_named and group.diverged:
+                names.append(f"{group.diverged} diverged")
             legend[", ".join(names)] = line
 
     note = _describe(each, shown, choices.statistic, has_bands)
@@ -167,8 +170,9 @@ def _panel(
         note += ", off the chart"
     used_rows = {row for group in groups.values() for row in group.members}
     if left := len(each.members) - len(used_rows):
-        note += f"; {left} unmatched left out"
-    note += f"; best {len(shown)} of {len(groups)}" * (len(shown) < len(groups))
+        note += f"; {left} members left out"
+    if len(shown) < len(groups):
+        note += f"; best {len(shown)} of {len(groups)}"
     fits_beside = is_alone and 1.5 * len(each.env) + len(note) <= 90
     ax.set_title(
         each.env, loc="left", fontsize=11, fontweight="bold", pad=6 if fits_beside else 16, **PLAIN
@@ -213,16 +217,18 @@ def _merged(bands: list[tuple[str, Band]]) -> list[tuple[list[str], Band]]:
 
 
 def _describe(each: EnvComparison, shown: list[Group], statistic: str, has_bands: bool) -> str:
-    counts = sorted({len(group.scores) for group in shown} - {0})
-    if len(shown) == 1 and shown[0].is_pbt:
+    counts = sorted({len({x.sample for x in g.rows if not x.diverged}) for g in shown} - {0})
+    if len(shown) == 1 and shown[0].run.is_pbt:
         note = f"A population of {len(shown[0].members)}, and its mean"
     elif counts in ([], [1]):
         note = "One seed" if counts else "No seed has a score"
     else:
         seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
-        note = f"{STATISTIC_TITLES[statistic]} of {seeds} seeds" + ", with 95% interval" * has_bands
+        note = f"{STATISTIC_TITLES[statistic]} of {seeds} seeds"
+        if has_bands:
+            note += ", with 95% interval"
     diverged = int(each.members.diverged.sum())
-    return note + f"; {diverged} diverged" * (diverged > 0)
+    return f"{note}; {diverged} diverged" if diverged else note
 
 
 def _place_legend(ax: Any, legend: dict[str, Any], is_wide: bool) -> int:

@@ -13,3 +13,11 @@ MORE_COLOURS = (
     "#EE3377",
     "#225522",
 )
+
+
+def dash_pattern(number: int) -> list[int]:
+    """The lengths of a line's strokes and gaps, which differ for every number. 0 is solid."""
+    first = [[], [9, 5], [2, 4], [18, 5]]
+    if number < len(first):
+        return first[number]
+    return [10, 4] + [2, 4] * (number - 3)  # a dash, and more and more dots

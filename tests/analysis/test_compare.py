@@ -3,6 +3,7 @@
 import csv
 import itertools
 import random
+import re
 import statistics
 from unittest import mock
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from folders import scored
+from folders import TASKS, algorithms, scored
 
 import purejaxppo as pj
 from purejaxppo import cli
@@ -122,12 +123,12 @@ def test_what_is_missing_diverged_or_level_is_handled_and_said(tmp_path):
     table = pj.compare(tmp_path).table("scores")
     assert table.normalised.tolist() == [0.5] * 4 + [0, 0.5, 1, 0]
     for words in (
-        "method: “Pendulum-v1”",
-        "task: “clip = 0.9”",
+        "a score there: “Pendulum-v1”",
+        "aren't in this study: “d” and “c”",
         "on Acrobot-v1 are equal",
-        "1 diverged member",
+        "1 seed diverged",
     ):
-        assert words in table.attrs["caption"]
+        assert words in " ".join(table.attrs["notes"])
     lowest = pj.compare(tmp_path, rank_by="-eval_return").table("scores")
     assert lowest.normalised.tolist()[4:] == [1, 0.5, 0, 0]
 
@@ -197,17 +198,42 @@ def test_a_long_table_is_printed_whole_and_its_reader_may_stop_early(runs, resul
 
 def test_a_users_text_stays_text_in_a_spreadsheet_and_in_latex(tmp_path):
     names = ["=1+1", '-a,"b"', "[x]_1 & 5% {\\y} $#~^<>-- λ"]
-    folder = scored(tmp_path / "run", [-2, -2])
+    folder = scored(tmp_path / "run", [-2, -2, -2])
     results = pj.compare(dict.fromkeys(names, folder))
     with results.save("ranking", tmp_path / "r.csv").open(encoding="utf-8-sig") as file:
         rows = [(row["folder"], row["mean"], row["rank"]) for row in csv.DictReader(file)]
     assert rows == [(name, "-2.0", "1") for name in ("'=1+1", '\'-a,"b"', names[2])]
     assert (
-        r"1 & {[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}"
-        r"\textasciicircum{}\textless{}\textgreater{}-{}- $\lambda$"
-        r" & \textbf{$-$2.000 {[}$-$2.000, $-$2.000]} & 2 \\"
+        r"{[}x]\_1 \& 5\% \{\textbackslash{}y\} \$\#\textasciitilde{}"
+        r"\textasciicircum{}\textless{}\textgreater{}{-}- $\lambda$"
+        r" & $-$2.000 {[}$-$2.000, $-$2.000] & 3 \\"
     ) in results.save("ranking", tmp_path / "r.tex").read_text()
     assert "&lt;&gt;" in results._repr_html_()
+
+
+def test_the_aggregates_in_latex_are_ready_for_a_paper(tmp_path):
+    names, envs = ("ppo", "/x/reppo.py", "pqn"), TASKS[:2]
+    run = algorithms(tmp_path / "three", names, (100, 103, 0), envs=envs)
+    scored(tmp_path / "unrelated", [1, 2], gamma=0.5)
+
+    def latex(runs=tmp_path, **how):
+        return pj.compare(runs, **how).save("aggregates", tmp_path / "a.tex").read_text()
+
+    text = latex()
+    caption = re.search(r"\\caption\{(.*)\}", text)[1]
+    assert caption.count(". ") == 1 and len(caption) < 200 and "unrelated" not in text
+    assert {*re.findall(r"^(\w+) & \\begin", text, re.MULTILINE)} == {"PPO", "reppo", "PQN"}
+    assert {len(x) for x in re.findall(r"\d\.(\d+)", text)} == {3}
+    assert r"\textbf" not in text  # the leader is within the noise
+    text = latex(names={"reppo.py": "Ours (n ≥ 2, é, 字)"})
+    assert r"Ours (n $\geq$ 2, é, {\ifdefined\Umathchar 字\else U+5B57\fi})" in text
+    assert latex(algorithms(tmp_path / "two", means=(0, 900), envs=envs)).count(r"\textbf") == 1
+    with pytest.raises(pj.UsageError, match=r"Did you mean 'reppo\.py'"):
+        latex(names={"repo.py": "Ours"})
+
+    command = ["compare", str(run), "--show=aggregates", f"--out={tmp_path / 'b.tex'}"]
+    assert cli.main([*command, "--name", "algorithm = pqn=Q", "--name", "reppo.py=R"]) == 0
+    assert {"\nQ & ", "\nR & "} <= {*re.findall(r"\n\w & ", (tmp_path / "b.tex").read_text())}
 
 
 def test_latex_wraps_long_names_and_goes_on_in_another_float(tmp_path):
@@ -216,7 +242,7 @@ def test_latex_wraps_long_names_and_goes_on_in_another_float(tmp_path):
     results = pj.compare(pd.DataFrame(scores, columns=["method", "task", "seed", "score"]))
     floats = results.save("ranking", tmp_path / "r.tex").read_text().split(r"\end{table")[:-1]
     rows = [each.count(r"\parbox") for each in floats]
-    assert sum(rows) == 40 and max(rows) <= 14  # of three lines each
+    assert sum(rows) == 40 and max(rows) <= 19  # of two lines each
     assert [r"\caption" in each for each in floats] == [True] + [False] * (len(floats) - 1)
 
 

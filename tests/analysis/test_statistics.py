@@ -9,13 +9,13 @@ from helpers import ROOT
 
 from experiments.benchmarks import coverage
 from purejaxppo.analysis import ancestry, stratified
-from purejaxppo.analysis.comparison import EVERYTHING, EnvComparison
+from purejaxppo.analysis.comparison import EnvComparison
 from purejaxppo.analysis.curves import SPEED, member_curves
 from purejaxppo.analysis.findings import findings
-from purejaxppo.analysis.ranking import best_member, leaders, rank, verdict
+from purejaxppo.analysis.leaderboards import split
+from purejaxppo.analysis.ranking import best_member, leaders, rank, standings, verdict
 from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.statistics import estimate, probability_of_beating
-from purejaxppo.analysis.studies import split
 from purejaxppo.analysis.tables import RunTables
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.warnings import _is_sign
@@ -47,14 +47,17 @@ def tables(summary, name="run", settings=(), diagnostics=DIAGNOSTICS, **metrics)
     return RunTables(name, known, summary, rows, diagnostics=diagnostics)
 
 
-def only_study(comparison, by=EVERYTHING):
-    [study] = split(comparison, [by]).studies
+def only_study(comparison, *by):
+    [study] = split(comparison, by).boards
     return study
 
 
 def signs_in(run):
-    comparison = EnvComparison([run])
-    return findings(comparison, leaders(comparison)[run.name])
+    return findings(EnvComparison([run]), run)
+
+
+def scores_of(run, rank_by=None):
+    return [row.score for row in EnvComparison([run], rank_by).rows]
 
 
 @pytest.mark.parametrize("statistic", BY_HAND)
@@ -129,6 +132,13 @@ def test_intervals_hold_the_truth_with_few_seeds_and_are_not_needlessly_wide(see
     assert coverage.in_one_task("mean", "normal", seeds, 4000, "bootstrap")[0] < 0.9
 
 
+def test_one_degree_of_freedom_gives_no_interval():
+    seeds = np.array([[20.0], [150], [500], [500]])
+    np.testing.assert_equal(estimate(seeds, "iqm"), ([325], [NAN], [NAN]))
+    np.testing.assert_equal(estimate(seeds[1:3], "mean"), ([325], [NAN], [NAN]))
+    assert np.isnan(stratified.aggregate("mean", [seeds[1:3, 0], np.ones(2)], "student").low)
+
+
 def test_one_seed_and_none_give_no_interval():
     np.testing.assert_equal(estimate(np.array([[3, NAN]]), "iqm"), ([3, NAN], [NAN] * 2, [NAN] * 2))
 
@@ -149,7 +159,7 @@ def test_a_point_weighs_episodes_and_a_gap_is_bridged():
     assert curves.values[SPEED, ""].tolist() == [20] * 4
 
 
-def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
+def test_members_that_share_a_seed_count_once_and_a_diverged_one_spoils_the_score():
     summary = {
         "seed": [0, 1] * 4, "lr": [1.0] * 4 + [2.0] * 4, "clip": [0.1, 0.1, 0.2, 0.2] * 2,
         "eval_return": [1, 2, 3, 6, 50, 50, 50, 1e9], "diverged": [False] * 7 + [True],
@@ -157,7 +167,7 @@ def test_members_that_share_a_seed_count_once_and_the_diverged_not_at_all():
     comparison = EnvComparison([tables(summary, entropy=np.c_[summary["eval_return"]])])
     sound, broken = (place.group for place in rank(only_study(comparison, "lr")))
     assert (sound.label, sound.scores.tolist(), sound.score("mean")[0]) == ("lr = 1", [2, 4], 3)
-    assert (broken.diverged, broken.score("mean")[0]) == (1, 50)
+    assert broken.diverged == 1 and np.isnan(broken.score("mean")[0])
     band = broken.band(comparison.curves(["entropy"], 9), ("entropy", ""), "mean")
     assert band.estimate.value.tolist() == [50]
     assert rank(only_study(comparison))[-1].group.label == "clip = 0.2, lr = 2"
@@ -169,14 +179,14 @@ def test_an_unfinished_score_counts_each_agent_of_a_shared_policy():
     counts = {"trio/episodes": [[3]], "solo/episodes": [[1]]}
     run = tables({"eval_return": [NAN]}, **returns, **counts)
     run.agents.update(trio=[3], solo=[1])
-    assert EnvComparison([run]).members.score.tolist() == [-29]
+    assert scores_of(run) == [-29]
 
 
 def test_runs_are_told_apart_by_the_settings_that_differ():
     same = {"gamma": 0.9, "tensorboard": True, "env_params": {"g": 1}}
     first = tables({"seed": [0]}, "a", same | {"hidden": [8]})
     second = tables({"seed": [0]}, "b", same | {"hidden": [9], "tensorboard": False})
-    assert EnvComparison([first, second]).groupings() == [EVERYTHING, "run", "hidden", "nothing"]
+    assert EnvComparison([first, second]).varied == ["hidden"]
 
 
 def test_a_population_gets_no_interval():
@@ -213,7 +223,7 @@ HEALTHY = {
         ("clip_fraction", [0.5] * 20, "are clipped"),
         ("kl_coef", 2.0 ** np.arange(20), "run away"),
         ("explained_variance", [-0.1] * 20, "never predicts"),
-        ("episode_return", [0] + [100] * 14 + [10] * 5, "lost over half"),
+        ("episode_return", [0] + [100] * 14 + [10] * 5, "fell more than halfway back"),
         ("episode_return", [NAN] * 20, "No episode has ended"),
     ],
 )
@@ -234,6 +244,7 @@ STUCK = HEALTHY | {"explained_variance": [-0.1] * 20, "episode_return": [20, 21]
     [
         ({"episode_return": HEALTHY["episode_return"], "entropy": [0.7] + [0.01] * 19}, {}),
         ({}, {"total_steps": 10_000}),
+        ({"explained_variance": [1] * 20, "episode_return": [20, 21, 45] + [20] * 17}, {}),
         ({}, {"init_from": "/runs/solved"}),
         ({"approx_kl": [0] * 20}, {"frozen": True}),
     ],
@@ -254,7 +265,7 @@ def test_an_algorithms_own_signs_concern_its_members_alone():
     own = {"mine.py": {"signs": [sign | {"advice": ["lower gamma", "raise unknown"]}]}, "ppo": {}}
     metrics = {"q": [2.0 ** np.arange(20)] * 2, "episode_return": [HEALTHY["episode_return"]] * 2}
     run = tables({"algorithm": ["ppo", "/x/mine.py"]}, diagnostics=own, **metrics)
-    assert signs_in(run) == ["Q explodes in member 1 (algorithm = mine.py). Lower gamma."]
+    assert signs_in(run) == ["Q explodes in member 1 (algorithm = mine.py). Try to lower gamma."]
 
 
 def test_a_gaussians_falling_entropy_is_no_trouble():
@@ -263,39 +274,59 @@ def test_a_gaussians_falling_entropy_is_no_trouble():
     assert signs_in(run) == []
 
 
+@pytest.mark.parametrize("scores", [[9, 1, 1], [1, 1, 9]])
 @pytest.mark.parametrize(
-    ("scores", "troubled", "settings", "advice"),
-    [
-        ([9, 1, 1], 1, {}, "Lower lr or epochs."),
-        ([1, 1, 9], 1, {}, "Lower epochs. The best score has lr = 0.1."),
-        ([1, 9, 1], 1, {"epochs": 1}, "The best score has lr = 0.01."),
-        ([9, 1, 1], 0, {"epochs": 1}, "Lower lr."),  # nothing lower was tried
-        ([9, 1, 1], 1, {"pbt_every": 2}, "Lower epochs."),
-    ],
+    ("settings", "advice"),
+    [({}, "Try to lower lr or lower epochs."), ({"epochs": 1}, "Try to lower lr.")],
 )
-def test_advice_never_contradicts_the_results(scores, troubled, settings, advice):
+def test_advice_comes_from_the_troubled_members_alone(scores, settings, advice):
     metrics = {name: np.array([own] * 3) for name, own in HEALTHY.items()}
-    metrics["approx_kl"][troubled] = 0.2
+    metrics["approx_kl"][1] = 0.2
     run = tables({"lr": [0.001, 0.01, 0.1], "eval_return": scores}, settings=settings, **metrics)
     [sentence] = signs_in(run)
     assert sentence.partition("0.05. ")[2] == advice
 
 
-def test_the_winner_is_a_group_and_ties_and_overlaps_are_named():
-    def judged(scores):
-        summary = {"seed": [0, 1] * 3, "lr": [1, 1, 2, 2, 3, 3], "eval_return": scores}
-        comparison = EnvComparison([tables(summary)])
-        study = only_study(comparison, "lr")
-        return verdict(study, rank(study)), *best_member(leaders(comparison)["run"])
+def test_no_sign_comes_and_goes_while_a_run_trains():
+    """The KL's median crosses its limit again and again, and the return dips for a while."""
+    kl = [0.2, 0.2, 0.01, 0.01] * 10
+    returns = [0] * 3 + [100] * 17 + [10] * 10 + [100] * 10
+    seen = []
+    for count in range(1, 40):
+        metrics = {"approx_kl": [kl[:count]], "episode_return": [returns[:count]]}
+        seen.append(signs_in(tables({"seed": [0]}, settings={"total_steps": 400}, **metrics)))
+    assert [key for key, _ in itertools.groupby(map(len, seen))] == [0, 1]
 
-    assert judged([9, 0, 5, 6, 1, 2]) == (
-        "No clear winner: “lr = 2” leads, but its interval overlaps that of 2 other groups.",
-        3,
-        "These settings have the run's best mean score. It is the best of 2 seeds.",
+
+def test_a_sign_may_test_the_mean():
+    sign = {"metric": "cut", "when": "mean_above", "limit": 0.1, "says": "Much is cut in {who}."}
+    metrics = {"cut": [[0] * 17 + [1] * 3], "episode_return": [HEALTHY["episode_return"]]}
+    run = tables({"seed": [0]}, diagnostics={"ppo": {"signs": [sign]}}, **metrics)
+    assert signs_in(run) == ["Much is cut in the only member."]
+
+
+def test_a_verdict_names_both_sides_the_run_and_the_steps():
+    def judged(*scores):
+        seeds = len(scores[0])
+        summary = {"seed": [*range(seeds)] * 3, "lr": np.repeat([1, 2, 3], seeds)}
+        run = tables(summary | {"eval_return": np.ravel(scores)}, entropy=np.ones((3 * seeds, 2)))
+        comparison = EnvComparison([run])
+        sentence = verdict(standings(rank(only_study(comparison, "lr")))).sentence
+        assert sentence.startswith("After 20 steps in the run “run”, ")
+        return sentence.partition(", ")[2], *best_member(leaders(comparison)["run"])
+
+    assert judged([90, -90, 0], [50, 51, 52], [10, 11, 12]) == (
+        "“lr = 2” (51.00) leads “lr = 1” (0.00), but their 95% intervals overlap, so there is no "
+        "clear winner.",
+        5,
+        "These settings have the run's best mean score. It is the best of 3 seeds.",
     )
-    assert judged([1, 2, 50, 51, 3, 4])[0] == "First is “lr = 2”."
-    assert judged([5] * 6) == (
-        "“lr = 1”, “lr = 2” and “lr = 3” tie for first place.",
+    assert judged([1, 2, 3], [50, 51, 52], [10, 11, 12])[0] == (
+        "“lr = 2” (51.00) beats “lr = 3” (11.00), and its 95% interval overlaps no other."
+    )
+    assert "2 seeds give no interval" in judged([1, 2], [50, 51], [3, 4])[0]
+    assert judged(*[[5, 5]] * 3) == (
+        "“lr = 1” and “lr = 2” tie at 5.000.",
         0,
         "These settings tie with 2 others for the run's best mean score. "
         "It is the best of 2 seeds, tied with 1 other.",
@@ -310,22 +341,22 @@ def test_rank_by_names_the_score_and_which_way_is_up():
         ("lr = 1", 2),
         ("lr = 2", 3),
     ]
-    assert "info/cost in the latest tenth" in only_study(comparison).sentence
+    assert "info/cost in the last tenth" in only_study(comparison).sentence
     assert "lowest is best" in only_study(comparison).sentence
     # The training's number only stood in until there was an evaluation.
     run.summary["eval_info/cost"] = [7.0, 8.0]
-    assert EnvComparison([run]).members.score.tolist() == [7, 8]
-    assert EnvComparison([run], "eval_info/cost").members.score.tolist() == [7, 8]
-    assert EnvComparison([run], "info/other").members.score.tolist() == [0, 5]
+    assert scores_of(run) == [7, 8]
+    assert scores_of(run, "eval_info/cost") == [7, 8]
+    assert scores_of(run, "info/other") == [0, 5]
 
 
 def test_a_further_evaluation_is_a_metric_like_any_other():
     names = "eval_hard/return", "eval_hard/info/episodes", "eval_hard/episodes"
     run = tables({"seed": [0, 1]}, **dict.fromkeys(names, ((1, 2), (3, 4))))
     assert run.players == [] and {*names} < {*EnvComparison([run]).metrics()}
-    assert EnvComparison([run], "eval_hard/return").members.score.tolist() == [2, 4]
+    assert scores_of(run, "eval_hard/return") == [2, 4]
     run.summary["eval_hard/return"], run.summary["eval_hard/info/cost"] = [7.0, 8.0], [1.0, 5.0]
-    assert EnvComparison([run], "eval_hard/return").members.score.tolist() == [7, 8]
+    assert scores_of(run, "eval_hard/return") == [7, 8]
     assert rank(only_study(EnvComparison([run], "-eval_hard/info/cost")))[0].score == 3
 
 

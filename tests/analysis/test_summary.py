@@ -35,7 +35,10 @@ def test_neither_no_evaluation_nor_a_users_column_counts_as_trouble(unevaluated,
     assert not unevaluated.summary.diverged.any()
     assert cli.main(["resume", str(unevaluated.path)]) == 0
     assert "nan" not in "".join(capsys.readouterr()).lower()
-    assert "Evaluation is off, so a score is the mean info/level" in unevaluated._repr_html_()
+    assert (
+        "the mean info/level in the last tenth of training, since there is no final"
+        in unevaluated._repr_html_()
+    )
 
 
 def test_members_are_evaluated_with_other_parameters_options_or_environment(unevaluated):

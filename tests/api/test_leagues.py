@@ -144,8 +144,9 @@ def test_no_score_leaves_out_an_episode_or_a_seed(teams, monkeypatch):
     assert np.isnan(result.self_play) and "No mean score: member 2 of" in repr(result)
 
 
-def test_a_lone_policy_plays_beside_a_run(teams, digits):
-    result = pj.cross_play({"lone": teams.policy(1), "run": teams}, members=0, episodes=1)
+def test_a_policys_file_plays_beside_a_run(teams, digits, tmp_path):
+    teams.policy(1).save(tmp_path / "p.npz")
+    result = pj.cross_play({"lone": tmp_path / "p.npz", "run": teams}, members=0, episodes=1)
     a, b, c = digits[:, [1, 0]]
     assert result.matrix.index.tolist() == ["lone", "run: member 0"]
     np.testing.assert_array_equal(result.matrix, a[:, None] + b + c)

@@ -84,11 +84,10 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path):
 
         invent_run(tmp_path / "second", 12)
         wait_for_text(page, "#picker summary", "2 of 2")
-        assert "Not drawn, since you chose the rows: “second”" in page.inner_text("#no-curves")
         renamed = {f"sweep, {name}": y for name, y in curves.items()}
         assert (lines(page), span(page)) == (renamed, zoomed)
         page.reload()
-        wait_for_text(page, "#curves-note", "2 of 4 groups")
+        wait_for_text(page, "#curves-note", "2 of 4 methods")
         assert (lines(page), span(page)) == (renamed, zoomed)
 
         # The row with the focus and the selected score then moves from the top to the bottom.
@@ -98,23 +97,23 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path):
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#ranking b'))")
         set_scores(tmp_path / "sweep", [900, 900, 800, 800, 1, 1])
         wait_for_text(page, "#ranking b", "900")
-        assert (ranking(page)[-2][2], page.evaluate("String(getSelection())")) == ("1", "1")
+        assert (ranking(page)[-1][2], page.evaluate("String(getSelection())")) == ("1.0", "1.0")
         page.keyboard.press("Space")
         assert list(lines(page)) == ["sweep, clip = 0.1", "sweep, clip = 0.3"]
 
         page.click("#across")
-        wait_for_text(page, "#tasks-note", "The 2 tasks are")
+        wait_for_text(page, "#study-name", "on 2 tasks")
         page.click("[data-env=CartPole-v1]")
         page.click("#picker summary")
         page.click("#no-runs")
         wait_for_text(page, "#empty", "No run is ticked. Tick one in the list above.")
         page.check("[data-run=sweep]")
-        wait_for_text(page, "#curves-note", "2 of 3 groups")
+        wait_for_text(page, "#curves-note", "2 of 3 methods")
         assert span(page) == zoomed
 
         for name in "second", "sweep":
             shutil.rmtree(tmp_path / name)
-        wait_for_text(page, "#empty", "are no longer in this folder. There is no run in Cart")
+        wait_for_text(page, "#empty", "“second”. There is no run in Cart")
         page.click("[data-env=Pendulum-v1]")
         wait_for_text(page, "#title", "other")
         assert len(lines(page)) == 2
@@ -139,9 +138,32 @@ def test_a_ninth_run_is_drawn_and_the_others_keep_their_colours(visit, tmp_path)
         page.uncheck("[data-run=run7]")
         page.select_option("[name=statistic]", "iqm")
         report = visit(f"{report_of(folder)}#{page.url.partition('#')[2]}")
-        assert report.inner_text("#picker summary") == "Showing 8 of 9 runs"
+        assert report.inner_text("#picker summary") == "Runs shown: 8 of 9"
         assert (ranking(report), lines(report)) == (ranking(page), lines(page))
         assert colours(report) == colours(page) == {x: after[x] for x in after if x != "run7"}
+        page.close()
+
+
+def test_a_method_keeps_its_curve_and_its_colour(visit, tmp_path):
+    scored(tmp_path / "sweep", range(12), 3, seeds=1, sweep={"lr": [*range(1, 13)]})
+    scored(tmp_path / "other", [5.5], 3)
+    with serving(tmp_path) as server:
+        page = visit(f"http://127.0.0.1:{server.server_port}/")
+        before = colours(page)
+        page.click("#picker summary")
+        page.uncheck("[data-run=sweep]")
+        page.check("[data-run=sweep]")
+        page.locator("#ranking input").first.uncheck()
+        page.locator("#ranking input").last.check()
+        page.locator("#ranking input").first.check()
+        page.click("#show-best")
+        assert colours(page) == before and len(before) == 8
+
+        set_scores(tmp_path / "sweep", [100, *range(99, 88, -1)])  # the order is turned round
+        wait_for_text(page, "#ranking b", "100")
+        after = colours(page)
+        assert after == before | {"sweep, lr = 1": after["sweep, lr = 1"]}
+        assert len({*after.values()}) == 9
         page.close()
 
 
@@ -167,7 +189,14 @@ def test_outside_scores_are_served_without_any_run(visit, tmp_path):
         page = visit(f"http://127.0.0.1:{server.server_port}/#env=CartPole-v1")
         assert [row[1] for row in ranking(page)] == ["SB3 (outside)", "CleanRL (outside)"]
         page.click("#across")
-        wait_for_text(page, "#tasks-note", "The 3 tasks are")
+        wait_for_text(page, "#study-name", "on 3 tasks")
+
+        # The table is corrected while the page is open, by way of a mistake.
+        page.click("[data-env=CartPole-v1]")
+        (tmp_path / "scores.csv").write_text("method,task,seed,score\nA,CartPole-v1,0,oops\n")
+        wait_for_text(page, "#empty", "'oops' as its score")
+        (tmp_path / "scores.csv").write_text("method,task,seed,score\nA,CartPole-v1,0,777\n")
+        wait_for_text(page, "#ranking b", "777")
         page.close()
 
 

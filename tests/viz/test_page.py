@@ -18,6 +18,7 @@ from pages import (
     saved_table,
     span,
     texts_in,
+    verdicts,
     wait_for,
     zoom,
 )
@@ -52,7 +53,7 @@ def test_a_sweep_draws_offline_and_shows_the_tables_own_numbers(visit, sweep):
     np.testing.assert_allclose(lines(page)["lr = 0.001, clip = 0.2"], curves[1e-3, 0.2], 1e-5)
 
     best = sweep.summary.groupby(["lr", "clip"]).eval_return.mean()
-    assert ranking(page)[0][:3] == ["1", "lr = 0.001, clip = 0.3", f"{best.max():.4g}"]
+    assert ranking(page)[0][:3] == ["1", "lr = 0.001, clip = 0.3", f"{best.max():.1f}"]
     heat = page.evaluate("document.querySelector('#heat .chart').data[0].z")
     np.testing.assert_allclose(heat, best.unstack().T)
     assert page.locator("#sensitivity .main-svg .scatterlayer").count() == 2
@@ -72,7 +73,7 @@ def test_a_sweep_draws_offline_and_shows_the_tables_own_numbers(visit, sweep):
 
     page.select_option("[name=metric]", "eval_return")
     assert not page.is_visible("#curves")
-    assert "Without eval_every" in page.inner_text("#no-curves")
+    assert "no evaluation during the training" in page.inner_text("#no-curves")
     assert "--eval-every" in page.inner_text("#no-curves")
 
 
@@ -107,13 +108,12 @@ def test_the_view_is_in_the_address_and_a_zoom_outlasts_a_change_of_axis(visit, 
 
     page = visit(report_of(sweep.path) + '#smoothing=x&zoom={"a":3}&statistic=odd&env=gone')
     page.click("#show-none")
-    assert "No row is ticked" in page.inner_text("#no-curves")
+    assert "No method is drawn" in page.inner_text("#no-curves")
     for row in 4, 1, 2:
         page.locator("#ranking input").nth(row).check()
     page.locator("#learning .legend button").first.click()
     wait_for(page, "location.hash.includes('muted')")
     page.select_option("[name=statistic]", "iqm")
-    page.select_option("[name=heatX]", "clip")
     page.locator("[name=smoothing]").fill("2")
     zoom(page, 0.5, 0.95)
     half = span(page)
@@ -143,26 +143,25 @@ def test_every_table_and_chart_saves_its_numbers_and_its_picture(visit, sweep, t
     invent_run(tmp_path / "b", 30, seeds=2, lr=3e-3)
     page, results = visit(report_of(tmp_path)), pj.compare(tmp_path)
     expected = results.save("ranking", tmp_path / "r.tex").read_bytes()
-    assert save(page, "#ranking", "LaTeX") == ("CartPole-v1_ranking-mean.tex", expected)
-    for table in "ranking", "runs":
+    assert save(page, "#ranking table", "LaTeX") == ("CartPole-v1_ranking-mean.tex", expected)
+    for selector, table in ("#ranking table", "ranking"), ("#runs", "runs"):
         expected = pd.read_csv(results.save(table, tmp_path / "t.csv"))
-        pd.testing.assert_frame_equal(saved_table(page, f"#{table}"), expected, check_dtype=False)
+        pd.testing.assert_frame_equal(saved_table(page, selector), expected, check_dtype=False)
 
     for selector, table in ("#curves", "curves"), ("#odds .chart", "beats"):
         saved, expected = saved_table(page, selector), results.table(table)
         assert f"'{name}, lr = 0.001, clip = 0.3" in {*saved.group}
-        assert [*saved] == [*expected]
-        np.testing.assert_allclose(saved.iloc[:, 3:], expected.iloc[:, 3:], 1e-5)
+        np.testing.assert_allclose(saved[[*expected]].iloc[:, 3:], expected.iloc[:, 3:], 1e-5)
     heat = saved_table(page, "#heat .chart").set_index(["lr", "clip"])
     means = sweep.summary.groupby(["lr", "clip"]).eval_return.mean()
     np.testing.assert_allclose(heat["mean"][means.index], means, 1e-6)
     by_clip = saved_table(page, "[data-key^=clip\\ in] .chart")
-    assert by_clip["mean"][0] == pytest.approx(means[:, 0.1].mean())
+    assert by_clip.set_index("clip")["mean"][0.1] == pytest.approx(means[:, 0.1].mean())
 
-    entropy = "Entropy in CartPole-v1: the mean of 2 to 5 seeds."
+    entropy = "Entropy in CartPole-v1: the mean over seeds."
     for selector, file, words in [
         ("[data-key=entropy] .chart", "entropy-mean-against-steps", entropy),
-        ("#ranking", "ranking-mean", "Mean score in CartPole-v1"),
+        ("#ranking table", "ranking-mean", "Mean score on CartPole-v1 after 30,720 steps"),
     ]:
         saved_as, picture = save(page, selector, "SVG")
         texts = texts_in(picture)
@@ -182,7 +181,7 @@ def test_environments_come_one_at_a_time_and_then_as_tasks(visit, tmp_path):
     pendulum = pj.load(
         invent_run(tmp_path / "p", 12, negate, env="Pendulum-v1", seeds=3, sweep=clips)
     )
-    page, results = visit(report_of(tmp_path)), pj.compare(tmp_path)
+    page = visit(report_of(tmp_path))
     tabs = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1", "Across tasks"]
     assert page.locator("nav button").all_inner_texts() == tabs
 
@@ -195,8 +194,11 @@ def test_environments_come_one_at_a_time_and_then_as_tasks(visit, tmp_path):
         np.testing.assert_allclose(scores, summary.groupby("clip").eval_return.mean())
 
     page.click("#across")
-    aggregates, file = results.table("aggregates"), "aggregates-by-clip-over-3-tasks.csv"
-    assert save(page, "#methods", "CSV")[0] == file
+    results = pj.compare(tmp_path, study="3 tasks")
+    page.select_option("[name=study]", "“both” and “p” by clip, on 3 tasks after 12,288 steps")
+    aggregates = results.table("aggregates")
+    assert save(page, "#methods", "CSV")[0].startswith("aggregates-both-and-p-by-clip-on-3-tasks")
+    assert results.table("aggregates").attrs["caption"].endswith(*verdicts(page))
     pd.testing.assert_frame_equal(saved_table(page, "#methods"), aggregates)
     dot = page.eval_on_selector("[data-key=iqm] .chart", "(c) => c.data[1]")
     assert dot["x"][0] + dot["error_x"]["array"][0] == pytest.approx(aggregates.iqm_high[1])
@@ -206,7 +208,7 @@ def test_environments_come_one_at_a_time_and_then_as_tasks(visit, tmp_path):
     assert page.locator("#seeds .scatterlayer .point").count() == 18
 
 
-def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothing(visit, tmp_path):
+def test_ties_are_called_ties_advice_is_given_and_divergence_hides_nothing(visit, tmp_path):
     def edit(metrics, outcomes, manifest):
         outcomes["eval_return"] = np.float32([100, 120, 500, 500, 500, 500, np.nan, np.nan])
         outcomes["diverged"][6:], metrics["approx_kl"][6:, 2:] = True, 6e30
@@ -219,12 +221,11 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
     sweep = {"lr": [1e-4, 1e-3, 3e-3, 9]}
     run = pj.load(invent_run(tmp_path / "run", 20, edit, seeds=2, eval_every=5, sweep=sweep))
     page = visit(report_of(run.path))
-    assert [row[0] for row in ranking(page)] == ["1 (tie)", "1 (tie)", "3", "–"]
-    assert page.inner_text(".verdict") == "“lr = 0.001” and “lr = 0.003” tie for first place."
+    assert [row[0] for row in ranking(page)] == ["1", "1", "3", "–"]
+    assert verdicts(page)[0].endswith("“lr = 0.001” and “lr = 0.003” tie at 500.0.")
     advice = page.inner_text("#findings li:last-child")
     assert advice.endswith(
-        "(lr = 0.0001). The best score has lr = 0.001 or 0.003. "
-        "eval_every has kept the best policy: use it with --best."
+        "(lr = 0.0001). Try to lower lr. The run has kept its best policy, which --best chooses."
     )
     for metric, most, name in (
         ("approx_kl", 0.02, "lr = 9, diverged"),
@@ -233,11 +234,11 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
         assert 0 < span(page, "y", f"[data-key={metric}] .chart")[1] < most
         assert name in page.inner_text(f"[data-key={metric}] .note")
     for metric, note in [
-        ("explained_variance", "Off the chart at the end: “lr = 0.001”."),
+        ("explained_variance", "Partly off the chart: “lr = 0.001”."),
         ("episode_length", "All curves are equal."),
         ("clip_fraction", "Hidden behind an equal curve: “lr = 0.001”."),
     ]:
-        assert page.inner_text(f"[data-key={metric}] .note") == note
+        assert note in page.inner_text(f"[data-key={metric}] .note")
     ax = run.plot("approx_kl", seeds=True).axes[0]
     assert 0 < ax.get_ylim()[1] < 0.02
     assert ax.get_title("right").endswith("2 diverged, off the chart")
@@ -249,7 +250,7 @@ def test_ties_are_called_ties_advice_fits_the_winner_and_divergence_hides_nothin
     assert sound[-1]["x"] - sound[0]["x"] > 0.6 * (cross["x"] - sound[0]["x"])
     assert "no curve of “lr = 9”, which diverged" in page.inner_text("#no-curves")
     page.select_option("[name=metric]", "mine/loss")
-    assert "has no value in “lr = 0.003” and “lr = 9”" in page.inner_text("#no-curves")
+    assert "isn't logged for “lr = 0.003”" in page.inner_text("#no-curves")
 
 
 def test_rank_by_orders_the_page_as_it_does_the_runs_members_and_is_named(visit, tmp_path, capsys):
@@ -262,7 +263,7 @@ def test_rank_by_orders_the_page_as_it_does_the_runs_members_and_is_named(visit,
     run = pj.load(invent_run(tmp_path, 12, edit, seeds=2, sweep=sweep, rank_by="-info/cost"))
     assert "Member 2 is the best" in repr(run)
     page = visit(report_of(run.path))
-    rows = [["clip = 0.2", "2"], ["clip = 0.1", "6"], ["clip = 0.3", "9"]]
+    rows = [["clip = 0.2", "2.000"], ["clip = 0.1", "6.000"], ["clip = 0.3", "9.000"]]
     assert [row[1:3] for row in ranking(page)] == rows
     assert page.locator("#ranking th:visible").nth(2).inner_text() == "Mean eval_info/cost"
     assert "the lowest is best" in page.inner_text("#ranking .note")
@@ -287,8 +288,8 @@ def test_policies_with_one_reward_are_said_to_be_equal_and_their_sum_is_the_scor
         "sum over agents": -60,
         "pair = solo": -20,
     }
-    assert "pair and solo are equal" in page.inner_text("#curves-note")
-    assert ranking(page)[0][2] == "−60"
+    assert "drawn as one: “pair”, “solo”" in page.inner_text("#curves-note")
+    assert ranking(page)[0][2] == "−60.00"
     assert "summed over agents" in page.inner_text("#ranking .note")
     page.select_option("[name=policy]", "solo")
     assert list(lines(page)) == ["solo"]
@@ -301,11 +302,48 @@ def test_policies_with_one_reward_are_said_to_be_equal_and_their_sum_is_the_scor
     assert len(legend) == 2
 
 
+def test_each_of_four_policies_can_be_told_apart_in_every_chart(visit, tmp_path):
+    def edit(metrics, outcomes, manifest):
+        for name in {*metrics} - {"seconds"}:
+            values = metrics.pop(name)
+            metrics |= {f"{policy}/{name}": values * i for i, policy in enumerate("abcd", 2)}
+        manifest["agents"] = {policy: [1] * 4 for policy in "abcd"}
+
+    run = pj.load(invent_run(tmp_path / "team", 12, edit, seeds=2, sweep={"clip": [0.1, 0.3]}))
+    page = visit(report_of(run.path))
+    for chart, count in ("#curves", 10), ("[data-key=entropy] .chart", 8):
+        styles = page.eval_on_selector_all(
+            f"{chart} + .legend path", "(x) => x.map((n) => n.outerHTML)"
+        )
+        assert len({*styles}) == len(lines(page, chart)) == count
+    drawn = run.plot().axes[0].lines
+    assert len({(x.get_color(), str(x._unscaled_dash_pattern)) for x in drawn}) == len(drawn) == 10
+
+
+def test_a_swipe_over_a_chart_scrolls_the_page(browser, sweep):
+    size = {"width": 400, "height": 700}
+    with browser.new_context(viewport=size, has_touch=True, is_mobile=True) as context:
+        page = context.new_page()
+        page.goto(report_of(sweep.path))
+        wait_until_drawn(page)
+        area = page.locator("#curves .nsewdrag")
+        area.scroll_into_view_if_needed()
+        box, before, top = area.bounding_box(), span(page, "y"), page.evaluate("scrollY")
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] - 10
+        session = context.new_cdp_session(page)
+        for kind, rise in [("touchStart", 0), *(("touchMove", 20 * i) for i in range(1, 9))]:
+            point = {"x": x, "y": y - rise}
+            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.wait_for_function(f"() => scrollY > {top + 50}")
+        assert span(page, "y") == before and "zoom" not in page.url
+
+
 def test_empty_diverged_and_multi_agent_runs_share_a_page_and_names_stay_text(visit, tmp_path):
     with launch.starting(plan("CartPole-v1", {}), tmp_path / "empty", ""):
         pass
     page = visit(report_of(tmp_path / "empty", replay=True))
-    assert "No iteration of empty has been logged yet" in page.inner_text("#no-curves")
+    assert "Nothing has been logged yet for “empty”" in page.inner_text("#no-curves")
     assert "no checkpoint" in page.inner_text("#replay")
 
     ppo = pj.PPO(AsAgents(**{ODD: Noise(), "b": Noise()}), small(4))
@@ -314,7 +352,7 @@ def test_empty_diverged_and_multi_agent_runs_share_a_page_and_names_stay_text(vi
     page = visit(report_of(run.path, tmp_path / "empty"))
     assert f"lr = 0.001, {ODD}" in page.locator(".legend button").all_text_contents()
     assert "Training diverged in member 1 (lr = 1e+38)" in page.inner_text("#findings")
-    assert "One seed gives no interval" in page.inner_text("#curves-note")
+    assert "too few seeds for an interval" in page.inner_text("#curves-note")
     assert page.inner_text("#runs td") == "<i>team"
     assert not page.locator("body i").count()
     assert "&lt;i&gt;team" in run._repr_html_()
@@ -347,7 +385,7 @@ def test_a_population_shows_ancestry_and_schedules_and_no_interval(visit, tmp_pa
 
     tied = invent_run(tmp_path / "tied", 4, level, sweep={"clip": [0.1, 0.2, 0.3]}, pbt_every=2)
     note = visit(report_of(tied)).inner_text("#population > .note")
-    assert "member 1, which scores 5. It is the best of 3 members, tied with 1 other." in note
+    assert "member 1, which scores 5.000. It is the best of 3 members, tied with 1 other." in note
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed since")

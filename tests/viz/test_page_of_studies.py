@@ -4,7 +4,7 @@ import folders
 import numpy as np
 import pandas as pd
 import pytest
-from pages import lines, ranking, report_of, save, saved_table, texts_in, zoom
+from pages import lines, ranking, report_of, save, saved_table, texts_in, verdicts, zoom
 
 import purejaxppo as pj
 from purejaxppo.runs.directory import RunDirectory
@@ -32,10 +32,11 @@ def test_each_study_has_its_own_ranking_and_charts(visit, mixed, report):
     page, sweep = visit(report), pj.load(mixed / "sweep").summary
     assert page.locator("#ranking h3").all_inner_texts() == [
         f"CartPole-v1 after {x}"
-        for x in ("12,288 steps", "12,288 steps (population-based)", "6,144 steps (unfinished)")
+        for x in ("12,288 steps", "6,144 steps (unfinished)", "24,576 steps")
     ]
-    assert [row[:2] for row in ranking(page)[-2:]] == [["–", "population"], ["–", "stopped"]]
-    assert "outside scores: Cartpole-v0" in page.inner_text("#ranking-note")
+    assert ranking(page)[0][:2] == ["–", "population"]
+    assert verdicts(page)[0].endswith("has the best score, but one seed has no rank.")
+    assert "outside scores: “Cartpole-v0”" in page.inner_text("#notice")
     assert lines(page)["SB3 (outside)"][3] == 183
 
     for name in "lr", "clip":
@@ -48,15 +49,15 @@ def test_each_study_has_its_own_ranking_and_charts(visit, mixed, report):
     # Each algorithm has its own charts.
     assert [*lines(page, "[data-key=q] .chart")] == ["algorithms, algorithm = pqn"]
     assert page.text_content("[data-key=q] .gtitle") == "Mean Q"
-    assert "No value in “algorithms, algorithm = pqn”" in page.inner_text(
-        "figure[data-key=entropy]"
-    )
+    assert "algorithms, algorithm = pqn" in page.inner_text("figure[data-key=q] .legend")
+    entropy = page.inner_text("figure[data-key=entropy]")
+    assert "This isn't logged for “algorithms, algorithm = pqn”" in entropy
 
     page.select_option("[name=by]", "objective")
-    assert "“sweep” (differing in lr and clip)" in page.inner_text("#ranking-note")
+    page.locator("#ranking summary").first.click()
+    assert "“sweep”, because of a difference in lr and clip" in page.inner_text("#ranking details")
     page.select_option("[name=by]", "pbt_every")
-    assert "alone: the closest also differ in lr" in page.inner_text("#ranking-note")
-    assert {row[0] for row in ranking(page)} == {"–"} and not page.is_visible(".verdict")
+    assert "that differ in pbt_every also differ in lr" in page.inner_text("#ranking-note")
 
     page.click("#across")
     alone = pj.compare(mixed / "study").table("improvement")
@@ -74,13 +75,40 @@ def test_the_ticked_runs_give_what_python_gives_of_those_alone(
         page.check(f"[data-run={name}]")
     expected = pj.compare([mixed / name for name in kept], env="CartPole-v1").table()
     columns = ["rank", "mean", "mean_low", "mean_high", "seeds", "beats_first"]
-    saved = saved_table(page, "#ranking")
+    expected = expected[expected.steps == folders.STEPS]
+    saved = saved_table(page, "#ranking table")
     np.testing.assert_allclose(saved[columns], expected[columns].astype(float))
-    verdict = page.inner_text(".verdict:visible").replace("study, ", "")
-    assert expected.attrs["caption"].replace("study, ", "").endswith(verdict)
-    latex = save(page, "#ranking", "LaTeX")[1].decode().partition(r"\toprule")[2]
-    assert latex.count(r"\textbf") == 1 and latex.count(" & ") == 3 * (1 + len(expected))
+    verdict = verdicts(page)[0].replace("study, ", "").removeprefix("After")
+    assert verdict in expected.attrs["caption"].replace("study, ", "")
+    latex = save(page, "#ranking table", "LaTeX")[1].decode().partition(r"\toprule")[2]
+    assert latex.count(" & ") == 2 * (1 + len(expected))
     assert {*saved_table(page, "#runs").run} == {*kept}
+
+
+def test_the_list_of_runs_works_across_tasks(visit, tmp_path):
+    sweep = {"objective": ["clip", "dpo"]}
+    for i, env in enumerate(folders.TASKS):
+        scores = folders.noisy([50, 90], 3, i)
+        folders.scored(tmp_path / "runs" / env, scores, seeds=3, env=env, sweep=sweep)
+    trial = folders.noisy([9, 1] * 3, 3, spread=1)
+    folders.scored(tmp_path / "runs/debug", trial, 2, seeds=3, sweep={"env": folders.TASKS} | sweep)
+    folders.outside_scores().query("method == 'SB3'").to_csv(file := tmp_path / "sb3.csv")
+    page = visit(report_of(tmp_path / "runs", file) + "#across=true")
+    offered = page.locator("[name=study] option").all_inner_texts()
+    assert [x.rpartition("after ")[2] for x in offered] == ["12,288 steps", "2,048 steps"]
+    assert "SB3 (outside)" in verdicts(page)[0]
+
+    page.click("#picker summary")
+    page.uncheck("[data-run='SB3 (outside)']")
+    assert saved_table(page, "#methods").method.tolist() == ["objective = dpo", "objective = clip"]
+    assert "SB3" not in page.inner_text("#tasks") + save(page, "#methods", "LaTeX")[1].decode()
+    page.check("[data-run='SB3 (outside)']")
+    page.uncheck("[data-run=debug]")
+    page.uncheck("[data-run=Pendulum-v1]")
+    kept = [tmp_path / "runs" / env for env in folders.TASKS[:2]]
+    expected = pj.compare([*kept, file]).table("aggregates")
+    pd.testing.assert_frame_equal(saved_table(page, "#methods"), expected)
+    assert expected.attrs["caption"].endswith(*verdicts(page))
 
 
 def test_a_saved_chart_has_what_is_drawn_and_its_whole_legend(visit, report):
@@ -88,7 +116,7 @@ def test_a_saved_chart_has_what_is_drawn_and_its_whole_legend(visit, report):
     page.click("#learning .legend button:has-text('stopped')")
     zoom(page, 0.1, 0.3)
     drawn, table = lines(page), saved_table(page, "#curves")
-    assert {name for name in table.group if "member" not in name} == {*drawn}
+    assert {*table.group} == {*drawn}
     assert 2000 < table.step.min() < table.step.max() < 8000
     texts = texts_in(save(page, "#curves", "SVG")[1])
     assert {*drawn} < {*texts} and "stopped" not in {*texts, *drawn}

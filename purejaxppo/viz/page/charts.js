@@ -42,13 +42,13 @@ function drawLegend(node, entries) {
   fill(node.nextElementSibling, ...entries.map(({ text, legendgroup, ...style }) => {
     if (!legendgroup) return element("span", {}, text);
     const attributes = { type: "button", "data-key": legendgroup, "data-mute": legendgroup, "aria-pressed": String(!state.muted.includes(legendgroup)) };
-    return element("button", attributes, svgElement("svg", { width: 26, height: 8 }, stroke(style, 0, 4)), text);
+    return element("button", attributes, svgElement("svg", { width: 40, height: 8 }, stroke(style, 0, 4)), text);
   }));
 }
 
 function stroke({ color, dash }, x, y) {
-  const pattern = { dash: "8 4", dot: "2 3", dashdot: "8 3 2 3" }[dash] ?? "none";
-  return svgElement("path", { d: `M${x} ${y}h26`, stroke: color, "stroke-width": 3, "stroke-dasharray": pattern });
+  const pattern = dash?.includes("px") ? dash : "none";
+  return svgElement("path", { d: `M${x} ${y}h40`, stroke: color, "stroke-width": 3, "stroke-dasharray": pattern });
 }
 
 function noteOf(node) {
@@ -63,6 +63,8 @@ const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => 
 
 function listenTo(node) {
   resizer.observe(node);
+  // Plotly would take a swipe for a zoom, and the page wouldn't scroll. A tap still shows values.
+  node.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
   node.on("plotly_relayout", (changes) => {
     const zoom = { ...state.zoom }, names = Object.keys(changes);
     for (const [axis, key] of Object.entries(node.zoomKeys)) {

@@ -3,12 +3,14 @@
 No request names a file: runs are asked for by the names that a search of the folder found.
 """
 
+import os
 import shlex
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,13 +18,15 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from purejaxppo.analysis import outside, sources
-from purejaxppo.analysis.tables import RunTables, env_sources, name_environments, read_tables
-from purejaxppo.config import UsageError, settings
+from purejaxppo.analysis.identity import Identity, identify
+from purejaxppo.analysis.tables import RunTables, read_tables
+from purejaxppo.config import UsageError, local_path, settings
 from purejaxppo.runs.directory import MANIFEST, RunDirectory, find_runs, last_change, status
 from purejaxppo.viz.page import as_json, build_page
-from purejaxppo.viz.page.content import page_content, tasks_content
+from purejaxppo.viz.page.content import page_content
 from purejaxppo.viz.page.environment import environment_content
 from purejaxppo.viz.page.previews import Previews, identity
+from purejaxppo.viz.page.tasks import tasks_content
 
 # Any other name in a request means that some web site's name was pointed at this machine.
 _OWN_NAMES = ("127.0.0.1", "localhost", "::1")
@@ -52,8 +56,10 @@ class Dashboard(ThreadingHTTPServer):
         for folder in folders:
             if not folder.is_dir():
                 raise UsageError(f"There is no folder {folder}. Name a run, or a folder for runs.")
-        self._folders, self._outside = [*map(Path.resolve, folders)], outside.read_outside(tables)
-        self.page, self._rules = build_page(None), sources.read_rules(**rules)
+        self._folders, self.page = [*map(Path.resolve, folders)], build_page(None)
+        self._given_tables, self._given_rules = tables, rules
+        self._outside, self._rules = outside.read_outside(tables), sources.read_rules(**rules)
+        self._files_read, self._file_problem = self._file_states(), ""
         self._tables: dict[str, tuple[object, RunTables]] = {}
         self._content_lock = threading.Lock()
         self._previews, self._player = Previews(run_code), ThreadPoolExecutor(1)
@@ -66,24 +72,28 @@ class Dashboard(ThreadingHTTPServer):
     def content(self, request: Request, known: str = "") -> dict[str, Any] | None:
         """None if its version would be the `known` one."""
         runs, problems = self._runs()
-        homes = {name: env_sources(run.directory) for name, run in runs.items()}
-        env_names = name_environments(source for own in homes.values() for source in own)
+        with self._content_lock:
+            files = self._read_files(problems)
+        directories = {name: run.directory for name, run in runs.items()}
+        identities = identify(directories, self._rules.same_code)
         offered: dict[str, list[str]] = {}
-        for name, own in homes.items():
-            for each in dict.fromkeys(env_names[source] for source in own):
+        for name, own in identities.items():
+            for each in dict.fromkeys(own.labels["env"].values()):
                 offered.setdefault(each, []).append(name)
-        for each, name in outside.names_of(self._outside, {*offered}):
+        envs = set(offered)
+        for each, name in outside.names_of(self._outside, envs):
             offered.setdefault(each, []).append(name)
         env = request.env or next(iter(offered), "")
         wanted = [*offered] if request.is_across_tasks else [env]
         shown = {x: runs[x] for each in wanted for x in offered.get(each, ()) if x in runs}
         states = sorted((name, run.identity, run.state) for name, run in shown.items())
-        version = _digest((offered, env, request.is_across_tasks, request.metric, states, problems))
+        asked = env, request.is_across_tasks, request.metric
+        version = _digest((offered, asked, states, files, problems))
         if version == known:
             return None
         with self._content_lock:
-            tables = self._read(shown, problems)
-            compared = sources.environments(tables, self._outside, self._rules, env_names)
+            tables = self._read(shown, identities, problems)
+            compared = sources.environments(tables, self._outside, self._rules, envs)
             compared = [each for each in compared if each.env in wanted]
             content = page_content({x: sorted(offered[x]) for x in sorted(offered)}, compared)
             if request.is_across_tasks:
@@ -138,18 +148,46 @@ class Dashboard(ThreadingHTTPServer):
                     problems.append(str(error))
         return dict(sorted(runs.items(), key=lambda item: -item[1].begun)), problems
 
-    def _read(self, shown: Mapping[str, _Found], problems: list[str]) -> list[RunTables]:
+    def _file_states(self) -> list[object]:
+        """These change when a table of outside scores or of baselines is saved."""
+        states: list[object] = []
+        for file in *self._given_tables, self._given_rules.get("baselines"):
+            if isinstance(file, str | os.PathLike):
+                try:
+                    found = local_path(file).stat()
+                    states.append((found.st_mtime_ns, found.st_size))
+                except OSError:
+                    states.append(None)
+        return states
+
+    def _read_files(self, problems: list[str]) -> list[object]:
+        """Read those tables again if they have changed. A faulty one shows no old scores."""
+        states = self._file_states()
+        if states != self._files_read:
+            self._files_read, self._file_problem = states, ""
+            try:
+                self._rules = sources.read_rules(**self._given_rules)
+                self._outside = outside.read_outside(self._given_tables)
+            except UsageError as error:
+                self._outside, self._file_problem = outside.read_outside([]), str(error)
+        if self._file_problem:
+            problems.append(self._file_problem)
+        return states
+
+    def _read(
+        self, shown: Mapping[str, _Found], identities: Mapping[str, Identity], problems: list[str]
+    ) -> list[RunTables]:
         """Only the runs that have changed are read again."""
         before, self._tables = self._tables, {}
         for name, run in sorted(shown.items()):
             state, tables = before.get(name, (None, None))
             try:
                 if tables is None or state != (run.identity, run.state):
-                    tables = read_tables(run.directory, name)
+                    tables = read_tables(run.directory, name, identities[name])
                 self._tables[name] = (run.identity, run.state), tables
             except (ValueError, OSError) as error:
                 problems.append(str(error))
-        return [tables for _, tables in self._tables.values()]
+        return [replace(x, identity=identities[name]) for name, (_, x) in self._tables.items()]
 
     def _links_outside(self, run: Path) -> bool:
         folders = [run / "metrics", run / "checkpoints"]

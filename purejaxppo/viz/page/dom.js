@@ -46,7 +46,7 @@ function patched(node, fresh) {
     if (node.data !== fresh.data) node.data = fresh.data;
     return node;
   }
-  for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+  for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   if (node instanceof HTMLInputElement) node.checked = fresh.checked;
   patchChildren(node, [...fresh.childNodes]);
@@ -80,7 +80,12 @@ function fillTable(table, columns, rows, keyOf) {
   );
 }
 
-// A table that Python has already written out. Its first `keys` columns name a row.
-function fillSheet(table, { heads, cells }, keys = 1) {
-  fillTable(table, heads.map((head, i) => [head, (row) => row[i]]), cells, (row) => row.slice(0, keys));
+// These lines of a table that Python has written out.
+function fillSheet(table, { heads, cells }, lines) {
+  fillTable(table, heads.map((head, i) => [head, (line) => cells[line][i]]), lines, (line) => cells[line].slice(0, 2));
+}
+
+function notesList(notes) {
+  const items = notes.map((note) => element("li", {}, note));
+  return element("details", { hidden: !notes.length }, element("summary", {}, words("notes", { count: notes.length })), element("ul", {}, ...items));
 }

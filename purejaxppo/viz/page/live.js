@@ -49,7 +49,7 @@ async function refresh() {
 function liveReplay(run) {
   const replay = live.replays.get(scoped(run.name)), own = view.page.members.member.slice(run.first, run.first + run.size);
   const isCurrent = replay?.identity === new Map(view.content.identities).get(run.name) && own.includes(replay.member ?? run.best);
-  return isCurrent ? replay : { text: "Making a replay…" };
+  return isCurrent ? replay : { text: words("makingReplay") };
 }
 
 async function follow() {
@@ -57,9 +57,9 @@ async function follow() {
     const asked = request();
     try {
       if (!document.hidden || !view.content) await refresh();
-      say($("#connection"), "Live");
+      say($("#connection"), words("live"));
     } catch (error) {
-      say($("#connection"), `Not updating: ${error.message}. Is purejaxppo dashboard still running?`);
+      say($("#connection"), view.content ? words("offline", { error: error.message }) : error.message);
     }
     if (asked !== request() && live.answered !== request()) continue;
     await new Promise((resolve) => setTimeout((live.wake = resolve), POLL_MILLISECONDS));
@@ -84,9 +84,9 @@ function chooseAnew(changes) {
 // What has gone wrong, and if there is nothing to draw, why.
 function liveSentences(isEmpty) {
   const { folder, problems, environments } = view.content, gone = goneRuns();
-  const notices = [gone.length > 0 && `${listed(gone)} ${gone.length > 1 ? "are" : "is"} no longer in this folder.`, ...problems];
+  const notices = [gone.length > 0 && words("gone", { names: gone }), ...problems];
   if (!isEmpty) return notices;
-  if (live.answered !== request()) return ["Loading…"];
-  if (!environments.length) return [...notices, `There is no run${problems.length ? " to read" : ""} in ${folder}. A new one will appear here, such as from this command:`];
-  return [...notices, !state.across && !offeredRuns(envName()).length && `There is no run in ${envName()}. Choose another environment above.`];
+  if (live.answered !== request()) return [words("loading")];
+  if (!environments.length) return [...notices, words("noRuns", { folder })];
+  return [...notices, !state.across && !offeredRuns(envName()).length && words("noRunsHere", { env: envName() })];
 }

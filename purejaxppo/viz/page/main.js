@@ -7,16 +7,16 @@ async function draw() {
   view.page = state.across ? null : pages.find(({ name }) => name === envName());
   const isUnticked = view.page && !tickedRuns().length;
   if (isUnticked) view.page = null;
-  const hasTasks = state.across && tasks?.length > 0, isEmpty = !view.page && !hasTasks;
+  const hasTasks = state.across && Boolean(tasks), isEmpty = !view.page && !hasTasks;
   $("#environment").hidden = !view.page;
   $("#tasks").hidden = !hasTasks;
   drawPicker();
   drawTabs();
-  say($("#empty"), folder && isEmpty && liveSentences(true), isUnticked && "No run is ticked. Tick one in the list above.");
+  say($("#empty"), folder && isEmpty && liveSentences(true), isUnticked && words("noTicks"));
   say($("#command"), !view.content.environments.length && view.content.command);
-  say($("#notice"), folder && !isEmpty && liveSentences(false));
+  say($("#notice"), folder && !isEmpty && liveSentences(false), view.page?.notices ?? []);
   const runs = view.page ? tickedRuns() : [];
-  const title = hasTasks ? "Across tasks" : runs.length > 1 ? `${runs.length} runs in ${envName()}` : runs[0]?.name ?? "purejaxppo";
+  const title = hasTasks ? words("across") : runs.length > 1 ? envName() : runs[0]?.name ?? "purejaxppo";
   fill($("#title"), (document.title = title));
   await Promise.all(view.page ? drawEnvironment() : hasTasks ? drawTasks() : []);
   if (folder) remember(); // the curves' colours
@@ -35,19 +35,19 @@ function drawEnvironment() {
 function drawTabs() {
   const { environments, hasTasks, folder } = view.content;
   const tab = (attributes, isCurrent, ...text) => element("button", { type: "button", "aria-current": isCurrent && "page", ...attributes }, ...text);
-  const news = (runs) => (live.seen && runs.some((name) => !live.seen.has(name)) ? [" ", element("mark", {}, "new run")] : []);
+  const news = (runs) => (live.seen && runs.some((name) => !live.seen.has(name)) ? [" ", element("mark", {}, words("newRun"))] : []);
   $("nav").hidden = folder ? !environments.length : !hasTasks;
   fill(
     $("nav"),
     ...environments.map(({ name, runs }) =>
       tab({ "data-key": `in ${name}`, "data-env": name }, !state.across && name === envName(), name, ...news(runs))),
-    ...(hasTasks || state.across ? [tab({ "data-key": "tasks", id: "across" }, state.across, "Across tasks")] : []),
+    ...(hasTasks || state.across ? [tab({ "data-key": "tasks", id: "across" }, state.across, words("across"))] : []),
   );
 }
 
 addEventListener("change", ({ target }) => {
   const { name, value, checked, dataset } = target;
-  if ("group" in dataset) tickGroup(dataset.group, checked);
+  if ("group" in dataset) drawOnly(toggled(drawnKeys(), dataset.group, checked));
   else if ("run" in dataset) tickRuns([dataset.run], checked);
   else choose({ [name]: { boolean: checked, number: Number(value), string: value }[typeof DEFAULTS[name]] });
 });
@@ -55,8 +55,8 @@ addEventListener("change", ({ target }) => {
 const ACTIONS = {
   "show-best": () => drawOnly(null),
   "show-none": () => drawOnly([]),
-  "all-runs": () => tickRuns(offeredRuns(envName()), true),
-  "no-runs": () => tickRuns(offeredRuns(envName()), false),
+  "all-runs": () => tickRuns(pickedRuns(), true),
+  "no-runs": () => tickRuns(pickedRuns(), false),
   across: () => chooseAnew({ across: true }),
 };
 

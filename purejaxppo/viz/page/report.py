@@ -7,15 +7,14 @@ from typing import Any
 
 from purejaxppo.analysis import sources
 from purejaxppo.analysis.outside import read_outside
-from purejaxppo.analysis.scores import check_rank_by
-from purejaxppo.analysis.tables import read_tables
 from purejaxppo.config import UsageError, local_path
 from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.runs.files import Folder, write_output
 from purejaxppo.viz.page import build_page
-from purejaxppo.viz.page.content import page_content, tasks_content
+from purejaxppo.viz.page.content import page_content
 from purejaxppo.viz.page.environment import environment_content
 from purejaxppo.viz.page.previews import Previews
+from purejaxppo.viz.page.tasks import tasks_content
 
 _USUAL_REPLAYS, _MOST_REPLAYS = 3, 8
 
@@ -29,11 +28,11 @@ def write_report(
     path = home / "report.html" if out is None else local_path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, which {path} doesn't.")
-    runs = [read_tables(directory, name) for name, directory in directories.items()]
-    check_rank_by(runs, chosen.rank_by)
+    runs = sources.read_runs(directories, chosen)
     compared = sources.environments(runs, read_outside(tables), chosen)
+    sources.check_names(compared, chosen.names)
     content = page_content({x.env: [run.name for run in x.runs] for x in compared}, compared)
-    content["env"] = max(compared, key=lambda each: len(each.choices)).env
+    content["env"] = max(compared, key=lambda each: len(each.rows)).env
     content["pages"] = [environment_content(each, share=1 / len(compared)) for each in compared]
     if content["hasTasks"]:
         content["tasks"] = tasks_content(compared, chosen.baselines)

@@ -4,22 +4,26 @@ function tickRuns(names, isShown) {
   return chooseAnew({ hidden: names.reduce((list, name) => toggled(list, name, !isShown), state.hidden) });
 }
 
+function pickedRuns() {
+  return offeredRuns(state.across ? "" : envName());
+}
+
 function drawPicker() {
-  const names = state.across ? [] : offeredRuns(envName()), shown = names.filter((name) => !state.hidden.includes(name));
+  const names = pickedRuns(), shown = names.filter((name) => !state.hidden.includes(name));
   $("#picker").hidden = names.length < 2 && shown.length === names.length;
   if (names.length && !shown.length) $("#picker").open = true;
-  fill($("#picker summary"), `Showing ${shown.length} of ${names.length} run${names.length > 1 ? "s" : ""}`);
+  fill($("#picker summary"), words("picker", { shown: shown.length, all: names.length }));
   fill($("#picker span"), ...names.map((name) =>
     element("label", { "data-key": name }, element("input", { type: "checkbox", checked: shown.includes(name), "data-run": name }), " ", name)));
 }
 
 function drawRuns() {
-  const runs = tickedRuns(), { heads, cells, columns, records, caption } = view.page.runsSheet;
-  const ticked = (rows) => rows.filter((_, i) => !state.hidden.includes(records[i][0]));
-  fillSheet($("#runs"), { heads, cells: ticked(cells) });
-  offerFiles($("#runs"), { subject: "runs", caption, csv: () => [columns, ...ticked(records)] });
-  fill($("#findings"), ...runs.toSorted((a, b) => a.first - b.first).flatMap((run) => run.findings.map((sentence) =>
-    element("li", {}, runs.length > 1 ? `${run.name}: ${sentence}` : sentence))));
+  const { runsTable: table } = view.page, isShown = (line) => !state.hidden.includes(table.cells[line][0]);
+  const keep = (text, line) => isShown(line) && text;
+  fillSheet($("#runs"), table, [...table.cells.keys()].filter(isShown));
+  say($("#runs-note"), table.caption);
+  offerFiles($("#runs"), { subject: "runs", caption: table.caption, csv: () => fileOf(table.csv, keep), latex: () => fileOf(table.latex, keep) });
+  fill($("#findings"), ...tickedRuns().toSorted((a, b) => a.first - b.first).flatMap((run) => run.findings.map((sentence) => element("li", {}, sentence))));
 }
 
 // The run that a section's list has chosen among these. Without any, the section is hidden.
@@ -38,8 +42,8 @@ function drawReplay() {
   img.hidden = !image;
   if (!image) img.removeAttribute("src");
   else if (img.src !== image) img.src = image;
-  const standing = member === run.best ? run.why : `The best is member ${run.best}, of which there is no replay yet.`;
-  say($("#replay .note"), text, member !== undefined && standing);
+  const standing = member === run.best ? run.why : words("otherReplay", { member: run.best });
+  say($("#replay .note"), text, member !== undefined && standing, text.includes("greedily") && words("greedy"));
   return run;
 }
 
@@ -47,13 +51,10 @@ function drawPopulation() {
   const run = chosenRun("population", tickedRuns().filter((each) => each.pbt));
   if (!run) return [];
   const { pbt } = run, steps = array(pbt.steps), lineage = array(pbt.lineage);
-  const strokes = `Each member has a row. An arrow is a copy, from a good member to the poor one that it replaces.${pbt.isThinned ? " Lines that died out aren't drawn." : ""}`;
-  const score = view.page.members.score[run.first + run.best];
-  const orange = `Orange follows the ancestors of member ${run.best}${score === null ? "" : `, which scores ${formatted(score)}`}. ${run.why}`.trim();
-  say($("#population > .note"), strokes, orange, pbt.schedules.length > 0 && "A schedule shows the values that were used, after any annealing.");
+  say($("#population > .note"), pbt.note, pbt.orange);
   const bold = { color: colour(1), width: 3 }, x = { title: "Environment steps", rangemode: "tozero" };
   const names = pbt.schedules.map(([name]) => name);
-  return [drawAncestry(run, bold, x, `${strokes} ${orange}`), ...chartsIn($("#population .grid"), names).map((node, i) => {
+  return [drawAncestry(run, bold, x, `${pbt.note} ${pbt.orange}`), ...chartsIn($("#population .grid"), names).map((node, i) => {
     const lines = pbt.schedules[i][1].map((place, member) => ({ x: steps, y: array(place), text: `member ${member}` }));
     const own = lineage.map((member, point) => lines[member].y[point]);
     const rows = ({ y }, member) => steps.map((step, point) => [step, member, y[point], Number(lineage[point] === member)]);
@@ -64,8 +65,8 @@ function drawPopulation() {
       id: `${names[i]} of ${run.name}`, title: names[i], x, y: numberAxis(lines.flatMap((each) => each.y)),
       files: {
         subject: `schedule of ${names[i]} in ${run.name}`,
-        caption: `The ${names[i]} that each member of ${run.name} used, in ${envName()}. ${orange}`,
-        csv: () => [["step", "member", names[i], "is_ancestor_of_best"], ...lines.flatMap(rows)],
+        caption: `${words("schedule", { name: names[i], run: run.name })} ${pbt.orange}`,
+        csv: () => pbt.schedules[i][2] + lines.flatMap(rows).map(numbersLine).join(""),
       },
     });
   })];
@@ -79,7 +80,7 @@ function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
   const layer = (label, rows, { color, width }) => {
     const lines = rows.map((row) => ({
       x: [row.step, row.step + 0.6 * shortest, row.end], y: [row.pbt_parent, row.member, row.member],
-      text: isCopy(row) ? `${row.member} copied ${row.pbt_parent}` : `member ${row.member}`,
+      text: isCopy(row) ? words("copied", { member: row.member, parent: row.pbt_parent }) : `member ${row.member}`,
     }));
     const sizes = rows.flatMap((row) => [0, isCopy(row) ? 6 + width : 0, 0, 0]);
     const marker = { symbol: "arrow", angleref: "previous", color, size: sizes, opacity: 1, line: { width: 0 } };
@@ -87,15 +88,15 @@ function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
   };
   $("#ancestry").style.height = `${Math.min(Math.max(240, 70 + 24 * size), 800)}px`;
   return plot($("#ancestry"), [
-    layer("Lines that died out", tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
-    layer("Ancestors of the other members", tree.filter((row) => row.has_heirs && !row.is_ancestor), { color: colour(0), width: 1.5 }),
-    layer(`Ancestors of member ${best}`, tree.filter((row) => row.is_ancestor), bold),
+    layer(words("diedOut"), tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
+    layer(words("otherAncestors"), tree.filter((row) => row.has_heirs && !row.is_ancestor), { color: colour(0), width: 1.5 }),
+    layer(words("ancestors", { member: best }), tree.filter((row) => row.is_ancestor), bold),
   ], {
     id: `ancestry of ${name}`, hasLegend: true, x, y: { title: "Member", range: [-0.5, size - 0.5], dtick: Math.ceil(size / 32) },
     files: {
       subject: `ancestry in ${name}`,
-      caption: `Who copied whom in ${name}, in ${envName()}. ${caption}`,
-      csv: () => [Object.keys(pbt.tree), ...tree.map(Object.values)],
+      caption,
+      csv: () => pbt.treeHead + tree.map((row) => numbersLine(Object.values(row))).join(""),
     },
   });
 }

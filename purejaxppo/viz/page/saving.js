@@ -3,7 +3,7 @@
 const SVG = "http://www.w3.org/2000/svg";
 const PICTURE = { font: "Arial, Helvetica, sans-serif", size: 12, line: 18, margin: 12, width: 760 };
 
-// `node` is a chart or a table, in a figure. `csv` gives its rows and `latex` its text, as they stand then.
+// `node` is a chart or a table, in a figure. `csv` and `latex` give its files' text, as it stands then.
 function offerFiles(node, { subject, caption, csv, latex }) {
   const where = state.across ? [] : [envName(), view.page.runs.length === 1 ? view.page.runs[0].name : ""];
   const slug = (text) => text.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "");
@@ -11,29 +11,32 @@ function offerFiles(node, { subject, caption, csv, latex }) {
   const picture = node.matches(".chart") ? chartPicture : tablePicture;
   const figure = node.closest("figure");
   figure.files = {
-    // By its first character Excel knows the file for UTF-8.
-    CSV: () => download(`${name}.csv`, `\ufeff${asCsv(csv())}`),
+    CSV: () => download(`${name}.csv`, view.content.files.mark + csv()),
     SVG: async () => download(`${name}.svg`, captioned(await picture(node), caption)),
     ...(latex && { LaTeX: () => download(`${name}.tex`, latex()) }),
   };
   const bar = figure.querySelector(".save") ?? figure.appendChild(element("div", { class: "save" }));
-  fill(bar, "Save", ...Object.keys(figure.files).map((kind) =>
-    element("button", { type: "button", "data-save": kind, "aria-label": `Save ${subject} as ${kind}` }, kind)));
+  fill(bar, ...saveButtons(subject, Object.keys(figure.files)));
+}
+
+function saveButtons(subject, kinds) {
+  return ["Save", ...kinds.map((kind) => element("button", { type: "button", "data-save": kind, "aria-label": words("save", { subject, kind }) }, kind))];
+}
+
+// A file that Python has written line by line. `keep` gives a row's text, or false to leave it out.
+function fileOf({ rows, between }, keep) {
+  return rows.map((text, line) => (between[line] ?? "") + (keep(text, line) || "")).join("") + (between[rows.length] ?? "");
+}
+
+// A chart's points as a line of a file. They are float32, whose further digits mean nothing.
+function numbersLine(numbers) {
+  return `${numbers.map((value) => (Number.isFinite(value) ? Number(value.toPrecision(8)) : "")).join()}\r\n`;
 }
 
 function download(name, text) {
   const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
   element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
-
-function asCsv(rows) {
-  const cell = (value) => {
-    if (typeof value !== "string") return value ?? "";
-    const text = /^\s*[=+\-@]/.test(value) ? `'${value}` : value; // or a spreadsheet would run it
-    return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
-  };
-  return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
 }
 
 // At one size on any screen, with the same zoom, and with a legend of what is drawn.
@@ -45,7 +48,7 @@ async function chartPicture(node) {
   const svg = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
   let y = size.height;
   for (const { text, legendgroup, ...style } of node.legend.filter((each) => !state.muted.includes(each.legendgroup))) {
-    const x = PICTURE.margin + (legendgroup ? 34 : 0);
+    const x = PICTURE.margin + (legendgroup ? 48 : 0);
     if (legendgroup) svg.append(stroke(style, PICTURE.margin, y + PICTURE.line - 4));
     for (const line of fitted(text, size.width - x - PICTURE.margin)) svg.append(svgText(line, x, (y += PICTURE.line)));
   }
@@ -53,19 +56,18 @@ async function chartPicture(node) {
   return svg;
 }
 
-// `node` is a table, or holds several, each below its heading.
 function tablePicture(node) {
   const textOf = (cell) => (cell.querySelector("b") ?? cell).textContent;
-  const rows = [...node.querySelectorAll("h3:not([hidden]), tr")].map((row) => ({
-    cells: row.cells ? [...row.cells].map(textOf) : [row.textContent], weight: row.querySelector("td") ? "normal" : "bold",
+  const rows = [...node.querySelectorAll("tr")].map((row) => ({
+    cells: [...row.cells].map(textOf), weight: row.querySelector("td") ? "normal" : "bold",
   }));
-  const widthOf = (column) => extent(rows.map(({ cells }) => (cells.length > 1 ? textWidth(cells[column] ?? "", "bold") : 0)))[1] + 20;
+  const widthOf = (column) => extent(rows.map(({ cells }) => textWidth(cells[column] ?? "", "bold")))[1] + 20;
   const svg = svgElement("svg", { height: (rows.length + 1) * PICTURE.line });
   let x = PICTURE.margin;
   for (let column = 0; rows.some(({ cells }) => column < cells.length); x += widthOf(column++)) {
     rows.forEach(({ cells, weight }, i) => svg.append(svgText(cells[column] ?? "", x, (i + 1.5) * PICTURE.line, weight)));
   }
-  svg.setAttribute("width", Math.ceil(Math.max(x, 480, ...rows.map(({ cells }) => textWidth(cells[0], "bold") + 2 * PICTURE.margin))));
+  svg.setAttribute("width", Math.ceil(Math.max(x, 480)));
   return svg;
 }
 

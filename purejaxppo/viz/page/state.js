@@ -1,15 +1,15 @@
 // All that the viewer has chosen. It lives in the address, so it survives a reload and can be sent.
 
-const EVERYTHING = "all settings";
 const DEFAULTS = {
-  env: "", across: false, methods: "",
-  metric: "episode_return", by: EVERYTHING, statistic: "mean", x: "steps", policy: "",
+  env: "", across: false, study: "",
+  metric: "episode_return", by: "", statistic: "mean", x: "steps", policy: "",
   smoothing: 0, intervals: true, seeds: false,
-  heatX: "", heatY: "", replay: "", population: "",
+  heat: "", replay: "", population: "",
   hidden: [], // the runs that were unticked
   muted: [], // curves that a click in the legend has hidden
-  drawn: {}, // by environment and grouping: the ticked groups' keys, in the order of their colours
-  best: {}, // the like until rows are ticked, so that a run that joins takes no curve's colour
+  drawn: {}, // by environment and grouping: the keys of the groups that the viewer has ticked
+  best: {}, // the like, until the viewer ticks any
+  colours: {}, // the like, for the group that has each colour
   zoom: {}, // by axis: its two ends, and for time, what they count
 };
 // An address may have been cut short or edited, and what makes no sense is then passed over.
@@ -19,6 +19,7 @@ const IS_VALID = {
   smoothing: (value) => value >= 0 && value <= 10,
   drawn: (value) => Object.values(value).every(Array.isArray),
   best: (value) => IS_VALID.drawn(value),
+  colours: (value) => IS_VALID.drawn(value),
   zoom: (value) => Object.values(value).every((ends) => [0, 1].every((i) => Number.isFinite(ends?.[i]))),
 };
 

@@ -6,6 +6,16 @@ const view = {
   decoded: new WeakMap(), // by page: its arrays
 };
 
+// One of the sentences in content.py, with its slots filled. A list is of names.
+function words(key, slots = {}) {
+  const text = (value) => {
+    if (!Array.isArray(value)) return value;
+    const names = [...new Set(value)].map((name) => `“${name}”`);
+    return (names.length > 3 ? [...names.slice(0, 3), view.content.words.others] : names).join(", ");
+  };
+  return view.content.words[key].replace(/\{(\w+)\}/g, (_, slot) => text(slots[slot]));
+}
+
 function envName() {
   const { env, environments, folder } = view.content;
   // A dashboard's environment may come back, but a report's never will.
@@ -19,12 +29,9 @@ function array(place) {
   return view.decoded.get(view.page)[place] ??= Array.from(decode(view.page.arrays[place]));
 }
 
+// The first pools nothing, and stands in where no runs differ as was asked.
 function grouping(name = state.by) {
-  return view.page.groupings.find((each) => each.name === name) ?? view.page.groupings[0];
-}
-
-function ranking(name) {
-  return grouping(name)[state.statistic];
+  return view.page.groupings.find((each) => each.name === name && !each.objection) ?? view.page.groupings[0];
 }
 
 function isTicked({ runs }) {
@@ -35,54 +42,55 @@ function tickedRuns() {
   return view.page.runs.filter((run) => !state.hidden.includes(run.name));
 }
 
-// A grouping's studies, each with its groups from the ticked runs, best first.
-function studies(name) {
-  return view.page.studies[ranking(name).studies].flatMap((study) => {
-    const rows = study.rows.map((row) => ({ ...view.page.groups[row.group], legend: row.label, ...row })).filter(isTicked);
+// A grouping's leaderboards, each with the rows of the ticked runs, best first.
+function boards(name) {
+  return (grouping(name)[state.statistic] ?? grouping(name).mean).flatMap((board) => {
+    const rows = board.rows.map((row, line) => ({ ...view.page.groups[row.group], legend: row.label, line, ...row })).filter(isTicked);
     const ranks = rows.map((row) => row.rank).filter(Boolean);
     const rankOf = ({ rank }) => (rank && ranks.length > 1 ? ranks.indexOf(rank) + 1 : null);
-    return rows.length ? [{ ...study, rows: rows.map((row) => ({ ...row, rank: rankOf(row) })) }] : [];
+    return rows.length ? [{ ...board, rows: rows.map((row) => ({ ...row, rank: rankOf(row) })) }] : [];
   });
 }
 
-// Each once, though outside scores may stand in several studies.
-function allGroups() {
-  return [...new Map(studies().flatMap((study) => study.rows).map((row) => [row.key, row])).values()];
+// Of the verdicts that Python has written, the one for the ticked runs.
+function chosenVerdict(verdicts) {
+  const holds = ({ hidden, shown }) => isTicked({ runs: shown }) && hidden.every((name) => state.hidden.includes(name));
+  return verdicts.find(holds)?.sentence ?? words("noVerdict");
 }
 
-// The keys of the groups to draw. A key's place is its colour, so one that goes leaves a gap.
+// Each once, though outside scores may stand in several leaderboards.
+function allGroups() {
+  return [...new Map(boards().flatMap((board) => board.rows).map((row) => [row.key, row])).values()];
+}
+
+// Until the viewer ticks rows, the best are drawn, and stay while better ones join them.
 function drawnKeys() {
   const scope = scoped(grouping().name), { colours, mostDrawn } = view.content;
   if (state.drawn[scope]) return state.drawn[scope];
-  // A curve gives way only to a better one of its own run. Each run's best is drawn while colours last.
-  const groups = allGroups(), byRun = [...Map.groupBy(groups, (row) => row.runs[0]).values()];
-  const before = state.best[scope] ?? [], count = (own) => Math.max(own.filter((row) => before.includes(row.key)).length, 1);
-  const [known, fresh] = [true, false].map((isKnown) => byRun.filter((own) => own.some((row) => before.includes(row.key)) === isKnown));
-  const wanted = new Set([...known, ...fresh].flatMap((own) => own.slice(0, count(own))).slice(0, colours.length));
-  for (const row of groups) if (wanted.size < mostDrawn) wanted.add(row);
-  const keys = groups.filter((row) => wanted.has(row)).map((row) => row.key);
-  state.best[scope] = keys.reduce(withKey, before.map((key) => (keys.includes(key) ? key : null)));
-  return state.best[scope];
+  const groups = allGroups(), known = new Set(view.page.groupings.flatMap((each) => each.mean ?? []).flatMap(({ rows }) => rows.map((row) => row.key)));
+  const keys = new Set((state.best[scope] ?? []).filter((key) => known.has(key)));
+  for (const [best] of Map.groupBy(groups, (row) => row.runs[0]).values()) if (keys.size < colours.length) keys.add(best.key);
+  for (const row of groups) if (keys.size < mostDrawn) keys.add(row.key);
+  return (state.best[scope] = [...keys]);
 }
 
-function withKey(keys, key) {
-  if (keys.includes(key)) return keys;
-  return keys.includes(null) ? keys.with(keys.indexOf(null), key) : [...keys, key];
-}
-
+// A group keeps its colour. Only when all are taken does one that isn't drawn give its colour up.
 function drawnGroups() {
-  const keys = drawnKeys();
-  return allGroups().filter((row) => keys.includes(row.key)).map((row) => ({ ...row, colour: colour(keys.indexOf(row.key)) }));
+  const keys = drawnKeys(), owners = (state.colours[scoped(grouping().name)] ??= []);
+  const groups = allGroups().filter((row) => keys.includes(row.key));
+  for (const { key } of groups.filter((row) => !owners.includes(row.key))) {
+    const unused = owners.length < view.content.colours.length ? -1 : owners.findIndex((owner) => !keys.includes(owner));
+    owners[unused < 0 ? owners.length : unused] = key;
+  }
+  return groups.map((row) => ({ ...row, colour: colour(owners.indexOf(row.key)) }));
 }
 
 // Without keys, the best are drawn.
 function drawOnly(keys) {
-  const { [scoped(grouping().name)]: before, ...others } = state.drawn;
-  return choose({ drawn: keys ? { ...others, [scoped(grouping().name)]: keys } : others });
-}
-
-function tickGroup(key, isDrawn) {
-  return drawOnly(isDrawn ? withKey(drawnKeys(), key) : drawnKeys().map((each) => (each === key ? null : each)));
+  const scope = scoped(grouping().name);
+  delete state.best[scope];
+  delete state.drawn[scope];
+  return choose(keys ? { drawn: { ...state.drawn, [scope]: keys } } : {});
 }
 
 function colour(place) {
@@ -90,22 +98,13 @@ function colour(place) {
 }
 
 function titleOf(metric) {
-  return new Map(view.content.returns).get(metric) ?? new Map(view.page.charts).get(metric)?.title ?? metric;
-}
-
-function statisticTitle() {
-  return $(`[name=statistic] [value=${state.statistic}]`).text;
+  return new Map(view.page.metrics).get(metric) ?? metric;
 }
 
 // Each policy that has the metric, with its place among the series. A total comes first.
 function policiesOf(metric) {
-  const found = view.page.series.flatMap(([name, policy], place) => (name === metric ? [{ policy, place }] : []));
+  const found = view.page.series.flatMap(([name, policy, csv], place) => (name === metric ? [{ policy, place, csv }] : []));
   return found.map((each) => ({ ...each, name: each.policy || (found.length > 1 ? view.content.total : "") }));
-}
-
-// In the order of their dashes, which is the same for every metric.
-function allPolicies() {
-  return [...new Set(["", ...view.page.series.map(([, policy]) => policy)])];
 }
 
 // A centred moving mean, which narrows at the ends so that it shifts nothing.
@@ -115,36 +114,11 @@ function smoothed(values) {
   const first = values.findIndex(Number.isFinite), last = values.findLastIndex(Number.isFinite);
   return values.map((value, i) => {
     const own = Math.min(reach, i - first, last - i);
-    return own > 0 ? mean(values.slice(i - own, i + own + 1)) : value;
+    return own > 0 ? values.slice(i - own, i + own + 1).reduce((a, b) => a + b) / (2 * own + 1) : value;
   });
-}
-
-function mean(values) {
-  const known = values.filter(Number.isFinite);
-  return known.length ? known.reduce((a, b) => a + b) / known.length : null;
 }
 
 function extent(values) {
   const widen = ([low, high], value) => [Math.min(low, value), Math.max(high, value)];
   return values.filter(Number.isFinite).reduce(widen, [Infinity, -Infinity]);
-}
-
-function formatted(value) {
-  if (value === null) return "–";
-  const size = Math.abs(value), digits = size < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
-  return (size >= 1e9 ? value.toPrecision(3) : value.toLocaleString("en", digits)).replace("-", "−");
-}
-
-function percent(share) {
-  return share === null ? "" : `${Math.round(100 * share)}%`;
-}
-
-function quoted(names, most) {
-  return listed(names.map((name) => `“${name}”`), most);
-}
-
-// Such as "a, b and 3 more".
-function listed(names, most = 3) {
-  const distinct = [...new Set(names)], more = distinct.length - most;
-  return new Intl.ListFormat("en-GB").format(more > 0 ? [...distinct.slice(0, most), `${more} more`] : distinct);
 }
