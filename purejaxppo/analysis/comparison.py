@@ -78,8 +78,7 @@ class EnvComparison:
         self.members = pd.concat(parts, ignore_index=True)
         self.values = pd.concat([_settings_of(run) for run in runs], ignore_index=True)
 
-        texts = self.values.map(as_text)
-        all_texts = texts.to_dict("records") if len(texts.columns) else [{}] * len(texts)
+        all_texts = _as_texts(self.values)
         starts = np.cumsum([0] + [len(run.summary) for run in runs]).tolist()
         self.starts = dict(zip(runs, starts, strict=False))  # of each run's members
         self.rows: list[Row] = []
@@ -158,6 +157,18 @@ def defines_task(setting: str) -> bool:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _as_texts(values: pd.DataFrame) -> list[dict[str, str]]:
+    """Each row by its columns' names. Most cells hold the very object of the cell above."""
+    rows: list[dict[str, str]] = [{} for _ in range(len(values))]
+    for name, column in values.items():
+        above, text = None, ABSENT
+        for row, value in zip(rows, column.tolist(), strict=True):
+            if value is not above:
+                above, text = value, as_text(value)
+            row[name] = text
+    return rows
 
 
 def _settings_of(run: RunTables) -> pd.DataFrame:

@@ -14,7 +14,7 @@ function curvesOf(metric, groups, { statistic, isMain }) {
     const dash = dashes[p % dashes.length].map((length) => `${length}px`).join() || "solid";
     return [{
       group, steps, seconds, y, ...(isMain && state.intervals && { low, high }),
-      policy: own.policy, who: own.name, label: isAlone && own.name ? "" : group.legend, csv: group.csv + own.csv,
+      policy: own.policy, who: own.name, label: isAlone && own.name ? "" : group.legend, csv: view.page.csv + group.csv + own.csv,
       style: { color: isAlone && p > 0 ? colour(p) : group.colour, dash },
       isDiverged: group.diverged === group.members.length,
       members: hasMembers ? group.members.flatMap((row) => memberCurve(row, own.place)) : [],

@@ -19,7 +19,7 @@ from purejaxppo.analysis.statistics import STATISTICS
 from purejaxppo.analysis.tables import RunTables, Series
 from purejaxppo.config import settings
 from purejaxppo.viz.page.rankings import charted_settings, grouping_content, heat_maps
-from purejaxppo.viz.page.tables import table_content
+from purejaxppo.viz.page.tables import csv_cell, table_content
 
 # Numbers in all curves together, which make about 7 MB. Many members get shorter curves.
 _BUDGET, _FEWEST_POINTS = 1_280_000, 20
@@ -58,6 +58,10 @@ def environment_content(
     numbers = {members: i for i, members in enumerate(distinct)}
     offered = list(dict.fromkeys([*titles.RETURNS, *(metric for metric, _ in series)]))
 
+    stored_curves = []
+    for each in curves:
+        arrays = [each.steps, each.seconds, *(each.values.get(key) for key in series)]
+        stored_curves.append([store(values) for values in arrays])
     groups = []
     for group in distinct.values():
         groups.append(
@@ -74,18 +78,16 @@ def environment_content(
     charts = titles.charts(comparison.runs)
     content = {
         "name": comparison.env,
+        "csv": csv_cell(comparison.env),
         "notices": comparison.notes,
         "interval": titles.INTERVAL_TITLES[comparison.intervals],
         "charts": list(charts.items()),
         "metrics": [(name, titles.title_of(name, comparison.runs)) for name in offered],
         "runsTable": _runs_table(comparison),
         "runs": [_run(comparison, best, points, store) for best in leaders(comparison).values()],
-        "series": [(*key, csv_line([key[1], 0]).removesuffix("0\r\n")) for key in series],
+        "series": [(*key, csv_cell(key[1])) for key in series],
         "members": comparison.members[["member", "seed", "diverged"]].to_dict("list"),
-        "curves": [
-            [store(each.steps), store(each.seconds), *(store(each.values.get(k)) for k in series)]
-            for each in curves
-        ],
+        "curves": stored_curves,
         "settings": [
             [name, [x if is_number(x) else None for x in comparison.values[name]]]
             for name in charted_settings(comparison)

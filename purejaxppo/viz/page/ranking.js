@@ -63,14 +63,13 @@ function drawOdds() {
     const colorscale = [[0, "#e8975a"], [0.5, "#f6f6f6"], [1, "#5aa6d6"]];
     // Ranks may tie and names may be long, so letters stand for the methods.
     const letters = at.map((i) => String.fromCharCode(65 + i)), scope = `${state.by} ${state.statistic}`;
-    // The file has a line for each cell but the diagonal's.
-    const isShown = odds.cells.flatMap((row, a) => row.flatMap((cell, b) => (cell ? [places.includes(a) && places.includes(b)] : [])));
+    const lines = rows.flatMap((a, i) => rows.flatMap((b, j) => (i === j ? [] : view.page.csv + a.csv + b.csv + numbersLine([z[i][j]]))));
     node.style.height = `${110 + 30 * rows.length}px`;
     return plot(node, [heatMap(z, at, at, texts.map((row) => row.map((text) => text.replace("%", ""))), { colorscale, zmin: 0, zmax: 1 })], {
       id: `odds in ${heading}`, title: heading,
       x: namedAxis(letters, { scope }), y: namedAxis(letters, { autorange: "reversed", scope }),
       key: rows.map((row, i) => ({ text: `${letters[i]}: ${row.label}` })),
-      files: { subject: `improvement ${scope}`, caption: odds.caption, csv: () => fileOf(odds.csv, (text, line) => isShown[line] && text) },
+      files: { subject: `improvement ${scope}`, caption: odds.caption, csv: () => odds.head + lines.join("") },
     });
   });
 }

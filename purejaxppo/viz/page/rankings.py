@@ -15,7 +15,7 @@ from purejaxppo.analysis.leaderboards import Leaderboard, Split, split
 from purejaxppo.analysis.ranking import Place, beats, standings
 from purejaxppo.analysis.titles import STATISTIC_TITLES
 from purejaxppo.analysis.wording import ABSENT, counted
-from purejaxppo.viz.page.tables import BEATS, RANK, files_content, verdicts_content
+from purejaxppo.viz.page.tables import BEATS, RANK, csv_cell, files_content, verdicts_content
 
 _Numbers = Mapping[tuple[int, ...], int]  # each group's place on the page, by its members
 _MOST_FIRSTS = 20
@@ -57,8 +57,10 @@ def _board(
     for place in places:
         group, legend = place.group, legends[place.group.key]
         interval = f"{as_number(place.low)} to {as_number(place.high)}"
-        row = place._asdict() | {"group": numbers[group.members], "key": group.key}
-        row |= {"label": group.label, "csv": csv_line([env, legend, 0]).removesuffix("0\r\n")}
+        row: dict[str, Any] = {"group": numbers[group.members], "key": group.key}
+        row |= {"rank": place.rank, "label": group.label, "csv": csv_cell(legend)}
+        for name in "score", "low", "high":  # a chart needs no more digits
+            row[name] = float(f"{getattr(place, name):.8g}")
         row["cells"] = [
             as_number(place.score),
             ABSENT if math.isnan(place.low) else interval,
@@ -106,8 +108,8 @@ def _odds(ranked: sheets.Ranked, board: Leaderboard, places: list[Place]) -> Any
     if len(best) < 2:
         return None
     cells = [[_probability(beats(board, row, column)) for column in best] for row in best]
-    content = files_content(sheets.odds([ranked]), has_latex=False)
-    return content | {"keys": [place.group.key for place in best], "cells": cells}
+    sheet, keys = sheets.odds([ranked]), [place.group.key for place in best]
+    return {"caption": sheet.caption, "head": csv_line(sheet.table), "keys": keys, "cells": cells}
 
 
 def charted_settings(comparison: EnvComparison) -> list[str]:

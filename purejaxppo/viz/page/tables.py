@@ -6,7 +6,7 @@ A viewer may untick runs. That changes no number, so the page only has to leave 
 from collections.abc import Sequence
 from typing import Any
 
-from purejaxppo.analysis.formats import Sheet, as_cells, csv_lines
+from purejaxppo.analysis.formats import Sheet, as_cells, csv_line, csv_lines
 from purejaxppo.analysis.latex import as_latex
 from purejaxppo.analysis.ranking import Standing, verdict
 
@@ -18,6 +18,11 @@ _MOST_VERDICTS = 300
 def table_content(sheet: Sheet, columns: Sequence[str] = ()) -> dict[str, Any]:
     cells = as_cells(sheet.table[columns] if columns else sheet.table)
     return files_content(sheet) | {"heads": list(cells), "cells": cells.to_numpy().tolist()}
+
+
+def csv_cell(text: str) -> str:
+    """With its comma, so that the page can put a chart's numbers after it."""
+    return csv_line([text, 0]).removesuffix("0\r\n")
 
 
 def files_content(sheet: Sheet, has_latex: bool = True) -> dict[str, Any]:
