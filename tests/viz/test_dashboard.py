@@ -113,7 +113,7 @@ def test_the_view_stays_while_runs_come_change_and_go(visit, tmp_path):
 
         for name in "second", "sweep":
             shutil.rmtree(tmp_path / name)
-        wait_for_text(page, "#empty", "“second”. There is no run in Cart")
+        wait_for_text(page, "#empty", "“sweep”. There is no run in Cart")
         page.click("[data-env=Pendulum-v1]")
         wait_for_text(page, "#title", "other")
         assert len(lines(page)) == 2
