@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from purejaxppo.trainer.check_env import check_env
     from purejaxppo.trainer.loading import load_policy
     from purejaxppo.trainer.policy import Policy
-    from purejaxppo.trainer.trainer import PPO, PQN, SAC, Trainer
+    from purejaxppo.trainer.trainer import PPO, PQN, REPPO, SAC, Trainer
 
 # XLA queues helpers for its library's loops. With a pool of one thread none runs before the program
 # ends, and a long one fills the memory with them.
@@ -42,7 +42,7 @@ _NAMES = {
     "trainer.check_env": ("check_env",),
     "trainer.loading": ("load_policy",),
     "trainer.policy": ("Policy",),
-    "trainer.trainer": ("PPO", "PQN", "SAC", "Trainer"),
+    "trainer.trainer": ("PPO", "PQN", "REPPO", "SAC", "Trainer"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 if not TYPE_CHECKING:

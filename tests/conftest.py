@@ -23,6 +23,7 @@ MARKS = {
     "known_answer": (
         "core/", "kernels/", "algorithms/test_reference_update",
         "algorithms/test_pqn.py::test_an_update", "algorithms/test_sac.py::test_an_update",
+        "algorithms/test_reppo.py::test_an_update",
     ),
     "slow": (
         "environments/test_jaxmarl", "environments/test_physics", "environments/test_suites",

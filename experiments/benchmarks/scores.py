@@ -153,7 +153,7 @@ def random_play(source: str, metric: str | None) -> float:
     experiment, key = plan(source, {}), jax.random.key(0)
     first = experiment.members[0]
     config = first.config.replace(extensions=(), schedule={})
-    untrained = pj.PPO(pj.make(first.env, **first.env_options), config)
+    untrained = pj.Trainer(pj.make(first.env, **first.env_options), config)
     changes = {**first.env_params, **experiment.options.eval_env_params}
     state = untrained.init(key, env_params=with_parts(untrained.env.default_params, changes))
     returns = untrained.evaluate(state, key, episodes=512, greedy=False, metric=metric)

@@ -75,10 +75,7 @@ def learn(
 
     rollout = rollout.replace(reward=learner.scale_rewards(state, rollout.reward, hyper))
     advantage, target = core.lambda_returns(rollout, hyper.gamma, hyper.gae_lambda)
-    if rollout.added_advantage is not None:
-        # From an extension with its own critic, such as RND.
-        # Where scaling magnifies tiny rewards, such as a step's cost, they mustn't drown a bonus.
-        advantage += rollout.added_advantage / jnp.clip(learner.reward_scale(state), 1e-3, 1.0)
+    advantage += learner.added_advantage(state, rollout)  # from extensions, if there are any
 
     recorded = rollout.action, rollout.distribution, rollout.log_prob, rollout.value
     samples = Sample(*recorded, advantage, target, rollout.valid)
@@ -86,6 +83,7 @@ def learn(
         learner, state, rollout, samples, partial(loss, config), hyper, key,
         standardise=("advantage",) if config.normalize_advantage else (),
         stop=has_moved_too_far if config.kl_stop else None,
+        critic_lr=hyper.critic_lr,
     )  # fmt: skip
 
     state, adapted = adapt_to_kl(learner, state, rollout, hyper)
@@ -255,6 +253,9 @@ SETTINGS = {
     ),
     "kl_lr": core.setting(
         False, core.switch, "Raise and lower the learning rate to keep the KL near kl_target."
+    ),
+    "critic_lr": core.hyperparameter(
+        None, core.optional(core.non_negative), "The critic's learning rate. Without it, lr."
     ),
     "entropy_coef": core.hyperparameter(
         0.01, core.non_negative, "Weight of the entropy bonus.",

@@ -132,7 +132,7 @@ DEFAULTS = {
 # What it would ignore, and so refuses.
 LACKS = (
     "shared", "central_critic", "distribution", "distribution_outputs", "initial_std",
-    "state_dependent_std", "added_advantage",
+    "state_dependent_std", "critic_hidden", "critic_network", "added_advantage",
 )  # fmt: skip
 
 # Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.

@@ -45,7 +45,8 @@ class Trained(NamedTuple):
 
 
 def replay_buffer(learner: Learner) -> core.ReplayBuffer:
-    return core.ReplayBuffer(learner, learner.config.buffer_size, learner.config.batch_size)
+    config = learner.config
+    return core.ReplayBuffer(learner, config.buffer_size, config.batch_size, config.return_steps)
 
 
 def check_sizes(config: Config) -> None:
@@ -92,7 +93,8 @@ def learn(
 
     def step(state: LearnerState, key: jax.Array) -> tuple[LearnerState, Metrics]:
         sample_key, update_key = jax.random.split(key)
-        return update(learner, state, replay.sample(buffer, sample_key), hyper, update_key)
+        batch = replay.sample(buffer, sample_key, hyper.gamma)
+        return update(learner, state, batch, hyper, update_key)
 
     def train() -> tuple[LearnerState, Metrics]:
         keys = jax.random.split(key, config.rollout_steps * config.updates_per_step)
@@ -118,11 +120,12 @@ def update(
         values: Any = jax.vmap(MLP(learner.config, 1).apply, (0, None))(critics, inputs)
         return values[..., 0]
 
-    # y = r + γ · (min Q_target(s′, a′) − α log π(a′|s′)), with a′ ~ π. A time limit bootstraps.
+    # y = r + γⁿ · (min Q_target(s′, a′) − α log π(a′|s′)), with a′ ~ π, where r is the discounted
+    # reward of the n steps that lead to s′. A time limit bootstraps.
     next_action, next_log_prob = squashed(learner.apply(state, batch.next_obs), next_noise)
     next_value = q_values(own.targets, batch.next_obs, next_action).min(0) - alpha * next_log_prob
     reward = learner.scale_rewards(state, batch.reward, hyper)
-    target = reward + hyper.gamma * jnp.where(batch.terminated, 0.0, next_value)
+    target = reward + hyper.gamma**batch.steps * jnp.where(batch.terminated, 0.0, next_value)
 
     def critic_loss(critics: PyTree) -> tuple[jax.Array, Metrics]:
         """½(Q(s, a) − y)², for each critic. Equation 5."""
@@ -130,8 +133,9 @@ def update(
         loss = weight @ (0.5 * (q[0] - target) ** 2 + 0.5 * (q[1] - target) ** 2)
         return loss, {"critic_loss": loss, "q_value": weight @ q[0]}
 
+    for_critics = hyper if hyper.critic_lr is None else hyper.replace(lr=hyper.critic_lr)
     critics, critics_opt_state, of_critics = core.gradient_step(
-        learner, critic_loss, own.critics, own.critics_opt_state, hyper
+        learner, critic_loss, own.critics, own.critics_opt_state, for_critics
     )
 
     def actor_loss(params: PyTree) -> tuple[jax.Array, Metrics]:
@@ -212,7 +216,14 @@ SETTINGS = {
         4, core.whole(1), "Updates for each step of all num_envs environments."
     ),
     "learning_starts": core.setting(1000, core.whole(0), "Transitions to store before any update."),
+    "return_steps": core.setting(
+        1, core.whole(1, 64), "Steps of real reward in each target, before it bootstraps.",
+        aliases=("n_step",),
+    ),
     "initial_alpha": core.setting(1.0, core.positive, "First temperature.", is_first_value=True),
+    "critic_lr": core.hyperparameter(
+        None, core.optional(core.non_negative), "The critic's learning rate. Without it, lr."
+    ),
     "tau": core.hyperparameter(
         0.01, core.fraction, "How far the target critics follow, in each update.",
         search="log:0.002..0.1",

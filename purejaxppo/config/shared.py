@@ -30,6 +30,14 @@ class NetworkConfig(Settings):
     hidden: tuple[int, ...] = setting(
         (64, 64), kind.widths, "Widths of the dense layers.", aliases=("net_arch",)
     )
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, kind.optional(kind.widths), "Widths of the critic's dense layers. Without it, hidden."
+    )
+    critic_network: Any = setting(
+        None,
+        kind.optional(kind.code()),
+        "A Flax module in place of the critic's dense layers, from one vector to features.",
+    )
     activation: str | Callable[..., Any] = setting(
         "tanh",
         kind.code(ACTIVATIONS),

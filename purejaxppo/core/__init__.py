@@ -14,17 +14,20 @@ from purejaxppo.config.settings import (
     limit,
     non_negative,
     number,
+    optional,
     positive,
     switch,
     whole,
 )
+from purejaxppo.core.epochs import Batch, run_epochs, run_updates
 from purejaxppo.core.extension import Context, Minibatch, Spaces
 from purejaxppo.core.gae import gae, lambda_returns
 from purejaxppo.core.learner import Learner
 from purejaxppo.core.minibatches import mean_over_rollout
-from purejaxppo.core.replay import ReplayBuffer, Transition
+from purejaxppo.core.replay import ReplayBuffer
 from purejaxppo.core.rollout import Rollout
+from purejaxppo.core.simulator import Simulator, Transition
 from purejaxppo.core.state import LearnerState, Metrics
 from purejaxppo.core.statistics import explained_variance, moments
-from purejaxppo.core.update import gradient_step, run_epochs, train_if
+from purejaxppo.core.update import gradient_step, train_if
 from purejaxppo.networks import Outputs

@@ -43,10 +43,8 @@ class Minibatch(NamedTuple):
 
     Attributes:
         reward: After reward scaling.
-        advantage: With any `added_advantage`, and before it is standardised. It is None
-            in an algorithm that has no advantages.
-        target: What the critic is trained towards.
         extra: What extensions put into `rollout.extra`.
+        samples: What the algorithm's own loss reads, before any of it is standardised.
     """
 
     obs: PyTree
@@ -61,8 +59,17 @@ class Minibatch(NamedTuple):
     value: jax.Array
     info: dict[str, jax.Array]
     extra: dict[str, PyTree]
-    advantage: jax.Array
-    target: jax.Array
+    samples: Any
+
+    @property
+    def advantage(self) -> Any:
+        """With any `added_advantage`. It is None in an algorithm that has no advantages."""
+        return getattr(self.samples, "advantage", None)
+
+    @property
+    def target(self) -> Any:
+        """What the critic is trained towards, or None."""
+        return getattr(self.samples, "target", None)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import AxisName, Config, Hyper, Number, PyTree
+from purejaxppo.config import AxisName, Config, Hyper, Number, PyTree, UsageError
 from purejaxppo.core.normalisers import normalise_obs, reward_scale
 from purejaxppo.core.optimizers import flat_optimizer
+from purejaxppo.core.simulator import Simulator
 from purejaxppo.core.state import LearnerState
 from purejaxppo.environments import spaces
 from purejaxppo.networks import ActionSpace, Inputs, Model, Outputs, sort_inputs
@@ -35,10 +36,19 @@ class Learner:
     progress: Number = 0.0
     axis_name: AxisName = ()
     extension_loss: Callable[..., Any] | None = None  # the trainer sets it, for `run_epochs`
+    # Likewise: the simulator, or why there is none.
+    simulator_or_reason: Simulator | str = "it is for `learn`"
 
     @property
     def actions(self) -> ActionSpace:
         return self.model.actions
+
+    @property
+    def simulator(self) -> Simulator:
+        """In `learn`: the rollout's environments, to step and to differentiate through."""
+        if isinstance(self.simulator_or_reason, str):
+            raise UsageError(f"There is no learner.simulator, since {self.simulator_or_reason}.")
+        return self.simulator_or_reason
 
     def apply(self, state: LearnerState, obs: PyTree, params: PyTree = None) -> Outputs:
         """The network on raw observations [..., *shape], each as an episode's first.
@@ -84,6 +94,15 @@ class Learner:
         if not self.config.normalize_reward:
             return rewards
         return jnp.clip(rewards / self.reward_scale(state), -hyper.reward_clip, hyper.reward_clip)
+
+    def added_advantage(self, state: LearnerState, rollout: Any) -> Number:
+        """What extensions add to the advantages, in the units of scaled reward, or else 0.
+
+        Where scaling magnifies tiny rewards, such as a step's cost, they mustn't drown a bonus.
+        """
+        if rollout.added_advantage is None:
+            return 0.0
+        return rollout.added_advantage / jnp.clip(self.reward_scale(state), 1e-3, 1.0)
 
     def init_optimizer(self, params: PyTree) -> optax.OptState:
         """The first state of the optimiser that `gradient_step` runs, for any parameters."""

@@ -62,10 +62,7 @@ def cut_into_windows(learner: Learner, rollout: Rollout, samples: Any) -> Window
     def cut(tree: PyTree, padding: str = "edge") -> PyTree:
         return jax.tree.map(lambda x: _to_windows(x, length, padding), tree)
 
-    learned: dict[str, Any] = {
-        name: getattr(samples, name, None) for name in ("advantage", "target")
-    }
-    whole = Minibatch(*((vars(rollout) | learned)[name] for name in Minibatch._fields))
+    whole = Minibatch(*(vars(rollout).get(name) for name in Minibatch._fields))  # type: ignore[arg-type]
     return Windows(
         carry=jax.tree.map(lambda x: x[::length].reshape(-1, *x.shape[2:]), rollout.carry),
         inputs=cut(sort_inputs(rollout.obs, rollout.joint_obs)),

@@ -24,7 +24,7 @@ class Decision(NamedTuple):
     obs: Observation
     carry: PyTree  # the recurrent state before the step, or empty
     next_carry: PyTree
-    distribution: ActionDistribution
+    distribution: ActionDistribution | None
     action: PyTree
     value: jax.Array | None  # None where the critic can wait until the rollout is over
 
@@ -75,7 +75,7 @@ class Rollout(struct.PyTreeNode):
         truncated: The episode was stopped after this step, though the task could have gone on.
         valid: False for an agent that has left, and for a step that wasn't finite.
         first: The step begins an episode.
-        log_prob: The log-probability of `action`.
+        log_prob: The log-probability of `action`. None if the policy gives none.
         value: The value of `obs`, in units of scaled reward. None if the algorithm has none.
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
@@ -119,8 +119,8 @@ def collect_rollout(
 
     Returns where it has stopped, and by policy, the record. Its leaves are [steps, rows, ...].
     """
-    keys = jax.random.split(key, len(learners) + 2 * envs.rollout_steps)
-    env_randomness = envs.draw(keys[len(learners) :].reshape(-1, 2))
+    keys, env_keys = rollout_keys(key, len(learners), envs.rollout_steps)
+    env_randomness = envs.draw(env_keys)
 
     def step(carry: Any, xs: Any) -> tuple[Any, Any]:
         (env_state, memories), (noise, randomness) = carry, xs
@@ -146,19 +146,27 @@ def collect_rollout(
     return end, decisions, feedback
 
 
+def rollout_keys(key: jax.Array, policies: int, steps: int) -> tuple[jax.Array, jax.Array]:
+    """One for each policy's actions, and the environments' keys [steps, 2]."""
+    keys = jax.random.split(key, policies + 2 * steps)
+    return keys[:policies], keys[policies:].reshape(steps, 2)
+
+
 def _decide(
     learner: Learner, state: LearnerState, hyper: Hyper, carry: PyTree, obs: Observation, noise: Any
 ) -> tuple[PyTree, Decision]:
     model = learner.model
     outputs = forward(model, state.params, state.obs_stats, carry, obs)
     distribution = learner.act(learner, outputs, hyper)
-    if not hasattr(distribution, "log_prob"):
+    if not hasattr(distribution, "sample"):
         raise UsageError(f"{place_of(learner.act)} must return a distribution over actions.")
     # A recurrent critic must keep up, and one that shares the actor's layers costs nothing more.
     value = outputs.value if model.memory or not model.network.has_two_trunks else None
     before, after = map(model.recorded, (carry, outputs.carry))
     action = distribution.sample(noise)
-    return outputs.carry, Decision(obs, before, after, distribution, action, value)
+    # A policy that can only be sampled, such as a flow, leaves nothing to record but its action.
+    recorded = distribution if hasattr(distribution, "log_prob") else None
+    return outputs.carry, Decision(obs, before, after, recorded, action, value)
 
 
 def add_values(
@@ -187,6 +195,7 @@ def add_values(
         final_value = map_rows("the values", critic_where_needed, after, len(value))
         next_value = jnp.where(has_no_successor, final_value, jnp.roll(value, -1, axis=0))
 
+    distribution: Any = decisions.distribution
     return Rollout(
         obs=decisions.obs.own,
         action=decisions.action,
@@ -196,10 +205,10 @@ def add_values(
         truncated=feedback.truncated,
         valid=feedback.valid,
         first=decisions.obs.first,
-        log_prob=decisions.distribution.log_prob(decisions.action),
+        log_prob=None if distribution is None else distribution.log_prob(decisions.action),  # type: ignore[arg-type]
         value=value,  # type: ignore[arg-type]
         next_value=next_value,  # type: ignore[arg-type]
-        distribution=decisions.distribution,
+        distribution=distribution,
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,
         info=feedback.info,

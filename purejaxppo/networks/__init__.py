@@ -3,5 +3,5 @@
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.dense import MLP
 from purejaxppo.networks.distributions import FORBIDDEN_LOGIT, Categorical, Normal
+from purejaxppo.networks.heads import Head
 from purejaxppo.networks.model import Inputs, Model, Outputs, sort_inputs
-from purejaxppo.networks.network import Head

@@ -139,6 +139,15 @@ class ActionSpace:
                 vectors += [jax.nn.one_hot(value[..., i], n, dtype=jnp.float32) for i, n in counts]
         return jnp.concatenate(vectors, axis=-1)
 
+    def from_vectors(self, vectors: jax.Array) -> PyTree:
+        """The action for `vectors` [..., elements] with the bounds at ±1. All parts are Boxes."""
+        sizes, flat = [output_size(part) for part in self.parts], []
+        chunks = jnp.split(vectors, np.cumsum(sizes)[:-1], axis=-1)
+        for part, chunk in zip(self.parts, chunks, strict=True):
+            centre, half = (jnp.broadcast_to(x, chunk.shape) for x in centre_and_half_width(part))
+            flat.append(centre + half * chunk)
+        return self.unflatten(flat)
+
     def chosen(self, outputs: jax.Array, action: PyTree) -> jax.Array:
         """Of `outputs` [..., num_outputs], the sum of those that a discrete action picks."""
         return sum_last(outputs * self.as_vectors(action))

@@ -11,6 +11,8 @@ import jax
 
 from purejaxppo.config import PyTree, UsageError, check_options, resolve
 
+_OTHER_LIBRARIES = {"equinox": "Equinox", "haiku": "Haiku", "keras": "Keras", "torch": "PyTorch"}
+
 
 class NnxModule(nn.Module):
     """Keeps an NNX module's parameters where Linen keeps its own."""
@@ -48,6 +50,7 @@ def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module
             return source
         return NnxModule(lambda rngs: nnx.clone(source), type(source).__name__)
 
+    _refuse_other_libraries(source, setting)
     # An NNX class hides its signature behind its metaclass.
     is_nnx_class = isinstance(source, type) and issubclass(source, nnx.Module)
     factory = partial(source.__init__, None) if is_nnx_class else source
@@ -58,6 +61,7 @@ def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module
         check_options(factory, options, setting)
         source = source(**options)
     if not isinstance(source, nn.Module | nnx.Module):
+        _refuse_other_libraries(source, setting)
         raise UsageError(f"{setting} must give a Flax module, not {type(source).__name__}.")
     return as_linen(source, {}, setting)
 
@@ -81,6 +85,16 @@ def as_features(result: Any, batch: int, setting: str) -> jax.Array:
             f"observations, but returned {getattr(result, 'shape', type(result).__name__)}."
         )
     return result.reshape(batch, -1).astype("float32")
+
+
+def _refuse_other_libraries(source: Any, setting: str) -> None:
+    kind = source if isinstance(source, type) else type(source)
+    for base in kind.__mro__:
+        if (library := base.__module__.partition(".")[0]) in _OTHER_LIBRARIES:
+            raise UsageError(
+                f"{setting} is a module of {_OTHER_LIBRARIES[library]}, but it must be one of "
+                "Flax: a flax.linen.Module or a flax.nnx.Module, as an instance or as its class."
+            )
 
 
 def _not_a_function(cause: str) -> UsageError:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from purejaxppo.config import NetworkConfig, resolve
 from purejaxppo.kernels.accelerators.products import dense_product
+from purejaxppo.networks.custom import apply_custom, as_features, as_linen
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -30,18 +31,31 @@ def orthogonal_dense(
 
 
 class MLP(nn.Module):
-    """Hidden layers as `config` describes them, and a linear one, on arrays [rows, n].
+    """The critic's hidden layers as `config` describes them, and a linear one, on arrays [..., n].
 
     It is for an algorithm's further networks, such as a critic of actions.
     """
 
     config: NetworkConfig
     outputs: int
+    gain: float = 1.0  # of the last layer's first weights
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = hidden_layers(x, self.config, self.config.hidden, activation_of(self.config), "hidden")
-        return orthogonal_dense(self.outputs, 1.0, "head")(x)
+        config, leading = self.config, x.shape[:-1]
+        x = x.reshape(-1, x.shape[-1])
+        if config.critic_network is None:
+            widths = config.hidden if config.critic_hidden is None else config.critic_hidden
+            x = hidden_layers(x, config, widths, activation_of(config), "hidden")
+        else:
+            x = critic_network_features(x, config)
+        return orthogonal_dense(self.outputs, self.gain, "head")(x).reshape(*leading, self.outputs)
+
+
+def critic_network_features(x: jax.Array, config: NetworkConfig) -> jax.Array:
+    """Within a module: the user's `critic_network` on vectors [rows, n]."""
+    module = as_linen(config.critic_network, {}, "critic_network")
+    return as_features(apply_custom(module, x, name="critic_network"), len(x), "critic_network")
 
 
 def hidden_layers(

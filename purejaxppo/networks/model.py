@@ -26,14 +26,16 @@ from purejaxppo.kernels.accelerators.scan import Deferred
 from purejaxppo.networks.actions import ActionDistribution, ActionSpace
 from purejaxppo.networks.custom import as_linen
 from purejaxppo.networks.dense import activation_of
+from purejaxppo.networks.distributions import LOG_STD_RANGE
 from purejaxppo.networks.encoders import Encoder, plan_encoders
+from purejaxppo.networks.heads import Head
 from purejaxppo.networks.history import history_of
 from purejaxppo.networks.memory import memory_layer
-from purejaxppo.networks.network import Head, Network
+from purejaxppo.networks.network import Network, has_critic_shape
 from purejaxppo.networks.own_distribution import OwnActionSpace
 from purejaxppo.networks.scaling import Scaling, ScalingRules, as_read, choose_scaling
 
-_MAY_BE_CODE = ("network", "encoder", "memory", "activation", "distribution")
+_MAY_BE_CODE = ("network", "critic_network", "encoder", "memory", "activation", "distribution")
 
 
 class Inputs(NamedTuple):
@@ -107,6 +109,9 @@ class Model:
             make_memory=self.memory and self.memory.copy,
             heads=tuple(self.heads.items()),
             num_stds=self.actions.num_stds * ("actor" in self.heads),
+            critic_body=self._plain_encoder()
+            if config.network and has_critic_shape(config)
+            else None,
         )
         # As it is now, since a file may be edited.
         self.code = {name: _resolved(getattr(config, name)) for name in _MAY_BE_CODE}
@@ -114,10 +119,11 @@ class Model:
         # Tracing once here brings a wrong mask or network to light before any compilation.
         self.actions.part_masks(jax.tree.map(_host_zeros, self.spaces.mask), ())
         self.param_shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
-        if any(x is not None for x in (config.network, config.encoder)) or self._has_own_cell:
+        modules = config.network, config.critic_network, config.encoder
+        if any(x is not None for x in modules) or self._has_own_cell:
             # Dropout shows only here, since `init` lends it a key.
             jax.eval_shape(
-                lambda p: self.network.apply({"params": p}, *self._example()), self.param_shapes
+                lambda p: self.network.apply({"params": p}, *self._example())[0], self.param_shapes
             )
 
     def init(self, key: jax.Array) -> PyTree:
@@ -158,13 +164,29 @@ class Model:
             self._interpret(self.config, heads, self.actions, mask),
             heads["features"].shape,
         )
-        is_pair = isinstance(answer, tuple) and len(answer) == 2 and hasattr(answer[0], "log_prob")
+        is_pair = isinstance(answer, tuple) and len(answer) == 2
+        is_pair = is_pair and hasattr(answer[0], "sample") and hasattr(answer[0], "mode")
         if not is_pair or not (answer[1] is None or jnp.shape(answer[1]) == shape[:-1]):
             raise UsageError(
                 f"{place_of(self._interpret)} must return a distribution over actions, and None or "
                 f"a value for each sample, of shape {shape[:-1]}."
             )
         return answer
+
+    def constrained(self, params: PyTree, before: PyTree) -> tuple[PyTree, dict[str, jax.Array]]:
+        """`params` after an update, with the deviation within its range. It is also a metric."""
+        if "log_std" not in params:
+            return params, {}
+        low, high = LOG_STD_RANGE
+        # It may have begun outside the range.
+        bounds = jnp.minimum(before["log_std"], low), jnp.maximum(before["log_std"], high)
+        log_std = jnp.clip(params["log_std"], *bounds)
+        return params | {"log_std": log_std}, {"action_std": jnp.exp(log_std).mean()}
+
+    def is_for_critic_alone(self, layer: str) -> bool:
+        """For the name of one of the network's layers."""
+        head = self.heads.get(layer.removesuffix("_head")) if layer.endswith("_head") else None
+        return layer.startswith("critic_") if head is None else head.trunk == "critic"
 
     def flatten_obs(self, obs: PyTree, role: str = "actor") -> jax.Array:
         """The normalised parts [..., *shape] of one of `Inputs` as vectors, through no weights."""
@@ -200,12 +222,25 @@ class Model:
         unused |= set() if self.actions.has_std else {"initial_std"}
         if not (self.actions.has_box or isinstance(self.actions, OwnActionSpace)):
             unused |= {"distribution", "state_dependent_std"}
-        has_layers = self.config.network is None or self.spaces.critic is not None
-        return unused if has_layers else unused | {"hidden", "activation", "layer_norm"}
+        if self.config.network is None or self.spaces.critic is not None:
+            return unused
+        return (
+            unused
+            | {"hidden"}
+            | (set() if self.config.critic_hidden else {"activation", "layer_norm"})
+        )
 
     @property
     def _has_own_cell(self) -> bool:
         return self.config.memory not in (None, *MEMORIES)
+
+    def _plain_encoder(self) -> Encoder:
+        """A built-in one for the actor's parts, which come scaled for the user's network."""
+        parts = spaces.named_parts(self.spaces.actor)
+        plan = plan_encoders(self.spaces.actor, None, self.config)
+        read = tuple(as_read(part, self.config) for part in parts.values())
+        scalings = tuple(map(self.scaling, parts))
+        return Encoder(read, tuple(plan.values()), scalings, self.config.compute_dtype, True)
 
     def _example(self) -> tuple[PyTree, ...]:
         # Two rows, so that a network which loses the batch axis is caught.
@@ -273,6 +308,8 @@ def _bodies(
     """The module that reads the actor's parts, what reads each path, and the critic's encoder."""
     if config.network is not None and config.encoder is not None:
         raise UsageError("network replaces the encoder too: set network or encoder, not both.")
+    if config.critic_hidden is not None and config.critic_network is not None:
+        raise UsageError("critic_network replaces the critic's dense layers: drop critic_hidden.")
     for name in ("network", "encoder"):
         if getattr(config, f"{name}_options") and getattr(config, name) in (None, *ENCODERS):
             raise UsageError(f"{name}_options has no effect without a class in {name}.")

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,19 +13,12 @@ import jax.numpy as jnp
 from purejaxppo.config import NetworkConfig, PyTree, UsageError
 from purejaxppo.kernels.accelerators import twins
 from purejaxppo.networks.custom import apply_custom, as_features
-from purejaxppo.networks.dense import hidden_layers, orthogonal_dense
+from purejaxppo.networks.dense import critic_network_features, hidden_layers, orthogonal_dense
+from purejaxppo.networks.heads import BoundHead, Head
 
 
-class Head(NamedTuple):
-    """A linear layer at the end of the network. Its parameters stand under `NAME_head`.
-
-    The head named `actor` gives the action's distribution, and comes with its `log_std`.
-    """
-
-    size: int
-    trunk: str = "actor"  # the layers that it reads, or "critic", which is a network of its own
-    gain: float = 1.0  # of its orthogonal first weights
-    is_value: bool = False  # its outputs are in units of scaled reward
+def has_critic_shape(config: NetworkConfig) -> bool:
+    return config.critic_hidden is not None or config.critic_network is not None
 
 
 class Trunk(nn.Module):
@@ -39,7 +33,10 @@ class Trunk(nn.Module):
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
         config, role = self.config, self.role
-        x = hidden_layers(x, config, self.hidden, self.activation, role)
+        if role == "critic" and config.critic_network is not None:
+            x = critic_network_features(x, config)
+        else:
+            x = hidden_layers(x, config, self.hidden, self.activation, role)
         if self.make_memory:
             layer = self.make_memory(name=f"{role}_memory")
             carry, x = layer(carry, x.reshape(*first.shape, -1), first)
@@ -50,7 +47,8 @@ class Network(nn.Module):
     """Maps observations [rows × steps, ...] to each head's outputs [rows, steps, size].
 
     Beside them stand `features`, which the actor's heads read, and `log_std`. The critic alone
-    reads `critic_obs`. `body` is an encoder, or with `config.network`, the user's network.
+    reads `critic_obs`. `body` is an encoder, or with `config.network`, the user's network. A critic
+    with a shape of its own doesn't copy that network, and reads through `critic_body` instead.
     """
 
     config: NetworkConfig
@@ -60,6 +58,7 @@ class Network(nn.Module):
     make_memory: Callable[..., nn.Module] | None
     heads: tuple[tuple[str, Head], ...]
     num_stds: int
+    critic_body: nn.Module | None = None
 
     @property
     def has_two_trunks(self) -> bool:
@@ -79,13 +78,24 @@ class Network(nn.Module):
             )
             found = {"features": actor.astype(jnp.float32)}
             for name, head in self.heads:
-                layer = orthogonal_dense(head.size, head.gain, f"{name}_head")
-                found[name] = layer(critic if head.trunk == "critic" else actor)
-        found = {name: x.reshape(*first.shape, x.shape[-1]) for name, x in found.items()}
+                found[name] = self._head(name, head, critic if head.trunk == "critic" else actor)
+        found = jax.tree.map(lambda x: x.reshape(*first.shape, x.shape[-1]), found)
         if not self.num_stds:
             return carry, found | {"log_std": jnp.zeros(0)}
         initial = nn.initializers.constant(math.log(self.config.initial_std), jnp.float32)
         return carry, found | {"log_std": self.param("log_std", initial, (self.num_stds,))}
+
+    @nn.nowrap
+    def _head(self, name: str, head: Head, features: jax.Array) -> Any:
+        if head.module is None:
+            return orthogonal_dense(head.size, head.gain, f"{name}_head")(features)
+        module, features = head.module, features.astype(jnp.float32)
+
+        def first_params(key: jax.Array) -> PyTree:
+            return module.init(key, features, jnp.zeros((len(features), head.inputs)))["params"]
+
+        params = self.param(f"{name}_head", first_params)
+        return BoundHead(features, partial(module.apply, {"params": params}))  # type: ignore[arg-type]
 
     @nn.nowrap
     def _shared_trunk(
@@ -93,9 +103,11 @@ class Network(nn.Module):
     ) -> tuple[PyTree, jax.Array, jax.Array]:
         carry, actor = self._run(self._trunk("actor"), carry["actor"], x, first)
         critic = actor
-        if self.critic_obs_encoder and any(head.trunk == "critic" for _, head in self.heads):
-            layers = self._trunk("critic").clone(make_memory=None)
-            _, critic = self._run(layers, (), self._with_critic_obs(actor, critic_obs), first)
+        has_own_layers = self.critic_obs_encoder or has_critic_shape(self.config)
+        if has_own_layers and any(head.trunk == "critic" for _, head in self.heads):
+            if self.critic_obs_encoder:
+                critic = self._with_critic_obs(critic, critic_obs)
+            _, critic = self._run(self._trunk("critic").clone(make_memory=None), (), critic, first)
         return {"actor": carry}, actor, critic
 
     @nn.nowrap
@@ -103,14 +115,18 @@ class Network(nn.Module):
         self, carry: PyTree, x: jax.Array, obs: PyTree, critic_obs: PyTree, first: jax.Array
     ) -> tuple[PyTree, jax.Array, jax.Array]:
         critic_x = x
-        if self.has_variable("params", "actor_body"):  # an encoder that learns isn't shared
+        if self.critic_body:
+            critic_x = self.critic_body.copy(name="critic_plain_body")(obs)
+        elif self.has_variable("params", "actor_body"):  # an encoder that learns isn't shared
             critic_x = self._features(apply_custom(self.body, obs, name="critic_body"), first)
         if self.critic_obs_encoder:
             critic_x = self._with_critic_obs(critic_x, critic_obs)
 
         actor = self._trunk_variables("actor"), carry["actor"], x, first
         critic = self._trunk_variables("critic"), carry["critic"], critic_x, first
-        if twins.are_worth_stacking(actor, critic, first.size):
+        if not has_critic_shape(self.config) and twins.are_worth_stacking(
+            actor, critic, first.size
+        ):
             results = twins.stacked(self._trunk("actor").apply, actor, critic)
         else:
             results = (
@@ -126,6 +142,8 @@ class Network(nn.Module):
         config = self.config
         has_layers = config.network is None or (role == "critic" and self.critic_obs_encoder)
         hidden = config.hidden if has_layers else ()
+        if role == "critic" and config.critic_hidden is not None:
+            hidden = config.critic_hidden
         # Behind a function, an activation with parameters stays one module, which is this one's.
         activation = self.activation
         return Trunk(config, lambda x: activation(x), role, hidden, self.make_memory, parent=None)
@@ -159,10 +177,10 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _own_heads(self, result: tuple[Any, ...], batch: int) -> dict[str, jax.Array]:
-        if self.config.memory or self.critic_obs_encoder:
+        if self.config.memory or self.critic_obs_encoder or has_critic_shape(self.config):
             raise UsageError(
-                "A network that returns (policy outputs, value) leaves no place for memory or "
-                "for the critic's own observations. Return features instead."
+                "A network that returns (policy outputs, value) leaves no place for memory, or "
+                "for the critic's own observations or layers. Return features instead."
             )
         shapes = [getattr(entry, "shape", type(entry).__name__) for entry in result]
         wanted = {name: (batch, head.size) for name, head in self.heads}

@@ -10,6 +10,7 @@ from purejaxppo.environments import spaces
 from purejaxppo.networks.custom import NnxModule
 from purejaxppo.networks.encoders import Encoder
 from purejaxppo.networks.model import Model
+from purejaxppo.networks.network import has_critic_shape
 from purejaxppo.networks.scaling import Scaling, as_read
 
 _OVER_A_BOX = {"normal": "Gaussian, clipped", "tanh_normal": "Gaussian, squashed", "beta": "Beta"}
@@ -33,6 +34,11 @@ def describe_model(model: Model) -> str:
     owners = f"actor and critic ({'separate' if has_both else 'shared'})"
     has_critic = any(head.trunk == "critic" for head in model.heads.values())
     lines.append(f"{owners if has_critic else 'network'}: {', '.join(layers)}")
+    if has_critic_shape(config):
+        own = (
+            "its network" if config.critic_hidden is None else f"dense {list(config.critic_hidden)}"
+        )
+        lines.append(f"the critic's own layers: {own}")
     for path, part in spaces.named_parts(model.actions.tree).items():
         kind = _OVER_A_BOX[model.actions.kind] if isinstance(part, Box) else "categorical"
         kind = getattr(model.actions, "label", kind)

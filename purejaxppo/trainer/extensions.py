@@ -155,7 +155,8 @@ class Extensions:
         def by_sample(outputs: Outputs, minibatch: Minibatch) -> tuple[Outputs, Minibatch]:
             if "actor" not in outputs.heads:
                 outputs = outputs._replace(distribution=_NoPolicyGradient())  # type: ignore[arg-type]
-            given = outputs._replace(carry=None), self._as_given(minibatch)
+            arrays = {name: x for name, x in outputs.heads.items() if not callable(x)}
+            given = outputs._replace(carry=None, heads=arrays), self._as_given(minibatch)
             return jax.tree.map(lambda x: x.reshape(minibatch.valid.size, *x.shape[2:]), given)
 
         def prepare(params: PyTree, windows: jax.Array, read: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """One iteration: a rollout of all policies together, and then each one's learning."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from purejaxppo.trainer.learning import Experience, learn_from
 from purejaxppo.trainer.levels import LevelChoice
 from purejaxppo.trainer.schedule import Schedule, scheduled_hyper, scheduled_params
 from purejaxppo.trainer.self_play import Opponents
+from purejaxppo.trainer.simulator import TeamSimulator
 from purejaxppo.trainer.teams import Team
 from purejaxppo.trainer.training_envs import TeamEnvs
 from purejaxppo.trainer.wrapped_envs import wrapped
@@ -111,9 +113,13 @@ class Iteration:
             f"schedule/{n}": x.astype("float32") for n, x in now.scheduled.items() if not x.ndim
         }
         for (name, team), own_key in zip(self._teams.items(), update_keys, strict=True):
+            simulator = self._without_simulator or TeamSimulator(
+                envs, name, start[0], rollout_key, decisions[name].action
+            )
+            learner = dataclasses.replace(learners[name], simulator_or_reason=simulator)
             states[name], returns[name], own = learn_from(
                 Experience(decisions[name], feedback[name], scores[name]),
-                team, learners[name], states[name], returns[name], now.hypers[name], own_key,
+                team, learner, states[name], returns[name], now.hypers[name], own_key,
             )  # fmt: skip
             own = answers.merged(own, of_levels[name])
             metrics |= {f"{name}/" * self._envs.is_multi_agent + n: x for n, x in own.items()}
@@ -128,6 +134,15 @@ class Iteration:
             discounted_returns=returns,
             extension_rows=extension_rows,
         ), metrics
+
+    @property
+    def _without_simulator(self) -> str | None:
+        """Why an algorithm can't step the environments by itself, if it can't."""
+        if self._envs.on_host:
+            return "it needs a JAX environment"
+        if len(self._teams) > 1:
+            return 'it needs one policy for all agents: set policy_of = "shared"'
+        return None
 
     def _now(self, state: TrainState, axis_name: AxisName) -> Now:
         # In a run that was extended, the progress waits until the longer run has caught up.

@@ -87,6 +87,8 @@ class Policy(struct.PyTreeNode):
         from purejaxppo.networks.as_distrax import as_distrax
 
         outputs, _ = self._forward(self._for_actor(obs), carry, None)
+        if not hasattr(outputs.distribution, "log_prob"):
+            raise UsageError("This algorithm's policy can only be sampled, as by act with a key.")
         return as_distrax(outputs.distribution)
 
     def fit_normalizer(self, obs: PyTree) -> "Policy":

@@ -23,6 +23,7 @@ from purejaxppo.config.settings import own_name
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
 
+LEARNING_RATES = ("lr", "critic_lr")
 _PARAMS = "env_params."
 
 
@@ -61,7 +62,8 @@ class Schedule:
         """
         values = {}
         for name in self._lines:
-            values[name] = self._value(name, share if own_name(name) == "lr" else progress, hyper)
+            is_rate = own_name(name) in LEARNING_RATES
+            values[name] = self._value(name, share if is_rate else progress, hyper)
         return values
 
     def final_params(self, params: PyTree, hyper: Hyper) -> PyTree:

@@ -29,8 +29,10 @@ from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks import Model
 from purejaxppo.networks.history import history_of
+from purejaxppo.networks.network import has_critic_shape
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.extensions import Extensions
+from purejaxppo.trainer.schedule import LEARNING_RATES
 
 
 class Team:
@@ -51,6 +53,12 @@ class Team:
         self.extensions = Extensions(self.learner, name, envs)
         self.param_shapes = self.model.param_shapes | self.extensions.param_shapes
         check_optimizer(self.config.optimizer, self.param_shapes)
+        has_critic_head = any(head.trunk == "critic" for head in self.model.heads.values())
+        if has_critic_shape(config) and not (has_critic_head or self.keeps_arrays):
+            raise UsageError(
+                f"{algorithms.label(config.algorithm)} has no critic, so critic_hidden and "
+                "critic_network have no effect. Drop them."
+            )
 
     def call(self, function: str) -> Any:
         return algorithms.function(self.config.algorithm, self.algorithm, function)
@@ -80,6 +88,11 @@ class Team:
         return any(x.size > 1 for x in jax.tree.leaves(self.algorithm_shapes))
 
     @property
+    def may_differ_by_device(self) -> bool:
+        """Whether its algorithm might keep other arrays on each, as a replay buffer would."""
+        return not getattr(self.algorithm, "SAME_ON_ALL_DEVICES", False) and self.keeps_arrays
+
+    @property
     def inherits(self) -> Mapping[str, str | None]:
         """The parts of the algorithm's state that `init_from` hands down."""
         return algorithms.optional_part(self.config.algorithm, "INHERITED", {})
@@ -88,20 +101,23 @@ class Team:
         """For one iteration."""
         return dataclasses.replace(self.learner, progress=progress, axis_name=axis_name)
 
-    def anneals(self, hyper: Hyper) -> bool:
+    def anneals(self, hyper: Hyper, rate: str = "lr") -> bool:
         """A schedule takes the place of annealing, for the policies whose rate it sets."""
         scheduled = self.config.schedule
-        follows_the_runs = "lr" in scheduled and "lr" not in hyper.policies.get(self.name, {})
-        is_scheduled = follows_the_runs or f"policies.{self.name}.lr" in scheduled
+        follows_the_runs = rate in scheduled and rate not in hyper.policies.get(self.name, {})
+        is_scheduled = follows_the_runs or f"policies.{self.name}.{rate}" in scheduled
         return self.config.anneal_lr and not is_scheduled
 
     def hyper_at(self, hyper: Hyper, iteration: jax.Array) -> Hyper:
         """With the policy's own values. Annealing brings `lr` to 0 after the last iteration."""
-        own: dict[str, Any] = {"lr": hyper.lr, **hyper.policies.get(self.name, {})}
+        own: dict[str, Any] = dict(hyper.policies.get(self.name, {}))
         defaults: Any = self.extensions.defaults
         own["extra"] = defaults | hyper.extra | own.get("extra", {})
-        if self.anneals(hyper):
-            own["lr"] *= jnp.maximum(1 - iteration / self.config.iterations, 0.0).astype("float32")
+        left = jnp.maximum(1 - iteration / self.config.iterations, 0.0).astype("float32")
+        for name in LEARNING_RATES:
+            rate = own.get(name, vars(hyper).get(name))
+            if rate is not None and self.anneals(hyper, name):
+                own[name] = rate * left
         return hyper.with_values(**own, policies={})
 
     def reads(self, setting: str) -> bool:

@@ -269,10 +269,7 @@ class Trainer:
         return {name.removeprefix("extra.") for name in own if name.startswith("extra.")}
 
     def splits_into(self, devices: int) -> bool:
-        """Whether each device would get whole environments, and a fair share of each minibatch.
-
-        An algorithm that keeps arrays, such as a replay buffer, might keep others on each.
-        """
+        """Whether each device would get whole environments, and a fair share of each minibatch."""
         envs, remainder = divmod(self.config.num_envs, devices)
         for team in self.teams.values() if devices > 1 else ():
             config = team.config
@@ -280,7 +277,13 @@ class Trainer:
                 count_windows(config, envs * len(team.agents)), config.minibatches
             )
             is_fair = windows * config.window_length >= _FEWEST_SAMPLES_A_DEVICE
-            if remainder or odd or windows % len(team.agents) or not is_fair or team.keeps_arrays:
+            if (
+                remainder
+                or odd
+                or windows % len(team.agents)
+                or not is_fair
+                or team.may_differ_by_device
+            ):
                 return False
         return True
 
@@ -344,3 +347,9 @@ class SAC(Trainer):
     """A `Trainer` for soft actor-critic, or for a copy of its file."""
 
     ALGORITHM = "sac"
+
+
+class REPPO(Trainer):
+    """A `Trainer` for relative entropy pathwise policy optimisation, or for a copy of its file."""
+
+    ALGORITHM = "reppo"

@@ -21,6 +21,7 @@ from purejaxppo.experiment.plan import plan
 from purejaxppo.runner.placement import Placement
 
 EXAMPLES = [ROOT / f"experiments/examples/{name}.py" for name in ("dqn", "ppg", "hl_gauss")]
+FROM_SCRATCH = [ROOT / f"experiments/examples/{name}.py" for name in ("fpo", "shac")]
 # A hyperparameter, a setting, state and a metric of its own.
 EDITS = {
     "SETTINGS = {\n": """SETTINGS = {
@@ -50,7 +51,7 @@ def no_global_settings(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "path", [*algorithms.FOLDER.glob("[a-z]*.py"), *EXAMPLES], ids=lambda x: x.name
+    "path", [*algorithms.FOLDER.glob("[a-z]*.py"), *EXAMPLES, *FROM_SCRATCH], ids=lambda x: x.name
 )
 def test_an_algorithm_uses_public_names_alone(path):
     text = path.read_text()

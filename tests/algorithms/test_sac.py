@@ -19,12 +19,14 @@ SMALL = {
 
 def test_an_update_equals_numpys():
     plain = {"normalize_obs": False, "optimizer": "sgd", "activation": "tanh", "initial_alpha": 0.3}
+    plain |= {"return_steps": 2}
     sac = pj.SAC(
         Noise(Box(-1.0, 4.0, (2,)), Box(LOW, HIGH)), pj.Config(total_steps=96, **SMALL, **plain)
     )
     state, _ = sac.train(KEY, pj.Hyper(lr=0.05, gamma=0.9, tau=0.2))
     learner, own = sac.teams["agent"].learner, state.learners["agent"]
-    batch = algorithm.replay_buffer(learner).sample(own.algorithm["buffer"], KEY)
+    batch = algorithm.replay_buffer(learner).sample(own.algorithm["buffer"], KEY, 0.9)
+    assert (batch.truncated & ~batch.terminated).any() and set(batch.steps.tolist()) == {1, 2}
     assert batch.terminated.any() and (batch.action >= LOW).all() and (batch.action <= HIGH).all()
     before = own.replace(algorithm=own.algorithm["trained"])
     after, _ = jax.jit(lambda: algorithm.update(learner, before, batch, state.hyper, KEY))()
