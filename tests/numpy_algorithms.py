@@ -147,7 +147,7 @@ def reppo_update(actor, critic, log_weights, data, noises, gamma, trace_decay, k
 
         entropy = -sample(actor, data["obs"], noise)[1].mean()
         excesses = -0.5 * noise.shape[-1] - entropy, kl_from_old(actor).mean() - kl_limit
-        log_weights = log_weights + lr * np.array(excesses)
+        log_weights = log_weights + 0.01 * np.array(excesses)
         actor = descend(actor_loss, actor, lr)
         beyond_shares.append(1 - is_within.mean())
     return actor, {f"params.{name}": x for name, x in critic.items()}, log_weights, beyond_shares

@@ -20,6 +20,9 @@ from purejaxppo.networks import MLP, ActionDistribution, ActionSpace, Head, Norm
 LARGEST_VALUE = 20.0
 SMOOTHING = 0.75  # the deviation of a target's histogram, in bins
 LEAST_STD = 0.1
+# Until a sparse task's first reward, α and β only fall. They must be able to come back in time.
+LEAST_WEIGHTS = 1e-4, 1e-2
+WEIGHTS_LR = 1e-2
 
 
 def heads(config: Config, actions: ActionSpace) -> dict[str, Head]:
@@ -156,9 +159,15 @@ def update(
         return loss + log_beta * (hyper.kl_limit - of_actor["kl"]), {}
 
     weights, weights_opt_state, _ = core.gradient_step(
-        learner, weights_loss, (own.log_alpha, own.log_beta), own.weights_opt_state, hyper
+        learner,
+        weights_loss,
+        (own.log_alpha, own.log_beta),
+        own.weights_opt_state,
+        hyper.replace(lr=WEIGHTS_LR),
     )
-    weights = jax.tree.map(lambda x: jnp.clip(x, math.log(1e-6), math.log(1e3)), weights)
+    weights = [
+        jnp.clip(x, math.log(low), 10.0) for x, low in zip(weights, LEAST_WEIGHTS, strict=True)
+    ]
 
     trained = Trained(critic, *weights, critic_opt_state, weights_opt_state)
     lost_share = jnp.maximum(of_critic["lost_share"], of_actor["lost_share"])
@@ -231,7 +240,7 @@ SETTINGS = {
     "bins": core.setting(101, core.whole(3, 4096), "How many values the critic chooses among."),
     "initial_alpha": core.setting(0.003, core.positive, "First temperature.", is_first_value=True),
     "initial_beta": core.setting(
-        0.01, core.positive, "First weight of the KL.", is_first_value=True
+        0.1, core.positive, "First weight of the KL.", is_first_value=True
     ),
     "critic_lr": core.hyperparameter(
         None, core.optional(core.non_negative), "The critic's learning rate. Without it, lr."

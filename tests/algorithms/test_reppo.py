@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
-from helpers import KEY, Noise, as_float64, assert_same_run, rollout_of, stop_at
+from helpers import KEY, Noise, as_float64, assert_same_run, final_state, rollout_of, stop_at
 from numpy_algorithms import reppo_update
 
 import purejaxppo as pj
@@ -57,8 +57,9 @@ def test_it_resumes_exactly_and_hands_down_its_critic(single_steps):
     whole = pj.run("Pendulum-v1", **settings)
     assert_same_run(pj.resume(pj.run("Pendulum-v1", **settings, callback=stop_at(32)).path), whole)
     again = pj.run("Pendulum-v1", **settings, init_from=whole.path, lr=0.0)
-    assert again.metrics.alpha[0] == pytest.approx(whole.metrics.alpha[2], rel=1e-3)
-    assert again.metrics.alpha[0] != pytest.approx(0.003, rel=1e-3)
+    old, new = final_state(whole), final_state(again)
+    critic = [name for name in old if ".algorithm.critic." in name]
+    assert critic and all(np.array_equal(old[name], new[name]) for name in critic)
 
 
 @pytest.mark.parametrize(

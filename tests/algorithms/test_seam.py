@@ -121,7 +121,7 @@ def learn(learner, state, rollout, hyper, key):
     state = placement.init(
         np.zeros(1, np.uint32), jax.tree.map(lambda x: np.float32([x]), hyper), None
     )
-    metrics = {name: x[0, 0] for name, x in placement.advance(state, 1)[1].items()}
+    metrics = {name: float(x[0, 0]) for name, x in placement.advance(state, 1)[1].items()}
     assert metrics["change"] < 1e-5, "the windows begin with the rollout's memory"
     assert metrics["own"] == pytest.approx(metrics["reward"], abs=1e-5)
     assert metrics["prediction/next_obs"] > 0
