@@ -11,6 +11,7 @@ nav:
       - walkthrough.md
       - pqn.md
       - sac.md
+      - reppo.md
       - algorithms.md
       - extending.md
       - recipes.md
