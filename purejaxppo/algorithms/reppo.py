@@ -21,7 +21,7 @@ LARGEST_VALUE = 20.0
 SMOOTHING = 0.75  # the deviation of a target's histogram, in bins
 LEAST_STD = 0.1
 # Until a sparse task's first reward, α and β only fall. They must be able to come back in time.
-LEAST_WEIGHTS = 1e-4, 1e-2
+LEAST_WEIGHTS = 1e-7, 1e-2
 WEIGHTS_LR = 1e-2
 
 
