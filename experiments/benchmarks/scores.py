@@ -78,7 +78,7 @@ BASELINE_GOALS = {
     "freeway_pqn": Goal(2, "–"),
     "space_invaders_pqn": Goal(2, "–"),
     "pendulum_sac": Goal(8, "−157, Zoo"),
-    "hopper_sac": Goal(2, "–"),
+    "hopper_sac": Goal(3, "–", first_seed=2),
 }
 ALL_GOALS = GOALS | SUITE_GOALS | BASELINE_GOALS
 FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.toml"))}

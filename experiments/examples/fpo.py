@@ -81,14 +81,14 @@ class Sample(NamedTuple):
 
 
 def flow_error(outputs: Outputs, action: jax.Array, noise: jax.Array, time: jax.Array) -> Any:
-    """The flow matching loss, as the error in the noise that the velocity implies."""
+    """For each draw, the flow matching loss: the error in the noise that the velocity implies."""
     errors = []
     for draw in range(noise.shape[-2]):
         start, t = noise[..., draw, :], time[..., draw, :]
         x = (1 - t) * start + t * action
         velocity = outputs.heads["velocity"](jnp.concatenate([x, t], -1))
         errors.append(((x - t * velocity - start) ** 2).mean(-1))
-    return sum(errors) / len(errors)
+    return jnp.stack(errors, -1)
 
 
 def learn(
@@ -111,13 +111,19 @@ def learn(
 
 
 def loss(params: PyTree, outputs: Outputs, sample: Sample, hyper: Hyper) -> Any:
-    """PPO's, with r = exp(old error − new error)."""
+    """PPO's, with r = exp(old error − new error) for each draw.
+
+    A worse action's error could grow without bound, so there a quadratic penalty takes the clip's
+    place, as in Simple Policy Optimization (Xie et al. 2025, arXiv:2401.16025).
+    """
     error = flow_error(outputs, sample.action, sample.noise, sample.time)
     ratio = jnp.exp(jnp.clip(sample.old_error - error, -3.0, 3.0))
-    clipped = jnp.clip(ratio, 1 - hyper.clip, 1 + hyper.clip)
-    policy_loss = -jnp.minimum(ratio * sample.advantage, clipped * sample.advantage)
+    advantage = sample.advantage[..., None]
+    clipped = jnp.minimum(ratio, 1 + hyper.clip) * advantage
+    penalised = ratio * advantage - jnp.abs(advantage) * (ratio - 1) ** 2 / (2 * hyper.clip)
+    policy_loss = -jnp.where(advantage > 0, clipped, penalised).mean(-1)
     value_loss = 0.5 * (outputs.value - sample.target) ** 2
-    return policy_loss + 0.5 * value_loss, {"flow_error": error, "value_loss": value_loss}
+    return policy_loss + 0.5 * value_loss, {"flow_error": error.mean(-1), "value_loss": value_loss}
 
 
 FAMILY = "fpo"
