@@ -84,6 +84,7 @@ ALL_GOALS = GOALS | SUITE_GOALS | BASELINE_GOALS
 FILES = {path.stem: path for path in sorted(ROOT.glob("experiments/examples/*.toml"))}
 # Columns of the summary that are reported beside the return.
 OTHER_METRICS = {"road_with_a_cost_limit": ["eval_info/cost/sum"]}
+SWINGUPS = ("swingup_ppo", "swingup_reppo")  # they have a table of their own
 _CURVE_POINTS = 32
 RUNS = ROOT / "runs/scores"
 
@@ -107,13 +108,19 @@ def score(name: str, runs: Path) -> dict[str, Any]:
         flags = [f"--seeds={goal.seeds}", f"--seed={goal.first_seed}"]
         if goal.cpu_steps and jax.default_backend() == "cpu":
             flags.append(f"--total-steps={goal.cpu_steps}")
+    before = os.times()
     run = train(name, source, flags, runs)
+    after = os.times()
     result: dict[str, Any] = {
         "settings": written_settings(name),
         "steps": int(run.summary.steps[0]),
         "eval_returns": by_setting(run, "eval_return"),
         "diverged": int(run.summary.diverged.sum()),
     }
+    if name in SWINGUPS:  # processor time, which other work on the machine hardly changes
+        seconds = after.children_user + after.children_system
+        result["cpu_seconds"] = round(seconds - before.children_user - before.children_system)
+        return result
     if name in OTHER_METRICS:
         result["other_metrics"] = {x: by_setting(run, x) for x in OTHER_METRICS[name]}
     if goal and goal.metric:
