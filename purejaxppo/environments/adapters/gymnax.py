@@ -93,6 +93,8 @@ class GymnaxEnv(Adapter):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         env = self.unwrapped
+        if isinstance(env, Environment) and env.supports_transition_gradients:
+            env = env.with_transition_gradients()  # or `learner.simulator`'s gradients would be 0
         if type(params) is cartpole.EnvParams:
             params = _derive_cartpole_params(params)
         step = env.step_env if self._has_stock_step else env.step
