@@ -96,7 +96,14 @@ def loss(params: PyTree, outputs: Outputs, sample: Sample, hyper: Hyper) -> Any:
 
 
 FAMILY = "shac"
-DEFAULTS = {"num_envs": 32, "rollout_steps": 32, "lr": 3e-3, "distribution": "tanh_normal"}
+DEFAULTS = {
+    "num_envs": 32,
+    "rollout_steps": 16,
+    "lr": 3e-3,
+    "activation": "silu",
+    "layer_norm": True,
+    "distribution": "tanh_normal",
+}
 LACKS = (
     *("shared", "central_critic", "memory", "memory_size", "memory_options", "window"),
     "added_advantage",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from experiments.benchmarks.defaults import GRID
-from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS
+from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS, SWINGUPS
 from experiments.manual.results import (
     current_scores,
     number,
@@ -17,6 +17,9 @@ from experiments.manual.results import (
 )
 from purejaxppo.analysis.statistics import STUDENT
 from purejaxppo.analysis.stratified import aggregate
+
+# Of Brax's PPO and of REPPO, from the results of Voelcker et al. 2025.
+_PUBLISHED_SWINGUPS = {"AcrobotSwingup": (71, 402), "CartpoleSwingupSparse": (238, 711)}
 
 
 def presets() -> str:
@@ -68,6 +71,22 @@ def baselines() -> str:
     )
 
 
+def reppo() -> str:
+    scores, rows = current_scores(), []
+    for task, published in _PUBLISHED_SWINGUPS.items():
+        row = [task]
+        for name in SWINGUPS:
+            returns = scores[name]["eval_returns"][f"env=playground/{task}"]
+            each = ", ".join(number(round(x)) for x in returns)
+            row.append(f"**{number(round(fmean(returns)))}** ({each})")
+        rows.append([*row, *published])
+    minutes = [f"{scores[name]['cpu_seconds'] / 60:.0f}" for name in SWINGUPS]
+    rows.append(["Minutes of one core, for all six runs", *minutes, "", ""])
+    steps = _millions(scores[SWINGUPS[0]]["steps"])
+    heads = f"Task | PPO, {steps} | REPPO, {steps} | Brax's PPO, 50M | The authors' REPPO, 50M"
+    return f"{trained_on(scores[name] for name in SWINGUPS)}\n\n{table(heads, rows)}"
+
+
 def defaults_search() -> str:
     entries = on_cpu("defaults_search")
     rows = [
@@ -111,7 +130,7 @@ def examples() -> str:
             _other_metrics(run, label),
         ]
         for name, run in sorted(current_scores().items())
-        if name in FILES
+        if name in FILES and name not in SWINGUPS
         for label, returns in run["eval_returns"].items()
     ]  # fmt: skip
     return table("Experiment | Steps | Seeds | Mean | Worst seed | Random play | Also", rows)

@@ -20,7 +20,8 @@ from purejaxppo.analysis.tables import RunTables
 from purejaxppo.analysis.wording import clean_name
 from purejaxppo.api.results import Run
 from purejaxppo.config import UsageError, local_path, settings, unknown_name
-from purejaxppo.runs.files import Folder, write_output
+from purejaxppo.config.writing import write_output
+from purejaxppo.runs.files import Folder
 from purejaxppo.viz.overview import as_html
 
 if TYPE_CHECKING:

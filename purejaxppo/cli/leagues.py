@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from purejaxppo.cli import flags
 from purejaxppo.cli.output import quiet_stdout
 from purejaxppo.config import UsageError, local_path, settings
-from purejaxppo.runs.files import write_output
+from purejaxppo.config.writing import write_output
 
 if TYPE_CHECKING:
     import pandas as pd

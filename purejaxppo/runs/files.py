@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from purejaxppo.config import UsageError, local_path
-from purejaxppo.config.writing import InUse, rename, write_file, write_output, writing  # noqa: F401
+from purejaxppo.config.writing import write_file, writing
 from purejaxppo.runs import migrate
 
 Folder = str | os.PathLike[str]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from purejaxppo.config import ADJUSTABLE, Ranking, UsageError, local_path, read_ranking
 from purejaxppo.config import settings as kind
+from purejaxppo.config.writing import write_file
 from purejaxppo.experiment import definition, rerun, sweeps
 from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.experiment import MOST_MEMBERS, Experiment
@@ -142,7 +143,7 @@ def _tune(
     check = _check(check_folder, winner, study.prng_impl, progress)
 
     comment = f"Trial {best['trial']} of {len(ranking)}, the best of a search by purejaxppo tune."
-    files.write_file(folder / "best.toml", experiment_file.as_toml(kept, comment))
+    write_file(folder / "best.toml", experiment_file.as_toml(kept, comment))
     result = {
         "best": best,
         "check": {"seeds": seeds} | check,

@@ -8,8 +8,9 @@ from typing import Any
 from purejaxppo.analysis import sources
 from purejaxppo.analysis.outside import read_outside
 from purejaxppo.config import UsageError, local_path
+from purejaxppo.config.writing import write_output
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.runs.files import Folder, write_output
+from purejaxppo.runs.files import Folder
 from purejaxppo.viz.page import build_page
 from purejaxppo.viz.page.content import page_content
 from purejaxppo.viz.page.environment import environment_content
