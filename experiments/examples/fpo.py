@@ -65,7 +65,7 @@ def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
     return {}
 
 
-def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> Flow:
+def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> Any:
     return outputs.distribution
 
 
@@ -82,11 +82,12 @@ class Sample(NamedTuple):
 
 def flow_error(outputs: Outputs, action: jax.Array, noise: jax.Array, time: jax.Array) -> Any:
     """For each draw, the flow matching loss: the error in the noise that the velocity implies."""
+    velocity_at: Any = outputs.heads["velocity"]
     errors = []
     for draw in range(noise.shape[-2]):
         start, t = noise[..., draw, :], time[..., draw, :]
         x = (1 - t) * start + t * action
-        velocity = outputs.heads["velocity"](jnp.concatenate([x, t], -1))
+        velocity = velocity_at(jnp.concatenate([x, t], -1))
         errors.append(((x - t * velocity - start) ** 2).mean(-1))
     return jnp.stack(errors, -1)
 

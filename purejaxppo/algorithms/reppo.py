@@ -21,7 +21,9 @@ LARGEST_VALUE = 20.0
 SMOOTHING = 0.75  # the deviation of a target's histogram, in bins
 LEAST_STD = 0.1
 # Until a sparse task's first reward, α and β only fall. They must be able to come back in time.
-LEAST_WEIGHTS = 1e-7, 1e-2
+LEAST_ALPHA = 1e-7
+LEAST_BETA = 1e-2
+LARGEST_LOG_WEIGHT = 10.0
 WEIGHTS_LR = 1e-2
 
 
@@ -165,11 +167,10 @@ def update(
         own.weights_opt_state,
         hyper.replace(lr=WEIGHTS_LR),
     )
-    weights = [
-        jnp.clip(x, math.log(low), 10.0) for x, low in zip(weights, LEAST_WEIGHTS, strict=True)
-    ]
+    log_alpha = jnp.clip(weights[0], math.log(LEAST_ALPHA), LARGEST_LOG_WEIGHT)
+    log_beta = jnp.clip(weights[1], math.log(LEAST_BETA), LARGEST_LOG_WEIGHT)
 
-    trained = Trained(critic, *weights, critic_opt_state, weights_opt_state)
+    trained = Trained(critic, log_alpha, log_beta, critic_opt_state, weights_opt_state)
     lost_share = jnp.maximum(of_critic["lost_share"], of_actor["lost_share"])
     metrics = of_critic | of_actor | {"alpha": alpha, "beta": beta, "lost_share": lost_share}
     return state.replace(algorithm=trained), metrics
