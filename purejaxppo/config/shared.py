@@ -178,6 +178,11 @@ class TrainingConfig(Settings):
     bootstrap_truncation: bool = setting(
         True, kind.switch, "Bootstrap at time limits. Turn off if the horizon is part of the task."
     )
+    noise_steps: int = setting(
+        1,
+        kind.whole(1),
+        "Steps of a rollout that share one draw of the actions' noise. More explore further.",
+    )
     stagger: bool = _run_wide(
         False,
         kind.switch,

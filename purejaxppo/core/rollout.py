@@ -1,5 +1,6 @@
 """The rollout: the policy acts in all environments for `rollout_steps` steps."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -134,7 +135,7 @@ def collect_rollout(
 
     def all_steps() -> tuple[Any, Any]:
         action_noise = {
-            name: learner.actions.noise(keys[i], (envs.rollout_steps, envs.rows[name]))
+            name: _action_noise(learner, keys[i], envs.rollout_steps, envs.rows[name])
             for i, (name, learner) in enumerate(learners.items())
         }
         return lean_scan(step, start, (action_noise, env_randomness))
@@ -150,6 +151,15 @@ def rollout_keys(key: jax.Array, policies: int, steps: int) -> tuple[jax.Array, 
     """One for each policy's actions, and the environments' keys [steps, 2]."""
     keys = jax.random.split(key, policies + 2 * steps)
     return keys[:policies], keys[policies:].reshape(steps, 2)
+
+
+def _action_noise(learner: Learner, key: jax.Array, steps: int, rows: int) -> PyTree:
+    """The noise of a rollout's actions [steps, rows, ...]. Each draw lasts for `noise_steps`."""
+    held = min(learner.config.noise_steps, steps)
+    noise = learner.actions.noise(key, (math.ceil(steps / held), rows))
+    if held == 1:
+        return noise
+    return jax.tree.map(lambda x: jnp.repeat(x, held, axis=0)[:steps], noise)
 
 
 def _decide(
