@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from purejaxppo.debugging.diagnosis import Diagnosis
     from purejaxppo.runner.saved import SavedMembers
     from purejaxppo.runner.stored_policies import StoredPolicies
     from purejaxppo.trainer.policy import JointPolicy, Policy
@@ -249,6 +250,20 @@ class Run:
             played = record(trainer, state, evaluation, path.suffix, seed=seed, steps=steps)
         write_output(path, played.content)
         return Video(path, played.steps, played.episode_return, played.content)
+
+    def debug(self, member: int | None = None) -> "Diagnosis":
+        """Play again the first step that gave a NaN or an infinity, and name the line that made it.
+
+        Args:
+            member: The member's number. Without it, the member that met such a number first.
+
+        Returns:
+            The explanation, with the environment and the arguments of that step.
+        """
+        from purejaxppo.runner.debug import debug
+
+        number = None if member is None else self._directory.choose(member)
+        return debug(self._directory, self._saved, number)
 
     @cached_property
     def _saved(self) -> "SavedMembers":

@@ -118,6 +118,15 @@ def video(run: str, out: str | None, best: bool, greedy: bool | None, **argument
     print(made.path)
 
 
+def debug(run: str, member: int | None = None, **changes: Any) -> None:
+    directory, experiment = _open(run, changes)
+    with quiet_stdout():
+        from purejaxppo.api.results import Run
+
+        diagnosis = Run(directory, lambda: experiment).debug(member)
+    print(diagnosis)
+
+
 def tune(
     experiment: str,
     out: str | None,

@@ -123,6 +123,12 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     flags.add_flag(export, "opset", metavar="N", help="The version of ONNX's operators. [23]")
     _add_policy(export, argv)
 
+    debug = command(
+        "debug", commands.debug, "Name the line that gave a run's first NaN or infinity.", _EXECUTES
+    )
+    flags.add_flag(debug, "member", metavar="N", help="A member's number. [the first to meet one]")
+    _add_run(debug, argv)
+
     viewers.add_commands(command)
     _add_video(command, argv)
     leagues.add_commands(command)

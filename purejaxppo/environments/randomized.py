@@ -57,8 +57,7 @@ class RandomizedVectorEnv(JaxVectorEnv):
             return all(jax.tree.leaves(jax.tree.map(np.array_equal, *draws)))
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        seed_key, reset_key = jax.random.split(key)
-        seed = jax.random.bits(seed_key, (2,), jnp.uint32)
+        reset_key, seed = _key_and_seed(key)
         state, obs = super()._checked_reset(reset_key, self.drawn(seed, params))
         return (state, seed), obs
 
@@ -68,6 +67,17 @@ class RandomizedVectorEnv(JaxVectorEnv):
         state, seed = state
         state, result = super()._checked_step(key, state, actions, self.drawn(seed, params))
         return (state, seed), result
+
+    def as_users_see(self, values: dict[str, PyTree]) -> dict[str, PyTree]:
+        own = super().as_users_see(values)
+        if "state" in own:
+            own["state"], seed = own["state"]
+            if "params" in own:
+                own["params"] = self.drawn(seed, own["params"])
+        elif "params" in own:  # of a reset
+            own["key"], seed = _key_and_seed(own["key"])
+            own["params"] = self.drawn(seed, own["params"])
+        return own
 
     def drawn(self, seed: jax.Array, params: PyTree) -> PyTree:
         # Under `vmap`, the rbg generator would draw by the first copy's key alone.
@@ -86,6 +96,12 @@ class RandomizedVectorEnv(JaxVectorEnv):
         limits = [env.max_steps_for(x) for x in (params, drawn)] if isinstance(env, Adapter) else []
         if limits and isinstance(limits[1], jax.Array) and limits[0] is not limits[1]:
             raise UsageError(f"{self._label} changes the time limit, which all episodes share.")
+
+
+def _key_and_seed(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The key of the environment's own `reset`, and the seed of the episode's parameters."""
+    seed_key, reset_key = jax.random.split(key)
+    return reset_key, jax.random.bits(seed_key, (2,), jnp.uint32)
 
 
 def _adapter_within(env: Any, params: PyTree, depth: int = 8) -> Adapter | None:

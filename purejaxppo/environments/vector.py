@@ -150,6 +150,9 @@ class VectorEnv:
 class JaxVectorEnv(VectorEnv):
     """`vmap` over an environment written in JAX."""
 
+    # While a NaN is searched for, this is given the arguments and the results of every step.
+    watch: Callable[[dict[str, PyTree], dict[str, PyTree]], None] | None = None
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         # Under jit, a slow environment is traced once, however many programs use it.
@@ -157,7 +160,7 @@ class JaxVectorEnv(VectorEnv):
         self._step_one = jax.jit(self._checked_step)
         try:
             with target.as_written():
-                self._state_types, self.info_types = self._settle_types()
+                self.state_types, self.info_types = self._settle_types()
         except (TypeError, jax.errors.JAXIndexError) as error:
             frames = traceback.extract_tb(error.__traceback__)
             *_, at = (each for each in frames if not each.filename.startswith(jax.__path__[0]))
@@ -177,31 +180,56 @@ class JaxVectorEnv(VectorEnv):
             )
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        return self._reset_with(consecutive_keys(key, count), params)
+        return self.reset_with(consecutive_keys(key, count), params)
 
     def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
         # Under `vmap`, the rbg generator would draw by the first copy's key alone.
         keys = jax.vmap(lambda level: jax.random.key(level, impl="threefry2x32"))(levels)
-        return self._reset_with(keys, params)
+        return self.reset_with(keys, params)
 
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         keys = consecutive_keys(key, len(jax.tree.leaves(actions)[0]))
         state = self.unpacked(state, len(keys))
-        state, result = _for_each_copy(
+        stepped, result = _for_each_copy(
             "the environment's step", self._step_one, params, keys, state, actions
         )
-        return self._packed(state), result._replace(obs=self._narrowed(result.obs))
+        if self.watch is not None:
+            self.watch(
+                {"key": keys, "state": state, "actions": actions, "params": params},
+                {"state": stepped, "obs": result.obs, "reward": result.reward},
+            )
+        return self._packed(stepped), result._replace(obs=self._narrowed(result.obs))
+
+    def as_users_see(self, values: dict[str, PyTree]) -> dict[str, PyTree]:
+        """Arguments or results of a step, by name, in the environment's own form."""
+        own = dict(values)
+        if not self.is_multi_agent:
+            for name in own.keys() & {"actions", "obs", "reward"}:
+                own[name] = own[name][SOLE_AGENT]
+        return own
 
     def trace_one_copy(self) -> tuple[Any, Any]:
         """The jaxprs of the environment's own `reset` and `step`, with the constants in them."""
-        key, actions, params = self._argument_types()
+        key, actions, params = self.argument_types()
         with target.as_written():
             reset = jax.make_jaxpr(self._reset_one)(key, params)
-            return reset, jax.make_jaxpr(self._step_one)(key, self._state_types, actions, params)
+            return reset, jax.make_jaxpr(self._step_one)(key, self.state_types, actions, params)
 
-    def _reset_with(self, keys: jax.Array, params: PyTree) -> Start:
+    def call_one_copy(self, method: str, arguments: dict[str, PyTree]) -> dict[str, PyTree]:
+        """The results of "reset" or "step", by name, in the environment's own form."""
+        key, params = arguments["key"], arguments["params"]
+        with target.as_written():
+            if method == "reset":
+                state, obs = self._checked_reset(key, params)
+                return self.as_users_see({"state": state, "obs": obs})
+            state, result = self._checked_step(
+                key, arguments["state"], arguments["actions"], params
+            )
+            return self.as_users_see({"state": state, "obs": result.obs, "reward": result.reward})
+
+    def reset_with(self, keys: jax.Array, params: PyTree) -> Start:
         state, obs = _for_each_copy("the environment's reset", self._reset_one, params, keys)
         return self._packed(state), self._narrowed(obs)
 
@@ -244,7 +272,7 @@ class JaxVectorEnv(VectorEnv):
             return self._by_agent(value, path, read)
         return {agent: read(agent, value, path) for agent in self.agents}
 
-    def _argument_types(self) -> tuple[Any, PyTree, PyTree]:
+    def argument_types(self) -> tuple[Any, PyTree, PyTree]:
         """Of one copy's key and actions, and of the parameters."""
         key = jax.eval_shape(lambda: consecutive_keys(jax.random.key(0), 1)[0])
         actions = jax.eval_shape(lambda: spaces.zeros(self.action_spaces))
@@ -256,7 +284,7 @@ class JaxVectorEnv(VectorEnv):
 
     def _settle_types(self) -> tuple[PyTree, info.Info]:
         """The types of the state and of `info`. A 0 from `reset` may be a float after `step`."""
-        key, actions, params = self._argument_types()
+        key, actions, params = self.argument_types()
         state, _ = jax.eval_shape(self._reset_one, key, params)
         while True:
             stepped, result = jax.eval_shape(self._step_one, key, state, actions, params)
@@ -272,7 +300,7 @@ class JaxVectorEnv(VectorEnv):
 
     def _packed(self, state: PyTree) -> list[jax.Array]:
         """The leaves in their settled types, less empty ones (MuJoCo's), which XLA can't shard."""
-        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self._state_types), strict=True)
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self.state_types), strict=True)
         return [x if x.dtype == kind.dtype else x.astype(kind.dtype) for x, kind in pairs if x.size]
 
     def unpacked(self, leaves: list[jax.Array], count: int) -> PyTree:
@@ -280,7 +308,7 @@ class JaxVectorEnv(VectorEnv):
         kept = iter(leaves)
         return jax.tree.map(
             lambda kind: next(kept) if kind.size else jnp.zeros((count, *kind.shape), kind.dtype),
-            self._state_types,
+            self.state_types,
         )
 
 

@@ -41,6 +41,8 @@ class MemberBatch:
         }
         self.best: Arrays = {}
         self.state: PyTree = None
+        # Of the last chunk: each member's state before it first lost a step to a NaN, if it did.
+        self.before_nonfinite: PyTree = None
         if saved and "state.key" in saved and not programs.trainer.envs.on_host:
             self.state = transfer.place(transfer.under("state", saved), programs.abstract_state)
         else:
@@ -72,7 +74,7 @@ class MemberBatch:
 
     def close(self) -> None:
         """Free the devices, and any simulators, for the next batch."""
-        self.state = None
+        self.state = self.before_nonfinite = None
         self.programs.trainer.envs.release_all()
         for evaluation in self.programs.evaluations.values():
             evaluation.envs.release_all()
@@ -94,7 +96,10 @@ class MemberBatch:
     def train_chunk(self, most: int) -> Arrays:
         """Train for a moment, up to `most` iterations. Each metric is [members, iterations]."""
         count, started = min(self._chunk, most), time.perf_counter()
-        state, metrics = self._compiled["advance"](self.state, np.int32(count))
+        self.before_nonfinite = None  # frees it
+        state, metrics, self.before_nonfinite = self._compiled["advance"](
+            self.state, np.int32(count)
+        )
         found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
         self.state, trainer = state, self.programs.trainer
         lost = np.max([found[f"{prefix}lost_share"] for prefix in trainer.metric_prefixes], axis=0)

@@ -91,6 +91,11 @@ class Evaluation:
         return means | dict(zip(self.shares, (is_cut.mean(), jnp.isnan(total).mean()), strict=True))
 
 
+def evaluation_key(state: TrainState, seed: Any) -> jax.Array:
+    # Iterations count up from 0, so training never uses this key.
+    return jax.random.fold_in(jax.random.fold_in(state.key, np.uint32(2**32 - 1)), seed)
+
+
 def evaluations_of(
     group: MemberGroup, options: Options, greedy: bool | None
 ) -> dict[str, Evaluation]:

@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from purejaxppo.config import UsageError
 from purejaxppo.config.eval_sets import is_share
 from purejaxppo.runner import interrupts, processes
+from purejaxppo.runner.bad_calls import BadCallKeeper
 from purejaxppo.runner.batch import MemberBatch
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.progress import Progress
@@ -54,6 +55,7 @@ class Loop:
         self._batch, self._members, self._recorder = batch, members, recorder
         self._config, self._options = batch.programs.trainer.config, batch.programs.options
         self._scheduler = scheduler
+        self._bad_calls = BadCallKeeper(recorder.directory, batch.programs, members)
         self._iteration = self._logged_iteration = self._saved_iteration = iteration
         self._saved_at = self._logged_at = batch.began
 
@@ -143,6 +145,7 @@ class Loop:
         self._iteration += count
         steps = np.arange(start + 1, start + count + 1, dtype=np.int64) * self._config.batch_steps
 
+        self._bad_calls.keep_new(batch, metrics, start)
         if self._scheduler:
             metrics |= self._scheduler.after_chunk(batch, metrics)
         # Before the rows, without which no checkpoint is saved: so none passes a missing policy.

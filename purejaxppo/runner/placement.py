@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purejaxppo.config import Hyper, PyTree
 from purejaxppo.core.state import Metrics, TrainState
-from purejaxppo.runner.evaluation import Evaluation
+from purejaxppo.debugging.search import for_replay
+from purejaxppo.kernels.batching import only_if_any
+from purejaxppo.runner.evaluation import Evaluation, evaluation_key
 from purejaxppo.trainer.trainer import Trainer
 
 MOST_ITERATIONS_A_CALL = 128
@@ -26,6 +28,15 @@ _BY_ENV: Any = PartitionSpec("members", "envs")
 _STATE_LAYOUT: Any = TrainState(
     **{x.name: _BY_ENV if x.name in TrainState.BY_ENV else _BY_MEMBER for x in fields(TrainState)}
 )
+
+
+class _Chunk(NamedTuple):
+    """What passes from one iteration of a call to the next."""
+
+    state: TrainState
+    log: Metrics
+    kept: TrainState
+    has_lost: jax.Array
 
 
 class Placement:
@@ -62,7 +73,9 @@ class Placement:
             out_shardings=self.state_sharding,
         )
         self.advance = jax.jit(
-            on_mesh(self._advance, in_specs=(layout, _SHARED), out_specs=(layout, _BY_MEMBER)),
+            on_mesh(
+                self._advance, in_specs=(layout, _SHARED), out_specs=(layout, _BY_MEMBER, layout)
+            ),
             donate_argnums=()
             if trainer.envs.on_host
             else 0,  # after a simulator fails, it is saved
@@ -73,9 +86,7 @@ class Placement:
 
             def play(state: TrainState, seed: jax.Array) -> Metrics:
                 def each(state: TrainState) -> Metrics:
-                    # Iterations count up from 0, so training never uses this key.
-                    key = jax.random.fold_in(state.key, np.uint32(2**32 - 1))
-                    return evaluation(state, jax.random.fold_in(key, seed))
+                    return evaluation(state, evaluation_key(state, seed))
 
                 return self._over_members(each, evaluation.episodes)(state)
 
@@ -99,28 +110,42 @@ class Placement:
     def _init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
         return self.trainer.init(jax.random.key(seed), hyper, env_params)
 
-    def _advance(self, state: TrainState, iterations: jax.Array) -> tuple[TrainState, Metrics]:
+    def _advance(
+        self, state: TrainState, iterations: jax.Array
+    ) -> tuple[TrainState, Metrics, TrainState]:
         """The count is traced, so that chunks of any length share one compilation.
 
-        Metrics are [members, MOST_ITERATIONS_A_CALL], filled from the start.
+        Metrics are [members, MOST_ITERATIONS_A_CALL], filled from the start. The third result is
+        what `for_replay` keeps of the state before the first iteration that lost a step to a NaN.
         """
-        step = partial(self.trainer.step_across_devices, axis_name=self.axis_name)
+        trainer = self.trainer
+        step = partial(trainer.step_across_devices, axis_name=self.axis_name)
 
-        def record(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-            state, log = carry
-            state, metrics = step(state)
-            return state, jax.tree.map(lambda column, x: column.at[i].set(x), log, metrics)
+        def record(i: jax.Array, chunk: _Chunk) -> _Chunk:
+            state, metrics = step(chunk.state)
+            log = jax.tree.map(lambda column, x: column.at[i].set(x), chunk.log, metrics)
+            lost_steps = sum(metrics[f"{x}nonfinite_steps"] for x in trainer.metric_prefixes)
+            is_first = (lost_steps > 0) & ~chunk.has_lost
+            before = for_replay(trainer, chunk.state)
+            kept = only_if_any(is_first, partial(_where, is_first, before, chunk.kept), chunk.kept)
+            return _Chunk(state, log, kept, chunk.has_lost | is_first)
 
-        def train(state: TrainState) -> tuple[TrainState, Metrics]:
+        def train(state: TrainState) -> tuple[TrainState, Metrics, TrainState]:
             blank = jax.tree.map(
                 lambda x: jnp.zeros(MOST_ITERATIONS_A_CALL, x.dtype), jax.eval_shape(step, state)[1]
             )
-            return jax.lax.fori_loop(0, iterations, record, (state, blank))
+            start = _Chunk(state, blank, for_replay(trainer, state), jnp.array(False))
+            end = jax.lax.fori_loop(0, iterations, record, start)
+            return end.state, end.log, end.kept
 
-        return self._over_members(train, self.trainer.config.num_envs)(state)
+        return self._over_members(train, trainer.config.num_envs)(state)
 
     def _over_members(self, function: Callable[..., Any], envs: int) -> Callable[..., Any]:
         return _over_members(function, max(_ENVS_A_CORE // envs, 1) if self._in_turn else math.inf)
+
+
+def _where(flag: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jax.lax.select(flag, a, b), chosen, other)
 
 
 def _mesh_shape(trainer: Trainer, members: int, devices: Sequence[jax.Device]) -> tuple[int, int]:

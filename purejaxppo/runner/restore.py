@@ -9,6 +9,7 @@ from purejaxppo.config import PyTree, UsageError
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.groups import MemberGroup
+from purejaxppo.kernels.keys import without_key_type
 from purejaxppo.runner import transfer
 from purejaxppo.runs import migrate
 from purejaxppo.runs.checkpoints import Arrays
@@ -41,7 +42,7 @@ def complete(
         # On the host, episodes begin anew.
         if not like.size or (group.trainer.envs.on_host and name.startswith("episodes.")):
             continue
-        needed = jax.eval_shape(transfer.without_key_type, like).shape[1:]
+        needed = jax.eval_shape(without_key_type, like).shape[1:]
         found = stored[name].shape[1:] if name in stored else None
         if found is None and name not in essential:
             missing.append(name)
@@ -68,7 +69,7 @@ def _initial_values(names: Sequence[str], group: MemberGroup, rows: Sequence[int
     @jax.jit
     def initial(inputs: PyTree) -> dict[str, jax.Array]:
         parts = named_parts(group.init(*inputs))
-        return {name: transfer.without_key_type(parts[name]) for name in names}
+        return {name: without_key_type(parts[name]) for name in names}
 
     each = [jax.device_get(initial(group.inputs_of(row))) for row in rows]
     group.trainer.envs.release_all()  # `init` has opened a host environment's simulators

@@ -44,6 +44,12 @@ class SavedMembers:
         """Unless asked otherwise, a run acts as it was scored."""
         return not self._options.eval_sampled if asked is None else settings.switch("greedy", asked)
 
+    def trainer(self, member: int) -> Trainer:
+        """The member's trainer, without its extensions."""
+        [group] = self._trainers.group([self._members[member]])
+        self._check(group, {})
+        return group.trainer
+
     def evaluation(self, member: int, greedy: bool | None = None) -> Evaluation:
         """What the member was scored on."""
         refuse_missing_objects(vars(self._options))

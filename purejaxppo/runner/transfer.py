@@ -10,6 +10,7 @@ import numpy as np
 from purejaxppo.config import PyTree
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
+from purejaxppo.kernels.keys import is_key, without_key_type
 from purejaxppo.runner import pieces, processes
 from purejaxppo.runs.checkpoints import Arrays, StateArrays
 from purejaxppo.runs.large_arrays import LargeArray, as_large
@@ -45,7 +46,7 @@ def large_parts(state: TrainState) -> set[str]:
     kept = learner_parts(state.learners, ("algorithm", "extensions"))
     names = set()
     for name, x in spaces.named_parts(kept | {"past_selves": state.past_selves}).items():
-        is_plain = not _is_key(x) and (x.dtype.kind in "biuf" or x.dtype.name == "bfloat16")
+        is_plain = not is_key(x) and (x.dtype.kind in "biuf" or x.dtype.name == "bfloat16")
         if is_plain and math.prod(x.shape[1:]) * x.dtype.itemsize > _LARGE_BYTES:
             names.add(name)
     return names
@@ -72,13 +73,13 @@ def overwritten(array: jax.Array, values: Any, rows: Sequence[int], members: int
 def _place_array(found: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(found, LargeArray):
         return _write_pieces(pieces.zeros(like), found, range(len(found)), len(found))
-    plain = jax.eval_shape(without_key_type, like) if _is_key(like) else like
+    plain = jax.eval_shape(without_key_type, like) if is_key(like) else like
     if found is None:
         found = np.zeros(plain.shape)
     rows = np.minimum(np.arange(like.shape[0]), len(found) - 1)
     filled = found[rows].astype(plain.dtype, copy=False)
     placed = jax.make_array_from_callback(filled.shape, like.sharding, lambda at: filled[at])
-    return jax.random.wrap_key_data(placed, dtype=like.dtype) if _is_key(like) else placed
+    return jax.random.wrap_key_data(placed, dtype=like.dtype) if is_key(like) else placed
 
 
 def _write_pieces(
@@ -111,10 +112,6 @@ def for_playing(state: TrainState) -> TrainState:
     return state.replace(learners=learners, past_selves={}, **dict.fromkeys(TrainState.BY_ENV))
 
 
-def without_key_type(array: jax.Array) -> jax.Array:
-    return jax.random.key_data(array) if _is_key(array) else array
-
-
 def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
@@ -122,7 +119,3 @@ def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
 def under(prefix: str, arrays: Arrays) -> Arrays:
     start = f"{prefix}."
     return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
-
-
-def _is_key(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

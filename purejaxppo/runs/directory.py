@@ -15,6 +15,7 @@ from purejaxppo.config.ranking import rank_by
 from purejaxppo.config.writing import InUse
 from purejaxppo.fingerprints import Fingerprint
 from purejaxppo.runs import migrate
+from purejaxppo.runs.bad_calls import BadCalls
 from purejaxppo.runs.checkpoints import Arrays, Checkpoint, Checkpoints, Wanted
 from purejaxppo.runs.files import FORMAT, Folder, locked_since, read_json, read_manifest, write_json
 from purejaxppo.runs.policies import KeptPolicies
@@ -40,6 +41,7 @@ class RunDirectory:
         self._last_read: tuple[Any, Checkpoint] | None = None
         self.size = len(self.labels["member"])
         self.policies = KeptPolicies(self.path / "policies")
+        self.bad_calls = BadCalls(self.path / "nonfinite")
         self.summary: dict[str, Any] = {
             "finished": False,
             "timed_steps": 0,

@@ -1,6 +1,8 @@
 """Metrics whose counts mean that something went wrong."""
 
+import shlex
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,20 @@ _SIGNS = {
 }
 _OF_EVERY_POLICY = ("episodes", "episode_return", "episode_length", "nonfinite_steps")
 _MOST_SENTENCES = 20
+
+
+class Event(NamedTuple):
+    """One of `_SIGNS` in one member: the first `iteration` in which it showed, and in how many."""
+
+    member: int
+    policy: str
+    metric: str
+    iteration: int
+    times: int
+
+    @property
+    def is_nonfinite(self) -> bool:
+        return self.metric in ("nonfinite_steps", "discarded")
 
 
 def _is_sign(metric: str, logged: Collection[str]) -> bool:
@@ -40,10 +56,35 @@ def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
         for name in ("", *directory.option("eval_sets", {})) if is_evaluated else ():
             where = f", evaluation{name and f' on {name}'}"
             share = outcome.get(eval_column(name, "nonfinite_share"), 0)
+            advice = _how_to_debug(directory, member) if share and not name else ""
             if 0 < share < 1:
-                yield member, f"{where}: {share:.0%} of the episodes gave NaN, so it has no score"
+                meaning = f"{share:.0%} of the episodes gave NaN, so it has no score"
+                yield member, f"{where}: {meaning}{advice}"
             elif outcome.get(eval_column(name, "return"), 0) is None:
-                yield member, f"{where}: the environment or the policy gave NaN or infinity"
+                yield member, f"{where}: the environment or the policy gave NaN or infinity{advice}"
+    for event in logged_events(directory):
+        where = f", policy {event.policy}" if event.policy else ""
+        where += f", iteration {event.iteration}"
+        if event.times > 1:
+            where += f" and {event.times - 1} more"
+        meaning = _SIGNS[event.metric]
+        if event.metric == "nonfinite_steps":
+            kept = directory.bad_calls.description(event.member)
+            if kept is not None and kept["field"] is not None:
+                meaning = (
+                    f"the environment's {kept['method']} gave NaN or infinity in {kept['field']}; "
+                    f"the step was lost{_how_to_debug(directory, event.member)}"
+                )
+        yield event.member, f"{where}: {meaning}"
+
+
+def _how_to_debug(directory: RunDirectory, member: int) -> str:
+    command = shlex.join(["purejaxppo", "debug", str(directory.path), "--member", str(member)])
+    return f". `{command}`, or run.debug({member}) in Python, names the line"
+
+
+def logged_events(directory: RunDirectory) -> Iterator[Event]:
+    """For each member and each of the counts that mean trouble, if it was ever above zero."""
     logged = directory.metric_files.columns()
     names = [name for name in logged if _is_sign(name, logged)]
     table = directory.metric_files.read(["member", "step", *names])
@@ -56,6 +97,4 @@ def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
         rows = np.flatnonzero(table[name].cast("int32").fill_null(0).to_numpy())
         found = np.unique(members[rows], return_index=True, return_counts=True)
         for member, first, count in zip(*found, strict=True):
-            when = f"iteration {iterations[rows[first]]}"
-            when += f" and {count - 1} more" if count > 1 else ""
-            yield int(member), f"{policy and f', policy {policy}'}, {when}: {_SIGNS[metric]}"
+            yield Event(int(member), policy, metric, int(iterations[rows[first]]), int(count))

@@ -16,7 +16,7 @@ from purejaxppo.core.statistics import is_debugging
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.episodes import FindBroken, any_of
 
-_LARGEST_REWARD = 1e18  # its square must fit in float32
+LARGEST_REWARD = 1e18  # its square must fit in float32
 
 
 def step_guard() -> FindBroken | None:
@@ -36,7 +36,7 @@ def drop_spoilt(before: Rollout, after: Rollout, axis_name: AxisName) -> tuple[R
     if is_debugging():
         return after, jnp.zeros((), jnp.int32)
     unchanged = set(map(id, jax.tree.leaves(before)))
-    valid = after.valid & (jnp.abs(after.reward) < _LARGEST_REWARD)
+    valid = after.valid & (jnp.abs(after.reward) < LARGEST_REWARD)
     for new in jax.tree.leaves(after):
         if id(new) not in unchanged and _is_float(new):
             valid &= jnp.isfinite(new).reshape(*valid.shape, -1).all(-1)
@@ -67,7 +67,7 @@ def _find_broken(obs: PyTree, result: TimeStep, present: dict[str, jax.Array]) -
     """`obs` may come from `reset`, which no step has checked."""
 
     def faults(agent: str) -> Iterator[jax.Array]:
-        yield ~(jnp.abs(result.reward[agent]) < _LARGEST_REWARD)
+        yield ~(jnp.abs(result.reward[agent]) < LARGEST_REWARD)
         for pair in zip(*map(jax.tree.leaves, (obs[agent], result.obs[agent])), strict=True):
             if _is_float(pair[0]):
                 is_sound = jnp.isfinite(pair[0]) & jnp.isfinite(pair[1])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from purejaxppo.config import AxisName, Config, Hyper, PyTree
 from purejaxppo.config.extra import Extra, Reads
 from purejaxppo.config.settings import Table
 from purejaxppo.core.extension import Context
+from purejaxppo.core.learner import Learner
 from purejaxppo.core.rollout import collect_rollout
 from purejaxppo.core.state import LearnerState, Metrics, TrainState
 from purejaxppo.environments import episodes
@@ -37,6 +38,18 @@ class Now(NamedTuple):
     env_params: PyTree
     hypers: dict[str, Hyper]  # by policy
     states: dict[str, LearnerState]  # with their extensions' rows
+
+
+class _SetUp(NamedTuple):
+    """What stands ready before an iteration's rollout. The dicts are by policy."""
+
+    now: Now
+    learners: dict[str, Learner]
+    states: dict[str, LearnerState]
+    level_metrics: dict[str, Any]
+    envs: TeamEnvs
+    rollout_key: jax.Array
+    update_keys: list[jax.Array]
 
 
 class Iteration:
@@ -88,21 +101,11 @@ class Iteration:
         return state.replace(episodes=begun)
 
     def step(self, state: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
-        key = jax.random.fold_in(state.key, state.iteration)
-        if axis_name:
-            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-        rollout_key, *update_keys = jax.random.split(key, 1 + len(self._teams))
+        device = jax.lax.axis_index(axis_name) if axis_name else None
         state = self.opponents.remember(state)
-        now, playing = self._now(state, axis_name), self.opponents.in_training(self._envs, state)
-        learners = {name: x.learner_at(now.progress, axis_name) for name, x in self._teams.items()}
-        count = len(state.episodes.steps)
-        states, levels, of_levels = self._levels.choose(
-            playing, now.env_params, learners, now.states, now.hypers, key, count
+        now, learners, states, of_levels, envs, rollout_key, update_keys = self._set_up(
+            state, axis_name, device
         )
-        envs = TeamEnvs(
-            playing, self._teams, self._config, now.env_params, count, axis_name, levels
-        )
-
         start = envs.begin_scoring(state.episodes), state.carries
         (scored, carries), decisions, feedback = collect_rollout(
             learners, states, now.hypers, envs, start, rollout_key
@@ -134,6 +137,34 @@ class Iteration:
             discounted_returns=returns,
             extension_rows=extension_rows,
         ), metrics
+
+    def replay_rollout(self, state: TrainState, device: int | None) -> jax.Array:
+        """Play the rollout of `step` alone, and say which environments lost a step to a NaN.
+
+        If the environments were split over devices, `state` holds those of this `device`.
+        """
+        own = self._set_up(state, (), device)
+        start = own.envs.begin_scoring(state.episodes), state.carries
+        (scored, _), _, _ = collect_rollout(
+            own.learners, own.states, own.now.hypers, own.envs, start, own.rollout_key
+        )
+        return own.envs.have_lost_steps(scored)
+
+    def _set_up(self, state: TrainState, axis_name: AxisName, device: Any) -> _SetUp:
+        key = jax.random.fold_in(state.key, state.iteration)
+        if device is not None:
+            key = jax.random.fold_in(key, device)
+        rollout_key, *update_keys = jax.random.split(key, 1 + len(self._teams))
+        now, playing = self._now(state, axis_name), self.opponents.in_training(self._envs, state)
+        learners = {name: x.learner_at(now.progress, axis_name) for name, x in self._teams.items()}
+        count = len(state.episodes.steps)
+        states, levels, of_levels = self._levels.choose(
+            playing, now.env_params, learners, now.states, now.hypers, key, count
+        )
+        envs = TeamEnvs(
+            playing, self._teams, self._config, now.env_params, count, axis_name, levels
+        )
+        return _SetUp(now, learners, states, of_levels, envs, rollout_key, update_keys)
 
     @property
     def _without_simulator(self) -> str | None:

@@ -140,6 +140,12 @@ class TeamEnvs:
             metrics[name] |= dict(zip(metric_names(scored.episodes.info_sums), means, strict=True))
         return metrics
 
+    def have_lost_steps(self, scored: ScoredEpisodes) -> jax.Array:
+        """For each environment, whether a NaN or an infinity has cost it a step."""
+        name, team = next(iter(self._teams.items()))
+        counts = scored.statistics[name][_counted(team).index("nonfinite_steps")]
+        return counts.reshape(self._count, -1).any(axis=1)
+
     @jax.named_scope("environment")
     def _reset(self, key: jax.Array) -> Start:
         return self._envs.reset(key, self._params, self._count)

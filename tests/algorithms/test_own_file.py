@@ -110,7 +110,7 @@ def test_it_works_as_a_pure_function_and_its_devices_keep_one_state(tmp_path):
     trainer = pj.Trainer(Noise(), config)
     placement = Placement(trainer, 1, jax.devices())
     hyper = jax.tree.map(lambda x: np.full(1, x), pj.Hyper(pace=2.0))
-    state, _ = placement.advance(placement.init(np.zeros(1, np.uint32), hyper, None), 2)
+    state, *_ = placement.advance(placement.init(np.zeros(1, np.uint32), hyper, None), 2)
     distance = state.learners["agent"].algorithm["distance"]
     assert [float(x.data[0]) for x in distance.addressable_shards] == [float(distance[0])] * 4
     policy = trainer.policy(jax.tree.map(lambda x: x[0], jax.device_get(state.replace(key=None))))

@@ -171,7 +171,7 @@ def test_with_memory_the_ratio_is_one_and_two_devices_keep_one_pool():
     ppo = pj.PPO(NIM, config.replace(opponent_pool=1))
     placement = Placement(ppo, 1, jax.devices()[:2])
     inputs = jax.tree.map(lambda x: np.asarray(x)[None], (0, pj.Hyper(lr=0.0), None))
-    state, metrics = placement.advance(placement.init(*inputs), 2)
+    state, metrics, _ = placement.advance(placement.init(*inputs), 2)
     assert placement.axis_name
     assert_ratio_is_one({name: x[:, :2] for name, x in metrics.items()})
     for x in jax.tree.leaves(state.past_selves):

@@ -146,7 +146,7 @@ def test_split_over_two_devices_the_state_is_the_same_on_both():
     placement = Placement(ppo, 1, jax.devices()[:2])
     assert placement.axis_name
     inputs = jax.tree.map(lambda x: np.asarray(x)[None], (0, pj.Hyper(), ppo.env.default_params))
-    state, _ = placement.advance(placement.init(*inputs), 2)
+    state, *_ = placement.advance(placement.init(*inputs), 2)
     own = state.learners["agent"]
     for x in jax.tree.leaves((own.extensions, own.params)):
         assert_same(*(shard.data for shard in x.addressable_shards))

@@ -58,7 +58,7 @@ def on_two_devices(env, extension, iterations, extra=(), **settings):
     placement = Placement(ppo, 1, jax.devices()[:2])
     assert placement.axis_name
     hyper = jax.tree.map(lambda x: np.full(1, x), pj.Hyper(lr=0.0, extra=dict(extra)))
-    state, metrics = placement.advance(placement.init(np.uint32([0]), hyper, None), iterations)
+    state, metrics, _ = placement.advance(placement.init(np.uint32([0]), hyper, None), iterations)
     own = next(iter(state.learners["agent"].extensions.values()))
     for leaf in jax.tree.leaves(own):
         np.testing.assert_array_equal(*(shard.data for shard in leaf.addressable_shards))

@@ -147,7 +147,7 @@ def test_randomised_physics_is_the_same_for_seeds_and_across_devices(members, de
         placement = Placement(ppo, members, jax.devices()[:devices])
         assert placement.mesh.size == devices
         given = jax.tree.map(lambda x: np.full(members, x), (pj.Hyper(), Chain.default_params))
-        state, _ = placement.advance(placement.init(np.arange(members, dtype="I"), *given), 1)
+        state, *_ = placement.advance(placement.init(np.arange(members, dtype="I"), *given), 1)
         return state.learners, state.episodes
 
     assert_same(train("auto"), train("plain"), 1e-4)

@@ -55,7 +55,7 @@ def test_a_sharded_update_equals_the_one_device_update_on_the_same_data(memory):
 
 def test_sharded_environments_differ_but_keep_one_policy():
     placement, state = started(pj.PPO(Noise(), small(**WIDE)), 1, 4, pj.Hyper())
-    state, _ = placement.advance(state, 2)
+    state, *_ = placement.advance(state, 2)
     assert len(np.unique(state.episodes.obs["agent"][0], axis=0)) == 256
     for leaf in jax.tree.leaves(state.learners):
         first, *others = (shard.data for shard in leaf.addressable_shards)
@@ -87,10 +87,10 @@ def test_chunks_of_any_length_share_one_program_and_one_result(compilations):
     ppo = pj.PPO(Noise(), small(10))
     placement, state = started(ppo, 3, 2, pj.Hyper())
     copy = jax.tree.map(jnp.copy, state)
-    whole, _ = placement.advance(state, 10)
+    whole, *_ = placement.advance(state, 10)
     compilations.clear()
     for count in (3, 3, 3, 1):
-        copy, _ = placement.advance(copy, count)
+        copy, *_ = placement.advance(copy, count)
     assert not compilations
     assert_same(copy, whole)
     assert whole.iteration.tolist() == [10] * 4

@@ -1,0 +1,129 @@
+"""What `run.debug()` returns: where a NaN or an infinity came from, in words and as arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.debugging.origin import Line, Origin, find_origins
+from purejaxppo.debugging.search import BadCall
+from purejaxppo.environments.spaces import named_parts
+from purejaxppo.environments.vector import JaxVectorEnv
+from purejaxppo.trainer.guards import LARGEST_REWARD
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Where a run's first NaN or infinity came from. Print it to read the explanation.
+
+    `env.step(*arguments)`, or `env.reset(*arguments)`, makes the same call without `jit`, so
+    `print` and a debugger work in it.
+
+    Attributes:
+        text: The explanation.
+        source: `"step"` or `"reset"` of the environment, `"extension"` or `"update"`. It is None
+            if there was no such number, or if its source can't be told.
+        member: The member that met it.
+        field: The part of the environment's result that wasn't finite, such as `obs.speed`.
+        file: The file of the line that made it.
+        line: The number of that line.
+        env: The environment, or None if the number didn't come from it.
+        arguments: `(key, state, action, params)` of `step`, or `(key, params)` of `reset`.
+    """
+
+    text: str
+    source: str | None = None
+    member: int | None = None
+    field: str | None = None
+    file: str | None = None
+    line: int | None = None
+    env: Any = None
+    arguments: tuple[Any, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def diagnose(envs: JaxVectorEnv, call: BadCall, member: int, when: str) -> Diagnosis:
+    """Play `call` again. `when` begins the text, as in "Member 0, iteration 7"."""
+
+    def play(arguments: dict[str, Any]) -> dict[str, Any]:
+        return envs.call_one_copy(call.method, arguments)
+
+    results, origins = find_origins(play, call.arguments)
+    own = envs.as_users_see(call.arguments)
+    given = {"state": own.get("state"), "action": own.get("actions"), "params": own["params"]}
+    value = named_parts(results)[call.field]
+    sentences = [f"{when}: the environment's {call.method} gave {call.field} = {_shown(value)}."]
+
+    line = None
+    if call.field in origins:
+        origin = origins[call.field]
+        line = _users_line(origin)
+        sentences += _describe(origin, line)
+    else:
+        sentences.append(_without_origin(np.asarray(value), given))
+    if call.method == "step":
+        sentences.append(f"The action was {_shown_parts(own['actions'])}.")
+
+    names = ("key", "state", "actions", "params") if call.method == "step" else ("key", "params")
+    return Diagnosis(
+        text="\n".join(sentences),
+        source=call.method,
+        member=member,
+        field=call.field,
+        file=line.file if line else None,
+        line=line.number if line else None,
+        env=envs.env,
+        arguments=tuple(own[name] for name in names),
+    )
+
+
+def _users_line(origin: Origin) -> Line | None:
+    """The innermost that isn't in an installed library, or failing that, the innermost."""
+    for line in origin.lines:
+        if not line.is_installed:
+            return line
+    return origin.lines[0] if origin.lines else None
+
+
+def _describe(origin: Origin, line: Line | None) -> list[str]:
+    inputs = ", ".join(_shown(x) for x in origin.inputs)
+    sentence = f"It was made by {origin.operation}({inputs})"
+    if origin.passes:
+        passes = " within ".join(f"pass {count + 1} of a loop" for count in origin.passes[::-1])
+        sentence += f", in {passes}"
+    if line is None:
+        return [f"{sentence}."]
+    sentences = [f"{sentence}, here:", *_quoted(line)]
+    if line != origin.lines[0]:
+        sentences += ["That line calls a library, in which it is here:", *_quoted(origin.lines[0])]
+    return sentences
+
+
+def _without_origin(value: np.ndarray, given: dict[str, Any]) -> str:
+    if np.isfinite(value).all():
+        if np.abs(value).max() >= LARGEST_REWARD:
+            return f"A reward must be below {LARGEST_REWARD:g}, so that its square fits in float32."
+        return "Played alone, the call gives finite numbers, so the fault depends on rounding."
+    for name, array in named_parts(given).items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            return f"No operation in this call made it. It was given {name} = {_shown(array)}."
+    return "No operation made it, so it is a constant in the environment's code or data."
+
+
+def _quoted(line: Line) -> list[str]:
+    """As in Python's tracebacks, which editors can follow."""
+    return [f'  File "{line.file}", line {line.number}, in {line.function}', f"    {line.code}"]
+
+
+def _shown_parts(tree: Any) -> str:
+    parts = named_parts(tree)
+    if list(parts) == [""]:
+        return _shown(parts[""])
+    return ", ".join(f"{name} = {_shown(array)}" for name, array in parts.items())
+
+
+def _shown(array: Any) -> str:
+    text = np.array2string(np.asarray(array), precision=4, threshold=12, separator=", ")
+    return " ".join(text.split())
