@@ -21,6 +21,7 @@ nav:
       - agents.md
       - games.md
       - pettingzoo.md
+      - debugging.md
       - robots.md
       - levels.md
       - runs.md
