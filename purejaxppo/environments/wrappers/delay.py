@@ -31,9 +31,13 @@ class Delay:
         def lined_up(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.concatenate([new[:, None].repeat(steps, 1).astype(old.dtype), old], 1)
 
+        # For one copy, so that the compiler sees that no copy reads another's actions.
+        def due(line: PyTree, delay: jax.Array) -> PyTree:
+            places = jnp.arange(steps)[::-1] + delay
+            return jax.tree.map(lambda x: x[places], line)
+
         line = jax.tree.map(lined_up, actions, pending.actions)
-        places = jnp.arange(steps)[::-1, None] + pending.delay[None]
-        arriving = jax.tree.map(lambda x: x[jnp.arange(len(x))[None], places], line)
+        arriving = jax.vmap(due, out_axes=1)(line, pending.delay)
         return pending._replace(actions=jax.tree.map(lambda x: x[:, :-steps], line)), arriving
 
 
