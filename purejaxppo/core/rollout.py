@@ -40,6 +40,7 @@ class Feedback(NamedTuple):
     valid: jax.Array  # false where there is nothing to learn from, as for an agent that has left
     info: dict[str, jax.Array]  # the environment's own metrics
     level: jax.Array | None = None
+    noiseless_obs: PyTree = None  # what the policy acted on, before `obs_noise`
 
 
 class TrainingEnvs(Protocol):
@@ -81,6 +82,8 @@ class Rollout(struct.PyTreeNode):
         next_value: Its value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
         level: The seed of the episode's `reset`. It is None unless an extension chooses those.
+        noiseless_obs: `obs` without its noise and history. It is None unless the run has
+            `obs_noise`, and an extension's class has `READS_NOISELESS_OBS = True`.
         added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
             the advantages after GAE, and leaves the critic's targets alone. Where rewards are
             scaled up, so is it. It is None in an algorithm that has no advantages.
@@ -105,6 +108,7 @@ class Rollout(struct.PyTreeNode):
     level: PyTree = None
     added_advantage: PyTree = None
     extra: dict[str, PyTree] = struct.field(default_factory=dict)
+    noiseless_obs: PyTree = None
 
 
 @jax.named_scope("rollout")
@@ -223,4 +227,5 @@ def add_values(
         joint_obs=decisions.obs.joint,
         info=feedback.info,
         level=feedback.level,
+        noiseless_obs=feedback.noiseless_obs,
     )

@@ -44,6 +44,15 @@ def as_tree(space: Any, path: str) -> Any:
     return space
 
 
+def as_space(tree: Any) -> Any:
+    """The inverse of `as_tree`."""
+    if isinstance(tree, dict):
+        return spaces.Dict({key: as_space(part) for key, part in tree.items()})
+    if isinstance(tree, tuple):
+        return spaces.Tuple([as_space(part) for part in tree])
+    return tree
+
+
 def named_parts(tree: Any) -> dict[str, Any]:
     """The leaves by dotted path, in JAX's order. A lone part's path is empty."""
     return {

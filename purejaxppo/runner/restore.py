@@ -62,7 +62,8 @@ def _essential(state: TrainState) -> Collection[str]:
     parts |= {"key": state.key, "iteration": state.iteration, "carries": state.carries}
     if state.episodes is not None:
         parts["episodes"] = {"env_state": state.episodes.env_state, "obs": state.episodes.obs}
-    return named_parts(parts)
+    # An older checkpoint lacks a teacher's view, which the next step writes anew.
+    return [name for name in named_parts(parts) if ".kept.noiseless_obs." not in name]
 
 
 def _initial_values(names: Sequence[str], group: MemberGroup, rows: Sequence[int]) -> Arrays:

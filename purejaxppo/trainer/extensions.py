@@ -90,6 +90,11 @@ class Extensions:
         """Whether one sets the environment's parameters, or chooses its levels."""
         return bool(self.having("env_params") or self.having("choose_levels"))
 
+    @property
+    def read_noiseless_obs(self) -> bool:
+        """Whether one asks for `rollout.noiseless_obs`, which the environments must then keep."""
+        return any(getattr(each, "READS_NOISELESS_OBS", False) for each in self.by_name.values())
+
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """What they add to the network's parameters, and the rest of their states."""
         return member_by_member(self._init)(key) if self._spaces else ({}, {})

@@ -45,6 +45,16 @@ class Policy(struct.PyTreeNode):
     model: Model = struct.field(pytree_node=False)
     agents: tuple[str, ...] = struct.field(pytree_node=False)
 
+    @property
+    def observation_space(self) -> Any:
+        """The Gymnasium space of one observation, with any `critic` part and before any history."""
+        return spaces.as_space(self.model.raw_obs_space)
+
+    @property
+    def action_space(self) -> Any:
+        """The Gymnasium space of one action."""
+        return spaces.as_space(self.model.actions.tree)
+
     def act(
         self, obs: PyTree, carry: PyTree = None, key: jax.Array | None = None
     ) -> tuple[PyTree, PyTree]:

@@ -20,7 +20,7 @@ from purejaxppo.kernels.packing import take_rows
 from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import guards
 from purejaxppo.trainer.teams import Team
-from purejaxppo.trainer.wrapped_envs import wrapped
+from purejaxppo.trainer.wrapped_envs import noiseless_obs, wrapped
 
 
 class ScoredEpisodes(NamedTuple):
@@ -104,6 +104,7 @@ class TeamEnvs:
             self._params,
             guards.step_guard(),
         )
+        noiseless = noiseless_obs(scored.episodes.env_state)
         feedback, statistics = {}, {}
         for name, team in self._teams.items():
             own = team.to_rows(outcomes)
@@ -113,6 +114,9 @@ class TeamEnvs:
             feedback[name] = Feedback(
                 next_obs, own.reward, own.terminated, own.truncated, own.valid, info, level
             )
+            if noiseless is not None:
+                seen = guards.made_finite(team.to_rows(noiseless))
+                feedback[name] = feedback[name]._replace(noiseless_obs=seen)
             statistics[name] = scored.statistics[name] + _count(team, own, decisions[name].obs)
         info = {
             name: sums + _count_info(self._teams[name], stepped, outcomes)

@@ -26,6 +26,7 @@ class Kept(NamedTuple):
     clock: Clock | None
     noise: dict[str, jax.Array]  # the deviations that were drawn, by part
     past: dict[str, Past]  # by agent
+    noiseless_obs: dict[str, PyTree] | None = None  # by agent, for an extension that asks
 
 
 class WrappedState(NamedTuple):
@@ -43,6 +44,8 @@ class WrappedEnvs(VectorEnv):
         delay, noise = config.action_delay, config.obs_noise
         self._delay = Delay(delay, inner.action_spaces) if delay else None
         self._noise = Noise(noise, inner) if noise else None
+        is_asked = any(team.extensions.read_noiseless_obs for team in teams.values())
+        self._keeps_noiseless = bool(noise) and is_asked
         models = {agent: team.model for team in teams.values() for agent in team.agents}
         self._histories = {agent: x.history for agent, x in models.items() if x.history}
         self.obs_spaces = {agent: x.obs_space for agent, x in models.items()}
@@ -62,7 +65,7 @@ class WrappedEnvs(VectorEnv):
         self, key: jax.Array, state: WrappedState, actions: PyTree, params: PyTree
     ) -> tuple[WrappedState, TimeStep]:
         step_key, noise_key, restart_key = jax.random.split(key, 3)
-        inner, (pending, clock, noise, past), _ = state
+        inner, (pending, clock, noise, past, _), _ = state
         if self._delay and pending:
             pending, arriving = self._delay.send(pending, actions, self._repeats)
         else:
@@ -78,7 +81,8 @@ class WrappedEnvs(VectorEnv):
         obs = self._noise.add(noise_key, noise, result.obs) if self._noise else result.obs
         past = {a: x.push(past[a], actions[a], obs[a]) for a, x in self._histories.items()}
         seed = jax.random.bits(restart_key, dtype=jnp.uint32) if self.on_host else None
-        state = WrappedState(inner, Kept(pending, clock, noise, past), seed)
+        noiseless = result.obs if self._keeps_noiseless else None
+        state = WrappedState(inner, Kept(pending, clock, noise, past, noiseless), seed)
         return state, result._replace(obs=self._shown(past, obs))
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
@@ -103,17 +107,24 @@ class WrappedEnvs(VectorEnv):
         delay_key, std_key, noise_key = jax.random.split(key, 3)
         count = len(jax.tree.leaves(obs)[0])
         noise = self._noise.begin(std_key, count) if self._noise else {}
+        noiseless = obs if self._keeps_noiseless else None
         obs = self._noise.add(noise_key, noise, obs) if self._noise else obs
         kept = Kept(
             pending=self._delay.begin(delay_key, count) if self._delay else None,
             clock=first_clock(self, count) if self._repeats > 1 else None,
             noise=noise,
             past={agent: x.begin(obs[agent]) for agent, x in self._histories.items()},
+            noiseless_obs=noiseless,
         )
         return WrappedState(inner, kept), self._shown(kept.past, obs)
 
     def _shown(self, past: dict[str, Past], obs: PyTree) -> PyTree:
         return obs | {a: x.shown(past[a], obs[a]) for a, x in self._histories.items()}
+
+
+def noiseless_obs(state: PyTree) -> dict[str, PyTree] | None:
+    """By agent, the present observation before its noise, if this state of `wrapped` keeps it."""
+    return state.kept.noiseless_obs if isinstance(state, WrappedState) else None
 
 
 def wrapped(envs: VectorEnv, teams: Mapping[str, Team]) -> VectorEnv:
