@@ -23,6 +23,7 @@ nav:
       - pettingzoo.md
       - debugging.md
       - robots.md
+      - own_robot.md
       - levels.md
       - runs.md
       - evaluation.md

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import site
 import sys
 import sysconfig
@@ -61,6 +62,23 @@ def local_files(path: Path) -> set[Path]:
         if (file := waiting.pop()) not in found and file.is_file():
             found.add(file)
             waiting += _imported_by(file, path.parent)
+    return found
+
+
+def model_files(path: Path) -> set[Path]:
+    """The XML files at or below the folder of `path`, whose names it holds as strings."""
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError):  # running it will say so
+        return set()
+    found = set()
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = Path(node.value)
+            is_below = not name.is_absolute() and ".." not in name.parts
+            # Unlike `Path`, this takes text that is too long to be a path.
+            if name.suffix == ".xml" and is_below and os.path.isfile(path.parent / name):  # noqa: PTH113
+                found.add(path.parent / name)
     return found
 
 

@@ -25,6 +25,15 @@ def names_code(value: object) -> bool:
     return is_reference(value) or (isinstance(value, str) and value.endswith(".py"))
 
 
+def refuse_model_file(name: str) -> None:
+    """For a name that is given as an environment or an experiment."""
+    if name.lower().endswith((".xml", ".mjcf", ".urdf")):
+        raise UsageError(
+            f"{name} is a robot's model, which has no observations or rewards. Write a short "
+            'environment around it, as "A robot of your own" does in docs/own_robot.md.'
+        )
+
+
 def is_object(value: Any) -> bool:
     return isinstance(value, str) and bool(_OBJECT.fullmatch(value))
 

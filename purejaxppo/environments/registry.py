@@ -16,6 +16,7 @@ from purejaxppo.config import (
     resolve,
     unknown_name,
 )
+from purejaxppo.config.references import refuse_model_file
 from purejaxppo.environments.adapter import Made
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.host.simulators import HostAdapter
@@ -76,6 +77,7 @@ def make(env_id: str, /, **options: Any) -> Any:
     Returns:
         An environment for `PPO`, `run` or `check_env`.
     """
+    refuse_model_file(env_id)
     library, slash, name = env_id.partition("/")
     has_prefix = slash and library in _LIBRARIES and ".py:" not in env_id
     if is_reference(env_id) and not has_prefix:

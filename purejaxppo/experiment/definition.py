@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, settings
-from purejaxppo.config.projects import local_files
+from purejaxppo.config.projects import local_files, model_files
 from purejaxppo.config.references import code_name, is_object, names_code
 from purejaxppo.config.settings import values_in
 from purejaxppo.config.writing import write_file
@@ -58,7 +58,9 @@ def _sources_in_use(experiment: Experiment) -> set[Path]:
 def _to_copy(sources: set[Path], folder: Path) -> Iterator[tuple[Path, Path]]:
     """The files that the folder has no equal copy of, each after its copy's place."""
     for source in sources:
-        for file in local_files(source):
+        code = local_files(source)
+        # A copy of a robot's environment looks for its model beside itself.
+        for file in code.union(*map(model_files, code)):
             copy = copy_of(source, folder).parent / file.relative_to(source.parent)
             if not copy.exists() or copy.read_bytes() != file.read_bytes():
                 yield copy, file

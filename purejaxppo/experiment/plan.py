@@ -20,6 +20,7 @@ from purejaxppo.config import (
 )
 from purejaxppo.config import settings as kind
 from purejaxppo.config.parsers import scaling
+from purejaxppo.config.references import refuse_model_file
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.experiment import MOST_MEMBERS, Experiment, chosen_algorithms
 from purejaxppo.experiment.files import YAML_SUFFIXES, read_file, refuse_missing_objects
@@ -89,6 +90,7 @@ def read_source(source: Any) -> dict[str, Any]:
     if not isinstance(source, str | os.PathLike):
         return {"env": source}
     name = os.fspath(source)
+    refuse_model_file(name)
     if name in PRESETS:
         return read_file(PRESETS[name])
     # Unlike `Path`, these take text that is too long to be a path.

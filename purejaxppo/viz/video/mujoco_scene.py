@@ -1,8 +1,9 @@
-"""Pictures of brax and Playground robots, through MuJoCo's renderer, with no window."""
+"""Pictures of robots, through MuJoCo's renderer, with no window."""
 
 import copy
 import os
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -36,8 +37,9 @@ class MujocoScene:
         if hasattr(state, "pipeline_state"):
             self._data.qpos = state.pipeline_state.q
         else:
+            data = _data_of(state)
             for name in "qpos", "mocap_pos", "mocap_quat":
-                setattr(self._data, name, getattr(state.data, name))
+                setattr(self._data, name, getattr(data, name))
         mujoco.mj_forward(self._model, self._data)
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(
@@ -51,6 +53,16 @@ class MujocoScene:
     def close(self) -> None:
         self._context.free()
         self._gl.free()
+
+
+def _data_of(state: Any) -> Any:
+    data = state.get("data") if isinstance(state, Mapping) else getattr(state, "data", state)
+    if not hasattr(data, "mocap_quat"):
+        raise UsageError(
+            "To be drawn from mj_model, an environment's state must be an mjx.Data, or hold one "
+            "as `data`. Otherwise give it a method render(state, params)."
+        )
+    return data
 
 
 def _open_gl() -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from purejaxppo.config import UsageError
+from purejaxppo.config import PyTree, UsageError
+from purejaxppo.environments import timing
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.viz.video import scenes
 
@@ -24,20 +25,30 @@ class Renderer(NamedTuple):
 
 
 @contextmanager
-def renderer_for(env: Any) -> Iterator[Renderer]:
+def renderer_for(env: Any, params: PyTree = None) -> Iterator[Renderer]:
     is_adapter = isinstance(env, Adapter)
     inner = env.unwrapped if is_adapter else env
-    model = getattr(getattr(inner, "sys", inner), "mj_model", None) if is_adapter else None
+    if is_adapter:
+        model = getattr(getattr(inner, "sys", inner), "mj_model", None)
+    else:
+        model = None if hasattr(env, "render") else getattr(env, "mj_model", None)
     if model is None:
         yield _flat_renderer(env if hasattr(env, "render") else inner)
         return
     from purejaxppo.viz.video.mujoco_scene import MujocoScene
 
     with closing(MujocoScene(model)) as scene:
-        if hasattr(env, "agents"):  # MABrax, around a brax environment
+        if not is_adapter:
+            yield Renderer(scene, _own_rate(env, params))
+        elif hasattr(env, "agents"):  # MABrax, around a brax environment
             yield Renderer(lambda state, *_: scene(state[0]), 1 / float(inner.env.dt))
         else:
             yield Renderer(scene, 1 / float(inner.dt))
+
+
+def _own_rate(env: Any, params: PyTree) -> float:
+    seconds = timing.seconds_per_step(env, params)
+    return getattr(env, "render_fps", USUAL_RATE if seconds is None else 1 / seconds)
 
 
 def _flat_renderer(env: Any) -> Renderer:
@@ -57,5 +68,5 @@ def _flat_renderer(env: Any) -> Renderer:
             return Renderer(lambda state, params, obs: scenes.channels(obs), 12)
     raise UsageError(
         f"{type(env).__name__} can't be drawn: it has no method render(state, params) that returns "
-        "an image."
+        "an image, and no MuJoCo model as its attribute mj_model."
     )

@@ -106,7 +106,7 @@ def _in_jax(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterat
         env_state, obs = jax.tree.map(lambda x: x[0, ...], copies)
         return renderer.draw(env_state, params, obs)
 
-    with renderer_for(scored_in.env) as renderer:
+    with renderer_for(scored_in.env, params) as renderer:
         yield envs, draw, renderer.steps_a_second
 
 
