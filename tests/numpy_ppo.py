@@ -116,6 +116,10 @@ class NumpyPPO:
             "clip_fraction": (abs(ratio - 1) > s["clip"]).mean(),
         }
         total = report["policy_loss"] + s["value_coef"] * report["value_loss"]
+        if "bounds" in s:
+            low, high = s["bounds"]
+            beyond = (new[0] - np.clip(new[0], low, high)) / ((high - low) / 2)
+            total += s["bounds_coef"] * (beyond**2).sum(-1).mean()
         return total - s["entropy_coef"] * report["entropy"], report
 
     def gradient(self, batch, step=1e-6):

@@ -96,8 +96,9 @@ def loss(
 ) -> tuple[jax.Array, Metrics]:
     """objective + value_coef · ½(V − target)² − entropy_coef · entropy, for each sample.
 
-    Equation 9 of the paper, with its sign turned, since it is minimised. `outputs` are those of
-    the network with `params`, which a copy of this file may want for a penalty on weights.
+    That is equation 9 of the paper, with its sign turned, since it is minimised. A further term
+    keeps a Gaussian's mean within the action's bounds. `outputs` are those of the network with
+    `params`, which a copy of this file may want for a penalty on weights.
     """
     log_prob = outputs.distribution.log_prob(sample.action)
     log_ratio = jnp.where(sample.valid, log_prob - sample.log_prob, 0.0)
@@ -111,7 +112,11 @@ def loss(
     clipped = jnp.clip(value, sample.value - hyper.value_clip, sample.value + hyper.value_clip)
     value_loss = 0.5 * jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
 
-    return policy_loss + hyper.value_coef * value_loss - hyper.entropy_coef * entropy, {
+    # Far beyond a bound, all actions are clipped alike, and nothing else would bring the mean back.
+    bounds_loss = outputs.distribution.distance_beyond_bounds()
+
+    total = policy_loss + hyper.value_coef * value_loss - hyper.entropy_coef * entropy
+    return total + hyper.bounds_coef * bounds_loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
@@ -271,6 +276,9 @@ SETTINGS = {
     ),
     "value_coef": core.hyperparameter(
         0.5, core.non_negative, "Weight of the value loss.", aliases=("vf_coef",)
+    ),
+    "bounds_coef": core.hyperparameter(
+        1.0, core.non_negative, "Weight of the loss on a Gaussian's mean outside the action's Box."
     ),
     "value_clip": core.hyperparameter(
         math.inf, core.limit, "How far a value may move from the rollout's. inf turns it off.",

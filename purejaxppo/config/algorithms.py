@@ -20,7 +20,7 @@ _PARTS = (
     "FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS",
     "heads", "interpret", "init", "act", "learn",
 )  # fmt: skip
-# A sign of trouble for any algorithm, since they share the scaling of rewards.
+# Signs of trouble for any algorithm, since the trainer logs their metrics.
 _CLIPPED_REWARD = {
     "metric": "clipped_reward_share",
     "when": "mean_above",
@@ -28,6 +28,14 @@ _CLIPPED_REWARD = {
     "says": "In {who}, reward_clip cuts away over 5% of the reward, so rare large rewards count "
     "for too little.",
     "advice": ["raise reward_clip"],
+}
+_AT_A_BOUND = {
+    "metric": "at_bound_share",
+    "when": "median_above",
+    "limit": 0.95,
+    "says": "In {who}, over 95% of the actions are at a bound of their Box, so the policy hardly "
+    "tries any others. That is right only if the best actions are there.",
+    "advice": ["raise bounds_coef"],
 }
 # Each file as it last ran. A `Hyper` is made before it meets its algorithm, and may be for any.
 files: dict[str, ModuleType] = {}
@@ -84,7 +92,7 @@ def diagnostics(chosen: Iterable[str]) -> dict[str, Any]:
     found = {}
     for algorithm in chosen:
         module = load(algorithm)
-        signs = [*module.SIGNS, _CLIPPED_REWARD]
+        signs = [*module.SIGNS, _CLIPPED_REWARD, _AT_A_BOUND]
         found[label(algorithm)] = plain({"charts": module.CHARTS, "signs": signs})
     return found
 

@@ -23,6 +23,8 @@ from purejaxppo.networks.distributions import (
     key_noise,
 )
 
+_NEAR_A_BOUND = 0.001  # in half-widths, since a squashed action never quite reaches one
+
 
 class ActionDistribution(struct.PyTreeNode):
     """π(· | s): every element of every part of the action is independent of the others."""
@@ -48,6 +50,23 @@ class ActionDistribution(struct.PyTreeNode):
     def kl_divergence(self, other: Self) -> jax.Array:
         """The exact KL(self ‖ other)."""
         return _total([p.kl_divergence(q) for p, q in zip(self.parts, other.parts, strict=True)])
+
+    def distance_beyond_bounds(self) -> jax.Array | float:
+        """The squared distance from the Gaussians' means to their Box, in half-widths.
+
+        It is 0 within the Box, and for the distributions that can't leave it.
+        """
+        squares = []
+        for part, box in zip(self.parts, self.space.parts, strict=True):
+            if isinstance(part, Normal):
+                low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(box))
+                low, high, half_width = (
+                    jnp.broadcast_to(x, part.mean.shape)
+                    for x in (low, high, centre_and_half_width(box)[1])
+                )
+                beyond = jax.nn.relu(part.mean - high) + jax.nn.relu(low - part.mean)
+                squares.append((beyond / half_width) ** 2)
+        return _total(squares) if squares else 0.0
 
 
 class ActionSpace:
@@ -155,6 +174,22 @@ class ActionSpace:
     def clip(self, action: PyTree) -> PyTree:
         """The action as the environment gets it."""
         return jax.tree.map(_clip, self.tree, action)
+
+    def share_at_bounds(self, action: PyTree) -> jax.Array | None:
+        """For each action, the share of its Box elements that lie at a bound or beyond.
+
+        It is None unless some element has a bound.
+        """
+        flags = []
+        for part, value in zip(self.parts, self.flatten(action), strict=True):
+            if isinstance(part, Box) and (part.bounded_below.any() or part.bounded_above.any()):
+                low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(part))
+                margin = _NEAR_A_BOUND * centre_and_half_width(part)[1]
+                low, high = (
+                    jnp.broadcast_to(x, value.shape) for x in (low + margin, high - margin)
+                )
+                flags.append((value <= low) | (value >= high))
+        return jnp.concatenate(flags, axis=-1).mean(-1, dtype=jnp.float32) if flags else None
 
     def part_masks(self, mask: PyTree, leading: tuple[int, ...]) -> list[jax.Array | None]:
         """For each part, its flags [..., outputs] from an `action_mask`, or None."""

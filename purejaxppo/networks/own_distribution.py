@@ -54,6 +54,9 @@ class OwnDistribution(struct.PyTreeNode):
 
         return self._each(kl, other.outputs)
 
+    def distance_beyond_bounds(self) -> float:
+        return 0.0
+
     def _each(self, method: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         def one(outputs: jax.Array, *arguments: PyTree) -> PyTree:
             return method(self.space.function(outputs), *arguments)

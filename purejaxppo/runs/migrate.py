@@ -34,6 +34,7 @@ _BY_TYPE = _BY_VALUES | {
 _SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
 # The defaults of `level_replay` up to format 3, which a run didn't store.
 _REPLAY_DEFAULTS = {"replay_probability": 0.8, "replay_temperature": 0.3}
+_NO_BOUNDS_LOSS = {"bounds_coef": 0.0}
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +47,22 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         described = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"}) | described
     if stored["format"] < 4 and "extra" in described and "level_replay" in values_in(described):
         described["extra"] = _REPLAY_DEFAULTS | described["extra"]
+    if stored["format"] < 4:  # PPO had no loss beyond an action's bounds
+        if "ppo" in described.get("algorithms", {}):
+            own = _NO_BOUNDS_LOSS | described["algorithms"]["ppo"]
+            described["algorithms"] = described["algorithms"] | {"ppo": own}
+        elif described.get("sweep", {}).get("algorithm", [described.get("algorithm")]) == ["ppo"]:
+            described = _NO_BOUNDS_LOSS | described
     return stored | {"experiment": described}
 
 
 def with_older_defaults(given: Mapping[str, Any], described: Mapping[str, Any]) -> dict[str, Any]:
-    """The `given` settings of a run that goes on, with what `manifest` has added to its `extra`."""
+    """The `given` settings of a run that goes on, with what `manifest` has added to them."""
+    of_ppo = described.get("algorithms", {}).get("ppo", described)
+    if of_ppo.get("bounds_coef") == 0 and "bounds_coef" not in given.get("algorithms", {}).get(
+        "ppo", {}
+    ):
+        given = _NO_BOUNDS_LOSS | dict(given)
     stored = described.get("extra", {})
     older = {name: x for name, x in _REPLAY_DEFAULTS.items() if stored.get(name) == x}
     if not older:

@@ -12,6 +12,7 @@ from purejaxppo.core import Learner, LearnerState, Metrics, Rollout
 from purejaxppo.core.extension import Context
 from purejaxppo.core.normalisers import discounted_returns, update_obs_stats
 from purejaxppo.core.rollout import Decision, Feedback, add_values
+from purejaxppo.core.statistics import moments
 from purejaxppo.environments.vector import strongly_typed
 from purejaxppo.networks import sort_inputs
 from purejaxppo.trainer import answers, guards
@@ -43,6 +44,9 @@ def learn_from(
         return before, discounted_return, metrics | {"lost_share": lost}
 
     rollout = add_values(learner, before, experience.decisions, experience.feedback)
+    at_bounds = learner.actions.share_at_bounds(rollout.action)
+    if at_bounds is not None:
+        metrics["at_bound_share"] = moments(at_bounds, rollout.valid, axis_name)[1]
     if extensions.by_name and "added_advantage" not in team.algorithm.LACKS:
         rollout = rollout.replace(added_advantage=jnp.zeros_like(rollout.reward))
     context = Context(key, hyper, jnp.asarray(learner.progress), experience.scores, learner, before)
