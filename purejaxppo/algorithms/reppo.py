@@ -20,8 +20,8 @@ from purejaxppo.networks import MLP, ActionDistribution, ActionSpace, Head, Norm
 LARGEST_VALUE = 20.0
 SMOOTHING = 0.75  # the deviation of a target's histogram, in bins
 LEAST_STD = 0.1
-# Until a sparse task's first reward, α and β only fall. They must be able to come back in time.
-LEAST_ALPHA = 1e-7
+# Until a sparse task's first reward, α and β only fall. Near 0, noise would steer the actor.
+LEAST_ALPHA = 5e-4
 LEAST_BETA = 1e-2
 LARGEST_LOG_WEIGHT = 10.0
 WEIGHTS_LR = 1e-2
@@ -215,11 +215,13 @@ FAMILY = "reppo"  # whose presets it takes
 
 # For shared settings, where it wants others.
 DEFAULTS = {
-    "num_envs": 128,
+    "num_envs": 512,
     "rollout_steps": 32,
     "epochs": 4,
-    "minibatches": 16,
-    "hidden": (128, 128),
+    "minibatches": 64,
+    "noise_steps": 8,
+    "lr": 3e-3,
+    "hidden": (64, 64),
     "activation": "silu",
     "layer_norm": True,
     "distribution": "tanh_normal",
@@ -238,7 +240,7 @@ SAME_ON_ALL_DEVICES = True  # only gradient steps change `state.algorithm`
 
 # Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.
 SETTINGS = {
-    "bins": core.setting(101, core.whole(3, 4096), "How many values the critic chooses among."),
+    "bins": core.setting(51, core.whole(3, 4096), "How many values the critic chooses among."),
     "initial_alpha": core.setting(0.003, core.positive, "First temperature.", is_first_value=True),
     "initial_beta": core.setting(
         0.1, core.positive, "First weight of the KL.", is_first_value=True

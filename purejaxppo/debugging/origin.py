@@ -99,7 +99,8 @@ def _run(jaxpr: Any, inputs: Sequence[_Value], place: _Place) -> list[_Value]:
 
     def read(variable: Any) -> _Value:
         if isinstance(variable, Literal):
-            return _Value(np.asarray(variable.val, variable.aval.dtype))
+            aval: Any = variable.aval
+            return _Value(np.asarray(variable.val, aval.dtype))
         return values[variable]
 
     for equation in jaxpr.eqns:

@@ -47,7 +47,7 @@ def can_replay(envs: VectorEnv) -> bool:
 def for_replay(trainer: Trainer, state: TrainState) -> TrainState:
     """The parts of `state` that a rollout reads, or none if it can't be played again."""
     if not can_replay(trainer.envs):
-        return TrainState(**dict.fromkeys(vars(state)))
+        return state.replace(**dict.fromkeys(vars(state)))
     learners = {}
     for name, learner in state.learners.items():
         learners[name] = learner.replace(opt_state=None, algorithm=None)

@@ -59,11 +59,7 @@ class ActionDistribution(struct.PyTreeNode):
         squares = []
         for part, box in zip(self.parts, self.space.parts, strict=True):
             if isinstance(part, Normal):
-                low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(box))
-                low, high, half_width = (
-                    jnp.broadcast_to(x, part.mean.shape)
-                    for x in (low, high, centre_and_half_width(box)[1])
-                )
+                low, high, half_width = _limits(box, part.mean.shape)
                 beyond = jax.nn.relu(part.mean - high) + jax.nn.relu(low - part.mean)
                 squares.append((beyond / half_width) ** 2)
         return _total(squares) if squares else 0.0
@@ -183,12 +179,9 @@ class ActionSpace:
         flags = []
         for part, value in zip(self.parts, self.flatten(action), strict=True):
             if isinstance(part, Box) and (part.bounded_below.any() or part.bounded_above.any()):
-                low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(part))
-                margin = _NEAR_A_BOUND * centre_and_half_width(part)[1]
-                low, high = (
-                    jnp.broadcast_to(x, value.shape) for x in (low + margin, high - margin)
-                )
-                flags.append((value <= low) | (value >= high))
+                low, high, half_width = _limits(part, value.shape)
+                margin = _NEAR_A_BOUND * half_width
+                flags.append((value <= low + margin) | (value >= high - margin))
         return jnp.concatenate(flags, axis=-1).mean(-1, dtype=jnp.float32) if flags else None
 
     def part_masks(self, mask: PyTree, leading: tuple[int, ...]) -> list[jax.Array | None]:
@@ -235,6 +228,12 @@ def centre_and_half_width(part: Box) -> tuple[np.ndarray, np.ndarray]:
     """Outputs of −1 and 1 are the bounds, so that any Box is as easy to learn as [−1, 1]."""
     low, high = (bound.ravel().astype(np.float32) for bound in spaces.finite_range(part))
     return (low + high) / 2, (high - low) / 2
+
+
+def _limits(part: Box, shape: tuple[int, ...]) -> list[jax.Array]:
+    """Each element's lower bound, upper bound and half-width, in `shape` [..., elements]."""
+    low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(part))
+    return [jnp.broadcast_to(x, shape) for x in (low, high, centre_and_half_width(part)[1])]
 
 
 def _categorical(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Categorical:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -53,7 +54,7 @@ class BadCallKeeper:
     def _keep(self, member: int, iteration: int, state: TrainState) -> None:
         with jax.default_prng_impl(self._directory.prng_impl):
             call = self._search(state)
-        description = {"iteration": iteration, "method": None, "field": None}
+        description: dict[str, Any] = {"iteration": iteration, "method": None, "field": None}
         arguments = {}
         if call is not None:
             description |= {"method": call.method, "field": call.field}
