@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from purejaxppo.api.tune import Study, tune
     from purejaxppo.config import Config, Hyper, UsageError
     from purejaxppo.core import Rollout, gae
+    from purejaxppo.core.episode_files import load_episodes, save_episodes
     from purejaxppo.core.state import TrainState
     from purejaxppo.environments.env import Env, TimeStep
     from purejaxppo.environments.registry import make
     from purejaxppo.trainer.check_env import check_env
+    from purejaxppo.trainer.cloning import clone
     from purejaxppo.trainer.loading import load_policy
     from purejaxppo.trainer.policy import Policy
     from purejaxppo.trainer.trainer import PPO, PQN, REPPO, SAC, Trainer
@@ -36,10 +38,12 @@ _NAMES = {
     "api.tune": ("Study", "tune"),
     "config": ("Config", "Hyper", "UsageError"),
     "core": ("Rollout", "gae"),
+    "core.episode_files": ("load_episodes", "save_episodes"),
     "core.state": ("TrainState",),
     "environments.env": ("Env", "TimeStep"),
     "environments.registry": ("make",),
     "trainer.check_env": ("check_env",),
+    "trainer.cloning": ("clone",),
     "trainer.loading": ("load_policy",),
     "trainer.policy": ("Policy",),
     "trainer.trainer": ("PPO", "PQN", "REPPO", "SAC", "Trainer"),

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from purejaxppo.core.state import TrainState
     from purejaxppo.debugging.diagnosis import Diagnosis
     from purejaxppo.runner.saved import SavedMembers
     from purejaxppo.runner.stored_policies import StoredPolicies
@@ -134,6 +135,50 @@ class Run:
                 episodes=episodes, greedy=greedy, seed=seed, best=best, step=step, **changes
             )
         return return_last(self._directory.summary_table(outcomes))
+
+    def episodes(
+        self,
+        n: int,
+        *,
+        member: int | str = 0,
+        best: bool = False,
+        step: int | None = None,
+        greedy: bool | None = None,
+        seed: int = 1,
+    ) -> list[dict[str, Any]]:
+        """Play whole episodes as `evaluate` does, and give them as data. It is for one agent.
+
+        Args:
+            n: How many to play.
+            member: The member's number, or `"best"` for the one that didn't diverge and has the
+                highest `eval_return`, or leads by the run's `rank_by`.
+            best: Take the policy that scored best during training, and not the last. The run
+                must have had `eval_every`.
+            step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
+            greedy: Take the deterministic action, or with `False`, sample. Without it, as the run
+                was scored.
+            seed: Chooses the episodes, as in `evaluate`.
+
+        Returns:
+            For each episode, a dict of NumPy arrays [steps, ...]: `obs`, `action`, `reward`,
+            `next_obs`, `terminated`, `truncated`, and a dict of them under `info`. Observations
+            and actions are as `Policy.act` takes and gives them.
+        """
+        with compilation_cache.in_use():
+            return self._saved.episodes(self._directory.choose(member), n, best, step, greedy, seed)
+
+    def state(self, member: int | str = 0) -> "TrainState":
+        """A member's whole training state, from its newest checkpoint.
+
+        It has the optimiser's, the algorithm's and the extensions' own state, so a `Trainer` with
+        the run's settings can `step` on from it. Simulators on the host begin new episodes.
+
+        Args:
+            member: The member's number, or `"best"` for the one that didn't diverge and has the
+                highest `eval_return`, or leads by the run's `rank_by`.
+        """
+        with compilation_cache.in_use():
+            return self._saved.whole_state(self._directory.choose(member))
 
     def export(
         self,

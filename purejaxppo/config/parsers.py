@@ -20,6 +20,7 @@ EXTENSIONS = {
     "rnd": "purejaxppo.extensions:RND",
     "lagrangian": "purejaxppo.extensions:Lagrangian",
     "distillation": "purejaxppo.extensions:Distillation",
+    "amp": "purejaxppo.extensions:AMP",
     "prediction": "purejaxppo.extensions:Prediction",
     "curriculum": "purejaxppo.extensions:Curriculum",
     "level_replay": "purejaxppo.extensions:LevelReplay",
@@ -78,7 +79,7 @@ def opponent(name: str, value: Any) -> Any:
         return value
     if not (hasattr(value, "act") or isinstance(value, str | os.PathLike)):
         raise kind.invalid(name, value, "random, a run's folder, a policy's file, or a policy")
-    return _policy_source(value)
+    return _absolute(value)
 
 
 def extensions(name: str, value: Any) -> tuple[Any, ...]:
@@ -157,7 +158,7 @@ def has_teacher(extension: Any) -> bool:
     return is_table and extension["name"] == "distillation" and "teacher" in extension
 
 
-def _policy_source(value: Any) -> Any:
+def _absolute(value: Any) -> Any:
     """A path becomes absolute, so that it means the same from any working directory."""
     if isinstance(value, str | os.PathLike) and not is_object(value):
         return str(local_path(value).absolute())
@@ -173,7 +174,9 @@ def _extension(entry: Any) -> Any:
         raise kind.invalid("extensions", entry, 'a table with a name, as in {name = "rnd"}')
     options = {**entry, "name": _extension(entry["name"])}
     if has_teacher(entry):
-        options["teacher"] = _policy_source(entry["teacher"])
+        options["teacher"] = _absolute(entry["teacher"])
+    if options["name"] == "amp" and "demonstrations" in options:
+        options["demonstrations"] = _absolute(entry["demonstrations"])
     return kind.freeze(options)
 
 

@@ -19,6 +19,7 @@ from purejaxppo.config.settings import (
     switch,
     whole,
 )
+from purejaxppo.core.demonstrations import Demonstrations, read_demonstrations
 from purejaxppo.core.epochs import Batch, run_epochs, run_updates
 from purejaxppo.core.extension import Context, Minibatch, Spaces
 from purejaxppo.core.gae import gae, lambda_returns

@@ -83,6 +83,7 @@ class Context:
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
             if none ended. It is empty in the methods that come before the rollout.
+        spaces: The `Spaces` that the extension's `init` was given.
     """
 
     key: jax.Array
@@ -92,6 +93,7 @@ class Context:
     _learner: Learner = field(repr=False)
     _state: LearnerState = field(repr=False)
     _play: Callable[..., dict[str, jax.Array]] | None = field(default=None, repr=False)
+    spaces: Any = field(default=None, repr=False)
 
     def apply(self, obs: PyTree, params: PyTree = None) -> Outputs:
         """The network's outputs on any observations, each as an episode's first.

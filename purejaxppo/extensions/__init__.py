@@ -4,6 +4,7 @@ Each uses the public API alone, so a copy of its file is a start for your own.
 """
 
 from purejaxppo.core.extension import Context, Minibatch, Spaces
+from purejaxppo.extensions.amp import AMP
 from purejaxppo.extensions.atari import Atari
 from purejaxppo.extensions.curriculum import Curriculum
 from purejaxppo.extensions.distillation import Distillation
@@ -15,6 +16,7 @@ from purejaxppo.extensions.rnd import RND
 from purejaxppo.networks import Outputs
 
 __all__ = [
+    "AMP",
     "RND",
     "Atari",
     "Context",

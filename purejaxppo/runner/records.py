@@ -20,7 +20,7 @@ from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.fingerprints import Fingerprint, differences
 from purejaxppo.fingerprints.functions import digest_of
-from purejaxppo.fingerprints.objects import without_changing_data
+from purejaxppo.fingerprints.objects import entry_of, without_changing_data
 from purejaxppo.fingerprints.settings import (
     FOR_TRAINING,
     algorithm_fingerprint,
@@ -62,7 +62,7 @@ class Fingerprinter:
 
 
 def code_fingerprints(group: MemberGroup) -> Fingerprints:
-    """Of each setting that holds code of the user's own, or a trained policy."""
+    """Of each setting that holds code of the user's own, a trained policy, or a file's data."""
     trainer, found = group.trainer, {}
     values = dict(vars(trainer.config))
     algorithm, opponent = values.pop("algorithm"), values.pop("opponent")
@@ -77,6 +77,10 @@ def code_fingerprints(group: MemberGroup) -> Fingerprints:
     for name, value in values.items():
         if holds_code(value):
             found[name] = setting_fingerprint(value)
+    for policy, team in trainer.teams.items():
+        for name, data in team.extensions.data.items():
+            own = found.setdefault("extensions", {"name": "", "code": {}, "data": {}})
+            own["data"][f"{name} of {policy}" if len(trainer.teams) > 1 else name] = entry_of(data)
     return found
 
 

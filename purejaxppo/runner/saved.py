@@ -4,20 +4,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from purejaxppo.config import SEED, Options, PyTree, settings
+from purejaxppo.config import SEED, Options, settings
+from purejaxppo.core.episode_files import Episode
 from purejaxppo.core.state import TrainState
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import refuse_missing_objects
 from purejaxppo.experiment.groups import MemberGroup, Trainers
+from purejaxppo.kernels.keys import with_types, without_key_type
 from purejaxppo.runner import records, restore, transfer
 from purejaxppo.runner.batch import evaluate
-from purejaxppo.runner.evaluation import Evaluation
+from purejaxppo.runner.evaluation import Evaluation, evaluation_key
 from purejaxppo.runner.given_policies import GivenPolicies
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.stored_policies import playing_arrays, without_extensions
 from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.runs.directory import RunDirectory
+from purejaxppo.trainer.recording import record_episodes
 from purejaxppo.trainer.trainer import Trainer
 
 
@@ -28,6 +32,7 @@ class SavedMembers:
         self, directory: RunDirectory, experiment: Experiment, run_code: bool = True
     ) -> None:
         self._directory, self._options = directory, experiment.options.for_playing()
+        self._members_in_training = experiment.members
         self._members = [*map(without_extensions, experiment.members)]
         for member in self._members:
             refuse_missing_objects(member.settings())
@@ -65,17 +70,38 @@ class SavedMembers:
         [group] = self._trainers.group([self._members[member]])
         self._check(group, {})
         shapes = jax.eval_shape(group.init, *group.inputs_of(0))
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        abstract_state = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype, sharding=here),
-            transfer.for_playing(shapes),
-        )
         arrays, steps = playing_arrays(self._directory, [member], best, step)
-        arrays = restore.complete(arrays, abstract_state, group, [0])
-        state = transfer.place(transfer.under("state", arrays), abstract_state)
-        state = jax.tree.map(lambda x: x[0], state)
-        # Through the host, it is tied to no device, and can be used beside arrays on any.
-        return group.trainer, state.replace(learners=_untied(state.learners)), steps[0]
+        return group.trainer, _one_member(arrays, transfer.for_playing(shapes), group), steps[0]
+
+    def whole_state(self, member: int) -> TrainState:
+        """All of one member's newest checkpoint. On the host, its episodes begin anew."""
+        own = self._members_in_training[member]
+        refuse_missing_objects(own.settings())
+        [group] = self._trainers.group([own])
+        self._check(group, {})
+        arrays = self._directory.newest([member]).arrays
+        shapes = jax.eval_shape(group.init, *group.inputs_of(0))
+        if not group.trainer.envs.on_host:
+            return _one_member(arrays, shapes, group)
+        state = _one_member(arrays, shapes.replace(**dict.fromkeys(TrainState.BY_ENV)), group)
+        first = jax.block_until_ready(group.init(*group.inputs_of(0)))
+        group.trainer.envs.release_all()  # the trainer that steps it opens its own
+        # A run keeps spare columns for `info`, which a trainer of the user's own lacks.
+        info_sums = group.trainer.envs.renamed(first.episodes.info_sums)
+        first = first.replace(episodes=first.episodes.replace(info_sums=info_sums))
+        return state.replace(**{name: getattr(first, name) for name in TrainState.BY_ENV})
+
+    def episodes(
+        self, member: int, count: int, best: bool, step: int | None, greedy: bool | None, seed: int
+    ) -> list[Episode]:
+        """Those that `evaluate` scores, as data."""
+        count, seed = settings.whole(1)("n", count), SEED("seed", seed)
+        trainer, state, _ = self.state(member, best, step)
+        evaluation = self.evaluation(member, greedy)
+        params, key = evaluation.params(state), evaluation_key(state, np.uint32(seed))
+        how = count, evaluation.greedy, evaluation.max_steps
+        with jax.default_prng_impl(self._directory.prng_impl):
+            return record_episodes(trainer, evaluation.envs, state, params, key, *how)
 
     def evaluate(
         self, *, episodes: int, greedy: bool | None, seed: int, best: bool,
@@ -112,7 +138,8 @@ class SavedMembers:
                 for start in range(0, len(part), programs.size):
                     members = part[start : start + programs.size]
                     arrays, steps = playing_arrays(self._directory, members, best, step)
-                    state = _placed(arrays, programs.abstract_state, group, members)
+                    playing = transfer.for_playing(programs.abstract_state)
+                    state = _placed(arrays, playing, group, group.rows_of(members))
                     returns = evaluate(programs, state, len(members), seed)
                     for row, member in enumerate(members):
                         own = settings.plain({name: x[row].item() for name, x in returns.items()})
@@ -134,13 +161,19 @@ class SavedMembers:
 
 
 def _placed(
-    arrays: Arrays, abstract_state: TrainState, group: MemberGroup, members: Sequence[int]
+    arrays: Arrays, abstract_state: TrainState, group: MemberGroup, rows: Sequence[int]
 ) -> TrainState:
-    """What the compiled evaluation takes."""
-    playing = transfer.for_playing(abstract_state)
-    arrays = restore.complete(arrays, playing, group, group.rows_of(members))
-    return transfer.place(transfer.under("state", arrays), playing)
+    """The state of these `rows` of the group, on its devices."""
+    arrays = restore.complete(arrays, abstract_state, group, rows)
+    return transfer.place(transfer.under("state", arrays), abstract_state)
 
 
-def _untied(tree: PyTree) -> PyTree:
-    return jax.device_put(jax.device_get(tree))
+def _one_member(arrays: Arrays, shapes: TrainState, group: MemberGroup) -> TrainState:
+    """The state with these `shapes`, from the `arrays` [1, ...] of a group's only member."""
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    abstract_state = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype, sharding=here), shapes
+    )
+    state = _placed(arrays, abstract_state, group, [0])
+    # Through the host, it is tied to no device, and can be used beside arrays on any.
+    return with_types(jax.tree.map(lambda x: np.asarray(without_key_type(x))[0], state), shapes)

@@ -73,6 +73,18 @@ class Player:
         params: PyTree,
     ) -> tuple[Episodes, dict[str, PyTree], dict[str, Outcome]]:
         """Act and step, without restarting. Also returns each agent's outcome."""
+        actions, carries = self.act(learners, under_way, carries, key)
+        stepped, outcomes = self.step_envs(under_way, actions, key, params)
+        return stepped, carries, outcomes
+
+    def act(
+        self,
+        learners: dict[str, LearnerState],
+        under_way: Episodes,
+        carries: dict[str, PyTree],
+        key: jax.Array,
+    ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+        """The first half of `step`: the actions by agent, and each policy's next memory."""
         keys, carries = jax.random.split(key, 2 + len(self.teams)), dict(carries)
         actions: dict[str, PyTree] = {}
         for (name, team), own_key in zip(self.teams.items(), keys[2:], strict=True):
@@ -84,10 +96,15 @@ class Player:
             noise = space.noise(own_key, obs.first.shape)
             action = distribution.mode() if self.greedy else distribution.sample(noise)
             actions |= team.from_rows(space.clip(guards.made_finite(action)))
-        stepped, outcomes = episodes.step(
-            self.wrapped_envs, under_way, actions, keys[0], params, guards.step_guard()
-        )
-        return stepped, carries, outcomes
+        return actions, carries
+
+    def step_envs(
+        self, under_way: Episodes, actions: dict[str, PyTree], key: jax.Array, params: PyTree
+    ) -> tuple[Episodes, dict[str, Outcome]]:
+        """The second half of `step`. It takes the same key, and uses another part of it."""
+        key = jax.random.split(key, 2 + len(self.teams))[0]
+        guard = guards.step_guard()
+        return episodes.step(self.wrapped_envs, under_way, actions, key, params, guard)
 
     def scores(
         self,

@@ -86,6 +86,16 @@ class Extensions:
         return {name: x for name, x in defaults.items() if x is not None}
 
     @property
+    def data(self) -> dict[str, Any]:
+        """What they have read from files: the attributes that each names in its `DATA`."""
+        found = {}
+        for name, extension in self.by_name.items():
+            for attribute in getattr(extension, "DATA", ()):
+                with blaming(f"{name}.DATA"):
+                    found[f"{name}.{attribute}"] = getattr(extension, attribute)
+        return found
+
+    @property
     def change_the_task(self) -> bool:
         """Whether one sets the environment's parameters, or chooses its levels."""
         return bool(self.having("env_params") or self.having("choose_levels"))
@@ -226,7 +236,7 @@ class Extensions:
         key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
         # In new containers, so that a change in place can't hide from the checks.
         copies = jax.tree.map(lambda x: x, (_whole(name, state), *more))
-        context = dataclasses.replace(context, key=key, _state=state)
+        context = dataclasses.replace(context, key=key, spaces=self._spaces, _state=state)
         with blaming(f"{name}.{method}"):
             return getattr(self.by_name[name], method)(*copies, context)
 

@@ -26,8 +26,7 @@ def scores_in_rounds(
 ) -> Scores:  # fmt: skip
     """As `Player.scores`. In a round, each simulator plays one episode."""
     envs: Any = player.envs
-    rounds = math.ceil(count / min(simulators, envs.env.size or simulators))
-    width = math.ceil(count / rounds)
+    rounds, width = rounds_and_width(envs, count, simulators)
     is_unbounded = not (max_steps or envs.env.has_time_limit)
     watcher = _Progress(envs, rounds * width)
     member = sum(x.ravel()[0].astype(jnp.float32) for x in jax.tree.leaves(learners) if x.size)
@@ -38,6 +37,12 @@ def scores_in_rounds(
         return own.scores(learners, params, jax.random.fold_in(key, number), width, limit)
 
     return jax.tree.map(lambda x: x.ravel()[:count], jax.lax.map(play, jnp.arange(rounds)))
+
+
+def rounds_and_width(envs: Any, count: int, simulators: int) -> tuple[int, int]:
+    """How many rounds play `count` episodes, and on how many simulators each."""
+    rounds = math.ceil(count / min(simulators, envs.env.size or simulators))
+    return rounds, math.ceil(count / rounds)
 
 
 class _Progress(Watcher):

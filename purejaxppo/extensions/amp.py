@@ -1,0 +1,165 @@
+"""Adversarial motion priors (Peng et al. 2021, arXiv:2104.02180)."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
+
+import purejaxppo as pj
+from purejaxppo import core
+from purejaxppo.core import Context, Spaces
+
+_UNSEEN_PARTS = ("critic", "action_mask")
+_CLIP = 10.0  # in standard deviations
+
+
+class AMP:
+    """A style reward, for transitions that a discriminator D takes for those of demonstrations.
+
+        reward = amp_task_weight · the task's + amp_style_weight · max(0, 1 − ¼ (D(s, s') − 1)²)
+
+    D learns by least squares to give 1 for the demonstrations and −1 for the policy, with a penalty
+    on its gradient at the demonstrations. It has an optimiser of its own, so it works with any
+    algorithm. It reads what the actor sees of one observation and of the next.
+
+    Args:
+        demonstrations: A file or a list of episodes, as `pj.load_episodes` takes. It needs no
+            actions and no rewards.
+        hidden: The width of the discriminator's two layers.
+        updates: Its gradient steps after each rollout.
+        batch_size: The transitions of each kind in such a step.
+    """
+
+    EXTRA: ClassVar = {
+        "amp_style_weight": core.hyperparameter(
+            1.0, core.non_negative, "Weight of the style reward, which is between 0 and 1."
+        ),
+        "amp_task_weight": core.hyperparameter(
+            1.0, core.non_negative, "Weight of the task's own reward."
+        ),
+        "amp_gradient_penalty": core.hyperparameter(
+            10.0, core.non_negative, "Weight of the penalty on the discriminator's gradient."
+        ),
+        "amp_lr": core.hyperparameter(
+            1e-3, core.non_negative, "The discriminator's learning rate."
+        ),
+    }
+    DATA: ClassVar = ("demonstrations",)
+
+    def __init__(
+        self, demonstrations: Any, hidden: int = 64, updates: int = 8, batch_size: int = 256
+    ) -> None:
+        self.demonstrations = pj.load_episodes(demonstrations)
+        self.updates = core.whole(1, 2**20)("updates", updates)
+        self.batch_size = core.whole(1, 2**20)("batch_size", batch_size)
+        hidden = core.whole(1, 2**14)("hidden", hidden)
+        self.discriminator = nn.Sequential(
+            [nn.Dense(hidden), nn.relu, nn.Dense(hidden), nn.relu, nn.Dense(1)]
+        )
+
+    def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        inputs = self._demonstrated(spaces.observation)[:1]
+        weights = self.discriminator.init(key, inputs)
+        return {"weights": weights, "opt_state": optax.adam(1.0).init(weights)}
+
+    def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        space, extra = context.spaces.observation, context.hyper.extra
+        demonstrated = self._demonstrated(space)
+        played = _transitions(
+            space, context.newest_obs(rollout.obs), context.newest_obs(rollout.next_obs)
+        )
+        played = jnp.where(rollout.valid[..., None], _standardised(played, demonstrated), 0.0)
+        real = jnp.asarray(_standardised(demonstrated, demonstrated))
+        fake = played.reshape(rollout.valid.size, -1)
+        state, metrics = self._train(state, real, fake, rollout.valid.ravel(), context)
+
+        style = jnp.maximum(0.0, 1 - 0.25 * (self._score(state["weights"], played) - 1) ** 2)
+        reward = extra["amp_task_weight"] * rollout.reward + extra["amp_style_weight"] * style
+        return state, rollout.replace(reward=reward), metrics | {"amp/style_reward": style}
+
+    def _demonstrated(self, space: Any) -> np.ndarray:
+        """The demonstrations' transitions [steps, n]. They are a constant that all seeds share."""
+        steps = core.read_demonstrations(self.demonstrations, space)
+        if not steps.has_next_obs.any():
+            raise pj.UsageError(
+                "the demonstrations hold no transition, since each episode has one step. Add "
+                "next_obs, or check terminated and truncated."
+            )
+        with jax.ensure_compile_time_eval():
+            transitions = _transitions(space, steps.obs, steps.next_obs)
+        return np.asarray(transitions)[steps.has_next_obs]
+
+    def _train(
+        self,
+        state: Any,
+        demonstrated: jax.Array,
+        played: jax.Array,
+        valid: jax.Array,
+        context: Context,
+    ) -> tuple[Any, core.Metrics]:
+        """Gradient steps on transitions [samples, n], drawn from each kind."""
+        optimizer = optax.adam(context.hyper.extra["amp_lr"])
+        penalty_weight = context.hyper.extra["amp_gradient_penalty"]
+
+        def loss(weights: Any, real: jax.Array, fake: jax.Array, counts: jax.Array) -> Any:
+            real_score, slope = jax.vmap(jax.value_and_grad(partial(self._score, weights)))(real)
+            fake_score = self._score(weights, fake)
+            share = counts / jnp.maximum(counts.sum(), 1)
+            error = jnp.mean((real_score - 1) ** 2) + jnp.sum(share * (fake_score + 1) ** 2)
+            penalty = jnp.mean(jnp.sum(slope**2, axis=-1))
+            return error + 0.5 * penalty_weight * penalty, {
+                "amp/loss": error,
+                "amp/demonstration_score": real_score.mean(),
+                "amp/policy_score": jnp.sum(share * fake_score),
+            }
+
+        def update(state: Any, rows: tuple[jax.Array, jax.Array]) -> tuple[Any, core.Metrics]:
+            batch = demonstrated[rows[0]], played[rows[1]], valid[rows[1]]
+            grads, metrics = jax.grad(loss, has_aux=True)(state["weights"], *batch)
+            # Where environments are split over devices, all take one step. Adam undoes the sum.
+            changes, opt_state = optimizer.update(context.sum(grads), state["opt_state"])
+            weights = optax.apply_updates(state["weights"], changes)
+            return {"weights": weights, "opt_state": opt_state}, metrics
+
+        real_key, fake_key = jax.random.split(context.key)
+        shape = self.updates, self.batch_size
+        real_rows = jax.random.randint(real_key, shape, 0, len(demonstrated))
+        fake_rows = jax.random.randint(fake_key, shape, 0, len(played))
+        state, metrics = jax.lax.scan(update, state, (real_rows, fake_rows))
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def _score(self, weights: Any, transitions: jax.Array) -> jax.Array:
+        scores: Any = self.discriminator.apply(weights, transitions)
+        return scores[..., 0]
+
+
+def _transitions(space: Any, obs: Any, next_obs: Any) -> jax.Array:
+    """s beside s' − s, as vectors [..., n]. Where steps are short, s' itself is nearly s."""
+    before, after = _as_vectors(space, obs), _as_vectors(space, next_obs)
+    return jnp.concatenate([before, after - before], axis=-1)
+
+
+def _as_vectors(space: Any, obs: Any, unseen: tuple[str, ...] = _UNSEEN_PARTS) -> jax.Array:
+    """Observations [..., *shape] as vectors [..., n], with categories one-hot."""
+    if isinstance(space, Dict | Tuple):
+        names = sorted(space.keys() - unseen) if isinstance(space, Dict) else range(len(space))
+        return jnp.concatenate([_as_vectors(space[x], obs[x], ()) for x in names], axis=-1)
+    leading = obs.shape[: obs.ndim - len(space.shape)]
+    if isinstance(space, Discrete | MultiDiscrete):
+        widest = space.n if isinstance(space, Discrete) else space.nvec.max()
+        obs = jax.nn.one_hot(obs - space.start, int(widest))
+    return jnp.asarray(obs, jnp.float32).reshape(*leading, -1)
+
+
+def _standardised(transitions: Any, demonstrated: np.ndarray) -> Any:
+    """By the demonstrations' mean and deviation, so that the scale stays as the policy changes."""
+    mean, std = demonstrated.mean(0, np.float64), demonstrated.std(0, np.float64)
+    std = np.where(std > 1e-6 * np.abs(mean), std, 1.0)  # a constant has no scale
+    axes = tuple(range(transitions.ndim - 1))
+    mean, std = np.expand_dims(mean, axes), np.expand_dims(std, axes)
+    return ((transitions - mean.astype(np.float32)) / std.astype(np.float32)).clip(-_CLIP, _CLIP)

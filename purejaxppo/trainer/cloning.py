@@ -1,0 +1,357 @@
+"""Behaviour cloning: a policy that is fitted to the actions of demonstrations."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gymnasium.spaces import Box
+
+from purejaxppo.config import Hyper, PyTree, UsageError, algorithms, settings
+from purejaxppo.core.demonstrations import Demonstrations, read_demonstrations
+from purejaxppo.core.gae import gae
+from purejaxppo.core.normalisers import (
+    Moments,
+    discounted_returns,
+    normalise_obs,
+    reward_scale,
+    start_obs_stats,
+    update_obs_stats,
+)
+from purejaxppo.environments import spaces
+from purejaxppo.kernels.rows import over_rows
+from purejaxppo.kernels.target import for_each_platform, grad_with_aux
+from purejaxppo.networks import ActionDistribution, ActionSpace, Inputs, Model, Normal, sort_inputs
+from purejaxppo.networks.actions import centre_and_half_width
+from purejaxppo.trainer import checks
+from purejaxppo.trainer.policy import Policy
+from purejaxppo.trainer.teams import Team
+from purejaxppo.trainer.trainer import Trainer
+
+_ROUNDS = 20  # each begins by finding the memory and the critic's targets anew
+_SQUASHED_EDGE = 0.99  # a squashed distribution can't reach its bounds
+_AT_A_BOUND = 1e-4  # in half-widths of the Box
+
+
+class _Steps(NamedTuple):
+    """Every leaf is [episodes, steps, ...]. Shorter episodes are padded with their last step."""
+
+    obs: PyTree
+    action: PyTree
+    reward: Any  # None where no critic is fitted
+    terminated: Any
+    ended: Any
+    valid: Any
+
+
+class _Windows(NamedTuple):
+    """What the loss reads. Every leaf is [windows, steps, ...], and the carry's [windows, ...]."""
+
+    carry: PyTree
+    inputs: Inputs
+    action: PyTree
+    target: Any
+    valid: jax.Array
+
+
+def clone(
+    trainer: Trainer,
+    episodes: Any,
+    *,
+    key: jax.Array | None = None,
+    hyper: Hyper | None = None,
+    updates: int = 20_000,
+    batch_size: int = 256,
+    lr: float = 3e-3,
+    least_std: float = 0.2,
+) -> Policy:
+    """A policy that acts as the demonstrations do, for `init_from`, `Trainer.init` and `save`.
+
+    The actor maximises the likelihood of their actions. The normaliser is fitted to their
+    observations, and where they have rewards, PPO's critic to their discounted returns.
+
+    Args:
+        trainer: Its network and its spaces are the policy's. Its environment isn't stepped.
+        episodes: A list as from `Run.episodes`, or a file, as `load_episodes` takes. It needs
+            `obs` and `action`.
+        key: Decides the first weights and the batches. Without it, `jax.random.key(0)`.
+        hyper: The hyperparameters that training will go on with. The critic depends on `gamma`.
+        updates: How many gradient steps to take.
+        batch_size: The steps of demonstrations in each.
+        lr: Adam's first learning rate. It falls to 0.
+        least_std: Noise on the demonstrated Box actions, in half-widths of the Box, and so about
+            the least deviation that the policy learns. Training needs some to go on from there.
+    """
+    if not isinstance(trainer, Trainer):
+        raise UsageError(f"trainer must be a pj.Trainer, not a {type(trainer).__name__}.")
+    checks.check_type("hyper", hyper, Hyper)
+    hyper = (hyper or Hyper()).completed(trainer.config.algorithm)
+    key = jax.random.key(0) if key is None else checks.as_key(key)
+    fit = partial(
+        _fit,
+        updates=settings.whole(1)("updates", updates),
+        batch_size=settings.whole(1, 2**20)("batch_size", batch_size),
+        lr=settings.positive("lr", lr),
+        least_std=settings.non_negative("least_std", least_std),
+    )
+    team = _team_to_clone(trainer)
+    model, env = team.model, trainer.env
+    data = read_demonstrations(episodes, env.observation_space, env.action_space)
+    _check_masks(model, data)
+
+    lacks_critic_part = isinstance(data.obs, dict) and data.obs.get(spaces.CRITIC_KEY, ()) is None
+    if lacks_critic_part:
+        blank = spaces.zeros(model.raw_obs_space[spaces.CRITIC_KEY], data.terminated.shape)
+        data = data._replace(obs=data.obs | {spaces.CRITIC_KEY: blank})
+    if lacks_critic_part or _blank_outputs(model).value is None:
+        data = data._replace(reward=None)
+
+    steps = _by_episode(data, team.config.window_length)
+    windows = np.flatnonzero(steps.valid[:, :: team.config.window_length])
+    fit_team = jax.jit(for_each_platform(trainer.choosing_kernels()(partial(fit, team))))
+    params, obs_stats, return_stats = fit_team(steps, windows, hyper.gamma, key)
+    if not all(jnp.isfinite(x).all() for x in jax.tree.leaves((params, obs_stats, return_stats))):
+        raise UsageError(
+            "Cloning gave weights that aren't finite. Lower lr, and check the scale of the "
+            "demonstrations, and that the policy's distribution can give their actions."
+        )
+    obs_stats = _for_training(obs_stats, model, lacks_critic_part)
+    return Policy(params, obs_stats, return_stats, model, team.agents)
+
+
+def _team_to_clone(trainer: Trainer) -> Team:
+    if trainer.envs.is_multi_agent:
+        agents = ", ".join(trainer.envs.agents)
+        raise UsageError(f"pj.clone is for one agent, but this environment has {agents}.")
+    [team] = trainer.teams.values()
+    name = algorithms.label(team.config.algorithm)
+    if "actor" not in team.model.heads:
+        raise UsageError(
+            f"pj.clone fits an actor, and {name} has none: it acts by its Q-values. Clone with PPO."
+        )
+    if not hasattr(_blank_outputs(team.model).distribution, "log_prob"):
+        raise UsageError(f"pj.clone needs an action's likelihood, which {name} doesn't give.")
+    return team
+
+
+def _blank_outputs(model: Model) -> Any:
+    """The shapes of what the network gives."""
+    inputs, first = spaces.zeros(model.spaces, (1, 1)), jnp.ones((1, 1), bool)
+    return jax.eval_shape(model.apply, model.param_shapes, model.blank_carry(1), inputs, first)
+
+
+def _check_masks(model: Model, data: Demonstrations) -> None:
+    """A forbidden action has no likelihood to raise."""
+    actions, mask = model.actions, sort_inputs(data.obs).mask
+    if mask is None:
+        return
+    masks = actions.part_masks(mask, data.terminated.shape)
+    names = spaces.named_parts({"action": actions.tree})
+    values = jax.tree.leaves(data.action)
+    for (name, part), chosen, allowed in zip(names.items(), values, masks, strict=True):
+        if allowed is None:
+            continue
+        own = ActionSpace(part)
+        is_forbidden = own.chosen(~allowed, chosen) > 0
+        is_forbidden &= ~own.nothing_allowed(allowed, is_forbidden.shape)
+        if is_forbidden.any():
+            raise UsageError(
+                f"{name} in the demonstrations is one that obs.{spaces.MASK_KEY} forbids, at step "
+                f"{is_forbidden.argmax():,}. A mask is true for the actions that are allowed."
+            )
+
+
+def _by_episode(data: Demonstrations, window: int) -> _Steps:
+    """With a row for each episode, which holds whole windows."""
+    ended = data.terminated | data.truncated
+    lasts = np.flatnonzero(ended)
+    firsts = np.concatenate([[0], lasts[:-1] + 1])
+    longest = (lasts - firsts).max() + 1
+    places = firsts[:, None] + np.arange(math.ceil(longest / window) * window)
+    padded = np.minimum(places, lasts[:, None])
+    fields = data.obs, data.action, data.reward, data.terminated, ended
+    by_episode = jax.tree.map(lambda x: np.asarray(x)[padded], fields)
+    return _Steps(*by_episode, valid=places <= lasts[:, None])
+
+
+def _fit(
+    team: Team,
+    steps: _Steps,
+    windows: jax.Array,
+    gamma: Any,
+    key: jax.Array,
+    *,
+    updates: int,
+    batch_size: int,
+    lr: float,
+    least_std: float,
+) -> tuple[PyTree, Inputs, Moments]:
+    """The weights and both normalisers. `windows` numbers those that aren't all padding."""
+    model, length = team.model, team.config.window_length
+    inputs = sort_inputs(_with_history(model, steps.obs, steps.action))
+    obs_stats = update_obs_stats(start_obs_stats(model), inputs, steps.valid)
+    inputs = normalise_obs(obs_stats, inputs)
+
+    return_stats = Moments.start(rules=model.rules)
+    if steps.reward is not None:
+        start = jnp.zeros(len(steps.valid))
+        _, returns = discounted_returns(start, steps.reward.T, steps.ended.T, gamma)
+        return_stats = return_stats.update(returns, steps.valid.T)
+        steps = steps._replace(reward=steps.reward / reward_scale(return_stats))
+    if not team.config.bootstrap_truncation:
+        steps = steps._replace(terminated=steps.ended)
+
+    rounds = min(_ROUNDS, updates)
+    shape = math.ceil(updates / rounds), math.ceil(batch_size / length)
+    schedule = optax.cosine_decay_schedule(lr, updates)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+
+    def one_round(state: Any, key: jax.Array) -> tuple[Any, None]:
+        carries, values = _read_episodes(model, state[0], inputs, length)
+        targets = None if steps.reward is None else _returns(steps, values, gamma)
+        by_step = inputs, steps.action, targets, steps.valid
+        by_window = jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[2:]), by_step)
+        samples = _Windows(carries, *by_window)
+
+        def update(state: Any, key: jax.Array) -> tuple[Any, None]:
+            (params, opt_state), (batch_key, noise_key) = state, jax.random.split(key)
+            chosen = jax.random.choice(batch_key, windows, shape[1:])
+            batch = jax.tree.map(lambda x: x[chosen], samples)
+            noise = _draw_noise(noise_key, model.actions, batch.valid.shape, least_std)
+            gradient = partial(grad_with_aux(_loss), params, model, batch, noise)
+            grads, _ = over_rows("the gradient", gradient, rows=None)
+            changes, opt_state = optimizer.update(grads, opt_state)
+            return (optax.apply_updates(params, changes), opt_state), None
+
+        return jax.lax.scan(update, state, jax.random.split(key, shape[0]))
+
+    init_key, train_key = jax.random.split(key)
+    params = model.init(init_key)
+    state = params, optimizer.init(params)
+    (params, _), _ = jax.lax.scan(one_round, state, jax.random.split(train_key, rounds))
+    return params, obs_stats, return_stats
+
+
+def _with_history(model: Model, obs: PyTree, action: PyTree) -> PyTree:
+    """What the network reads at each step [episodes, steps, ...]."""
+    history = model.history
+    if history is None:
+        return obs
+
+    def show(past: PyTree, step: PyTree) -> tuple[PyTree, PyTree]:
+        obs, action, next_obs = step
+        return history.push(past, action, next_obs), history.shown(past, obs)
+
+    def one_episode(obs: PyTree, action: PyTree) -> PyTree:
+        past = history.begin(jax.tree.map(lambda x: x[0], obs))
+        next_obs = jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), obs)
+        return jax.lax.scan(show, past, (obs, action, next_obs))[1]
+
+    return jax.vmap(one_episode)(obs, action)
+
+
+def _read_episodes(
+    model: Model, params: PyTree, inputs: Inputs, length: int
+) -> tuple[PyTree, jax.Array]:
+    """The memory before each window [windows, ...], and each step's value [episodes, steps]."""
+    episodes = len(jax.tree.leaves(inputs)[0])
+
+    def read(carry: PyTree, window: Inputs) -> tuple[PyTree, Any]:
+        outputs = model.apply(params, carry, window, jnp.zeros((episodes, length), bool))
+        return outputs.carry, (carry, outputs.value)
+
+    def in_turn(x: jax.Array) -> jax.Array:
+        return x.reshape(episodes, -1, length, *x.shape[2:]).swapaxes(0, 1)
+
+    _, found = jax.lax.scan(read, model.blank_carry(episodes), jax.tree.map(in_turn, inputs))
+    carries, values = jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+    carries = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), carries)
+    return carries, None if values is None else values.reshape(episodes, -1)
+
+
+def _returns(steps: _Steps, values: jax.Array, gamma: Any) -> jax.Array:
+    """Discounted returns [episodes, steps]. After a truncation, the last value stands in."""
+    next_values = jnp.where(steps.ended, values, jnp.roll(values, -1, axis=1))
+    by_step = steps.reward.T, values.T, next_values.T, steps.terminated.T, steps.ended.T
+    return gae(*by_step, gamma=gamma, gae_lambda=1.0)[1].T
+
+
+def _draw_noise(
+    key: jax.Array, actions: ActionSpace, leading: tuple[int, ...], std: float
+) -> list[jax.Array]:
+    """For each part of the action, [*leading, elements]."""
+    noise = []
+    for number, part in enumerate(actions.parts):
+        shape = *leading, math.prod(part.shape)
+        noise.append(std * jax.random.normal(jax.random.fold_in(key, number), shape, jnp.float32))
+    return noise
+
+
+def _loss(
+    params: PyTree, model: Model, batch: _Windows, noise: list[jax.Array]
+) -> tuple[jax.Array, None]:
+    """−log π(a + noise | s) + ½(V(s) − return)², as a mean in which padding counts as 0."""
+    outputs = model.apply(params, batch.carry, batch.inputs, jnp.zeros_like(batch.valid))
+    policy, losses = outputs.distribution, jnp.zeros(batch.valid.shape)
+    # A draw beside its opposite widens the policy, and adds no noise to the mean's gradient.
+    for sign in (1, -1):
+        action = _as_sampled(policy, batch.action, [sign * x for x in noise])
+        losses -= 0.5 * policy.log_prob(jax.lax.stop_gradient(action))
+    if batch.target is not None:
+        losses += 0.5 * (outputs.value - batch.target) ** 2
+    return jnp.where(batch.valid, losses, 0.0).mean(), None
+
+
+def _as_sampled(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
+    """What the policy should have drawn: the action before clipping, with noise on its Boxes."""
+    if not isinstance(policy, ActionDistribution):  # nothing says which actions it can give
+        return action
+    values = policy.space.flatten(action)
+    for number, part in enumerate(policy.space.parts):
+        if not isinstance(part, Box):
+            continue
+        value, distribution = values[number], policy.parts[number]
+        centre, half_width = (jnp.broadcast_to(x, value.shape) for x in centre_and_half_width(part))
+        if isinstance(distribution, Normal):
+            values[number] = _unclipped(value, distribution, part) + half_width * noise[number]
+        else:  # it is bounded, so the noise goes inside a tanh
+            unit = jnp.clip((value - centre) / half_width, -_SQUASHED_EDGE, _SQUASHED_EDGE)
+            values[number] = centre + half_width * jnp.tanh(jnp.arctanh(unit) + noise[number])
+    return policy.space.unflatten(values)
+
+
+def _unclipped(value: jax.Array, normal: Normal, part: Box) -> jax.Array:
+    """An action at a bound stands for any draw beyond it. This is about the mean of those draws.
+
+    Fitted to the bound itself, a policy would fall short of it half the time.
+    """
+    margin = _AT_A_BOUND * centre_and_half_width(part)[1]
+    low, high = part.low.ravel() + margin, part.high.ravel() - margin
+    low, high = (jnp.broadcast_to(x.astype(np.float32), value.shape) for x in (low, high))
+    above = value + normal.std * jax.nn.softplus((normal.mean - value) / normal.std)
+    below = value - normal.std * jax.nn.softplus((value - normal.mean) / normal.std)
+    return jnp.where(value >= high, above, jnp.where(value <= low, below, value))
+
+
+def _for_training(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> Inputs:
+    """The normaliser, with counts that say how fast training may move it.
+
+    The weights were fitted to these scales, so they count as 2^24 more steps than they are. A part
+    that the data lacks counts as one step, since training takes a count of 0 for a fixed scale.
+    """
+
+    def with_more_steps(stats: PyTree, high: int, low: int) -> PyTree:
+        more = jnp.array([high, low], jnp.int32)
+        return jax.tree.map(
+            lambda x: x.replace(count=x.count + more),
+            stats,
+            is_leaf=lambda x: isinstance(x, Moments),
+        )
+
+    obs_stats = with_more_steps(obs_stats, 1, 0)
+    if lacks_critic_part:
+        return obs_stats._replace(critic=with_more_steps(start_obs_stats(model).critic, 0, 1))
+    return obs_stats
