@@ -24,6 +24,7 @@ nav:
       - debugging.md
       - robots.md
       - own_robot.md
+      - demonstrations.md
       - levels.md
       - runs.md
       - evaluation.md

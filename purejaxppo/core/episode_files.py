@@ -37,7 +37,8 @@ def save_episodes(path: str | os.PathLike[str], episodes: Any) -> Path:
         The file's path.
     """
     file, content = local_path(path), io.BytesIO()
-    np.savez_compressed(content, allow_pickle=False, **as_table(episodes))
+    arrays: dict[str, Any] = as_table(episodes)
+    np.savez_compressed(content, **arrays)
     write_output(file, content.getvalue())
     return file
 

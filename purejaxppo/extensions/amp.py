@@ -54,7 +54,8 @@ class AMP:
     def __init__(
         self, demonstrations: Any, hidden: int = 64, updates: int = 8, batch_size: int = 256
     ) -> None:
-        self.demonstrations = pj.load_episodes(demonstrations)
+        episodes = pj.load_episodes(demonstrations)
+        self.demonstrations = jax.tree.map(lambda *x: np.concatenate(x), *episodes)
         self.updates = core.whole(1, 2**20)("updates", updates)
         self.batch_size = core.whole(1, 2**20)("batch_size", batch_size)
         hidden = core.whole(1, 2**14)("hidden", hidden)

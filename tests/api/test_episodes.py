@@ -19,7 +19,12 @@ def test_episodes_are_those_that_evaluation_scores_and_that_the_policy_would_pla
     obs = gym.Dict(seen=gym.Box(-1, 1, (2,)), critic=gym.Box(0, 1, (1,)))
     env = Noise(obs, gym.Box(-0.1, 0.1, (2,)))
     wrappers = {"history": 2, "action_delay": 1, "action_repeat": 2, "obs_noise": 0.1}
-    run = pj.run(env, **tiny(1, seeds=2, memory="gru", memory_size=4, eval_episodes=6, **wrappers))
+    run = pj.run(
+        env,
+        **tiny(
+            1, seeds=2, kernels="plain", memory="gru", memory_size=4, eval_episodes=6, **wrappers
+        ),
+    )
     episodes, policy = run.episodes(6, member=1, seed=0), run.policy(1)
     assert np.mean(returns(episodes)) == pytest.approx(run.summary.eval_return[1], abs=1e-5)
     assert len({len(episode["reward"]) for episode in episodes}) > 1
@@ -62,7 +67,7 @@ def test_simulators_play_in_rounds_and_a_state_of_theirs_can_be_stepped():
 
 def test_what_has_no_episodes_is_refused():
     env = AsAgents(left=Clock(2), right=Clock(2))
-    run = pj.run(env, **tiny(1, seeds=1, eval_episodes=0))
+    run = pj.run(env, **tiny(1, seeds=1, eval_episodes=0, kernels="plain"))
     with pytest.raises(pj.UsageError, match="for one agent, but this run has left, right"):
         run.episodes(1)
     with pytest.raises(pj.UsageError, match="n = 0 is not valid"):
@@ -81,7 +86,7 @@ class Tally:
 
 
 def test_a_trainer_steps_on_from_a_runs_state_as_the_run_would_have():
-    settings = {"extensions": [Tally], "anneal_lr": False, "epochs": 1}
+    settings = {"extensions": [Tally], "kernels": "plain", "anneal_lr": False, "epochs": 1}
     run = pj.run(NOISE, **tiny(2, seeds=2, lr=0.01, eval_episodes=0, **settings))
     state = run.state(1)
     assert (state.learners["agent"].extensions["Tally"]["large"] == 2).all()

@@ -32,7 +32,7 @@ def test_it_learns_a_direction_that_only_transitions_show_unless_the_task_outwei
     """To the left and to the right, the same cells are visited."""
     to_the_right = [{"obs": {"cell": np.arange(11) % 5}}]
     amp = AMP(to_the_right, hidden=32, batch_size=32)
-    ppo = pj.PPO(Ring(), small(100, num_envs=16, history=2, extensions=[amp]))
+    ppo = pj.PPO(Ring(), small(100, num_envs=16, kernels="plain", history=2, extensions=[amp]))
 
     def train(key, task_weight):
         hyper = pj.Hyper(lr=0.01, extra={"amp_task_weight": task_weight, "amp_lr": 0.01})
@@ -52,7 +52,9 @@ def test_where_the_policy_matches_the_demonstrations_the_style_reward_is_three_q
     """The best discriminator then gives 0, and 1 − ¼ (0 − 1)² = ¾. PQN calls no `loss` for it."""
     cells = np.random.default_rng(0).integers(2, size=2000)
     extensions = [AMP([{"obs": cells}], hidden=8, updates=50), ShowsReward]
-    pqn = pj.PQN(Noise(gym.Discrete(2)), small(4, num_envs=64, extensions=extensions))
+    pqn = pj.PQN(
+        Noise(gym.Discrete(2)), small(4, num_envs=64, kernels="plain", extensions=extensions)
+    )
     hyper = pj.Hyper(extra={"amp_task_weight": 0, "amp_style_weight": 2, "amp_lr": 0.01})
     _, metrics = pqn.train(KEY, hyper)
     assert metrics["amp/style_reward"][-1] == pytest.approx(0.75, abs=0.03)
@@ -64,7 +66,7 @@ def test_it_resumes_exactly_and_notices_other_demonstrations(tmp_path, monkeypat
     file = pj.save_episodes(tmp_path / "walk.npz", [{"obs": obs}])
     monkeypatch.chdir(tmp_path)
     amp = {"name": "amp", "demonstrations": "walk.npz", "hidden": 4, "batch_size": 8}
-    settings = tiny(4, seeds=2, eval_episodes=0, extensions=[amp])
+    settings = tiny(4, seeds=2, eval_episodes=0, kernels="plain", extensions=[amp])
     whole = pj.run(NOISE, **settings)
     stopped = pj.run(NOISE, **settings, callback=stop_at(64))
     monkeypatch.chdir(tmp_path.parent)

@@ -32,7 +32,7 @@ def test_every_kind_of_action_is_cloned_and_training_starts_with_it(tmp_path):
     is_high = x > 100
     action = {"push": x - 97 + 4 * ~is_high, "gear": 5 + is_high, "pair": is_high * [1, 2]}
     action["flag"] = ~is_high
-    ppo = pj.PPO(Noise(obs_space, action_space), small())
+    ppo = pj.PPO(Noise(obs_space, action_space), small(kernels="plain"))
     policy = pj.clone(ppo, [{"obs": {"x": x}, "action": action}], **QUICK)
     assert np.exp(policy.params["log_std"]) == pytest.approx(0.2, abs=0.02)
 
