@@ -24,7 +24,7 @@ from purejaxppo.core.normalisers import (
 from purejaxppo.environments import spaces
 from purejaxppo.kernels.rows import over_rows
 from purejaxppo.kernels.target import for_each_platform, grad_with_aux
-from purejaxppo.networks import ActionDistribution, ActionSpace, Inputs, Model, Normal, sort_inputs
+from purejaxppo.networks import ActionDistribution, ActionSpace, Inputs, Model, sort_inputs
 from purejaxppo.networks.actions import centre_and_half_width
 from purejaxppo.trainer import checks
 from purejaxppo.trainer.policy import Policy
@@ -33,7 +33,6 @@ from purejaxppo.trainer.trainer import Trainer
 
 _ROUNDS = 20  # each begins by finding the memory and the critic's targets anew
 _SQUASHED_EDGE = 0.99  # a squashed distribution can't reach its bounds
-_AT_A_BOUND = 1e-4  # in half-widths of the Box
 
 
 class _Steps(NamedTuple):
@@ -127,11 +126,11 @@ def _team_to_clone(trainer: Trainer) -> Team:
         agents = ", ".join(trainer.envs.agents)
         raise UsageError(f"pj.clone is for one agent, but this environment has {agents}.")
     [team] = trainer.teams.values()
+    if team.config.central_critic:
+        raise UsageError("pj.clone is for one agent, which needs no central_critic. Drop that.")
     name = algorithms.label(team.config.algorithm)
     if "actor" not in team.model.heads:
-        raise UsageError(
-            f"pj.clone fits an actor, and {name} has none: it acts by its Q-values. Clone with PPO."
-        )
+        raise UsageError(f"pj.clone fits a head named actor, and {name} has none. Clone with PPO.")
     if not hasattr(_blank_outputs(team.model).distribution, "log_prob"):
         raise UsageError(f"pj.clone needs an action's likelihood, which {name} doesn't give.")
     return team
@@ -298,42 +297,30 @@ def _loss(
     policy, losses = outputs.distribution, jnp.zeros(batch.valid.shape)
     # A draw beside its opposite widens the policy, and adds no noise to the mean's gradient.
     for sign in (1, -1):
-        action = _as_sampled(policy, batch.action, [sign * x for x in noise])
-        losses -= 0.5 * policy.log_prob(jax.lax.stop_gradient(action))
+        action = _with_noise(policy, batch.action, [sign * x for x in noise])
+        losses -= 0.5 * policy.log_prob(action)
     if batch.target is not None:
         losses += 0.5 * (outputs.value - batch.target) ** 2
     return jnp.where(batch.valid, losses, 0.0).mean(), None
 
 
-def _as_sampled(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
-    """What the policy should have drawn: the action before clipping, with noise on its Boxes."""
+def _with_noise(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
+    """The action, with `noise` on its Box parts, in their half-widths."""
     if not isinstance(policy, ActionDistribution):  # nothing says which actions it can give
         return action
     values = policy.space.flatten(action)
     for number, part in enumerate(policy.space.parts):
         if not isinstance(part, Box):
             continue
-        value, distribution = values[number], policy.parts[number]
+        value = values[number]
         centre, half_width = (jnp.broadcast_to(x, value.shape) for x in centre_and_half_width(part))
-        if isinstance(distribution, Normal):
-            values[number] = _unclipped(value, distribution, part) + half_width * noise[number]
+        unit = (value - centre) / half_width
+        if policy.space.kind == "normal":
+            unit += noise[number]
         else:  # it is bounded, so the noise goes inside a tanh
-            unit = jnp.clip((value - centre) / half_width, -_SQUASHED_EDGE, _SQUASHED_EDGE)
-            values[number] = centre + half_width * jnp.tanh(jnp.arctanh(unit) + noise[number])
+            unit = jnp.tanh(jnp.arctanh(unit.clip(-_SQUASHED_EDGE, _SQUASHED_EDGE)) + noise[number])
+        values[number] = centre + half_width * unit
     return policy.space.unflatten(values)
-
-
-def _unclipped(value: jax.Array, normal: Normal, part: Box) -> jax.Array:
-    """An action at a bound stands for any draw beyond it. This is about the mean of those draws.
-
-    Fitted to the bound itself, a policy would fall short of it half the time.
-    """
-    margin = _AT_A_BOUND * centre_and_half_width(part)[1]
-    low, high = part.low.ravel() + margin, part.high.ravel() - margin
-    low, high = (jnp.broadcast_to(x.astype(np.float32), value.shape) for x in (low, high))
-    above = value + normal.std * jax.nn.softplus((normal.mean - value) / normal.std)
-    below = value - normal.std * jax.nn.softplus((value - normal.mean) / normal.std)
-    return jnp.where(value >= high, above, jnp.where(value <= low, below, value))
 
 
 def _for_training(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> Inputs:

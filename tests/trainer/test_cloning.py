@@ -73,14 +73,6 @@ def test_the_critic_learns_the_discounted_return_and_bootstraps_at_a_truncation(
         np.testing.assert_allclose(values, [20, 20, 6], atol=0.5)
 
 
-def test_an_action_at_a_bound_is_one_that_sampling_would_clip():
-    obs = np.array([[-1.0], [1.0]])
-    policy = pj.clone(pj.PPO(Noise(SIGN, SIGN), small()), [{"obs": obs, "action": -obs}], **QUICK)
-    draws = jax.vmap(lambda key: jax.vmap(lambda x: policy.act(x, key=key)[0])(obs))
-    # Fitted to the bounds themselves, half of them would fall short.
-    assert np.mean(draws(jax.random.split(KEY, 200)) == -obs) > 0.9
-
-
 @pytest.mark.parametrize(
     "config",
     [pj.Config(algorithm="sac", hidden=(8,)), small(distribution="beta")],
