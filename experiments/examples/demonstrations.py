@@ -6,6 +6,7 @@ python -m experiments.examples.demonstrations runs/demonstrator runs/demonstrati
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ import purejaxppo as pj
 
 ENV = "brax/hopper"
 SEEDS = [0, 1, 2]
-SHARED = {
+SHARED: dict[str, Any] = {
     "hidden": (64, 64),
     "activation": "silu",
     "layer_norm": True,
@@ -29,7 +30,7 @@ AFTER_CLONING = pj.Config(
 FINE_TUNING = pj.Hyper(
     lr=1e-4, critic_lr=1e-3, gamma=0.995, gae_lambda=0.97, entropy_coef=0.002, bounds_coef=1
 )
-FROM_SCRATCH = SHARED | {
+FROM_SCRATCH: dict[str, Any] = SHARED | {
     "total_steps": 2_000_000,
     "num_envs": 128,
     "rollout_steps": 32,

@@ -147,9 +147,11 @@ def _transitions(space: Any, obs: Any, next_obs: Any) -> jax.Array:
 
 def _as_vectors(space: Any, obs: Any, unseen: tuple[str, ...] = _UNSEEN_PARTS) -> jax.Array:
     """Observations [..., *shape] as vectors [..., n], with categories one-hot."""
-    if isinstance(space, Dict | Tuple):
-        names = sorted(space.keys() - unseen) if isinstance(space, Dict) else range(len(space))
+    if isinstance(space, Dict):
+        names = sorted(space.keys() - unseen)
         return jnp.concatenate([_as_vectors(space[x], obs[x], ()) for x in names], axis=-1)
+    if isinstance(space, Tuple):
+        return jnp.concatenate([_as_vectors(x, obs[i], ()) for i, x in enumerate(space)], axis=-1)
     leading = obs.shape[: obs.ndim - len(space.shape)]
     if isinstance(space, Discrete | MultiDiscrete):
         widest = space.n if isinstance(space, Discrete) else space.nvec.max()

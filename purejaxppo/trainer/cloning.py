@@ -171,9 +171,9 @@ def _by_episode(data: Demonstrations, window: int) -> _Steps:
     longest = (lasts - firsts).max() + 1
     places = firsts[:, None] + np.arange(math.ceil(longest / window) * window)
     padded = np.minimum(places, lasts[:, None])
-    fields = data.obs, data.action, data.reward, data.terminated, ended
-    by_episode = jax.tree.map(lambda x: np.asarray(x)[padded], fields)
-    return _Steps(*by_episode, valid=places <= lasts[:, None])
+    steps = _Steps(data.obs, data.action, data.reward, data.terminated, ended, valid=None)
+    steps = jax.tree.map(lambda x: np.asarray(x)[padded], steps)
+    return steps._replace(valid=places <= lasts[:, None])
 
 
 def _fit(
@@ -252,10 +252,8 @@ def _with_history(model: Model, obs: PyTree, action: PyTree) -> PyTree:
     return jax.vmap(one_episode)(obs, action)
 
 
-def _read_episodes(
-    model: Model, params: PyTree, inputs: Inputs, length: int
-) -> tuple[PyTree, jax.Array]:
-    """The memory before each window [windows, ...], and each step's value [episodes, steps]."""
+def _read_episodes(model: Model, params: PyTree, inputs: Inputs, length: int) -> tuple[PyTree, Any]:
+    """The memory before each window [windows, ...], and any values [episodes, steps]."""
     episodes = len(jax.tree.leaves(inputs)[0])
 
     def read(carry: PyTree, window: Inputs) -> tuple[PyTree, Any]:

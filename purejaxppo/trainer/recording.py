@@ -80,7 +80,8 @@ def _recorder(
         reset_key, play_key = jax.random.split(key)
         first, carries = begin(reset_key, params)
         under_way, playing = first, np.arange(count)
-        steps, players = [], []
+        steps: list[Episode] = []
+        players = []  # at each step, the environments that were still in their first episode
         while len(playing) > 0 and len(steps) < (max_steps or math.inf):
             step_key = jax.random.fold_in(play_key, len(steps))
             under_way, carries, step, is_broken = play_step(
