@@ -119,7 +119,7 @@ class NumpyPPO:
         if "bounds" in s:
             low, high = s["bounds"]
             beyond = (new[0] - np.clip(new[0], low, high)) / ((high - low) / 2)
-            total += s["bounds_coef"] * (beyond**2).sum(-1).mean()
+            total += s["bounds_coef"] * abs(beyond).sum(-1).mean()
         return total - s["entropy_coef"] * report["entropy"], report
 
     def gradient(self, batch, step=1e-6):

@@ -278,7 +278,7 @@ SETTINGS = {
         0.5, core.non_negative, "Weight of the value loss.", aliases=("vf_coef",)
     ),
     "bounds_coef": core.hyperparameter(
-        1.0, core.non_negative, "Weight of the loss on a Gaussian's mean outside the action's Box."
+        0.1, core.non_negative, "Weight of the loss on a Gaussian's mean outside the action's Box."
     ),
     "value_clip": core.hyperparameter(
         math.inf, core.limit, "How far a value may move from the rollout's. inf turns it off.",

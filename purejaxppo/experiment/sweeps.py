@@ -12,7 +12,7 @@ from purejaxppo.config import UsageError
 from purejaxppo.config import settings as kind
 from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import read_range
-from purejaxppo.config.references import code_name
+from purejaxppo.config.references import code_name, is_object
 
 _MOST_REDRAWS = 100
 
@@ -112,9 +112,10 @@ def distinct(name: str, values: Any) -> list[Any]:
     listed = [*map(kind.as_number, listed)]
     if not listed:
         raise kind.invalid(name, [], "at least one value")
-    value, count = Counter(map(repr, listed)).most_common(1)[0]
-    if count > 1:
-        raise UsageError(f"{name} lists {value} more than once. Remove the repeat.")
+    # A stored run has only the class's name of each Python object, which may well have differed.
+    for value, count in Counter(repr(x) for x in listed if not is_object(x)).items():
+        if count > 1:
+            raise UsageError(f"{name} lists {value} more than once. Remove the repeat.")
     return listed
 
 

@@ -52,17 +52,17 @@ class ActionDistribution(struct.PyTreeNode):
         return _total([p.kl_divergence(q) for p, q in zip(self.parts, other.parts, strict=True)])
 
     def distance_beyond_bounds(self) -> jax.Array | float:
-        """The squared distance from the Gaussians' means to their Box, in half-widths.
+        """The distance from the Gaussians' means to their Box, in half-widths.
 
         It is 0 within the Box, and for the distributions that can't leave it.
         """
-        squares = []
+        distances = []
         for part, box in zip(self.parts, self.space.parts, strict=True):
             if isinstance(part, Normal):
                 low, high, half_width = _limits(box, part.mean.shape)
                 beyond = jax.nn.relu(part.mean - high) + jax.nn.relu(low - part.mean)
-                squares.append((beyond / half_width) ** 2)
-        return _total(squares) if squares else 0.0
+                distances.append(beyond / half_width)
+        return _total(distances) if distances else 0.0
 
 
 class ActionSpace:

@@ -109,7 +109,8 @@ def _is_overruled(setting: str, weights: Weights, team: Team) -> bool:
 def _inherited(weights: Weights, team: Team, is_in_same_units: bool) -> dict[str, Any]:
     """What the algorithm takes over of its own state, from a run that has that state."""
     shapes = named_parts({"algorithm": team.algorithm_shapes}) if team.inherits else {}
-    same_rewards = weights.settings.get("normalize_reward") == team.config.normalize_reward
+    scales_rewards = team.config.normalize_reward  # a run records it unless its algorithm fixes it
+    same_rewards = weights.settings.get("normalize_reward", scales_rewards) == scales_rewards
     found: dict[str, Any] = {}
     for prefix, setting in team.inherits.items():
         if setting is not None and _is_overruled(setting, weights, team):

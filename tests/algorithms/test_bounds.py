@@ -21,7 +21,7 @@ ACTIONS = ActionSpace({"choice": Discrete(2), "force": Box(LOW, HIGH)})
 def test_the_distance_is_in_half_widths_and_only_real_bounds_count():
     outputs = jnp.array([[9, 9, -3.0, -2.0, -50], [9, 9, 1.5, 50.0, 50], [9, 9, 0.9, 0.0, 0]])
     distribution = ACTIONS.distribution(outputs, jnp.zeros(3))
-    np.testing.assert_allclose(distribution.distance_beyond_bounds(), [8, 0.25, 0], atol=1e-6)
+    np.testing.assert_allclose(distribution.distance_beyond_bounds(), [4, 0.5, 0], atol=1e-6)
 
 
 def test_the_share_counts_elements_at_a_bound_or_beyond():

@@ -72,7 +72,8 @@ def test_the_printed_copy_gives_our_numbers_and_takes_our_presets(tmp_path, capf
     )
     assert ours.settings() | {"algorithm": 0} == mine.settings() | {"algorithm": 0}
     assert main(["algorithms"]) == 0
-    assert [line[:3] for line in capfd.readouterr().out.splitlines()] == ["ppo", "pqn", "sac"]
+    listed = [line.split()[0] for line in capfd.readouterr().out.splitlines()]
+    assert listed == ["ppo", "pqn", "reppo", "sac"]
 
 
 def test_its_own_settings_reach_flags_sweeps_and_pbt_and_the_run_keeps_its_copy(

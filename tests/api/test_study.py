@@ -18,7 +18,7 @@ def test_tune_finds_the_best_point_and_a_second_call_returns_it(tmp_path, monkey
         [2, 12],
         [3, 12],
     ]
-    assert "On 3 fresh seeds, the best has a mean eval_return of 12." in repr(study)
+    assert "Trial 1 scores 12 on 3 fresh seeds." in repr(study)
     assert capsys.readouterr() == ("", "")
 
     monkeypatch.delattr("purejaxppo.runner.programs.Programs.compile")

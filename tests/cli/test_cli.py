@@ -113,7 +113,7 @@ def test_help_explains_every_setting_and_only_that_waits_for_jax():
         ("train cartpole --sweep lr=1e-4..1e-2", "samples = 16"),
         ("train cartpole --coordinator here", "HOST:PORT"),
         ("resume nowhere", "There is no run at"),
-        ("resume nowhere --lr 1", "takes no --lr"),
+        ("resume nowhere --lr 1", "--init-from RUN --lr"),
         ("eval nowhere --episode 3", "Did you mean '--episodes'"),
         ("tune cartpole --trials 0", "trials = 0"),
         ("tune cartpole --sweep gamma=0.9..1.1", "gamma = 1.1"),

@@ -107,6 +107,7 @@ def test_sac_with_muon_equals_numpys(monkeypatch):
             next_obs=generator.uniform(-1, 4, (32, 2)),
             terminated=generator.random(32) < 0.2,
             valid=np.ones(32, bool),
+            steps=np.ones(32, int),
         )
         given = float(state.algorithm.log_alpha), batch._asdict(), noise, bounds
         *expected, _ = numpy_algorithms.sac_update(*parts(state), *given, 0.9, 0.2, 0.02)

@@ -124,8 +124,7 @@ def test_self_play_finds_the_best_play_and_a_stored_run_can_be_the_opponent(tmp_
     assert weak.summary.eval_return[0] < -0.4
     shutil.rmtree(strong.path)
     assert pj.load(weak.path).policy().act(obs)[0] in (1, 2, 3)
-    with pytest.raises(pj.UsageError, match="Can't read the opponent"):
-        weak.evaluate()
+    assert pj.load(weak.path).evaluate().eval_return[0] < -0.4  # it has kept its opponent
 
 
 def test_the_pool_is_an_even_sample_of_all_iterations():

@@ -101,7 +101,7 @@ def test_a_kept_policy_needs_no_checkpoint_and_holds_no_replay_buffer(tmp_path):
         "hidden": [8],
         "eval_episodes": 0,
     }
-    run = pj.run("Pendulum-v1", algorithm="sac", keep_every=1, **sizes)
+    run = pj.run("Pendulum-v1", algorithm="sac", keep_every=1, learning_starts=8, **sizes)
     last = run.policy()
     shutil.rmtree(run.path / "checkpoints")
     assert_same(pj.load(run.path).policy(step=16), last)

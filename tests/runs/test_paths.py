@@ -17,7 +17,7 @@ from helpers import NOISE, ROOT, assert_same_run, final_state, stop_at, tiny
 import purejaxppo as pj
 from purejaxppo import cli
 from purejaxppo.runner import machine
-from purejaxppo.runs import checkpoints, files
+from purejaxppo.runs import checkpoints
 from purejaxppo.runs.checkpoints import Checkpoint, Checkpoints
 from purejaxppo.viz.page.report import write_report
 
@@ -130,7 +130,7 @@ def test_training_goes_on_while_a_reader_holds_its_files(whole, monkeypatch, sin
         is_held[0] = 64 <= rows.step.max() < 256
 
     monkeypatch.setattr(Path, "replace", as_on_windows)
-    monkeypatch.setattr(files, "_PAUSES", (0,))
+    monkeypatch.setattr("purejaxppo.config.writing._PAUSES", (0,))
     with pytest.warns(RuntimeWarning, match="summary.json: another program has it open"):
         run = pj.run(NOISE, **tiny(), checkpoint_seconds=0, callback=hold_for_a_while)
     assert_same_run(run, whole)

@@ -26,6 +26,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import purejaxppo as pj
 from purejaxppo.experiment import definition
+from purejaxppo.experiment.files import refuse_missing_objects
 from purejaxppo.experiment.plan import plan
 from purejaxppo.runs import files
 
@@ -37,7 +38,7 @@ def run():
 
 def test_the_files_are_open_formats_that_hold_what_the_run_shows(run):
     manifest = json.loads((run.path / "run.json").read_text())
-    assert manifest["format"] == 3
+    assert manifest["format"] == 4
     assert manifest["launches"][0]["versions"]["jax"] == jax.__version__
     assert manifest["launches"][0]["device"] == "cpu"
     table = pd.read_parquet(run.path / "metrics").sort_values(["member", "step"], ignore_index=True)
@@ -80,8 +81,9 @@ def test_objects_that_a_file_cant_hold_are_asked_for_and_taken_back(tmp_path):
     first = plan(Clock(), given)
     definition.keep(first, tmp_path)
     for name in given:
+        again = definition.reopen(tmp_path, definition.describe(first), _without(given, name))
         with pytest.raises(pj.UsageError, match=f"{name} held a Python object"):
-            definition.reopen(tmp_path, definition.describe(first), _without(given, name))
+            refuse_missing_objects(again.table())
     assert definition.reopen(tmp_path, definition.describe(first), given).members == first.members
 
 
@@ -169,7 +171,7 @@ def test_reading_runs_no_code_and_a_moved_run_has_its_own_copy(tmp_path):
     source.write_text((ROOT / "envs/corridor.py").read_text() + f"\nopen({str(marker)!r}, 'w')\n")
     pj.run(f"{source}:Corridor", **tiny(2, seeds=1), out=tmp_path / "a")
     marker.unlink()
-    source.write_text(source.read_text() + "# edited")
+    source.write_text(source.read_text() + "EDITED = True")
     with pytest.warns(RuntimeWarning, match="mine.py or what it imports has changed"):
         pj.load(tmp_path / "a", checkpoint_seconds=1)
     source.unlink()

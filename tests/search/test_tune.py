@@ -81,7 +81,7 @@ def test_a_study_that_stops_at_every_few_writes_equals_an_unbroken_one(tmp_path,
     play, append = rounds.Rounds.play, JournalFileBackend.append_logs
     player = rounds.Rounds(plan(CLOCK, {n: search[n] for n in (*tiny(), "env_params")}), 4)
     monkeypatch.setattr(rounds.Rounds, "play", lambda _, trials: play(player, trials))
-    monkeypatch.setattr(rounds.Rounds, "check", lambda _: None)
+    monkeypatch.setattr(rounds.Rounds, "check", lambda _: [])
     unbroken, chance = tune.start(CLOCK, search, None, print).summary, random.Random(0)
 
     def write_and_perhaps_stop(self, logs):
