@@ -33,7 +33,7 @@ def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Ite
     if devices.is_tiny(members[0].config, len(members)):
         yield (
             f"One member this small leaves the {device.device_kind} waiting for its launches, and "
-            "a CPU is likely faster: set JAX_PLATFORMS=cpu, or add seeds or environments."
+            "a CPU is likely faster: set JAX_PLATFORMS=cpu, or raise --num-envs or --seeds."
         )
     trainers = (each.trainer for each in programs if not each.trainer.config.reset_pool)
     for envs in {

@@ -88,7 +88,7 @@ def test_the_api_reference_has_every_public_name():
 
 
 def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):
-    [code] = blocks(ROOT / "docs/algorithms.md", "py")
+    code = blocks(ROOT / "docs/algorithms.md", "py")[0]
     (tmp_path / "mine.py").write_text(code)
     trainer = pj.Trainer("CartPole-v1", pj.Config(algorithm=tmp_path / "mine.py"))
     assert "value_loss" in jax.eval_shape(trainer.train, jax.random.key(0))[1]
