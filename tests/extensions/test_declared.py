@@ -137,6 +137,9 @@ def test_each_works_with_each_algorithm_or_is_refused_by_name(algorithm, name):
         entry, extra = entry | {"param": "level", "start": 0}, {"curriculum_threshold": 0}
     elif name == "lagrangian":
         extra = {"cost_limit": 1}
+    elif name == "amp":
+        obs = np.zeros((3, *env.observation_space.shape), np.float32)
+        entry["demonstrations"] = [{"obs": obs, "next_obs": obs}]
     trainer = pj.Trainer(env, config.replace(extensions=[entry]))
 
     def trace():
