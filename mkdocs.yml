@@ -6,36 +6,34 @@ watch: [README.md, CONTRIBUTING.md, purejaxppo]
 
 nav:
   - Home: index.md
-  - Guide:
-      - training.md
+  - Start here:
+      - first_hour.md
       - walkthrough.md
-      - pqn.md
-      - sac.md
-      - reppo.md
+      - migrating.md
+  - Train:
+      - training.md
       - algorithms.md
-      - extending.md
-      - recipes.md
+      - search.md
+      - runs.md
+      - colab.md
+      - hardware.md
+      - debugging.md
+  - Bring your task:
       - environments.md
-      - simulators.md
       - networks.md
       - agents.md
-      - games.md
-      - pettingzoo.md
-      - debugging.md
       - robots.md
       - own_robot.md
-      - demonstrations.md
+  - Change how it learns:
+      - extending.md
+      - recipes.md
       - levels.md
-      - runs.md
-      - evaluation.md
+      - demonstrations.md
+      - own_algorithm.md
+  - Study the results:
       - viewing.md
+      - evaluation.md
       - comparing.md
-      - search.md
-      - colab.md
-      - gpu.md
-      - scale.md
-      - compiler.md
-      - migrating.md
   - Notebooks:
       - notebooks/quickstart.md
       - notebooks/search.md
@@ -45,9 +43,10 @@ nav:
       - notebooks/memory_and_agents.md
       - notebooks/meta_learning.md
   - Reference:
-      - algorithm.md
       - settings.md
       - api.md
+      - iteration.md
+      - compiler.md
       - speed.md
       - scores.md
       - CHANGELOG.md

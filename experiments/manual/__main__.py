@@ -1,8 +1,9 @@
 """Write all that follows from the results: python -m experiments.manual"""
 
-from experiments.manual import plots
+from experiments.manual import plots, readme
 from experiments.manual.text import PAGES, filled_in
 
 for page in PAGES:
     page.write_text(filled_in(page), encoding="utf-8")
+readme.PAGE.write_text(readme.readme_page(), encoding="utf-8")
 plots.draw_all(PAGES[0].parent / "images")

@@ -21,7 +21,7 @@ A setting has the same name everywhere:
 | Python | `pj.run("cartpole", num_envs=64)`, or `pj.Config(num_envs=64)` |
 
 A **member** is one seed with one choice of settings, and a **run** is all the members that you
-train together. [What training computes](algorithm.md) says exactly what the settings do.
+train together. [What training computes](iteration.md) says exactly what the settings do.
 The shared settings are listed with PPO's defaults, and each algorithm's section gives its own.
 """
 _CONFIG = "These fields of `pj.Config` shape the program, so each choice of them compiles once."

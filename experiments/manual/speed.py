@@ -99,7 +99,7 @@ def _with_ratios(heads: str, rows: list[list[str]], entries: Entries, *peers: st
         ratios = []
         for row, entry in zip(rows, entries.values(), strict=True):
             if "command" in entry and peer in entry:
-                ratios.append(_ratio(entry, peer))
+                ratios.append(speed_ratio(entry, peer))
                 row.append(f"**{ratios[-1]:.2f}**")
             else:
                 row.append("")
@@ -107,7 +107,7 @@ def _with_ratios(heads: str, rows: list[list[str]], entries: Entries, *peers: st
     return table(heads, [*rows, means])
 
 
-def _ratio(entry: dict[str, Any], peer: str) -> float:
+def speed_ratio(entry: dict[str, Any], peer: str) -> float:
     return entry["command"]["steps_per_second"] / entry[peer]["steps_per_second"]
 
 
@@ -118,7 +118,7 @@ def against_release() -> str:
     rows = []
     for name, entry in entries.items():
         row = [name, _speed(entry, "command"), _speed(entry, "release")]
-        row.append(f"**{_ratio(entry, 'release'):.2f}**")
+        row.append(f"**{speed_ratio(entry, 'release'):.2f}**")
         for figure in ("compile_seconds", "process_peak_mb"):
             row.append(f"{entry['command'][figure]} / {entry['release'][figure]}")
         rows.append(row)

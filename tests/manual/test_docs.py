@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 import purejaxppo as pj
-from experiments.manual import gpu, reference, results, text, walkthrough
+from experiments.manual import gpu, readme, reference, results, text, walkthrough
 from purejaxppo import core
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
@@ -25,7 +25,7 @@ def prose(page):
 
 
 def example_pages():
-    quick = "agents", "algorithm", "extending", "recipes"  # they compile much and train little
+    quick = "agents", "extending", "recipes"  # they compile much and train little
     return [
         pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem not in quick))
         for page in PAGES
@@ -59,6 +59,7 @@ def test_a_pages_experiment_files_are_valid_and_its_links_lead_somewhere(page, t
 def test_generated_pages_are_what_the_code_and_the_results_say():
     assert reference.PAGE.read_text() == reference.settings_page(), "Run make docs."
     assert walkthrough.PAGE.read_text() == walkthrough.walkthrough_page(), "Run make docs."
+    assert readme.PAGE.read_text() == readme.readme_page(), "Run make docs."
     for page in text.PAGES:
         assert page.read_text() == text.filled_in(page), "Run make docs."
 
@@ -88,7 +89,7 @@ def test_the_api_reference_has_every_public_name():
 
 
 def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):
-    code = blocks(ROOT / "docs/algorithms.md", "py")[0]
+    code = blocks(ROOT / "docs/own_algorithm.md", "py")[0]
     (tmp_path / "mine.py").write_text(code)
     trainer = pj.Trainer("CartPole-v1", pj.Config(algorithm=tmp_path / "mine.py"))
     assert "value_loss" in jax.eval_shape(trainer.train, jax.random.key(0))[1]
