@@ -2,7 +2,7 @@ site_name: purejaxppo
 site_description: PPO as one pure JAX function
 use_directory_urls: false  # so that site/index.html opens from a folder, with no server
 hooks: [experiments/manual/site_hooks.py]
-watch: [README.md, CONTRIBUTING.md, purejaxppo]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md]
 
 nav:
   - Home: index.md
@@ -80,22 +80,3 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_bases: false
-            show_source: false
-            show_overloads: false
-            show_symbol_type_heading: true
-            separate_signature: true
-            show_signature_annotations: true
-            line_length: 88
-            merge_init_into_class: true
-            members_order: source
-            filters: ["!^_"]
-            docstring_section_style: list

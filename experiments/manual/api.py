@@ -1,4 +1,4 @@
-"""Write the API reference from the source: python -m experiments.manual.api
+"""Write the API reference from the source.
 
 In the template, a line `$reference NAME` stands for that name's signature and docstring. For a
 class, `only` or `except` may follow, with the names of some methods. There, `__init__` stands for
@@ -50,7 +50,7 @@ def _entry(path: str, rule: str = "except", *listed: str) -> str:
         else:
             constructor = _fields(target, definition)
 
-    sections = [_section(f"### `{name}`", constructor, definition)]
+    sections = [_section(f"### class `{name}`", constructor, definition)]
     for method in shown:
         full_name = f"{definition.name}.{method}"
         signature = _signature(full_name, methods[method])
@@ -170,7 +170,3 @@ def _docstring_section(title: str, body: str) -> str:
         # An item begins at the margin, and its further lines are indented.
         body = re.sub(r"^(\S[^:\n]*):", r"- `\1`:", body, flags=re.MULTILINE)
     return f"**{title}**\n\n{body}"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(api_page(), encoding="utf-8")

@@ -27,14 +27,20 @@ def _speeds(entries: Entries) -> str:
             text += f", **{entry[contender]['steps_per_second'] / max(peers):.1f}×**"
         return text
 
-    rows = [[name, *(cell(entry, name) for entry in entries.values())] for name in CONTENDERS]
-    speeds = table(" | ".join(["Contender", *entries]), (row for row in rows if any(row[1:])))
+    rows = []
+    for contender in CONTENDERS:
+        cells = [cell(entry, contender) for entry in entries.values()]
+        if any(cells):
+            rows.append([contender, *cells])
+    speeds = table(" | ".join(["Contender", *entries]), rows)
     legend = "Millions of steps a second, and the ratio to the faster row of rejax:"
     return f"{hardware(entries.values())} {legend}\n\n{speeds}"
 
 
 def counts() -> str:
-    entries, rows, ratios = by_device("counts")["h100"], [], []
+    entries = by_device("counts")["h100"]
+    rows = []
+    ratios = []
     for name in COMPARED:
         peer, ours = entries[name]["rejax"], entries[name]["plain"]
         ratios.append(peer["kernels"] / ours["kernels"])
@@ -46,13 +52,13 @@ def counts() -> str:
 
 
 def other_counts() -> str:
-    rows = [
-        [name, program, f"{found['kernels']:,}", _megabytes(found)]
-        for name, entry in by_device("counts")["h100"].items()
-        if name not in COMPARED
-        for program, found in entry.items()
-        if program != "jax"
-    ]
+    rows = []
+    for name, entry in by_device("counts")["h100"].items():
+        if name in COMPARED:
+            continue
+        for program, counted in entry.items():
+            if program != "jax":  # that key holds the version
+                rows.append([name, program, f"{counted['kernels']:,}", _megabytes(counted)])
     return table("Workload | Program | Kernels | Buffers, MB", rows)
 
 
@@ -61,4 +67,5 @@ def counted_with() -> str:
 
 
 def _megabytes(program: dict[str, Any]) -> str:
-    return f"{program['buffers_mb']:,.{int(program['buffers_mb'] < 100)}f}"
+    size = program["buffers_mb"]
+    return f"{size:,.1f}" if size < 100 else f"{size:,.0f}"

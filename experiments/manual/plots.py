@@ -26,19 +26,20 @@ def _learning_curves() -> Figure:
     rows = math.ceil(len(names) / _COLUMNS)
     figure = Figure((11, 2.3 * rows), layout="constrained")
     for place, name in enumerate(names):
-        ax, steps = figure.add_subplot(rows, _COLUMNS, place + 1), scores[name]["curve_steps"]
+        ax = figure.add_subplot(rows, _COLUMNS, place + 1)
+        steps = scores[name]["curve_steps"]
         mean, low, high = estimate(np.array(scores[name]["curves"], float), "mean")
         ax.plot(steps, mean, color=COLOURS[0])
         ax.fill_between(steps, low, high, color=COLOURS[0], alpha=0.2, lw=0)
         ax.set_title(name, loc="left", fontsize=10)
         ax.set_xlim(left=0)
-        _dress(ax, ax.xaxis)
+        _style(ax)
     figure.supxlabel("Environment steps", fontsize=10)
     figure.supylabel("Training return", fontsize=10)
     return figure
 
 
-def _dress(ax: Any, counting: Any) -> None:
-    counting.set_major_formatter(EngFormatter(sep=""))
+def _style(ax: Any) -> None:
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25, linewidth=0.6)

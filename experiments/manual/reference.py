@@ -1,6 +1,6 @@
 """Write the settings page from the code: python -m experiments.manual.reference"""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ _HEAD = """# Settings
 
 <!-- Written by `make docs`, from the code. -->
 
-A setting has the same name everywhere:
+Use this page to look up a setting's meaning and default. A setting has the same name everywhere:
 
 | Where | How to write it |
 |---|---|
@@ -21,60 +21,93 @@ A setting has the same name everywhere:
 | Python | `pj.run("cartpole", num_envs=64)`, or `pj.Config(num_envs=64)` |
 
 A **member** is one seed with one choice of settings, and a **run** is all the members that you
-train together. [What training computes](iteration.md) says exactly what the settings do.
+train together. [What an iteration computes](iteration.md) says exactly what the settings do.
 The shared settings are listed with PPO's defaults, and each algorithm's section gives its own.
 """
-_CONFIG = "These fields of `pj.Config` shape the program, so each choice of them compiles once."
-_HYPER = "These fields of `pj.Hyper` are traced, so a sweep or `vmap` over them compiles only once."
+_CONFIG = "These are the fields of `pj.Config`. Each new choice of them compiles a new program."
+_HYPER = "These are the fields of `pj.Hyper`. A sweep or a `vmap` over them compiles only once."
 _OPTIONS = "These are for the command and `pj.run`. They hold for all members, and can't be swept."
-
-
-def _section(title: str, text: str, fields: Mapping[str, Any]) -> str:
-    rows = [f"\n## {title}\n\n{text}\n\n| Setting | Default | Meaning |\n|---|---|---|"]
-    for name, field in fields.items():
-        default = shown_default(field.default)
-        rows.append(f"| `{name}` | {default and f'`{default}`'} | {field.help} |")
-    return "\n".join(rows) + "\n"
-
-
-def _algorithm(name: str) -> str:
-    module, declared = algorithms.load(name), settings_of(name)
-    text = str(module.__doc__).splitlines()[0]
-    if changed := [
-        f"`{x} = {shown_default(declared[x].default)}`" for x in module.DEFAULTS if x in declared
-    ]:
-        text += f"\n\nIts defaults differ from those above: {', '.join(changed)}."
-    if lacking := [f"`{x}`" for x in module.LACKS if x in SETTINGS]:
-        text += f"\n\nIt refuses {', '.join(lacking)}."
-    own = {x: each for x, each in declared.items() if x in module.SETTINGS}
-    traced = ", ".join(f"`{x}`" for x, each in own.items() if each.is_traced)
-    searched = ", ".join(f"`{x} = {each.search}`" for x, each in declared.items() if each.search)
-    text += f"\n\nWithout a sweep, [`tune`](search.md#tuning) searches {searched}."
-    text += f"\n\nThese are its own settings, of which {traced} are hyperparameters."
-    return _section(name.upper(), text, own)
+_MEMBERS = {
+    "algorithms": "[Settings for one algorithm](algorithms.md#comparing-algorithms) alone.",
+    "seeds": "How many seeds, or a list of them. The default is 1.",
+    "seed": "The first seed, where `seeds` is a count. The default is 0.",
+    "sweep": "A table of [lists and ranges](search.md#sweeps), by setting.",
+}
 
 
 def settings_page() -> str:
-    shared = {name: each for name, each in SETTINGS.items() if not each.is_stored_only}
-    run_wide = ", ".join(f"`{name}`" for name, each in shared.items() if each.is_run_wide)
-    free = ", ".join(f"`{name}`" for name, x in (shared | OPTION_FIELDS).items() if x.may_change)
-    members = {
-        "algorithms": "[Settings for one algorithm](algorithms.md#comparing-algorithms) alone.",
-        "seeds": "How many seeds, or a list of them. The default is 1.",
-        "seed": "The first of so many seeds. The default is 0.",
-        "sweep": "A table of [lists and ranges](search.md#sweeps), by setting.",
-    }
-    rows = "".join(f"| `{name}` | {text} |\n" for name, text in (ENV_HELP | members).items())
-    return (
-        f"{_HEAD}\n## Environment and members\n\n| Setting | Meaning |\n|---|---|\n{rows}"
-        + _section("The program", _CONFIG, {n: x for n, x in shared.items() if not x.is_traced})
-        + _section("Hyperparameters", _HYPER, {n: x for n, x in shared.items() if x.is_traced})
-        + "".join(map(_algorithm, algorithms.BUILT_IN))
-        + _section("The run as a whole", _OPTIONS, OPTION_FIELDS)
-        + "\n## What may differ\n\nEach [policy](agents.md#policies) may have its own value of any "
-        + f"setting but {run_wide}.\n"
-        + f"\nWhen you [resume](runs.md#resuming) a run, only these may change: {free}.\n"
+    shared = {name: field for name, field in SETTINGS.items() if not field.is_stored_only}
+    of_config = {name: field for name, field in shared.items() if not field.is_traced}
+    of_hyper = {name: field for name, field in shared.items() if field.is_traced}
+
+    sections = [_HEAD, _environment_and_members()]
+    sections.append(_section("The program", _CONFIG, of_config))
+    sections.append(_section("Hyperparameters", _HYPER, of_hyper))
+    for name in algorithms.BUILT_IN:
+        sections.append(_algorithm(name))
+    sections.append(_section("The run as a whole", _OPTIONS, OPTION_FIELDS))
+    sections.append(_what_may_differ(shared))
+    return "\n".join(sections)
+
+
+def _environment_and_members() -> str:
+    lines = ["## Environment and members", "", "| Setting | Meaning |", "|---|---|"]
+    for name, meaning in (ENV_HELP | _MEMBERS).items():
+        lines.append(f"| `{name}` | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def _section(title: str, text: str, fields: Mapping[str, Any]) -> str:
+    lines = [f"## {title}", "", text, "", "| Setting | Default | Meaning |", "|---|---|---|"]
+    for name, field in fields.items():
+        default = shown_default(field.default)
+        if default:
+            default = f"`{default}`"
+        lines.append(f"| `{name}` | {default} | {field.help} |")
+    return "\n".join(lines) + "\n"
+
+
+def _algorithm(algorithm: str) -> str:
+    module = algorithms.load(algorithm)
+    declared = settings_of(algorithm)
+    paragraphs = [str(module.__doc__).splitlines()[0]]
+
+    defaults = []
+    for name in module.DEFAULTS:
+        if name in declared:
+            defaults.append(f"{name} = {shown_default(declared[name].default)}")
+    if defaults:
+        paragraphs.append(f"Its defaults differ from those above: {_listed(defaults)}.")
+
+    refused = [name for name in module.LACKS if name in SETTINGS]
+    if refused:
+        paragraphs.append(f"It refuses {_listed(refused)}.")
+
+    ranges = [f"{name} = {field.search}" for name, field in declared.items() if field.search]
+    paragraphs.append(f"Without a sweep, [`tune`](search.md#tuning) searches {_listed(ranges)}.")
+
+    fields = {name: field for name, field in declared.items() if name in module.SETTINGS}
+    traced = [name for name, field in fields.items() if field.is_traced]
+    paragraphs.append(
+        f"These are its own settings. Of them, {_listed(traced)} are hyperparameters."
     )
+    return _section(algorithm.upper(), "\n\n".join(paragraphs), fields)
+
+
+def _what_may_differ(shared: Mapping[str, Any]) -> str:
+    run_wide = [name for name, field in shared.items() if field.is_run_wide]
+    changeable = [name for name, field in {**shared, **OPTION_FIELDS}.items() if field.may_change]
+    return (
+        "## What may differ\n\n"
+        "With several agents, each [policy](agents.md#policies) may have its own value of any "
+        f"setting except {_listed(run_wide)}.\n\n"
+        "When you [resume](runs.md#resuming) a run, only these may change: "
+        f"{_listed(changeable)}.\n"
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 if __name__ == "__main__":

@@ -26,20 +26,26 @@ def on_cpu(kind: str) -> Entries:
 
 def current_scores() -> Entries:
     """The longest run of each experiment, unless its file has changed since."""
-    runs = [item for entries in by_device("scores").values() for item in entries.items()]
+    runs: list[tuple[str, dict[str, Any]]] = []
+    for entries in by_device("scores").values():
+        runs += entries.items()
     runs.sort(key=lambda item: item[1]["steps"])
     return {name: run for name, run in runs if run.get("settings") == written_settings(name)}
 
 
 def hardware(entries: Iterable[dict[str, Any]]) -> str:
-    def describe(x: dict[str, Any]) -> str:
-        host = f"{x['cores']} core{'s' * (x['cores'] > 1)} of an {x['processor']}"
-        host += {True: " with AVX-512", False: " without AVX-512", None: ""}[x.get("avx512")]
-        if x["platform"] != "cpu":
-            host = f"{x['device']} ({x['matmul_precision']} matrix precision) and {host}"
-        return f"{host}, with jax {x['jax']} and Python {x['python']}"
+    machines = {_describe_machine(entry["hardware"]) for entry in entries}
+    return f"Measured on {'; and on '.join(sorted(machines))}."
 
-    return f"Measured on {'; and on '.join(sorted({describe(e['hardware']) for e in entries}))}."
+
+def _describe_machine(machine: dict[str, Any]) -> str:
+    cores = "1 core" if machine["cores"] == 1 else f"{machine['cores']} cores"
+    text = f"{cores} of an {machine['processor']}"
+    if machine.get("avx512") is not None:
+        text += " with AVX-512" if machine["avx512"] else " without AVX-512"
+    if machine["platform"] != "cpu":
+        text = f"{machine['device']} ({machine['matmul_precision']} matrix precision) and {text}"
+    return f"{text}, with jax {machine['jax']} and Python {machine['python']}"
 
 
 def trained_on(entries: Iterable[dict[str, Any]]) -> str:
@@ -61,7 +67,9 @@ def number(value: float) -> str:
 
 
 def with_range(values: Sequence[float], digits: int = 0) -> str:
-    middle, low, high = (f"{f(values):.{digits}f}" for f in (np.median, np.min, np.max))
+    middle = f"{np.median(values):.{digits}f}"
+    low = f"{min(values):.{digits}f}"
+    high = f"{max(values):.{digits}f}"
     return middle if low == high else f"{middle} ({low}–{high})"
 
 

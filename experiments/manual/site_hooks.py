@@ -12,9 +12,10 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[2]
-# A fenced block matches first, so that code which looks like a link is left alone.
-_LINK = re.compile(r"^```.*?^```|\]\((?P<path>[^)#:\s]+)(?=[)#])", re.DOTALL | re.MULTILINE)
-_SITE_ONLY = re.compile(r"^<!-- site only\n(.*?)^-->", re.DOTALL | re.MULTILINE)
+# Code matches first, so that code which looks like a link is left alone.
+_LINK = re.compile(
+    r"^```.*?^```|`[^`\n]+`|\]\((?P<path>[^)#:\s]+)(?=[)#])", re.DOTALL | re.MULTILINE
+)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -23,14 +24,16 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     while waiting:
         path = waiting.pop()
         markdown, linked = _relink(_as_markdown(path), path)
-        if known := files.get_file_from_path(_place_in_site(path)):
+        known = files.get_file_from_path(_place_in_site(path))
+        if known:
             known.content_string = markdown
         else:
             files.append(File.generated(config, _place_in_site(path), content=markdown))
-        # A link to nothing gets no page, and so fails the strict build.
-        new = {x for x in linked - seen if not x.startswith("docs/") and (ROOT / x).is_file()}
-        waiting += sorted(new)
-        seen |= new
+        for target in sorted(linked - seen):
+            # A link to nothing gets no page, and so fails the strict build.
+            if not target.startswith("docs/") and (ROOT / target).is_file():
+                waiting.append(target)
+                seen.add(target)
     return files
 
 
@@ -47,11 +50,14 @@ def _place_in_site(path: str) -> str:
 def _as_markdown(path: str) -> str:
     text = (ROOT / path).read_text(encoding="utf-8")
     if path.endswith(".md"):
-        return _SITE_ONLY.sub(r"\1", text)
+        return text
     if path.endswith(".ipynb"):
-        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(text)["cells"]]
-        first, *rest = (_fenced(x, "python") if kind == "code" else x for kind, x in cells)
-        return "\n\n".join([first, f"To run this page, open `{path}`.", *rest])
+        cells = []
+        for cell in json.loads(text)["cells"]:
+            source = "".join(cell["source"])
+            cells.append(_fenced(source, "python") if cell["cell_type"] == "code" else source)
+        cells.insert(1, f"To run this page, open `{path}`.")
+        return "\n\n".join(cells)
     return f"# `{path}`\n\n{_fenced(text, Path(path).suffix.removeprefix('.'))}"
 
 

@@ -1,5 +1,6 @@
 """The page's parts on speed and memory."""
 
+from collections.abc import Iterable
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -19,9 +20,13 @@ def workloads() -> str:
     for name, work in CPU.items():
         more = [f"{key} {value}" for key, value in (work.more or {}).items() if value]
         if work.settings()["normalize_obs"]:  # a robot, with many settings
-            has_norm = ["LayerNorm"] * work.settings()["layer_norm"]
-            more = ["×".join(map(str, work.hidden)), *has_norm, "normalisation"]
-        seeds = f"{work.seeds}" + f" ({ACCELERATOR[name].seeds:,})" * (name in ("seeds", "grid"))
+            more = [_layers(work.hidden)]
+            if work.settings()["layer_norm"]:
+                more.append("LayerNorm")
+            more.append("normalisation")
+        seeds = f"{work.seeds}"
+        if name in ("seeds", "grid"):
+            seeds += f" ({ACCELERATOR[name].seeds:,})"
         shape = f"{work.num_envs:,} × {work.rollout_steps}"
         rows.append(
             [name, work.env, seeds, shape, work.minibatches, ", ".join([work.activation, *more])]
@@ -34,10 +39,10 @@ def workloads() -> str:
 def comparison() -> str:
     entries = on_cpu("speed")
     compared = {name: entries[name] for name in COMPARED}
-    rows = [
-        [name, *(_speed(entry, x) for x in ("command", "library", "plain", "rejax"))]
-        for name, entry in compared.items()
-    ]
+    rows = []
+    for name, entry in compared.items():
+        speeds = [_speed(entry, way) for way in ("command", "library", "plain", "rejax")]
+        rows.append([name, *speeds])
     heads = "Workload | Command | Library | Plain | rejax"
     return (
         f"{hardware(entries.values())}\n\n{_with_ratios(heads, rows, compared, 'rejax', 'plain')}"
@@ -45,10 +50,11 @@ def comparison() -> str:
 
 
 def shapes() -> str:
-    entries, rows = on_cpu("shapes"), []
+    entries = on_cpu("shapes")
+    rows = []
     for entry in entries.values():
         work = Workload(**entry["workload"])
-        network = f"{'×'.join(map(str, work.hidden))} {work.activation}"
+        network = f"{_layers(work.hidden)} {work.activation}"
         shape = f"{work.seeds} × {work.num_envs} × {work.rollout_steps}"
         speeds = (_speed(entry, x, ranges=False) for x in ("command", "rejax"))
         flops = entry["command"]["flops_a_step"] * entry["command"]["steps_per_second"]
@@ -60,36 +66,47 @@ def shapes() -> str:
 
 def robots() -> str:
     entries = {name: on_cpu("speed")[name] for name in ROBOTS}
-    rows = [[n, *(_speed(x, c) for c in ("command", "brax"))] for n, x in entries.items()]
+    rows = []
+    for name, entry in entries.items():
+        rows.append([name, _speed(entry, "command"), _speed(entry, "brax")])
     return _with_ratios("Workload | Command | Brax", rows, entries, "brax")
 
 
 def baseline_speeds() -> str:
-    entries, rows = {name: on_cpu("speed")[name] for name in BASELINES}, []
+    entries = {name: on_cpu("speed")[name] for name in BASELINES}
+    rows = []
     for entry in entries.values():
         work = Workload(**entry["workload"])
         shape = f"{work.seeds} × {work.num_envs} × {work.rollout_steps}"
-        own = [f"{work.algorithm.upper()}, {work.env}", shape, "×".join(map(str, work.hidden))]
-        rows.append([*own, *(_speed(entry, x) for x in ("command", "rejax"))])
+        described = [f"{work.algorithm.upper()}, {work.env}", shape, _layers(work.hidden)]
+        rows.append([*described, _speed(entry, "command"), _speed(entry, "rejax")])
     heads = "Workload | Members × envs × steps | Layers | Command | rejax"
     return _with_ratios(heads, rows, entries, "rejax")
 
 
 def others() -> str:
-    rows = [
-        [name + ("" if each == "command" else f", with {each}"), _speed(entry, each)]
-        for name, entry in on_cpu("speed").items()
-        for each in ("command", "mingru")
-        if each in entry and name not in (*COMPARED, *ROBOTS, *BASELINES)
-    ]
+    """The workloads that no other table shows."""
+    rows = []
+    for name, entry in on_cpu("speed").items():
+        if name in (*COMPARED, *ROBOTS, *BASELINES):
+            continue
+        if "command" in entry and "release" not in entry:
+            rows.append([name, _speed(entry, "command")])
+        if "mingru" in entry:
+            rows.append([f"{name}, with mingru", _speed(entry, "mingru")])
     return table("Workload | Command", rows)
+
+
+def _layers(widths: Iterable[int]) -> str:
+    return "×".join(str(width) for width in widths)
 
 
 def _speed(entry: dict[str, Any], contender: str, ranges: bool = True) -> str:
     if contender not in entry:
         return ""
     runs = [run / 1000 for run in entry[contender]["runs"]]
-    return with_range(runs if ranges else [median(runs)], digits=int(median(runs) < 20))
+    digits = 1 if median(runs) < 20 else 0
+    return with_range(runs if ranges else [median(runs)], digits)
 
 
 def _with_ratios(heads: str, rows: list[list[str]], entries: Entries, *peers: str) -> str:
@@ -134,7 +151,8 @@ def features() -> str:
     parts = [hardware(entries.values())]
     heads = "Kind | Feature | Command | Share | `pj.run` | Share | Bare | Share | Compilation, s"
     for size in SIZES:
-        rows, used = [], set()
+        rows = []
+        used = set()
         for name, feature in FEATURES.items():
             found = [entries.get(f"{name}, {size}, {each}") for each in _INTERFACES]
             if any(found):
@@ -147,7 +165,8 @@ def features() -> str:
 
 
 def _feature_cells(by_interface: list[dict[str, Any] | None]) -> list[str]:
-    cells, compilations = [], []
+    cells = []
+    compilations = []
     for entry in by_interface:
         if entry is None:
             cells += ["", ""]
@@ -164,12 +183,13 @@ def _describe_shape(shape: Shape) -> str:
     return (
         f"{shape.seeds} × {shape.num_envs} × {shape.rollout_steps} members, environments and "
         f"steps, {shape.inputs} inputs, {shape.actions} actions, and layers of "
-        + "×".join(map(str, shape.hidden))
+        + _layers(shape.hidden)
     )
 
 
 def calls() -> str:
-    entries, rows = on_cpu("calls"), []
+    entries = on_cpu("calls")
+    rows = []
     if not entries:
         return _UNMEASURED
     for name, entry in sorted(entries.items()):
@@ -181,7 +201,8 @@ def calls() -> str:
 
 
 def host() -> str:
-    entries, rows = on_cpu("host"), []
+    entries = on_cpu("host")
+    rows = []
     for entry in entries.values():
         work = entry["workload"]
         ours, theirs = (np.divide(entry[name]["runs"], 1000) for name in ("command", "sb3"))
@@ -203,13 +224,16 @@ def profile() -> str:
         rows = []
         entries = {n: x for n, x in entries.items() if n not in (*BASELINES, *ROBOTS)}
         for name, entry in entries.items():
-            own, ceiling = entry["command"], ["", "", ""]
-            if "flops_a_step" in own and "peak_gigaflops" in entry:
-                most = 1e9 * entry["peak_gigaflops"] / own["flops_a_step"]
-                reached = f"**{own['steps_per_second'] / most:.0%}**"
+            command = entry["command"]
+            ceiling = ["", "", ""]
+            if "flops_a_step" in command and "peak_gigaflops" in entry:
+                most = 1e9 * entry["peak_gigaflops"] / command["flops_a_step"]
+                reached = f"**{command['steps_per_second'] / most:.0%}**"
                 ceiling = [f"{entry['peak_gigaflops']:,}", f"{most / 1000:.0f}", reached]
             order = ("gradient", "epochs", "rollout", "values", "waiting", "other")
-            shares = [f"{own['shares'][part]:.0%}" if "shares" in own else "" for part in order]
+            shares = [
+                f"{command['shares'][part]:.0%}" if "shares" in command else "" for part in order
+            ]
             rows.append([name, *ceiling, *shares])
         heads = "Workload | Peak GFLOP/s | Ceiling | Reached | Gradient | Rest of the epochs | "
         heads += "Rollout | Values | Waiting | Other"
@@ -218,18 +242,24 @@ def profile() -> str:
 
 
 def memory() -> str:
-    figures, rows = ("process_peak_mb", "device_buffers_mb", "compile_seconds"), []
+    figures = ("process_peak_mb", "device_buffers_mb", "compile_seconds")
+    rows = []
     for name in (*COMPARED, *ROBOTS):
         entry = on_cpu("speed")[name]
-        sides = [entry[each] for each in ("command", "rejax") if each in entry]
-        rows.append([name, *(" / ".join(str(x[figure]) for x in sides) for figure in figures)])
+        sides = [entry[contender] for contender in ("command", "rejax") if contender in entry]
+        row = [name]
+        for figure in figures:
+            row.append(" / ".join(str(side[figure]) for side in sides))
+        rows.append(row)
     return table("Workload | Process peak, MB | Device buffers, MB | Compilation, s", rows)
 
 
 def start() -> str:
-    entries, rows = on_cpu("start"), []
+    entries = on_cpu("start")
+    rows = []
     for name, entry in entries.items():
-        cache, ratios = name.partition(", ")[2], []
+        cache = name.partition(", ")[2]
+        ratios = []
         for other in ("rejax, cold", f"release, {cache}"):
             if other in entries:
                 ratio = median(entry["seconds"]) / median(entries[other]["seconds"])
@@ -254,7 +284,8 @@ def folder() -> str:
         f"{seconds['command']} seconds. That is {cost['command_over_placed']:.2f} times as long as "
         "`ppo.train` alone, sharded and batched in the same way, and "
         f"{cost['command_over_bare']:.2f} times a bare `jit(vmap(ppo.train))`. "
-        f"Over {growth['iterations']} iterations:\n\n{table(heads, rows)}"
+        f"This table shows how a run of {growth['iterations']} iterations grows with its members:"
+        f"\n\n{table(heads, rows)}"
     )
 
 

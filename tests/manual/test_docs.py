@@ -1,3 +1,4 @@
+import inspect
 import re
 import sys
 import types
@@ -7,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 import purejaxppo as pj
-from experiments.manual import gpu, readme, reference, results, text, walkthrough
+from experiments.manual import api, gpu, readme, reference, results, text, walkthrough
 from purejaxppo import core
 from purejaxppo.experiment.plan import plan
 from purejaxppo.experiment.presets import PRESETS, describe_preset
@@ -48,7 +49,8 @@ def test_a_pages_experiment_files_are_valid_and_its_links_lead_somewhere(page, t
     for block in blocks(page, "toml"):
         (tmp_path / "example.toml").write_text(block)
         assert plan(tmp_path / "example.toml", {}).members
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose(page)):
+    without_code = re.sub(r"`[^`\n]+`", "", prose(page))
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", without_code):
         linked = page.parent / target if target else page
         assert linked.exists()
         if anchor:
@@ -59,6 +61,7 @@ def test_a_pages_experiment_files_are_valid_and_its_links_lead_somewhere(page, t
 def test_generated_pages_are_what_the_code_and_the_results_say():
     assert reference.PAGE.read_text() == reference.settings_page(), "Run make docs."
     assert walkthrough.PAGE.read_text() == walkthrough.walkthrough_page(), "Run make docs."
+    assert api.PAGE.read_text() == api.api_page(), "Run make docs."
     assert readme.PAGE.read_text() == readme.readme_page(), "Run make docs."
     for page in text.PAGES:
         assert page.read_text() == text.filled_in(page), "Run make docs."
@@ -81,11 +84,30 @@ def test_a_cards_results_reach_the_page():
 
 
 def test_the_api_reference_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text()
-    assert sorted(re.findall(r"^::: purejaxppo\.(\w+)$", page, re.MULTILINE)) == sorted(pj.__all__)
+    page = api.TEMPLATE.read_text()
+    entries = re.findall(r"^\$reference (\w+)(?: .*)?$", page, re.MULTILINE)
+    assert sorted(entries) == sorted(pj.__all__)
     assert all(f"`pj.{name}`" in page for name in pj.__all__)
     parts = [n for n, x in vars(core).items() if n[0] != "_" and type(x) is not types.ModuleType]
     assert [name for name in parts if f"`{name}`" not in page] == []
+
+
+def test_the_api_reference_shows_each_parameter_of_a_function_in_order():
+    page = api.api_page()
+    for name in pj.__all__:
+        function = getattr(pj, name)
+        if inspect.isclass(function):
+            continue
+        [signature] = re.findall(rf"^### `pj.{name}`\n\n```py\npj.(.*?)\n```", page, re.S | re.M)
+        namespace = {}
+        # A default may name a constant of its own module.
+        without_defaults = re.sub(r" = [\w.]+", " = None", signature)
+        exec(f"from __future__ import annotations\ndef {without_defaults}: ...", namespace)
+        shown = inspect.signature(namespace[name]).parameters.values()
+        real = inspect.signature(function).parameters.values()
+        assert [(p.name, p.kind, p.default is p.empty) for p in shown] == [
+            (p.name, p.kind, p.default is p.empty) for p in real
+        ]
 
 
 def test_the_manuals_whole_algorithm_passes_the_trainers_checks(tmp_path):
