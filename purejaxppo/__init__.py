@@ -22,42 +22,66 @@ if TYPE_CHECKING:
     from purejaxppo.trainer.policy import Policy
     from purejaxppo.trainer.trainer import PPO, PQN, REPPO, SAC, Trainer
 
-# XLA queues helpers for its library's loops. With a pool of one thread none runs before the program
-# ends, and a long one fills the memory with them.
-if (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) == 1:
-    os.environ.setdefault("PJRT_NPROC", "2")
-
 __version__ = "0.2.0"
 
-# Each is imported on first use, so that `purejaxppo --help` doesn't wait for flax and pandas.
-_NAMES = {
-    "api.compare": ("Comparison", "compare"),
-    "api.leagues": ("CrossPlay", "Tournament", "cross_play", "tournament"),
-    "api.results": ("Run",),
-    "api.run": ("load", "resume", "run"),
-    "api.tune": ("Study", "tune"),
-    "config": ("Config", "Hyper", "UsageError"),
-    "core": ("Rollout", "gae"),
-    "core.episode_files": ("load_episodes", "save_episodes"),
-    "core.state": ("TrainState",),
-    "environments.env": ("Env", "TimeStep"),
-    "environments.registry": ("make",),
-    "trainer.check_env": ("check_env",),
-    "trainer.cloning": ("clone",),
-    "trainer.loading": ("load_policy",),
-    "trainer.policy": ("Policy",),
-    "trainer.trainer": ("PPO", "PQN", "REPPO", "SAC", "Trainer"),
+# The module that defines each public name. It is imported when the name is first used, so that
+# `purejaxppo --help` doesn't wait for flax and pandas.
+_MODULE_OF = {
+    "Comparison": "api.compare",
+    "compare": "api.compare",
+    "CrossPlay": "api.leagues",
+    "Tournament": "api.leagues",
+    "cross_play": "api.leagues",
+    "tournament": "api.leagues",
+    "Run": "api.results",
+    "load": "api.run",
+    "resume": "api.run",
+    "run": "api.run",
+    "Study": "api.tune",
+    "tune": "api.tune",
+    "Config": "config",
+    "Hyper": "config",
+    "UsageError": "config",
+    "Rollout": "core",
+    "gae": "core",
+    "load_episodes": "core.episode_files",
+    "save_episodes": "core.episode_files",
+    "TrainState": "core.state",
+    "Env": "environments.env",
+    "TimeStep": "environments.env",
+    "make": "environments.registry",
+    "check_env": "trainer.check_env",
+    "clone": "trainer.cloning",
+    "load_policy": "trainer.loading",
+    "Policy": "trainer.policy",
+    "PPO": "trainer.trainer",
+    "PQN": "trainer.trainer",
+    "REPPO": "trainer.trainer",
+    "SAC": "trainer.trainer",
+    "Trainer": "trainer.trainer",
 }
-_HOMES = {name: home for home, names in _NAMES.items() for name in names}
-if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+if not TYPE_CHECKING:  # a type checker can't evaluate this, and reads the imports above instead
+    __all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'purejaxppo' has no attribute {name!r}")
-    return getattr(import_module(f"purejaxppo.{_HOMES[name]}"), name)
+    module = import_module(f"purejaxppo.{_MODULE_OF[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "__version__"]
+    return [*_MODULE_OF, "__version__"]
+
+
+def _count_cores() -> int | None:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count()
+
+
+# XLA queues helper tasks for the parallel loops of its libraries. If its pool has only one thread,
+# none of them runs before the program ends, and a long program fills the memory with them.
+if _count_cores() == 1:
+    os.environ.setdefault("PJRT_NPROC", "2")

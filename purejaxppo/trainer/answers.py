@@ -1,4 +1,7 @@
-"""The checks of what an extension's or an algorithm's functions return. `owner` names the one."""
+"""The checks of what an extension's or an algorithm's functions return.
+
+Throughout, `owner` names that function for error messages, as in "RND.on_rollout".
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,42 +14,63 @@ from purejaxppo.core import Metrics, Rollout
 from purejaxppo.environments import spaces
 from purejaxppo.environments.vector import same_structure
 
-_COLUMNS = ("member", "seed", "step", "seconds", "eval_return")
+# The runner adds these columns to the table of metrics, so no metric may have their names.
+_RESERVED_COLUMNS = ("member", "seed", "step", "seconds", "eval_return")
+
+
+def copy_containers(tree: PyTree) -> PyTree:
+    """The same arrays in new dicts and lists, so that a change in place can't escape the checks."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def check_params(name: str, state: PyTree) -> None:
-    if not isinstance(state, Mapping) and hasattr(state, "params"):
-        raise UsageError(
-            f"{name}.init gave a {type(state).__name__}, whose params nothing would train. "
-            "Return a dict with the key 'params'."
-        )
-    trained = state.get("params") if isinstance(state, Mapping) else None
-    if any(x.dtype != jnp.float32 for x in jax.tree.leaves(trained)):
+    """Check that the parameters in the first state of the extension `name` can be trained."""
+    if not isinstance(state, Mapping):
+        if hasattr(state, "params"):
+            raise UsageError(
+                f"{name}.init gave a {type(state).__name__}, whose params nothing would train. "
+                "Return a dict with the key 'params'."
+            )
+        return
+    if any(leaf.dtype != jnp.float32 for leaf in jax.tree.leaves(state.get("params"))):
         raise UsageError(
             f"{name}.init must give float32 arrays as 'params', since they are trained."
         )
 
 
 def unpack(owner: str, answer: Any, wanted: str) -> tuple[Any, ...]:
+    """`answer`, if it is a tuple with an entry for each name in `wanted`: "state, metrics"."""
     if type(answer) is not tuple or len(answer) != len(wanted.split()):
         raise UsageError(f"{owner} must return ({wanted}). The metrics may be {{}}.")
     return answer
 
 
-def alike(owner: str, what: str, old: PyTree, new: PyTree, same_types: bool = True) -> PyTree:
-    """`new`, if it has the structure and shapes of `old`."""
+def checked_like(
+    owner: str, what: str, old: PyTree, new: PyTree, same_types: bool = True
+) -> PyTree:
+    """`new`, if it has the structure and the shapes of `old`.
 
-    def leaf(path: Any, before: jax.Array, after: Any) -> jax.Array:
+    Args:
+        owner: The function that was given `old` and returned `new`.
+        what: Their name in messages, such as "state".
+        old: What the function was given.
+        new: What it returned.
+        same_types: Cast each array to the dtype that it has in `old`.
+    """
+
+    def check_leaf(path: Any, before: jax.Array, after: Any) -> jax.Array:
         if after is before:
             return before
-        after, name = jnp.asarray(after), f"{what}{jax.tree_util.keystr(path)}"
+        after = jnp.asarray(after)
+        name = f"{what}{jax.tree_util.keystr(path)}"
         if after.shape != before.shape:
             raise UsageError(
                 f"{owner} changed the shape of {name} from {before.shape} to {after.shape}."
             )
         if not same_types or after.dtype == before.dtype:
             return after
-        if jnp.issubdtype(after.dtype, jnp.floating) > jnp.issubdtype(before.dtype, jnp.floating):
+        was_float = jnp.issubdtype(before.dtype, jnp.floating)
+        if jnp.issubdtype(after.dtype, jnp.floating) and not was_float:
             raise UsageError(f"{owner} made {name} a float. Begin it as one in init: 0.0, not 0.")
         return after.astype(before.dtype)
 
@@ -55,43 +79,58 @@ def alike(owner: str, what: str, old: PyTree, new: PyTree, same_types: bool = Tr
             f"{owner} must return {what} in the structure that it was given, "
             f"{jax.tree.structure(old)}, not {jax.tree.structure(new)}."
         )
-    return jax.tree.map_with_path(leaf, old, new)
+    return jax.tree.map_with_path(check_leaf, old, new)
 
 
-def losses(owner: str, given: Any, count: int) -> jax.Array:
-    if getattr(given, "shape", None) != (count,):
+def checked_losses(owner: str, losses: Any, count: int) -> jax.Array:
+    """`losses` as float32, if it has the shape [count]: one loss for each sample."""
+    if getattr(losses, "shape", None) != (count,):
         raise UsageError(
-            f"{owner} returned shape {getattr(given, 'shape', ())}, but must give one loss for "
+            f"{owner} returned shape {getattr(losses, 'shape', ())}, but must give one loss for "
             f"each sample, {(count,)}. Leave the averaging to the trainer."
         )
-    return given.astype(jnp.float32)
+    return losses.astype(jnp.float32)
 
 
-def metrics(owner: str, given: Any, shape: tuple[int, ...]) -> dict[str, jax.Array]:
-    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+def checked_metrics(owner: str, metrics: Any, shape: tuple[int, ...]) -> dict[str, jax.Array]:
+    """`metrics` as float32 arrays, if each is a scalar or has the samples' `shape`."""
+    if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
         raise UsageError(f"{owner} must give its metrics as a dict from names to numbers.")
     with blaming(f"A metric of {owner}"):
-        found = {name: jnp.asarray(x, jnp.float32) for name, x in given.items()}
-    for name, x in found.items():
-        if x.shape not in ((), shape):
+        arrays = {name: jnp.asarray(value, jnp.float32) for name, value in metrics.items()}
+    for name, array in arrays.items():
+        if array.shape not in ((), shape):
+            allowed = "one number"
+            if shape:
+                allowed += f", or one for each sample, {shape}"
             raise UsageError(
-                f"{owner} gave the metric {name!r} the shape {x.shape}. It must be one number"
-                + f", or one for each sample, {shape}" * bool(shape)
-                + "."
+                f"{owner} gave the metric {name!r} the shape {array.shape}. It must be {allowed}."
             )
-    return found
+    return arrays
 
 
-def changed_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -> Rollout:
-    """What a user's function made of the rollout that it was `shown`."""
+def checked_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -> Rollout:
+    """The rollout to go on with, after a user's function has changed it.
 
-    def leaf(path: Any, stored: jax.Array, shown: jax.Array, new: Any) -> jax.Array:
-        if jnp.shape(new) != shown.shape:
+    Args:
+        owner: That function.
+        stored: The rollout as the trainer stores it, whose observations may have narrower dtypes.
+        shown: The same rollout as the function was given it.
+        changed: What the function returned.
+
+    Returns:
+        `stored`, with the arrays that the function has replaced or added.
+    """
+
+    def choose_leaf(path: Any, stored_leaf: jax.Array, shown_leaf: jax.Array, new: Any) -> Any:
+        if jnp.shape(new) != shown_leaf.shape:
             raise UsageError(
                 f"{owner} changed the shape of rollout{jax.tree_util.keystr(path)} "
-                f"from {shown.shape} to {jnp.shape(new)}."
+                f"from {shown_leaf.shape} to {jnp.shape(new)}."
             )
-        return stored if new is shown else jnp.asarray(new, shown.dtype)
+        if new is shown_leaf:
+            return stored_leaf
+        return jnp.asarray(new, shown_leaf.dtype)
 
     if shown.added_advantage is None and getattr(changed, "added_advantage", None) is not None:
         raise UsageError(f"{owner} sets added_advantage, but this algorithm has no advantages.")
@@ -101,35 +140,45 @@ def changed_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -
             f"{owner} must return the rollout, as in rollout.replace(reward=...). "
             "Arrays of your own go into the dict rollout.extra."
         )
-    for name, x in spaces.named_parts(changed.extra).items():
-        if jnp.shape(x)[:2] != shown.valid.shape:
+    for name, array in spaces.named_parts(changed.extra).items():
+        if jnp.shape(array)[:2] != shown.valid.shape:
             raise UsageError(
-                f"{owner} gave rollout.extra[{name!r}] the shape {jnp.shape(x)}, but it must "
+                f"{owner} gave rollout.extra[{name!r}] the shape {jnp.shape(array)}, but it must "
                 f"begin with the steps and rows, {shown.valid.shape}."
             )
-    own = jax.tree.map_with_path(leaf, *(x.replace(extra={}) for x in (stored, shown, changed)))
+
+    # `extra` is joined apart from the rest, since the function may have added entries to it.
+    rollout = jax.tree.map_with_path(
+        choose_leaf, stored.replace(extra={}), shown.replace(extra={}), changed.replace(extra={})
+    )
     extra = stored.extra | jax.tree.map(jnp.asarray, changed.extra)
-    return own.replace(reward=jnp.where(own.valid, own.reward, 0.0), extra=extra)
+    return rollout.replace(reward=jnp.where(rollout.valid, rollout.reward, 0.0), extra=extra)
 
 
-def merged(ours: Metrics, reports: Mapping[str, Metrics]) -> Metrics:
-    named = dict(ours)
-    for owner, own in reports.items():
-        for name in sorted(own.keys() & {*named, *_COLUMNS}):
-            raise UsageError(
-                f"{owner} gives the metric {name!r}, but that name is taken. Rename it."
-            )
-        named |= own
-    return named
+def merge_metrics(metrics: Metrics, reports: Mapping[str, Metrics]) -> Metrics:
+    """`metrics` and each owner's metrics in one dict. No name may be used twice."""
+    merged = dict(metrics)
+    for owner, reported in reports.items():
+        for name in sorted(reported):
+            if name in merged or name in _RESERVED_COLUMNS:
+                raise UsageError(
+                    f"{owner} gives the metric {name!r}, but that name is taken. Rename it."
+                )
+        merged |= reported
+    return merged
 
 
-def agreed(tree: PyTree, axis_name: AxisName) -> PyTree:
+def synchronised(tree: PyTree, axis_name: AxisName) -> PyTree:
     """One value for all of a member's devices: the mean of floats, and else the first device's."""
 
-    def agree(x: jax.Array) -> jax.Array:
-        each = jax.lax.all_gather(x, axis_name)
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            return each[0]
-        return jnp.where((each == each[:1]).all(0), each[0], each.mean(0))
+    def synchronise(array: jax.Array) -> jax.Array:
+        by_device = jax.lax.all_gather(array, axis_name)
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return by_device[0]
+        # Values that are equal already stay as they are, since their mean could be rounded.
+        are_equal = (by_device == by_device[:1]).all(0)
+        return jnp.where(are_equal, by_device[0], by_device.mean(0))
 
-    return jax.tree.map(agree, tree) if axis_name else tree
+    if not axis_name:
+        return tree
+    return jax.tree.map(synchronise, tree)

@@ -1,7 +1,7 @@
-"""Tells an environment's author what is wrong with it, leaf by leaf."""
+"""Tells an environment's author what is wrong with it, for each part of its observation."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,24 @@ from purejaxppo.networks.actions import ActionSpace
 _COPIES = 8
 
 
+class _Moment(NamedTuple):
+    """What the copies show after a reset or a step. The dicts are by agent, of [copies, ...]."""
+
+    when: str  # for messages, such as "at step 3"
+    obs: dict[str, PyTree]
+    rewards: dict[str, np.ndarray] | None  # a reset gives none
+    present: dict[str, np.ndarray]  # where the agent must act next
+
+
 class _WideVectorEnv(JaxVectorEnv):
     """Keeps small whole numbers as int32, so that 300 shows up and doesn't wrap round to 44."""
 
     def _spaces(self, name: str) -> dict[str, PyTree]:
         def widen(part: Any) -> Any:
-            dtype = np.dtype(part.dtype)
-            is_narrow = isinstance(part, Box) and dtype.kind in "iu" and dtype.itemsize < 4
-            return Box(part.low, part.high, part.shape, np.int32) if is_narrow else part
+            is_whole = np.issubdtype(part.dtype, np.integer)
+            if isinstance(part, Box) and is_whole and np.dtype(part.dtype).itemsize < 4:
+                return Box(part.low, part.high, part.shape, np.int32)
+            return part
 
         tree = super()._spaces(name)
         return jax.tree.map(widen, tree) if name == "observation_space" else tree
@@ -45,74 +55,94 @@ def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
     envs = vectorise(adapt(env))
     if envs.faults:
         raise UsageError(envs.faults[0])
-    envs = envs if envs.on_host else _WideVectorEnv(envs.env)
+    if envs.on_host:
+        copies = envs.env.size or 1  # it may be impossible to open a second simulator
+    else:
+        envs = _WideVectorEnv(envs.env)
+        copies = _COPIES
     steps = settings.whole(1)("steps", steps)
-    faults: dict[str, str] = {}
-    for moment, (obs, rewards, acting) in enumerate(_play(envs, steps, jax.random.key(seed))):
-        when = "after reset" if rewards is None else f"at step {(moment + 1) // 2}"
+
+    first_faults: dict[str, str] = {}  # by the name of what is wrong
+    for moment in _play(envs, copies, steps, jax.random.key(seed)):
         for agent in envs.agents:
-            for leaf, fault in _faults(envs, agent, obs, rewards, acting):
-                faults.setdefault(leaf, f"{leaf} {fault} (first seen {when}).")
-    if faults:
-        raise UsageError("\n".join(faults.values()))
+            for name, fault in _faults(envs, agent, moment).items():
+                first_faults.setdefault(name, f"{name} {fault} (first seen {moment.when}).")
+    if first_faults:
+        raise UsageError("\n".join(first_faults.values()))
 
 
-def _play(envs: VectorEnv, steps: int, key: jax.Array) -> Iterator[tuple[PyTree, PyTree, PyTree]]:
-    """Observations, rewards and who must act next: after the reset, each step and each restart."""
+def _play(envs: VectorEnv, copies: int, steps: int, key: jax.Array) -> Iterator[_Moment]:
+    """Play random actions. Each step is shown twice: before it, after any restart, and after it."""
     params = strongly_typed(envs.default_params)
-    count = (envs.env.size or 1) if envs.on_host else _COPIES  # there may be only one simulator
 
     @jax.jit
     def play_step(key: jax.Array, before: episodes.Episodes) -> tuple[episodes.Episodes, PyTree]:
-        step_key, reset_key, *keys = jax.random.split(key, 2 + len(envs.agents))
-        actions = {
-            agent: _random_action(own_key, envs.action_spaces[agent], before.obs[agent], count)
-            for agent, own_key in zip(envs.agents, keys, strict=True)
-        }
+        step_key, reset_key, *action_keys = jax.random.split(key, 2 + len(envs.agents))
+        actions = {}
+        for agent, action_key in zip(envs.agents, action_keys, strict=True):
+            space = envs.action_spaces[agent]
+            actions[agent] = _random_action(action_key, space, before.obs[agent], copies)
         after, outcomes = episodes.step(envs, before, actions, step_key, params)
-        seen = after.obs, {agent: each.reward for agent, each in outcomes.items()}, after.present
-        return episodes.restart(envs, after, lambda: envs.reset(reset_key, params, count)), seen
+        rewards = {agent: outcome.reward for agent, outcome in outcomes.items()}
+        restarted = episodes.restart(envs, after, lambda: envs.reset(reset_key, params, copies))
+        return restarted, (after.obs, rewards, after.present)
 
-    under_way = jax.jit(lambda: episodes.begin(envs, key, params, count))()
-    starts = under_way.obs
+    under_way = jax.jit(lambda: episodes.begin(envs, key, params, copies))()
+    first_obs = under_way.obs
     for step in range(steps):
         # An agent that has left is shown zeros, which are no fault of the environment's.
-        obs = {a: select(x, under_way.obs[a], starts[a]) for a, x in under_way.present.items()}
-        yield jax.device_get((obs, None, under_way.present))
-        under_way, seen = play_step(jax.random.fold_in(key, step), under_way)
-        yield jax.device_get(seen)
+        obs = {}
+        for agent, is_present in under_way.present.items():
+            obs[agent] = select(is_present, under_way.obs[agent], first_obs[agent])
+        yield _Moment("after reset", jax.device_get(obs), None, jax.device_get(under_way.present))
+
+        under_way, result = play_step(jax.random.fold_in(key, step), under_way)
+        obs, rewards, present = jax.device_get(result)
+        yield _Moment(f"at step {step + 1}", obs, rewards, present)
     envs.release_all()
 
 
-def _random_action(key: jax.Array, tree: PyTree, obs: PyTree, count: int) -> PyTree:
-    actions = ActionSpace(tree)
-    outputs = jnp.zeros((count, actions.num_outputs))
-    uniform = actions.distribution(outputs, jnp.zeros(actions.num_stds), sort_inputs(obs).mask)
-    return actions.clip(uniform.sample(actions.noise(key, (count,))))
+def _random_action(key: jax.Array, space: PyTree, obs: PyTree, copies: int) -> PyTree:
+    """What an untrained policy would do, [copies, ...]. It obeys any mask in `obs`."""
+    actions = ActionSpace(space)
+    outputs = jnp.zeros((copies, actions.num_outputs))
+    distribution = actions.distribution(outputs, jnp.zeros(actions.num_stds), sort_inputs(obs).mask)
+    return actions.clip(distribution.sample(actions.noise(key, (copies,))))
 
 
-def _faults(
-    envs: VectorEnv, agent: str, obs: PyTree, rewards: PyTree, acting: PyTree
-) -> Iterator[tuple[str, str]]:
-    owner = f".{agent}" if envs.is_multi_agent else ""
-    values = spaces.named_parts(obs[agent])
-    for path, part in spaces.named_parts(envs.obs_spaces[agent]).items():
-        value = values[path]
-        low, high = spaces.bounds(part)
-        wrong = np.argwhere(~(np.isfinite(value) & (value >= low) & (value <= high)))
-        if len(wrong):
-            copy, *rest = wrong[0].tolist()
-            at = tuple(rest)
-            place = f" at index {rest}" if rest else ""
-            yield (
-                f"obs{owner}.{path}".rstrip("."),
-                f"is {value[copy][at]!s}{place}, but must be finite and from {low[at]!s} to "
-                f"{high[at]!s}",
-            )
-    if rewards is not None and not np.isfinite(rewards[agent]).all():
-        yield f"reward{owner}", "is not finite"
-    mask = sort_inputs(obs[agent]).mask
+def _faults(envs: VectorEnv, agent: str, moment: _Moment) -> dict[str, str]:
+    """What is wrong for one agent, as in {"reward": "is not finite"}."""
+    faults = {}
+    suffix = f".{agent}" if envs.is_multi_agent else ""
+    obs = moment.obs[agent]
+    values = spaces.named_parts(obs)
+    for path, space in spaces.named_parts(envs.obs_spaces[agent]).items():
+        fault = _out_of_bounds(values[path], space)
+        if fault is not None:
+            faults[f"obs{suffix}.{path}".rstrip(".")] = fault
+
+    if moment.rewards is not None and not np.isfinite(moment.rewards[agent]).all():
+        faults[f"reward{suffix}"] = "is not finite"
+
+    mask = sort_inputs(obs).mask
     if mask is not None:
-        stuck = ActionSpace(envs.action_spaces[agent]).nothing_allowed(mask, acting[agent].shape)
-        if (stuck & acting[agent]).any():
-            yield f"obs{owner}.{spaces.MASK_KEY}", "allows no action"
+        is_present = moment.present[agent]
+        is_stuck = ActionSpace(envs.action_spaces[agent]).nothing_allowed(mask, is_present.shape)
+        if (is_stuck & is_present).any():
+            faults.setdefault(f"obs{suffix}.{spaces.MASK_KEY}", "allows no action")
+    return faults
+
+
+def _out_of_bounds(values: np.ndarray, space: Any) -> str | None:
+    """Describe the first of `values` [copies, ...] that is outside `space`, if there is one."""
+    low, high = spaces.bounds(space)
+    wrong = np.argwhere(~(np.isfinite(values) & (values >= low) & (values <= high)))
+    if len(wrong) == 0:
+        return None
+    copy, *indices = wrong[0].tolist()
+    index = tuple(indices)
+    place = f" at index {indices}" if indices else ""
+    return (
+        f"is {values[copy][index]!s}{place}, but must be finite and from {low[index]!s} to "
+        f"{high[index]!s}"
+    )

@@ -31,7 +31,8 @@ from purejaxppo.trainer.policy import Policy
 from purejaxppo.trainer.teams import Team
 from purejaxppo.trainer.trainer import Trainer
 
-_ROUNDS = 20  # each begins by finding the memory and the critic's targets anew
+# The memory and the critic's targets depend on the weights, so they are computed this many times.
+_ROUNDS = 20
 _SQUASHED_EDGE = 0.99  # a squashed distribution can't reach its bounds
 
 
@@ -97,10 +98,11 @@ def clone(
         least_std=settings.non_negative("least_std", least_std),
     )
     team = _team_to_clone(trainer)
-    model, env = team.model, trainer.env
-    data = read_demonstrations(episodes, env.observation_space, env.action_space)
+    model = team.model
+    data = read_demonstrations(episodes, trainer.env.observation_space, trainer.env.action_space)
     _check_masks(model, data)
 
+    # Without the observation's `critic` part, or without a critic, only the actor is fitted.
     lacks_critic_part = isinstance(data.obs, dict) and data.obs.get(spaces.CRITIC_KEY, ()) is None
     if lacks_critic_part:
         blank = spaces.zeros(model.raw_obs_space[spaces.CRITIC_KEY], data.terminated.shape)
@@ -109,10 +111,12 @@ def clone(
         data = data._replace(reward=None)
 
     steps = _by_episode(data, team.config.window_length)
+    # A window that begins with padding is all padding, and is never drawn.
     windows = np.flatnonzero(steps.valid[:, :: team.config.window_length])
     fit_team = jax.jit(for_each_platform(trainer.choosing_kernels()(partial(fit, team))))
     params, obs_stats, return_stats = fit_team(steps, windows, hyper.gamma, key)
-    if not all(jnp.isfinite(x).all() for x in jax.tree.leaves((params, obs_stats, return_stats))):
+    arrays = jax.tree.leaves((params, obs_stats, return_stats))
+    if not all(jnp.isfinite(array).all() for array in arrays):
         raise UsageError(
             "Cloning gave weights that aren't finite. Lower lr, and check the scale of the "
             "demonstrations, and that the policy's distribution can give their actions."
@@ -138,24 +142,25 @@ def _team_to_clone(trainer: Trainer) -> Team:
 
 def _blank_outputs(model: Model) -> Any:
     """The shapes of what the network gives."""
-    inputs, first = spaces.zeros(model.spaces, (1, 1)), jnp.ones((1, 1), bool)
+    inputs = spaces.zeros(model.spaces, (1, 1))
+    first = jnp.ones((1, 1), bool)
     return jax.eval_shape(model.apply, model.param_shapes, model.blank_carry(1), inputs, first)
 
 
 def _check_masks(model: Model, data: Demonstrations) -> None:
-    """A forbidden action has no likelihood to raise."""
-    actions, mask = model.actions, sort_inputs(data.obs).mask
+    """Refuse a demonstrated action that the mask forbids, since its likelihood is always 0."""
+    mask = sort_inputs(data.obs).mask
     if mask is None:
         return
-    masks = actions.part_masks(mask, data.terminated.shape)
-    names = spaces.named_parts({"action": actions.tree})
+    masks = model.actions.part_masks(mask, data.terminated.shape)
+    parts = spaces.named_parts({"action": model.actions.tree})
     values = jax.tree.leaves(data.action)
-    for (name, part), chosen, allowed in zip(names.items(), values, masks, strict=True):
+    for (name, part), chosen, allowed in zip(parts.items(), values, masks, strict=True):
         if allowed is None:
             continue
-        own = ActionSpace(part)
-        is_forbidden = own.chosen(~allowed, chosen) > 0
-        is_forbidden &= ~own.nothing_allowed(allowed, is_forbidden.shape)
+        space = ActionSpace(part)
+        is_forbidden = space.chosen(~allowed, chosen) > 0
+        is_forbidden &= ~space.nothing_allowed(allowed, is_forbidden.shape)
         if is_forbidden.any():
             raise UsageError(
                 f"{name} in the demonstrations is one that obs.{spaces.MASK_KEY} forbids, at step "
@@ -164,16 +169,19 @@ def _check_masks(model: Model, data: Demonstrations) -> None:
 
 
 def _by_episode(data: Demonstrations, window: int) -> _Steps:
-    """With a row for each episode, which holds whole windows."""
+    """Arrange the steps as [episodes, steps], padded to a whole number of windows."""
     ended = data.terminated | data.truncated
-    lasts = np.flatnonzero(ended)
-    firsts = np.concatenate([[0], lasts[:-1] + 1])
-    longest = (lasts - firsts).max() + 1
-    places = firsts[:, None] + np.arange(math.ceil(longest / window) * window)
-    padded = np.minimum(places, lasts[:, None])
+    last_steps = np.flatnonzero(ended)
+    first_steps = np.concatenate([[0], last_steps[:-1] + 1])
+    longest = (last_steps - first_steps).max() + 1
+    padded_length = math.ceil(longest / window) * window
+
+    indices = first_steps[:, None] + np.arange(padded_length)
+    valid = indices <= last_steps[:, None]
+    indices = np.minimum(indices, last_steps[:, None])
     steps = _Steps(data.obs, data.action, data.reward, data.terminated, ended, valid=None)
-    steps = jax.tree.map(lambda x: np.asarray(x)[padded], steps)
-    return steps._replace(valid=places <= lasts[:, None])
+    steps = jax.tree.map(lambda x: np.asarray(x)[indices], steps)
+    return steps._replace(valid=valid)
 
 
 def _fit(
@@ -188,8 +196,20 @@ def _fit(
     lr: float,
     least_std: float,
 ) -> tuple[PyTree, Inputs, Moments]:
-    """The weights and both normalisers. `windows` numbers those that aren't all padding."""
-    model, length = team.model, team.config.window_length
+    """Fit the normalisers to `steps`, and then the network. The keywords are those of `clone`.
+
+    Args:
+        team: The policy whose network is fitted.
+        steps: The demonstrations.
+        windows: The numbers of those windows that aren't all padding.
+        gamma: The discount, for the critic's targets.
+        key: Decides the first weights, the batches and the noise.
+
+    Returns:
+        The weights, and the normalisers of the observations and of the returns.
+    """
+    model = team.model
+    length = team.config.window_length
     inputs = sort_inputs(_with_history(model, steps.obs, steps.action))
     obs_stats = update_obs_stats(start_obs_stats(model), inputs, steps.valid)
     inputs = normalise_obs(obs_stats, inputs)
@@ -204,20 +224,23 @@ def _fit(
         steps = steps._replace(terminated=steps.ended)
 
     rounds = min(_ROUNDS, updates)
-    shape = math.ceil(updates / rounds), math.ceil(batch_size / length)
+    updates_per_round = math.ceil(updates / rounds)
+    windows_per_batch = math.ceil(batch_size / length)
     schedule = optax.cosine_decay_schedule(lr, updates)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
     def one_round(state: Any, key: jax.Array) -> tuple[Any, None]:
-        carries, values = _read_episodes(model, state[0], inputs, length)
+        params, _ = state
+        carries, values = _read_episodes(model, params, inputs, length)
         targets = None if steps.reward is None else _returns(steps, values, gamma)
         by_step = inputs, steps.action, targets, steps.valid
         by_window = jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[2:]), by_step)
         samples = _Windows(carries, *by_window)
 
         def update(state: Any, key: jax.Array) -> tuple[Any, None]:
-            (params, opt_state), (batch_key, noise_key) = state, jax.random.split(key)
-            chosen = jax.random.choice(batch_key, windows, shape[1:])
+            params, opt_state = state
+            batch_key, noise_key = jax.random.split(key)
+            chosen = jax.random.choice(batch_key, windows, (windows_per_batch,))
             batch = jax.tree.map(lambda x: x[chosen], samples)
             noise = _draw_noise(noise_key, model.actions, batch.valid.shape, least_std)
             gradient = partial(grad_with_aux(_loss), params, model, batch, noise)
@@ -225,7 +248,7 @@ def _fit(
             changes, opt_state = optimizer.update(grads, opt_state)
             return (optax.apply_updates(params, changes), opt_state), None
 
-        return jax.lax.scan(update, state, jax.random.split(key, shape[0]))
+        return jax.lax.scan(update, state, jax.random.split(key, updates_per_round))
 
     init_key, train_key = jax.random.split(key)
     params = model.init(init_key)
@@ -247,42 +270,64 @@ def _with_history(model: Model, obs: PyTree, action: PyTree) -> PyTree:
     def one_episode(obs: PyTree, action: PyTree) -> PyTree:
         past = history.begin(jax.tree.map(lambda x: x[0], obs))
         next_obs = jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), obs)
-        return jax.lax.scan(show, past, (obs, action, next_obs))[1]
+        _, shown = jax.lax.scan(show, past, (obs, action, next_obs))
+        return shown
 
     return jax.vmap(one_episode)(obs, action)
 
 
 def _read_episodes(model: Model, params: PyTree, inputs: Inputs, length: int) -> tuple[PyTree, Any]:
-    """The memory before each window [windows, ...], and any values [episodes, steps]."""
+    """Run the network over whole episodes, in windows of `length` steps.
+
+    Returns:
+        The memory before each window [windows, ...], and the values [episodes, steps], which are
+        None if the network has no critic.
+    """
     episodes = len(jax.tree.leaves(inputs)[0])
 
-    def read(carry: PyTree, window: Inputs) -> tuple[PyTree, Any]:
+    def read_window(carry: PyTree, window: Inputs) -> tuple[PyTree, Any]:
         outputs = model.apply(params, carry, window, jnp.zeros((episodes, length), bool))
         return outputs.carry, (carry, outputs.value)
 
-    def in_turn(x: jax.Array) -> jax.Array:
-        return x.reshape(episodes, -1, length, *x.shape[2:]).swapaxes(0, 1)
+    def cut_into_windows(array: jax.Array) -> jax.Array:
+        """[episodes, steps, ...] becomes [windows of an episode, episodes, length, ...]."""
+        return array.reshape(episodes, -1, length, *array.shape[2:]).swapaxes(0, 1)
 
-    _, found = jax.lax.scan(read, model.blank_carry(episodes), jax.tree.map(in_turn, inputs))
-    carries, values = jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+    first_carry = model.blank_carry(episodes)
+    _, by_window = jax.lax.scan(read_window, first_carry, jax.tree.map(cut_into_windows, inputs))
+    carries, values = jax.tree.map(lambda x: x.swapaxes(0, 1), by_window)
     carries = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), carries)
-    return carries, None if values is None else values.reshape(episodes, -1)
+    if values is not None:
+        values = values.reshape(episodes, -1)
+    return carries, values
 
 
 def _returns(steps: _Steps, values: jax.Array, gamma: Any) -> jax.Array:
-    """Discounted returns [episodes, steps]. After a truncation, the last value stands in."""
+    """Discounted returns [episodes, steps].
+
+    A truncated episode bootstraps from the value of its last step, since it has no later one.
+    """
     next_values = jnp.where(steps.ended, values, jnp.roll(values, -1, axis=1))
-    by_step = steps.reward.T, values.T, next_values.T, steps.terminated.T, steps.ended.T
-    return gae(*by_step, gamma=gamma, gae_lambda=1.0)[1].T
+    # With λ = 1, GAE's targets are the discounted returns. It takes the steps as its first axis.
+    _, returns = gae(
+        steps.reward.T,
+        values.T,
+        next_values.T,
+        steps.terminated.T,
+        steps.ended.T,
+        gamma=gamma,
+        gae_lambda=1.0,
+    )
+    return returns.T
 
 
 def _draw_noise(
     key: jax.Array, actions: ActionSpace, leading: tuple[int, ...], std: float
 ) -> list[jax.Array]:
-    """For each part of the action, [*leading, elements]."""
+    """Gaussian noise for each part of the action, [*leading, elements]."""
     noise = []
     for number, part in enumerate(actions.parts):
-        shape = *leading, math.prod(part.shape)
+        shape = (*leading, math.prod(part.shape))
         noise.append(std * jax.random.normal(jax.random.fold_in(key, number), shape, jnp.float32))
     return noise
 
@@ -292,10 +337,12 @@ def _loss(
 ) -> tuple[jax.Array, None]:
     """−log π(a + noise | s) + ½(V(s) − return)², as a mean in which padding counts as 0."""
     outputs = model.apply(params, batch.carry, batch.inputs, jnp.zeros_like(batch.valid))
-    policy, losses = outputs.distribution, jnp.zeros(batch.valid.shape)
-    # A draw beside its opposite widens the policy, and adds no noise to the mean's gradient.
+    policy = outputs.distribution
+    losses = jnp.zeros(batch.valid.shape)
+    # The noise is used with both signs (antithetic sampling). So it widens the policy, but cancels
+    # in the gradient of the mean.
     for sign in (1, -1):
-        action = _with_noise(policy, batch.action, [sign * x for x in noise])
+        action = _with_noise(policy, batch.action, [sign * part for part in noise])
         losses -= 0.5 * policy.log_prob(action)
     if batch.target is not None:
         losses += 0.5 * (outputs.value - batch.target) ** 2
@@ -304,19 +351,22 @@ def _loss(
 
 def _with_noise(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
     """The action, with `noise` on its Box parts, in their half-widths."""
-    if not isinstance(policy, ActionDistribution):  # nothing says which actions it can give
+    if not isinstance(policy, ActionDistribution):  # a user's own may not give a noisy action
         return action
     values = policy.space.flatten(action)
     for number, part in enumerate(policy.space.parts):
         if not isinstance(part, Box):
             continue
         value = values[number]
-        centre, half_width = (jnp.broadcast_to(x, value.shape) for x in centre_and_half_width(part))
+        box_centre, box_half_width = centre_and_half_width(part)
+        centre = jnp.broadcast_to(box_centre, value.shape)
+        half_width = jnp.broadcast_to(box_half_width, value.shape)
         unit = (value - centre) / half_width
         if policy.space.kind == "normal":
             unit += noise[number]
         else:  # it is bounded, so the noise goes inside a tanh
-            unit = jnp.tanh(jnp.arctanh(unit.clip(-_SQUASHED_EDGE, _SQUASHED_EDGE)) + noise[number])
+            unsquashed = jnp.arctanh(unit.clip(-_SQUASHED_EDGE, _SQUASHED_EDGE))
+            unit = jnp.tanh(unsquashed + noise[number])
         values[number] = centre + half_width * unit
     return policy.space.unflatten(values)
 
@@ -329,6 +379,7 @@ def _for_training(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> I
     """
 
     def with_more_steps(stats: PyTree, high: int, low: int) -> PyTree:
+        """A count is stored as two numbers, and stands for high · 2^24 + low."""
         more = jnp.array([high, low], jnp.int32)
         return jax.tree.map(
             lambda x: x.replace(count=x.count + more),
@@ -336,7 +387,8 @@ def _for_training(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> I
             is_leaf=lambda x: isinstance(x, Moments),
         )
 
-    obs_stats = with_more_steps(obs_stats, 1, 0)
+    obs_stats = with_more_steps(obs_stats, high=1, low=0)
     if lacks_critic_part:
-        return obs_stats._replace(critic=with_more_steps(start_obs_stats(model).critic, 0, 1))
+        critic_stats = with_more_steps(start_obs_stats(model).critic, high=0, low=1)
+        return obs_stats._replace(critic=critic_stats)
     return obs_stats

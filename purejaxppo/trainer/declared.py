@@ -16,47 +16,61 @@ Refuse = Callable[[str], None]
 
 
 def declarations_of(teams: Teams, name: str) -> list[Setting]:
-    """All that is declared of a hyperparameter, such as `lr` or `policies.sender.extra.bonus`."""
-    found = []
+    """Each declaration of a hyperparameter, such as `lr` or `policies.sender.extra.bonus`.
+
+    There may be several, since each policy has its own extensions.
+    """
+    setting, _, extra_name = own_name(name).partition(".")
+    declarations = []
     for policy, team in teams.items():
         if name.startswith("policies.") and not name.startswith(f"policies.{policy}."):
             continue
-        head, _, key = own_name(name).partition(".")
-        if head == "extra":
-            found += team.extensions.declared.get(key, [])
-        elif head in settings_of(team.config.algorithm):
-            found.append(settings_of(team.config.algorithm)[head])
-    return found
+        if setting == "extra":
+            declarations += team.extensions.declared.get(extra_name, [])
+        elif setting in settings_of(team.config.algorithm):
+            declarations.append(settings_of(team.config.algorithm)[setting])
+    return declarations
 
 
 def check_extra(teams: Teams, name: str, value: Any, refuse: Refuse, table: str = "") -> None:
-    """One value of a number in `extra`. The message puts `table`, such as "sweep.", before it."""
+    """Check one value of a number in `extra` against the range that its extensions declare.
+
+    Args:
+        teams: The policies, which hold the extensions.
+        name: A dotted name. Any that isn't in `extra` was checked when it was parsed, and passes.
+        value: The number.
+        refuse: It is called with the message if the number is out of range.
+        table: What the message puts before the name, such as "sweep.".
+    """
     if not own_name(name).startswith("extra."):
-        return  # an algorithm's numbers are checked as they are parsed
-    for declared in declarations_of(teams, name):
+        return
+    for declaration in declarations_of(teams, name):
         try:
-            declared.parse(table + name, value)
+            declaration.parse(table + name, value)
         except UsageError as error:
             refuse(str(error))
 
 
 def check_hyper(teams: Teams, hyper: Hyper, refuse: Refuse) -> None:
+    """Check each number in `hyper.extra`, and in the `extra` of single policies."""
     for name, value in dotted({"extra": hyper.extra, "policies": hyper.policies}).items():
         check_extra(teams, name, value, refuse)
 
 
 def check_schedule(teams: Teams, schedule: Mapping[str, Any], refuse: Refuse) -> None:
-    for name, line in schedule.items():
+    """Check the values through which `Config.schedule` takes the numbers in `extra`."""
+    for name, entry in schedule.items():
         if own_name(name).startswith("extra.") and declarations_of(teams, name):
-            for value in _values_along(resolve(line)):
+            for value in _sample_values(resolve(entry)):
                 check_extra(teams, name, value, refuse, "schedule.")
 
 
-def _values_along(line: Any) -> list[float]:
-    if isinstance(line, tuple):
-        return list(line)
+def _sample_values(schedule: Any) -> list[float]:
+    """The points of a schedule that is a list, or 11 values of one that is a function."""
+    if isinstance(schedule, tuple):
+        return list(schedule)
     try:
-        return [float(line(jnp.float32(progress))) for progress in np.linspace(0, 1, 11)]
-    # It takes `hyper` too, or it has a mistake, which tracing will name.
+        return [float(schedule(jnp.float32(progress))) for progress in np.linspace(0, 1, 11)]
     except Exception:
+        # The function takes `hyper` too, or it has a mistake, which tracing will report.
         return []

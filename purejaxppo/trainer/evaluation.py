@@ -26,19 +26,21 @@ LONGEST_EPISODE = 100_000
 
 
 class Scores(NamedTuple):
-    """Arrays [episodes]."""
+    """The results of an evaluation. Each array is [episodes]."""
 
     returns: dict[str, jax.Array]  # raw, by agent
     info: dict[str, jax.Array]  # `info/NAME` and `info/NAME/sum`, as means over the agents
-    is_cut: jax.Array  # by the limit on an evaluation's steps, before it had ended
+    is_cut: jax.Array  # whether the limit on an evaluation's steps stopped it before its end
 
 
-class _Progress(NamedTuple):
+class _Loop(NamedTuple):
+    """The state of the loop in `Player.scores`."""
+
     step: jax.Array | int
     under_way: Episodes
     carries: dict[str, PyTree]
-    playing: jax.Array  # still in its first episode
-    scores: tuple[dict[str, jax.Array], dict[str, jax.Array]]
+    playing: jax.Array  # whether each environment is still in its first episode
+    scores: tuple[dict[str, jax.Array], dict[str, jax.Array]]  # the returns, and the `info` metrics
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,16 @@ class Player:
 
     @cached_property
     def wrapped_envs(self) -> VectorEnv:
-        """With the wrappers that the policies were trained in."""
+        """The environments, with the wrappers that the policies were trained in."""
         return wrapped(self.envs, self.teams)
 
     def begin(
         self, key: jax.Array, params: PyTree, count: int, levels: jax.Array | None = None
     ) -> tuple[Episodes, PyTree]:
         """`count` new episodes, and each policy's memory for them."""
-        carries = {
-            name: team.model.blank_carry(count * len(team.agents))
-            for name, team in self.teams.items()
-        }
+        carries = {}
+        for name, team in self.teams.items():
+            carries[name] = team.model.blank_carry(count * len(team.agents))
         return episodes.begin(self.wrapped_envs, key, params, count, levels=levels), carries
 
     def step(
@@ -72,7 +73,11 @@ class Player:
         key: jax.Array,
         params: PyTree,
     ) -> tuple[Episodes, dict[str, PyTree], dict[str, Outcome]]:
-        """Act and step, without restarting. Also returns each agent's outcome."""
+        """Act and step once, without restarting the episodes that end.
+
+        Returns:
+            The episodes after the step, each policy's next memory, and each agent's outcome.
+        """
         actions, carries = self.act(learners, under_way, carries, key)
         stepped, outcomes = self.step_envs(under_way, actions, key, params)
         return stepped, carries, outcomes
@@ -85,18 +90,23 @@ class Player:
         key: jax.Array,
     ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         """The first half of `step`: the actions by agent, and each policy's next memory."""
-        keys, carries = jax.random.split(key, 2 + len(self.teams)), dict(carries)
+        policy_keys = jax.random.split(key, 2 + len(self.teams))[2:]
         actions: dict[str, PyTree] = {}
-        for (name, team), own_key in zip(self.teams.items(), keys[2:], strict=True):
-            obs, own = team.observe(under_way.obs, under_way.steps == 0), learners[name]
-            carries[name], distribution, *_ = forward(
-                team.model, own.params, own.obs_stats, carries[name], obs
-            )
-            space = team.model.actions
-            noise = space.noise(own_key, obs.first.shape)
-            action = distribution.mode() if self.greedy else distribution.sample(noise)
-            actions |= team.from_rows(space.clip(guards.made_finite(action)))
-        return actions, carries
+        next_carries = dict(carries)
+        for (name, team), policy_key in zip(self.teams.items(), policy_keys, strict=True):
+            obs = team.observe(under_way.obs, under_way.steps == 0)
+            state = learners[name]
+            outputs = forward(team.model, state.params, state.obs_stats, carries[name], obs)
+            next_carries[name] = outputs.carry
+
+            action_space = team.model.actions
+            noise = action_space.noise(policy_key, obs.first.shape)
+            if self.greedy:
+                action = outputs.distribution.mode()
+            else:
+                action = outputs.distribution.sample(noise)
+            actions |= team.from_rows(action_space.clip(guards.zero_nonfinite(action)))
+        return actions, next_carries
 
     def step_envs(
         self, under_way: Episodes, actions: dict[str, PyTree], key: jax.Array, params: PyTree
@@ -115,40 +125,52 @@ class Player:
         max_steps: int | None = None,
         levels: jax.Array | None = None,
     ) -> Scores:
-        """From one episode in each of `count` new environments, or its first `max_steps`.
+        """Play one episode in each of `count` new environments.
 
-        Taking each environment's first episode, not the first to end, favours no length.
-        An episode with a broken step returns NaN, and so do all if a parameter isn't finite.
+        Each environment's first episode counts. Taking the first `count` episodes to end would
+        favour short ones.
+
+        Args:
+            learners: Each policy's `params` and `obs_stats`, by its name.
+            params: The environment's parameters.
+            key: Decides the episodes, and the actions if they are sampled.
+            count: The number of episodes.
+            max_steps: Stop each episode after so many steps.
+            levels: The seeds of the episodes' `reset`, [count]. Without them, `key` gives those.
+
+        Returns:
+            The scores. Those of an episode with a broken step are NaN, and so are all if a weight
+            isn't finite.
         """
-        envs, (reset_key, play_key) = self.wrapped_envs, jax.random.split(key)
+        envs = self.wrapped_envs
+        reset_key, play_key = jax.random.split(key)
         limit = envs.time_limit(params)
         if max_steps or limit is None:  # an episode still ends at the environment's own limit
             limit = max_steps or LONGEST_EPISODE
         first, carries = self.begin(reset_key, params, count, levels)
 
-        def is_unfinished(loop: _Progress) -> jax.Array:
+        def is_unfinished(loop: _Loop) -> jax.Array:
             return any_row(loop.playing & (loop.step < limit))
 
-        def play_step(loop: _Progress) -> _Progress:
+        def play_step(loop: _Loop) -> _Loop:
             key = jax.random.fold_in(play_key, loop.step)
             stepped, carries, outcomes = self.step(
                 learners, loop.under_way, loop.carries, key, params
             )
-            agents = envs.agents
-            scores = jax.tree.map(
-                lambda new, old: jnp.where(
-                    loop.playing, guards.mark(new, outcomes[agents[0]].broken), old
-                ),
-                (stepped.returns, episodes.info_metrics(stepped, outcomes, agents)),
-                loop.scores,
-            )
-            # No later episode counts, so each replays its first start, which costs no reset.
+            is_broken = outcomes[envs.agents[0]].broken
+
+            def update_while_playing(new: jax.Array, old: jax.Array) -> jax.Array:
+                return jnp.where(loop.playing, guards.nan_where(is_broken, new), old)
+
+            new_scores = (stepped.returns, episodes.info_metrics(stepped, outcomes, envs.agents))
+            scores = jax.tree.map(update_while_playing, new_scores, loop.scores)
+            # No later episode counts, so each begins from the first start, which saves a reset.
             restarted = episodes.restart(envs, stepped, lambda: (first.env_state, first.obs))
             playing = loop.playing & ~episodes.has_ended(stepped)
-            return _Progress(loop.step + 1, restarted, carries, playing, scores)
+            return _Loop(loop.step + 1, restarted, carries, playing, scores)
 
         info = dict.fromkeys(metric_names(first.info_sums), jnp.zeros(count, jnp.float32))
-        start = _Progress(0, first, carries, jnp.ones(count, bool), (first.returns, info))
+        start = _Loop(0, first, carries, jnp.ones(count, bool), (first.returns, info))
 
         def play_to_the_end() -> tuple[PyTree, jax.Array]:
             end = jax.lax.while_loop(is_unfinished, play_step, start)
@@ -156,6 +178,6 @@ class Player:
             return end.scores, end.playing
 
         scores, is_cut = over_rows("evaluation", play_to_the_end, envs.kernel_rows(first))
-        is_sound = guards.are_finite([own.params for own in learners.values()])
-        returns, info = jax.tree.map(lambda x: guards.mark(x, ~is_sound), scores)
+        weights_are_finite = guards.are_finite([state.params for state in learners.values()])
+        returns, info = jax.tree.map(lambda x: guards.nan_where(~weights_are_finite, x), scores)
         return Scores(returns, info, is_cut)

@@ -1,14 +1,8 @@
-"""Running a policy's extensions: building each, keeping its state, and checking its answers.
-
-A user's state is one pytree. Two keys of a dict are kept apart from the rest: `params` with the
-network's, where the loss trains them, and `rows` with the environments, over which devices split.
-"""
+"""Calling a policy's extensions in order, and checking what each returns."""
 
 import dataclasses
-import inspect
 import zlib
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -18,40 +12,24 @@ import optax
 from flax import struct
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
-from purejaxppo.config.declarations import Setting
-from purejaxppo.config.parsers import EXTENSIONS
+from purejaxppo.config import PyTree, UsageError, blaming, resolve
 from purejaxppo.core import Learner, LearnerState, Metrics, Rollout
-from purejaxppo.core.extension import Context, Minibatch, Spaces
+from purejaxppo.core.extension import Context, Minibatch
 from purejaxppo.core.statistics import is_debugging
 from purejaxppo.environments import spaces
-from purejaxppo.environments.info import of_agent
 from purejaxppo.environments.vector import VectorEnv, select, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.kernels.rows import over_rows
 from purejaxppo.networks import Outputs
-from purejaxppo.trainer import answers, guards
+from purejaxppo.trainer import answers, extension_setup, extension_state, guards
+from purejaxppo.trainer.extension_state import ExtensionId
 
-_METHODS = ("init", "env_params", "choose_levels", "on_rollout", "loss", "on_update")
-
-Owned = tuple[str, str]  # a policy, and one of its extensions
-Reports = dict[str, Metrics]  # by the method that gave them
-States = dict[str, LearnerState]  # by policy
-
-
-class Postprocess:
-    """The setting `postprocess`, as an extension."""
-
-    def __init__(self, function: Callable[..., Rollout]) -> None:
-        self._function = function
-
-    def on_rollout(self, state: None, rollout: Rollout, context: Context) -> tuple[Any, ...]:
-        wants_hyper = "hyper" in inspect.signature(self._function).parameters
-        return state, self._function(rollout, **{"hyper": context.hyper} if wants_hyper else {}), {}
+Reports = dict[str, Metrics]  # by the method that gave them, such as "RND.on_rollout"
+Samples = tuple[Outputs, Minibatch]  # every array is [samples, ...]
 
 
 class _NoPolicyGradient(struct.PyTreeNode):
-    """For `outputs.distribution` in a loss, where a choice of the best action stands behind it."""
+    """What a loss gets as `outputs.distribution` if the algorithm acts on Q-values, as PQN does."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -60,334 +38,334 @@ class _NoPolicyGradient(struct.PyTreeNode):
 
 
 class Extensions:
-    """All of one policy's, in order."""
+    """All of one policy's extensions.
+
+    Attributes:
+        by_name: The extensions, in the order in which they are called.
+        entries: The entry of `Config.extensions` from which each was built, by the same names.
+        declared: For each name in `hyper.extra`, the extensions' declarations of it.
+        param_shapes: The shapes of what they add to the network's parameters.
+    """
 
     def __init__(self, learner: Learner, policy: str, envs: VectorEnv) -> None:
-        self._learner, config = learner, learner.config
-        self.by_name: dict[str, Any] = {}  # checkpoints store these names
+        self._learner = learner
+        config = learner.config
         entries = () if config.frozen else config.extensions
-        for extension in map(_build, entries):
-            name = type(extension).__name__
-            self.by_name[name + f"_{len(self.by_name)}" * (name in self.by_name)] = extension
+        self.by_name = extension_setup.build_extensions(entries)
         self.entries = dict(zip(self.by_name, entries, strict=True))
         if config.postprocess:
-            self.by_name = {"postprocess": Postprocess(resolve(config.postprocess))} | self.by_name
-        self.declared = _declared(self.by_name)
-        self._spaces = _spaces(learner, policy, envs) if self.having("init") else None
+            postprocess = extension_setup.Postprocess(resolve(config.postprocess))
+            self.by_name = {"postprocess": postprocess} | self.by_name
+        self.declared = extension_setup.declared_extras(self.by_name)
+        self._spaces = None
+        if self.with_method("init"):
+            self._spaces = extension_setup.spaces_for_init(learner, policy, envs)
         self.param_shapes, _ = jax.eval_shape(lambda: self._init(jax.random.key(0)))
 
-    def having(self, method: str) -> dict[str, Any]:
-        return {name: each for name, each in self.by_name.items() if hasattr(each, method)}
+    def with_method(self, method: str) -> list[str]:
+        """The names of those extensions that have this method."""
+        return [name for name, extension in self.by_name.items() if hasattr(extension, method)]
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """Of the numbers in `extra` that they declare. One without a default must be given."""
-        defaults = {name: each[0].default for name, each in self.declared.items()}
-        return {name: x for name, x in defaults.items() if x is not None}
+        """The defaults of the numbers in `extra` that they declare. A number may have none."""
+        defaults = {}
+        for name, declarations in self.declared.items():
+            if declarations[0].default is not None:
+                defaults[name] = declarations[0].default
+        return defaults
 
     @property
     def data(self) -> dict[str, Any]:
         """What they have read from files: the attributes that each names in its `DATA`."""
-        found = {}
+        data = {}
         for name, extension in self.by_name.items():
             for attribute in getattr(extension, "DATA", ()):
                 with blaming(f"{name}.DATA"):
-                    found[f"{name}.{attribute}"] = getattr(extension, attribute)
-        return found
+                    data[f"{name}.{attribute}"] = getattr(extension, attribute)
+        return data
 
     @property
     def change_the_task(self) -> bool:
         """Whether one sets the environment's parameters, or chooses its levels."""
-        return bool(self.having("env_params") or self.having("choose_levels"))
+        return bool(self.with_method("env_params") or self.with_method("choose_levels"))
 
     @property
     def read_noiseless_obs(self) -> bool:
         """Whether one asks for `rollout.noiseless_obs`, which the environments must then keep."""
-        return any(getattr(each, "READS_NOISELESS_OBS", False) for each in self.by_name.values())
+        extensions = self.by_name.values()
+        return any(getattr(extension, "READS_NOISELESS_OBS", False) for extension in extensions)
 
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """What they add to the network's parameters, and the rest of their states."""
-        return member_by_member(self._init)(key) if self._spaces else ({}, {})
+        if not self.with_method("init"):
+            return {}, {}
+        return member_by_member(self._init)(key)
 
     def env_params(
         self, name: str, state: LearnerState, params: PyTree, context: Context
     ) -> PyTree:
+        """The environment's `params`, after the extension `name` has changed them."""
         changed = self._call(name, "env_params", context, state, params)
-        return answers.alike(f"{name}.env_params", "params", params, changed, same_types=False)
+        owner = f"{name}.env_params"
+        return answers.checked_like(owner, "params", params, changed, same_types=False)
 
     def choose_levels(
         self, name: str, state: LearnerState, levels: jax.Array, context: Context
     ) -> tuple[LearnerState, jax.Array, Reports]:
-        owner, axis_name = f"{name}.choose_levels", context._learner.axis_name
+        """Let the extension `name` replace some of the `levels` [steps, envs]."""
+        owner = f"{name}.choose_levels"
+        axis_name = context._learner.axis_name
         answer = self._call(name, "choose_levels", context, state, levels)
-        new, chosen, measured = answers.unpack(owner, answer, "state, levels, metrics")
+        new_state, chosen, metrics = answers.unpack(owner, answer, "state, levels, metrics")
         if not jnp.issubdtype(jnp.result_type(chosen), jnp.integer):
             raise UsageError(f"{owner} must return levels as whole numbers, which seed reset.")
-        chosen = answers.alike(owner, "levels", levels, chosen)
-        reports = {owner: jax.lax.pmean(answers.metrics(owner, measured, ()), axis_name)}
-        return _stored(name, owner, state, new, axis_name), chosen, reports
+        chosen = answers.checked_like(owner, "levels", levels, chosen)
+        metrics = jax.lax.pmean(answers.checked_metrics(owner, metrics, ()), axis_name)
+        state = extension_state.write(state, name, new_state, owner, axis_name)
+        return state, chosen, {owner: metrics}
 
     def on_rollout(
         self, state: LearnerState, rollout: Rollout, context: Context
     ) -> tuple[LearnerState, Rollout, jax.Array, Reports]:
-        """Also counts the samples that they have spoilt."""
-        reports, dropped, axis_name = (
-            Reports(),
-            jnp.zeros((), jnp.int32),
-            context._learner.axis_name,
-        )
-        for name in self.having("on_rollout"):
-            owner, shown = f"{name}.on_rollout", self._as_given(rollout)
+        """Let each extension read and change the rollout, before the algorithm learns from it.
+
+        Returns:
+            The next state, the changed rollout, the number of samples that were masked because an
+            extension put a NaN or an infinity into them, and the extensions' metrics.
+        """
+        axis_name = context._learner.axis_name
+        total_masked = jnp.zeros((), jnp.int32)
+        reports: Reports = {}
+        for name in self.with_method("on_rollout"):
+            owner = f"{name}.on_rollout"
+            shown = self._with_declared_dtypes(rollout)
             answer = self._call(name, "on_rollout", context, state, shown)
-            new, changed, measured = answers.unpack(owner, answer, "state, rollout, metrics")
-            state = _stored(name, owner, state, new, axis_name)
-            changed = answers.changed_rollout(owner, rollout, shown, changed)
-            rollout, spoilt = guards.drop_spoilt(rollout, changed, axis_name)
-            dropped += spoilt
-            reports[owner] = {
-                metric: context.mean(x, rollout.valid) if x.ndim else jax.lax.pmean(x, axis_name)
-                for metric, x in answers.metrics(owner, measured, rollout.valid.shape).items()
-            }
-        return state, rollout, dropped, reports
+            new_state, changed, metrics = answers.unpack(owner, answer, "state, rollout, metrics")
+            state = extension_state.write(state, name, new_state, owner, axis_name)
+            changed = answers.checked_rollout(owner, rollout, shown, changed)
+            rollout, num_masked = guards.mask_nonfinite(rollout, changed, axis_name)
+            total_masked += num_masked
+
+            means = {}
+            metrics = answers.checked_metrics(owner, metrics, rollout.valid.shape)
+            for metric, value in metrics.items():
+                if value.ndim == 0:
+                    means[metric] = jax.lax.pmean(value, axis_name)
+                else:
+                    means[metric] = context.mean(value, rollout.valid)
+            reports[owner] = means
+        return state, rollout, total_masked, reports
 
     def loss(self, state: LearnerState, context: Context) -> Callable[..., Any] | None:
-        """For a minibatch, a function that gives their part of each sample's loss.
+        """What becomes `learner.extension_loss`. It is None if no extension has a loss.
 
-        That is [windows, steps], and comes with `Reports` and the share that is `spoilt`.
+        A loss that is NaN for one sample would make the whole gradient NaN, even with a weight of
+        0. So the losses are computed twice for each minibatch. `_prepare_loss` finds such samples,
+        and `_masked_losses`, which is differentiated, puts a finite sample in their place.
         """
-
-        def each_sample(params: PyTree, given: Any, key: jax.Array) -> tuple[jax.Array, Reports]:
-            count, own = len(given[1].valid), state.replace(params=params)
-            losses, reports = jnp.zeros(count, jnp.float32), {}
-            for name in self.having("loss"):
-                owner, keyed = f"{name}.loss", dataclasses.replace(context, key=key)
-                answer = self._call(name, "loss", keyed, own, *given)
-                more, measured = answers.unpack(owner, answer, "losses, metrics")
-                losses += answers.losses(owner, more, count)
-                reports[owner] = answers.metrics(owner, measured, (count,))
-            return losses, reports
-
-        def by_sample(outputs: Outputs, minibatch: Minibatch) -> tuple[Outputs, Minibatch]:
-            if "actor" not in outputs.heads:
-                outputs = outputs._replace(distribution=_NoPolicyGradient())  # type: ignore[arg-type]
-            arrays = {name: x for name, x in outputs.heads.items() if not callable(x)}
-            given = outputs._replace(carry=None, heads=arrays), self._as_given(minibatch)
-            return jax.tree.map(lambda x: x.reshape(minibatch.valid.size, *x.shape[2:]), given)
-
-        def prepare(params: PyTree, windows: jax.Array, read: Callable[[], Any]) -> Any:
-            """`read` gives the outputs and the minibatch of `windows`, as the result takes them."""
-            key = jax.random.fold_in(jax.random.fold_in(context.key, windows[0]), windows[-1])
-
-            # A NaN would reach the gradient whatever its weight, so a first pass finds such
-            # samples, and a sound one stands in for them.
-            def first_pass() -> tuple[jax.Array, Any]:
-                given = by_sample(*read())
-                return each_sample(params, given, key)[0], given
-
-            trial, given = over_rows("the extensions' losses", first_pass, windows)
-            is_sound = jnp.isfinite(trial) | is_debugging()
-            stand_in = jax.tree.map(lambda x: x[jnp.argmax(is_sound)], given)
-            return partial(total, key, is_sound, jax.lax.stop_gradient(stand_in))
-
-        def total(
-            key: jax.Array, is_sound: jax.Array, stand_in: Any, params: PyTree, *given: Any
-        ) -> Any:
-            shape, valid = given[1].valid.shape, given[1].valid.ravel()
-            counts = valid & is_sound
-            outputs, minibatch = jax.tree.map(
-                lambda x, other: select(is_sound, x, jnp.broadcast_to(other, x.shape)),
-                by_sample(*given),
-                stand_in,
-            )
-            found = each_sample(params, (outputs, minibatch._replace(valid=counts)), key)
-            losses, reports = jax.tree.map(lambda x: jnp.where(counts, x, 0).reshape(shape), found)
-            return losses, reports | {
-                "spoilt": (valid & ~is_sound).reshape(shape).astype("float32")
-            }
-
-        return prepare if self.having("loss") else None
+        if not self.with_method("loss"):
+            return None
+        return partial(self._prepare_loss, state, context)
 
     def on_update(self, state: LearnerState, context: Context) -> tuple[LearnerState, Any, Reports]:
-        """Also says whether a change was left out, as not finite."""
-        reports, is_refused, axis_name = Reports(), jnp.array(False), context._learner.axis_name
-        for name in self.having("on_update"):
-            owner, (vector, unravel) = f"{name}.on_update", ravel_pytree(state.params)
-            flat: Any = jax.tree.leaves(state.opt_state)
-            structure: Any = jax.tree.structure(state.opt_state)
-            by_layer = [unravel(x) if x.shape == vector.shape else x for x in flat]
-            old = state.params, jax.tree.unflatten(structure, by_layer)
+        """Let each extension change the weights and the optimiser's state, after learning.
+
+        Returns:
+            The next state, whether a change was discarded because it wasn't finite, and the
+            extensions' metrics.
+        """
+        axis_name = context._learner.axis_name
+        is_discarded = jnp.array(False)
+        reports: Reports = {}
+        for name in self.with_method("on_update"):
+            owner = f"{name}.on_update"
+            old = (state.params, _opt_state_by_layer(state))
             answer = self._call(name, "on_update", context, state, *old)
-            own, *new, measured = answers.unpack(owner, answer, "state, params, opt_state, metrics")
-            new = answers.agreed(
-                answers.alike(owner, "(params, opt_state)", old, (*new,)), axis_name
+            new_state, params, opt_state, metrics = answers.unpack(
+                owner, answer, "state, params, opt_state, metrics"
             )
-            is_sound = guards.are_finite(new) | is_debugging()
-            params, opt_state = optax.tree.where(is_sound, new, old)
-            pairs = zip(structure.flatten_up_to(opt_state), flat, strict=True)
-            flat = [ravel_pytree(x)[0] if like.shape == vector.shape else x for x, like in pairs]
-            state = state.replace(params=params, opt_state=jax.tree.unflatten(structure, flat))
-            state, is_refused = _stored(name, owner, state, own, axis_name), is_refused | ~is_sound
-            reports[owner] = jax.lax.pmean(answers.metrics(owner, measured, ()), axis_name)
-        return state, is_refused, reports
+            new = answers.checked_like(owner, "(params, opt_state)", old, (params, opt_state))
+            new = answers.synchronised(new, axis_name)
+
+            is_finite = guards.are_finite(new) | is_debugging()
+            params, opt_state = optax.tree.where(is_finite, new, old)
+            state = state.replace(params=params, opt_state=_flat_opt_state(opt_state, state))
+            state = extension_state.write(state, name, new_state, owner, axis_name)
+            is_discarded = is_discarded | ~is_finite
+            reports[owner] = jax.lax.pmean(answers.checked_metrics(owner, metrics, ()), axis_name)
+        return state, is_discarded, reports
 
     def _call(
-        self, name: str, method: str, context: Context, state: LearnerState, *more: Any
+        self, name: str, method: str, context: Context, state: LearnerState, *arguments: Any
     ) -> Any:
+        """Call `method(its own state, *arguments, context)` of one extension."""
+        # The key follows from the names, so that adding an extension changes no other one's keys.
         key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
-        # In new containers, so that a change in place can't hide from the checks.
-        copies = jax.tree.map(lambda x: x, (_whole(name, state), *more))
         context = dataclasses.replace(context, key=key, spaces=self._spaces, _state=state)
+        arguments = answers.copy_containers((extension_state.read(state, name), *arguments))
         with blaming(f"{name}.{method}"):
-            return getattr(self.by_name[name], method)(*copies, context)
+            return getattr(self.by_name[name], method)(*arguments, context)
 
     def _init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        params, states = {}, {}
-        for i, (name, extension) in enumerate(self.having("init").items()):
+        params = {}
+        states = {}
+        for number, name in enumerate(self.with_method("init")):
             with blaming(f"{name}.init"):
-                own = strongly_typed(extension.init(jax.random.fold_in(key, i), self._spaces))
-            answers.check_params(name, own)
-            if isinstance(own, Mapping) and "params" in own:
-                own = dict(own)
-                params[name] = own.pop("params")
-            states[name] = own
-        return {"extensions": params} if params else {}, states
+                state = self.by_name[name].init(jax.random.fold_in(key, number), self._spaces)
+                state = strongly_typed(state)
+            answers.check_params(name, state)
+            if isinstance(state, Mapping) and "params" in state:
+                state = dict(state)
+                params[name] = state.pop("params")
+            states[name] = state
+        if not params:
+            return {}, states
+        return {"extensions": params}, states
 
-    def _as_given(self, samples: Any) -> Any:
-        """A rollout or minibatch with its observations in their own dtypes, and not narrowed."""
+    def _prepare_loss(
+        self,
+        state: LearnerState,
+        context: Context,
+        params: PyTree,
+        windows: jax.Array,
+        read: Callable[[], tuple[Outputs, Minibatch]],
+    ) -> Callable[..., Any]:
+        """Find a minibatch's samples whose loss isn't finite, and return the loss that skips them.
+
+        Args:
+            state: The policy's state before the updates.
+            context: What the extensions are given in this iteration.
+            params: The parameters before this gradient step.
+            windows: The numbers of the minibatch's windows, [windows].
+            read: It gives the network's outputs and the minibatch, as [windows, steps, ...].
+
+        Returns:
+            `_masked_losses`, as a function of the parameters, the outputs and the minibatch.
+        """
+        key = jax.random.fold_in(context.key, windows[0])
+        key = jax.random.fold_in(key, windows[-1])
+        context = dataclasses.replace(context, key=key)
+
+        def first_pass() -> tuple[jax.Array, Samples]:
+            samples = self._as_samples(*read())
+            losses, _ = self._sum_losses(state.replace(params=params), context, *samples)
+            return losses, samples
+
+        losses, samples = over_rows("the extensions' losses", first_pass, windows)
+        is_finite = jnp.isfinite(losses) | is_debugging()
+        finite_sample = jax.tree.map(lambda x: x[jnp.argmax(is_finite)], samples)
+        finite_sample = jax.lax.stop_gradient(finite_sample)
+        return partial(self._masked_losses, state, context, is_finite, finite_sample)
+
+    def _masked_losses(
+        self,
+        state: LearnerState,
+        context: Context,
+        is_finite: jax.Array,
+        finite_sample: Samples,
+        params: PyTree,
+        outputs: Outputs,
+        minibatch: Minibatch,
+    ) -> tuple[jax.Array, PyTree]:
+        """The losses and metrics [windows, steps], which are 0 for invalid or non-finite samples.
+
+        Beside the extensions' reports, the metric `spoilt` is 1 for each non-finite sample.
+        """
+        shape = minibatch.valid.shape
+        valid = minibatch.valid.ravel()
+        is_used = valid & is_finite
+
+        def replace_nonfinite(values: jax.Array, finite_value: jax.Array) -> jax.Array:
+            return select(is_finite, values, jnp.broadcast_to(finite_value, values.shape))
+
+        def mask(values: jax.Array) -> jax.Array:
+            return jnp.where(is_used, values, 0).reshape(shape)
+
+        samples = self._as_samples(outputs, minibatch)
+        outputs, minibatch = jax.tree.map(replace_nonfinite, samples, finite_sample)
+        losses, reports = self._sum_losses(
+            state.replace(params=params), context, outputs, minibatch._replace(valid=is_used)
+        )
+        losses, reports = jax.tree.map(mask, (losses, reports))
+        is_nonfinite = (valid & ~is_finite).reshape(shape)
+        return losses, reports | {"spoilt": is_nonfinite.astype("float32")}
+
+    def _sum_losses(
+        self, state: LearnerState, context: Context, outputs: Outputs, minibatch: Minibatch
+    ) -> tuple[jax.Array, Any]:
+        """The sum of all extensions' losses for each sample [samples], and their metrics."""
+        count = len(minibatch.valid)
+        total = jnp.zeros(count, jnp.float32)
+        reports = {}
+        for name in self.with_method("loss"):
+            owner = f"{name}.loss"
+            answer = self._call(name, "loss", context, state, outputs, minibatch)
+            losses, metrics = answers.unpack(owner, answer, "losses, metrics")
+            total += answers.checked_losses(owner, losses, count)
+            reports[owner] = answers.checked_metrics(owner, metrics, (count,))
+        return total, reports
+
+    def _as_samples(self, outputs: Outputs, minibatch: Minibatch) -> Samples:
+        """What an extension's `loss` is given: [windows, steps, ...] becomes [samples, ...]."""
+        if "actor" not in outputs.heads:
+            outputs = outputs._replace(distribution=_NoPolicyGradient())  # type: ignore[arg-type]
+        array_heads = {name: head for name, head in outputs.heads.items() if not callable(head)}
+        outputs = outputs._replace(carry=None, heads=array_heads)
+        minibatch = self._with_declared_dtypes(minibatch)
+        count = minibatch.valid.size
+        return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), (outputs, minibatch))
+
+    def _with_declared_dtypes(self, samples: Any) -> Any:
+        """A rollout or minibatch with its observations in their space's own, wider dtypes."""
+
+        def cast(part: Any, values: jax.Array) -> jax.Array:
+            return values.astype(spaces.dtype_of(part))
+
         space = self._learner.model.obs_space
-        obs, next_obs = (
-            jax.tree.map(lambda part, x: x.astype(spaces.dtype_of(part)), space, own)
-            for own in (samples.obs, samples.next_obs)
-        )
-        replace = samples.replace if isinstance(samples, Rollout) else samples._replace
-        return replace(obs=obs, next_obs=next_obs)
+        obs = jax.tree.map(cast, space, samples.obs)
+        next_obs = jax.tree.map(cast, space, samples.next_obs)
+        if isinstance(samples, Rollout):
+            return samples.replace(obs=obs, next_obs=next_obs)
+        return samples._replace(obs=obs, next_obs=next_obs)
 
 
-def sharing_the_environment(by_policy: Mapping[str, Extensions]) -> dict[Owned, Owned]:
-    """An extension that sets the one environment acts once, however many policies list it.
+def find_duplicates(by_policy: Mapping[str, Extensions]) -> dict[ExtensionId, ExtensionId]:
+    """Find the extensions that change the environment, and that an earlier policy lists too.
 
-    So for each later policy's, this gives the first policy's, whose state it takes.
+    There is only one environment, so such an extension must act once, however many policies list
+    it. The result maps each duplicate to the original, which is the one that acts.
     """
-    setting = [
-        ((policy, name), own.entries[name])
-        for policy, own in by_policy.items()
-        for name in own.having("env_params") | own.having("choose_levels")
-    ]
-    firsts = {own: next(x for x, other in setting if other == entry) for own, entry in setting}
-    return {own: first for own, first in firsts.items() if first[0] != own[0]}
+    seen: list[tuple[ExtensionId, Any]] = []  # each with its entry in the settings
+    duplicates = {}
+    for policy, extensions in by_policy.items():
+        names = extensions.with_method("env_params") + extensions.with_method("choose_levels")
+        for name in names:
+            entry = extensions.entries[name]
+            originals = [other for other, other_entry in seen if other_entry == entry]
+            if originals and originals[0][0] != policy:
+                duplicates[policy, name] = originals[0]
+            seen.append(((policy, name), entry))
+    return duplicates
 
 
-def with_one_state(states: States, sharing: Mapping[Owned, Owned]) -> States:
-    states = dict(states)
-    for (policy, name), (first, its_name) in sharing.items():
-        own, theirs = states[policy].extensions, states[first].extensions.get(its_name)
-        # State that is shaped by a policy's own spaces stays its own.
-        if name in own and jax.tree.map(jnp.shape, own[name]) == jax.tree.map(jnp.shape, theirs):
-            states[policy] = states[policy].replace(extensions=own | {name: theirs})
-    return states
+def _opt_state_by_layer(state: LearnerState) -> PyTree:
+    """The optimiser's state, with each of its flat vectors cut into the shapes of the parameters.
+
+    An optimiser may work on one vector of all parameters, but an extension thinks in layers.
+    """
+    vector, unravel = ravel_pytree(state.params)
+    return jax.tree.map(lambda x: unravel(x) if x.shape == vector.shape else x, state.opt_state)
 
 
-def with_rows(states: States, rows: Mapping[str, PyTree]) -> States:
-    """Each extension's `rows` beside the rest of its state, as its methods get them."""
-    states = dict(states)
-    for policy, by_name in rows.items():
-        own = states[policy].extensions
-        joined = {name: own[name] | {"rows": x} for name, x in by_name.items()}
-        states[policy] = states[policy].replace(extensions=own | joined)
-    return states
+def _flat_opt_state(by_layer: PyTree, state: LearnerState) -> PyTree:
+    """The reverse of `_opt_state_by_layer`: `by_layer` in the structure of `state.opt_state`."""
+    num_params = sum(leaf.size for leaf in jax.tree.leaves(state.params))
 
+    def flatten(stored: jax.Array, changed: PyTree) -> jax.Array:
+        if stored.shape != (num_params,):
+            return changed
+        vector, _ = ravel_pytree(changed)
+        return vector
 
-def without_rows(states: States) -> tuple[States, dict[str, PyTree]]:
-    states, rows = dict(states), {}
-    for policy, state in states.items():
-        if having := {n: dict(x) for n, x in state.extensions.items() if _has(x, "rows")}:
-            rows[policy] = {name: own.pop("rows") for name, own in having.items()}
-            states[policy] = state.replace(extensions=state.extensions | having)
-    return states, rows
-
-
-def _build(entry: Any) -> Any:
-    """An extension from an entry of `Config.extensions`."""
-    options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-    source = options.pop("name")
-    extension = resolve(EXTENSIONS.get(source, source) if isinstance(source, str) else source)
-    label = getattr(extension, "__name__", type(extension).__name__)
-    if isinstance(extension, type):
-        check_options(extension, options, f"the extension {label}")
-        with blaming(f"The extension {label}"):
-            extension = extension(**options)
-    elif options:
-        raise UsageError(f"The extension {label} is already built, so it takes no arguments.")
-    missing = [method for method in _METHODS if not hasattr(extension, method)]
-    for name in (x for x in dir(type(extension)) if x not in _METHODS and x[0] != "_"):
-        if callable(getattr(type(extension), name)):
-            for meant in get_close_matches(name.lower(), missing, n=1, cutoff=0.85):
-                raise UsageError(f"{label}.{name} would never be called. Did you mean {meant!r}?")
-    if not set(_METHODS[1:]) - set(missing):
-        raise UsageError(
-            f"The extension {label} does nothing. It must be a class, or an object of one, with "
-            f"one of the methods {', '.join(_METHODS[1:])}."
-        )
-    return extension
-
-
-def _declared(extensions: Mapping[str, Any]) -> dict[str, list[Setting]]:
-    """By a number's name in `extra`: its declaration in each extension that has one."""
-    found: dict[str, list[Setting]] = {}
-    for owner, extension in extensions.items():
-        numbers = getattr(extension, "EXTRA", {})
-        if not isinstance(numbers, Mapping):
-            raise UsageError(f"{owner}.EXTRA must be a dict, with a core.hyperparameter by name.")
-        for name, declared in numbers.items():
-            place = f"{owner}.EXTRA[{name!r}]"
-            if not (isinstance(declared, Setting) and declared.is_traced):
-                raise UsageError(f"{place} must be a core.hyperparameter(default, range, help).")
-            if declared.default is not None:
-                declared.parse(f"The default of {place}", declared.default)
-            found.setdefault(name, []).append(declared)
-            if declared.default != found[name][0].default:
-                raise UsageError(
-                    f"{place} has another default than an earlier extension gives that name. "
-                    "Rename one, or give both one default."
-                )
-    return found
-
-
-def _spaces(learner: Learner, policy: str, envs: VectorEnv) -> Spaces:
-    model, agent = learner.model, learner.agents[0]
-
-    def examples(params: PyTree) -> tuple[jax.Array, ...]:
-        inputs, first = spaces.zeros(model.spaces, (1, 1)), jnp.ones((1, 1), bool)
-        outputs = model.apply(params, model.blank_carry(1), inputs, first)
-        action = model.actions.as_vectors(spaces.zeros(model.actions.tree))
-        return model.flatten_obs(inputs.actor), action, outputs.features
-
-    declared = envs.env.observation_space, envs.env.action_space
-    observation, action = (x[agent] if envs.is_multi_agent else x for x in declared)
-    info = {name: x.shape for name, x in of_agent(envs.info_types, agent).items()}
-    widths = (x.shape[-1] for x in jax.eval_shape(examples, model.param_shapes))
-    return Spaces(policy, observation, action, info, *widths)
-
-
-def _has(state: PyTree, key: str) -> bool:
-    return isinstance(state, dict) and key in state
-
-
-def _whole(name: str, state: LearnerState) -> PyTree:
-    trained, own = state.params.get("extensions", {}), state.extensions.get(name)
-    return own | {"params": trained[name]} if own is not None and name in trained else own
-
-
-def _stored(
-    name: str, owner: str, state: LearnerState, new: PyTree, axis_name: Any
-) -> LearnerState:
-    old = _whole(name, state)
-    new = answers.alike(owner, "state", old, new)
-    if name not in state.extensions:
-        return state
-    agreed = jax.tree.map(lambda a, b: a if a is b else answers.agreed(b, axis_name), old, new)
-    new = agreed | {"rows": new["rows"]} if _has(new, "rows") else agreed
-    if _has(new, "params"):
-        trained = state.params["extensions"] | {name: new.pop("params")}
-        state = state.replace(params=state.params | {"extensions": trained})
-    return state.replace(extensions=state.extensions | {name: new})
+    return jax.tree.map(flatten, state.opt_state, by_layer)

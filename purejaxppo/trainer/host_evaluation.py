@@ -1,4 +1,7 @@
-"""Evaluation on the host: in rounds, on no more simulators than training has."""
+"""Evaluation in simulators on the host.
+
+It opens no more simulators than training has, and so plays its episodes in several rounds.
+"""
 
 import dataclasses
 import math
@@ -16,50 +19,69 @@ from purejaxppo.trainer.evaluation import Player, Scores
 
 # Without a time limit, a poor policy may never end an episode, and each step here is slow.
 LONGEST_EPISODE = 10_000
-_QUIET_SECONDS = 1
-_LAYOUT = "evaluating: {n} of {total} episodes |{bar}| {desc}"
+_QUIET_SECONDS = 1  # before the progress bar appears
+_BAR_FORMAT = "evaluating: {n} of {total} episodes |{bar}| {desc}"
 
 
 def scores_in_rounds(
-    player: Player, learners: PyTree, params: PyTree, key: jax.Array, *, count: int,
-    max_steps: int | None, simulators: int,
-) -> Scores:  # fmt: skip
-    """As `Player.scores`. In a round, each simulator plays one episode."""
+    player: Player,
+    learners: PyTree,
+    params: PyTree,
+    key: jax.Array,
+    *,
+    count: int,
+    max_steps: int | None,
+    simulators: int,
+) -> Scores:
+    """As `Player.scores`, on at most `simulators` simulators. Each plays one episode a round."""
     envs: Any = player.envs
     rounds, width = rounds_and_width(envs, count, simulators)
-    is_unbounded = not (max_steps or envs.env.has_time_limit)
-    watcher = _Progress(envs, rounds * width)
-    member = sum(x.ravel()[0].astype(jnp.float32) for x in jax.tree.leaves(learners) if x.size)
+    if not max_steps and not envs.env.has_time_limit:
+        max_steps = LONGEST_EPISODE
+    bar = _ProgressBar(envs, rounds * width)
+    # This number depends on the weights, so under `vmap` there is one for each member. The host's
+    # callbacks take it, and so are called for each member even if all share the key.
+    weights = [leaf for leaf in jax.tree.leaves(learners) if leaf.size > 0]
+    member = sum(leaf.ravel()[0].astype(jnp.float32) for leaf in weights)
 
-    def play(number: jax.Array) -> Scores:
-        own = dataclasses.replace(player, envs=Round(envs, watcher, number, rounds, member))
-        limit = LONGEST_EPISODE if is_unbounded else max_steps
-        return own.scores(learners, params, jax.random.fold_in(key, number), width, limit)
+    def play_round(number: jax.Array) -> Scores:
+        round_player = dataclasses.replace(player, envs=Round(envs, bar, number, rounds, member))
+        round_key = jax.random.fold_in(key, number)
+        return round_player.scores(learners, params, round_key, width, max_steps)
 
-    return jax.tree.map(lambda x: x.ravel()[:count], jax.lax.map(play, jnp.arange(rounds)))
+    by_round = jax.lax.map(play_round, jnp.arange(rounds))  # [rounds, width]
+    return jax.tree.map(lambda x: x.ravel()[:count], by_round)
 
 
 def rounds_and_width(envs: Any, count: int, simulators: int) -> tuple[int, int]:
-    """How many rounds play `count` episodes, and on how many simulators each."""
-    rounds = math.ceil(count / min(simulators, envs.env.size or simulators))
+    """How many rounds it takes to play `count` episodes, and how many simulators play in each."""
+    if envs.env.size:
+        simulators = min(simulators, envs.env.size)
+    rounds = math.ceil(count / simulators)
     return rounds, math.ceil(count / rounds)
 
 
-class _Progress(Watcher):
-    """A bar, once evaluation has taken a second."""
+class _ProgressBar(Watcher):
+    """Shows how many episodes have ended, once an evaluation has taken a second."""
 
     def __init__(self, envs: Any, episodes: int) -> None:
-        self._envs, self._episodes = envs, episodes
+        self._envs = envs
+        self._episodes = episodes
 
     def began(self, number: int, members: int) -> None:
         if number == 0:
-            show = self._envs.show_progress
-            show = sys.stderr.isatty() or "ipykernel" in sys.modules if show is None else show
+            is_shown = self._envs.show_progress
+            if is_shown is None:
+                is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
             self._bar = tqdm(
-                total=self._episodes * members, disable=not show, bar_format=_LAYOUT, leave=False,
-                delay=_QUIET_SECONDS, miniters=0,
-            )  # fmt: skip
-            self._done = 0
+                total=self._episodes * members,
+                disable=not is_shown,
+                bar_format=_BAR_FORMAT,
+                leave=False,
+                delay=_QUIET_SECONDS,
+                miniters=0,
+            )
+            self._done = 0  # the episodes of earlier rounds
         self._steps = 0
 
     def stepped(self, playing: np.ndarray) -> None:

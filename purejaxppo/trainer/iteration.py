@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from purejaxppo.config import AxisName, Config, Hyper, PyTree
 from purejaxppo.config.extra import Extra, Reads
-from purejaxppo.config.settings import Table
 from purejaxppo.core.extension import Context
 from purejaxppo.core.learner import Learner
 from purejaxppo.core.rollout import collect_rollout
@@ -19,41 +18,52 @@ from purejaxppo.environments.randomized import RandomizedVectorEnv
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.hardware import device_memory
-from purejaxppo.trainer import answers, extensions
+from purejaxppo.trainer import answers, extension_state
+from purejaxppo.trainer.extensions import find_duplicates
 from purejaxppo.trainer.learning import Experience, learn_from
 from purejaxppo.trainer.levels import LevelChoice
 from purejaxppo.trainer.schedule import Schedule, scheduled_hyper, scheduled_params
 from purejaxppo.trainer.self_play import Opponents
 from purejaxppo.trainer.simulator import TeamSimulator
 from purejaxppo.trainer.teams import Team
-from purejaxppo.trainer.training_envs import TeamEnvs
+from purejaxppo.trainer.training_envs import ScoredEpisodes, TeamEnvs
 from purejaxppo.trainer.wrapped_envs import wrapped
 
+# It is folded into the iteration's key, to give the extensions' `env_params` keys of their own.
+_ENV_PARAMS_STREAM = 2**30
 
-class Now(NamedTuple):
-    """What holds in one iteration, once schedules and curricula have had their say."""
 
-    progress: jax.Array
-    scheduled: Metrics
+class ScheduledValues(NamedTuple):
+    """The values for one iteration, after schedules and curricula have changed them."""
+
+    progress: jax.Array  # from 0 in the first iteration to 1 in the last
+    by_name: Metrics  # the value of each entry of `Config.schedule`
     env_params: PyTree
     hypers: dict[str, Hyper]  # by policy
-    states: dict[str, LearnerState]  # with their extensions' rows
 
 
-class _SetUp(NamedTuple):
-    """What stands ready before an iteration's rollout. The dicts are by policy."""
+class _Setup(NamedTuple):
+    """All that is prepared before an iteration's rollout. The dicts are by policy."""
 
-    now: Now
+    scheduled: ScheduledValues
     learners: dict[str, Learner]
-    states: dict[str, LearnerState]
+    learner_states: dict[str, LearnerState]  # with their extensions' rows
     level_metrics: dict[str, Any]
     envs: TeamEnvs
+    start: ScoredEpisodes  # the environments' state before the rollout
     rollout_key: jax.Array
-    update_keys: list[jax.Array]
+    update_keys: dict[str, jax.Array]
 
 
 class Iteration:
-    """The first state, and the step from one state to the next."""
+    """Gives the first `TrainState`, and the step from one state to the next.
+
+    Args:
+        envs: The environments to train in.
+        teams: What is fixed about each policy, by its name.
+        config: The run's settings.
+        refuse: It is called with a message about settings that would train the wrong thing.
+    """
 
     def __init__(
         self,
@@ -62,149 +72,223 @@ class Iteration:
         config: Config,
         refuse: Callable[[str], None],
     ) -> None:
+        self._envs = envs
+        self._teams = teams
+        self._config = config
         self._refuse = refuse
-        self._envs, self._teams, self._config, self.reads = envs, teams, config, Reads()
+        self.reads = Reads()
+        self.metric_prefixes = {name: f"{name}/" if envs.is_multi_agent else "" for name in teams}
+
         self.schedule = Schedule(config, envs.default_params, list(teams))
         for fault in self.schedule.faults:
             refuse(fault)
         self.opponents = Opponents(envs, list(teams.values()), config)
-        self._sharing = extensions.sharing_the_environment(
-            {n: x.extensions for n, x in teams.items()}
-        )
-        self._levels = LevelChoice(envs, teams, config, self._sharing)
-        self._check_writers(self.schedule.written_params)
+        self._duplicates = find_duplicates({name: team.extensions for name, team in teams.items()})
+        self._levels = LevelChoice(envs, teams, config, self._duplicates)
+        self._check_one_writer(self.schedule.written_params, earlier={})
 
     def first_state(self, key: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
+        """The state before any training: new networks, and a new episode in each environment."""
+        config = self._config
         run_key, env_key, *policy_keys = jax.random.split(key, 2 + len(self._teams))
-        teams, config = self._teams.items(), self._config
-        rows = {name: config.num_envs * len(team.agents) for name, team in teams}
-        first = {name: team.init(k) for (name, team), k in zip(teams, policy_keys, strict=True)}
-        self._check_size([own.algorithm for own in first.values()])
-        learners, one_row = extensions.without_rows(first)
+
+        learner_states = {}
+        for (name, team), policy_key in zip(self._teams.items(), policy_keys, strict=True):
+            learner_states[name] = team.init(policy_key)
+        self._check_memory([learner_state.algorithm for learner_state in learner_states.values()])
+        learner_states, first_extension_row = extension_state.without_rows(learner_states)
+
+        carries = {}
+        discounted_returns = {}
+        extension_rows = {}
+        for name, team in self._teams.items():
+            rows = config.num_envs * len(team.agents)
+            carries[name] = team.model.blank_carry(rows)
+            discounted_returns[name] = jnp.zeros(rows, jnp.float32)
+            if name in first_extension_row:
+                extension_rows[name] = _repeat_row(first_extension_row[name], rows)
+
         state = TrainState(
             key=run_key,
             iteration=jnp.zeros((), jnp.int32),
             progress=jnp.zeros((), jnp.float32),
             hyper=hyper,
             env_params=strongly_typed(env_params),
-            learners=learners,
+            learners=learner_states,
             episodes=None,  # type: ignore[arg-type]
-            carries={name: team.model.blank_carry(rows[name]) for name, team in teams},
-            discounted_returns={name: jnp.zeros(rows[name], jnp.float32) for name in rows},
-            extension_rows={name: _repeated(one, rows[name]) for name, one in one_row.items()},
+            carries=carries,
+            discounted_returns=discounted_returns,
+            extension_rows=extension_rows,
             past_selves={},
         )
-        state = self.opponents.remember(state.replace(past_selves=self.opponents.empty_pool(state)))
+        state = state.replace(past_selves=self.opponents.empty_pool(state))
+        state = self.opponents.remember(state)
+
+        # The episodes come last, since their opponents and parameters depend on the state so far.
         envs = wrapped(self.opponents.in_training(self._envs, state), self._teams)
-        params, levels = self._now(state, ()).env_params, self._levels.first(env_key)
-        begun = episodes.begin(envs, env_key, params, config.num_envs, config.stagger, levels)
-        return state.replace(episodes=begun)
+        params = self._scheduled_values(state, ()).env_params
+        levels = self._levels.first(env_key)
+        under_way = episodes.begin(envs, env_key, params, config.num_envs, config.stagger, levels)
+        return state.replace(episodes=under_way)
 
     def step(self, state: TrainState, axis_name: AxisName) -> tuple[TrainState, Metrics]:
+        """Collect one rollout with all policies together, and then let each learn from its part.
+
+        Args:
+            state: The state before the iteration.
+            axis_name: The axes of the devices over which the environments are split, if any.
+
+        Returns:
+            The next state, and the iteration's metrics as scalars.
+        """
         device = jax.lax.axis_index(axis_name) if axis_name else None
         state = self.opponents.remember(state)
-        now, learners, states, of_levels, envs, rollout_key, update_keys = self._set_up(
-            state, axis_name, device
-        )
-        start = envs.begin_scoring(state.episodes), state.carries
-        (scored, carries), decisions, feedback = collect_rollout(
-            learners, states, now.hypers, envs, start, rollout_key
-        )
+        setup = self._set_up(state, axis_name, device)
 
-        returns, scores = dict(state.discounted_returns), envs.metrics(scored)
-        metrics = {
-            f"schedule/{n}": x.astype("float32") for n, x in now.scheduled.items() if not x.ndim
-        }
-        for (name, team), own_key in zip(self._teams.items(), update_keys, strict=True):
-            simulator = self._without_simulator or TeamSimulator(
-                envs, name, start[0], rollout_key, decisions[name].action
+        (scored, carries), decisions, feedback = _collect_rollout(setup, state.carries)
+        episode_metrics = setup.envs.metrics(scored)
+
+        metrics = {}
+        for name, value in setup.scheduled.by_name.items():
+            if value.ndim == 0:
+                metrics[f"schedule/{name}"] = value.astype("float32")
+
+        learner_states = dict(setup.learner_states)
+        discounted_returns = dict(state.discounted_returns)
+        for name, team in self._teams.items():
+            simulator = self._simulator_or_reason(setup, name, decisions[name].action)
+            learner = dataclasses.replace(setup.learners[name], simulator_or_reason=simulator)
+            learner_states[name], discounted_returns[name], policy_metrics = learn_from(
+                Experience(decisions[name], feedback[name], episode_metrics[name]),
+                team,
+                learner,
+                learner_states[name],
+                discounted_returns[name],
+                setup.scheduled.hypers[name],
+                setup.update_keys[name],
             )
-            learner = dataclasses.replace(learners[name], simulator_or_reason=simulator)
-            states[name], returns[name], own = learn_from(
-                Experience(decisions[name], feedback[name], scores[name]),
-                team, learner, states[name], returns[name], now.hypers[name], own_key,
-            )  # fmt: skip
-            own = answers.merged(own, of_levels[name])
-            metrics |= {f"{name}/" * self._envs.is_multi_agent + n: x for n, x in own.items()}
+            policy_metrics = answers.merge_metrics(policy_metrics, setup.level_metrics[name])
+            for metric, value in policy_metrics.items():
+                metrics[self.metric_prefixes[name] + metric] = value
 
-        states, extension_rows = extensions.without_rows(states)
-        return state.replace(
+        learner_states, extension_rows = extension_state.without_rows(learner_states)
+        next_state = state.replace(
             iteration=state.iteration + 1,
-            progress=now.progress,
-            learners=extensions.with_one_state(states, self._sharing),
+            progress=setup.scheduled.progress,
+            learners=extension_state.copy_to_duplicates(learner_states, self._duplicates),
             episodes=scored.episodes,
             carries=carries,
-            discounted_returns=returns,
+            discounted_returns=discounted_returns,
             extension_rows=extension_rows,
-        ), metrics
+        )
+        return next_state, metrics
 
     def replay_rollout(self, state: TrainState, device: int | None) -> jax.Array:
-        """Play the rollout of `step` alone, and say which environments lost a step to a NaN.
+        """Play the rollout of `step` again, without learning, to find a NaN.
 
-        If the environments were split over devices, `state` holds those of this `device`.
+        Args:
+            state: The state before the iteration.
+            device: If the environments were split over devices, the one whose part `state` holds.
+
+        Returns:
+            Whether each environment lost a step to a NaN or an infinity, [envs].
         """
-        own = self._set_up(state, (), device)
-        start = own.envs.begin_scoring(state.episodes), state.carries
-        (scored, _), _, _ = collect_rollout(
-            own.learners, own.states, own.now.hypers, own.envs, start, own.rollout_key
-        )
-        return own.envs.have_lost_steps(scored)
+        setup = self._set_up(state, (), device)
+        (scored, _), _, _ = _collect_rollout(setup, state.carries)
+        return setup.envs.have_lost_steps(scored)
 
-    def _set_up(self, state: TrainState, axis_name: AxisName, device: Any) -> _SetUp:
+    def _set_up(self, state: TrainState, axis_name: AxisName, device: Any) -> _Setup:
         key = jax.random.fold_in(state.key, state.iteration)
         if device is not None:
             key = jax.random.fold_in(key, device)
         rollout_key, *update_keys = jax.random.split(key, 1 + len(self._teams))
-        now, playing = self._now(state, axis_name), self.opponents.in_training(self._envs, state)
-        learners = {name: x.learner_at(now.progress, axis_name) for name, x in self._teams.items()}
-        count = len(state.episodes.steps)
-        states, levels, of_levels = self._levels.choose(
-            playing, now.env_params, learners, now.states, now.hypers, key, count
-        )
-        envs = TeamEnvs(
-            playing, self._teams, self._config, now.env_params, count, axis_name, levels
-        )
-        return _SetUp(now, learners, states, of_levels, envs, rollout_key, update_keys)
 
-    @property
-    def _without_simulator(self) -> str | None:
-        """Why an algorithm can't step the environments by itself, if it can't."""
+        scheduled = self._scheduled_values(state, axis_name)
+        envs = self.opponents.in_training(self._envs, state)
+        learners = {}
+        for name, team in self._teams.items():
+            learners[name] = team.learner_at(scheduled.progress, axis_name)
+        learner_states = extension_state.with_rows(state.learners, state.extension_rows)
+
+        num_envs = len(state.episodes.steps)  # on this device
+        learner_states, levels, level_metrics = self._levels.choose(
+            envs, scheduled.env_params, learners, learner_states, scheduled.hypers, key, num_envs
+        )
+        team_envs = TeamEnvs(
+            envs, self._teams, self._config, scheduled.env_params, num_envs, axis_name, levels
+        )
+        return _Setup(
+            scheduled=scheduled,
+            learners=learners,
+            learner_states=learner_states,
+            level_metrics=level_metrics,
+            envs=team_envs,
+            start=team_envs.begin_scoring(state.episodes),
+            rollout_key=rollout_key,
+            update_keys=dict(zip(self._teams, update_keys, strict=True)),
+        )
+
+    def _simulator_or_reason(
+        self, setup: _Setup, policy: str, actions: PyTree
+    ) -> TeamSimulator | str:
+        """What lets an algorithm step the environments by itself, or the reason why it can't."""
         if self._envs.on_host:
             return "it needs a JAX environment"
         if len(self._teams) > 1:
             return 'it needs one policy for all agents: set policy_of = "shared"'
-        return None
+        return TeamSimulator(setup.envs, policy, setup.start, setup.rollout_key, actions)
 
-    def _now(self, state: TrainState, axis_name: AxisName) -> Now:
-        # In a run that was extended, the progress waits until the longer run has caught up.
-        share = jnp.minimum(state.iteration / max(self._config.iterations - 1, 1), 1.0)
-        share = share.astype(jnp.float32)
-        progress = jnp.maximum(share, state.progress)
+    def _scheduled_values(self, state: TrainState, axis_name: AxisName) -> ScheduledValues:
+        last_iteration = max(self._config.iterations - 1, 1)
+        share_done = jnp.minimum(state.iteration / last_iteration, 1.0).astype(jnp.float32)
+        # Extending a run lowers `share_done`. The progress then waits until that has caught up.
+        progress = jnp.maximum(share_done, state.progress)
+
         hyper = state.hyper.with_values(extra=Extra(state.hyper.extra, self.reads))
-        values = self.schedule.values(progress, share, hyper)
-        hyper, params = scheduled_hyper(hyper, values), scheduled_params(state.env_params, values)
+        values = self.schedule.values(progress, share_done, hyper)
+        hyper = scheduled_hyper(hyper, values)
+        env_params = scheduled_params(state.env_params, values)
         hypers = {name: team.hyper_at(hyper, state.iteration) for name, team in self._teams.items()}
-        states = extensions.with_rows(state.learners, state.extension_rows)
 
+        env_params = self._apply_curricula(state, env_params, hypers, progress, axis_name)
+        return ScheduledValues(progress, values, env_params, hypers)
+
+    def _apply_curricula(
+        self,
+        state: TrainState,
+        env_params: PyTree,
+        hypers: Mapping[str, Hyper],
+        progress: jax.Array,
+        axis_name: AxisName,
+    ) -> PyTree:
+        """`env_params`, after each extension with the method of that name has changed them."""
+        learner_states = extension_state.with_rows(state.learners, state.extension_rows)
         writers = self.schedule.written_params
-        for i, (name, team) in enumerate(self._teams.items()):
-            for extension in team.extensions.having("env_params"):
-                if (name, extension) in self._sharing:
+        for number, (name, team) in enumerate(self._teams.items()):
+            learner_state = learner_states[name]
+            for extension in team.extensions.with_method("env_params"):
+                if (name, extension) in self._duplicates:
                     continue
-                # Without the device's number, so that all devices get the same parameters.
-                key = jax.random.fold_in(jax.random.fold_in(state.key, state.iteration), 2**30 + i)
-                learner, before = team.learner_at(progress, axis_name), named_parts(params)
-                context = Context(key, hypers[name], progress, {}, learner, states[name])
-                params = team.extensions.env_params(extension, states[name], params, context)
-                written = {
-                    n: extension for n, x in named_parts(params).items() if x is not before[n]
-                }
-                self._check_writers(written, writers)
-                writers |= written
-        return Now(progress, values, params, hypers, states)
+                # The key omits the device's number, so that all devices get the same parameters.
+                key = jax.random.fold_in(state.key, state.iteration)
+                key = jax.random.fold_in(key, _ENV_PARAMS_STREAM + number)
+                learner = team.learner_at(progress, axis_name)
+                context = Context(key, hypers[name], progress, {}, learner, learner_state)
 
-    def _check_size(self, kept_by_algorithms: PyTree) -> None:
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept_by_algorithms))
+                before = named_parts(env_params)
+                env_params = team.extensions.env_params(
+                    extension, learner_state, env_params, context
+                )
+                written = {}
+                for param, value in named_parts(env_params).items():
+                    if value is not before[param]:
+                        written[param] = extension
+                self._check_one_writer(written, earlier=writers)
+                writers |= written
+        return env_params
+
+    def _check_memory(self, algorithm_states: PyTree) -> None:
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(algorithm_states))
         if size > device_memory():
             self._refuse(
                 f"The algorithm's state, such as a replay buffer, takes {size / 1e9:.3g} GB, but "
@@ -212,16 +296,31 @@ class Iteration:
                 "with buffer_size."
             )
 
-    def _check_writers(self, new: Mapping[str, str], earlier: Mapping[str, str] = Table()) -> None:
-        """By each of `env_params` that they write: who does."""
-        for name, writer in new.items():
-            is_drawn = isinstance(self._envs, RandomizedVectorEnv) and self._envs.replaces(name)
-            if other := earlier.get(name, "randomize" * is_drawn):
-                self._refuse(
-                    f"{writer} and {other} both set env_params.{name}, so one would have no effect "
-                    "or a false log. Drop one, or let a function in randomize scale the parameter."
-                )
+    def _check_one_writer(self, writers: Mapping[str, str], earlier: Mapping[str, str]) -> None:
+        """Refuse a parameter that is set twice. Each dict maps a parameter to whoever sets it."""
+        for name, writer in writers.items():
+            if name in earlier:
+                other = earlier[name]
+            elif isinstance(self._envs, RandomizedVectorEnv) and self._envs.replaces(name):
+                other = "randomize"
+            else:
+                continue
+            self._refuse(
+                f"{writer} and {other} both set env_params.{name}, so one would have no effect "
+                "or a false log. Drop one, or let a function in randomize scale the parameter."
+            )
 
 
-def _repeated(one: PyTree, rows: int) -> PyTree:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), one)
+def _collect_rollout(setup: _Setup, carries: dict[str, PyTree]) -> Any:
+    return collect_rollout(
+        setup.learners,
+        setup.learner_states,
+        setup.scheduled.hypers,
+        setup.envs,
+        (setup.start, carries),
+        setup.rollout_key,
+    )
+
+
+def _repeat_row(row: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), row)

@@ -1,6 +1,7 @@
-"""What a network's inputs and outputs stand for. Its weights mean something only with that.
+"""A network's *layout*: what each of its inputs and outputs stands for.
 
-A run records it, so that other bounds or another encoding can't pass for the same by their shapes.
+Two networks can have weights of the same shapes, and yet other bounds for their actions or another
+encoding of their observations. A run records the layout, so that such weights aren't mixed up.
 """
 
 import zlib
@@ -18,28 +19,40 @@ Layout = dict[str, dict[str, Any]]  # for "obs" and "action", an entry for each 
 
 
 def layout_of(model: Model) -> Layout:
-    obs = {path: _read_as(model, path, part) for path, part in model.obs_parts().items()}
-    actions = spaces.named_parts(model.actions.tree)
-    return {"obs": obs, "action": {path: _acts_as(part) for path, part in actions.items()}}
+    """The layout of `model`, in JSON's types."""
+    obs = {path: _describe_obs(model, path, part) for path, part in model.obs_parts().items()}
+    action_parts = spaces.named_parts(model.actions.tree)
+    action = {path: _describe_action(part) for path, part in action_parts.items()}
+    return {"obs": obs, "action": action}
 
 
 def differences(old: Layout, new: Layout) -> Iterator[tuple[str, Any, Any]]:
-    """Each part's name, and what it was and is. A part may be renamed, but not moved."""
+    """The name, the old entry and the new entry of each part that differs.
+
+    Parts are matched by their positions, so a part may be renamed, but not moved.
+    """
     for side in old:
-        for was, (path, now) in zip(old[side].values(), new[side].items(), strict=False):
-            if was != now:
-                yield f"{side}.{path}".rstrip("."), was, now
+        old_entries = old[side].values()
+        for old_entry, (path, new_entry) in zip(old_entries, new[side].items(), strict=False):
+            if old_entry != new_entry:
+                yield f"{side}.{path}".rstrip("."), old_entry, new_entry
 
 
-def _read_as(model: Model, path: str, part: Any) -> str:
-    encoder, scaling = model.plan[path], model.scaling(path)
+def _describe_obs(model: Model, path: str, part: Any) -> str:
+    """How the network scales and encodes one part of the observation."""
+    encoder = model.plan[path]
+    scaling: Any = model.scaling(path)
     if encoder == "one_hot":
-        return f"one_hot from {_brief(spaces.bounds(part)[0])} to {_brief(spaces.bounds(part)[1])}"
-    how = f"divided by {_brief(scaling.divisor)}" if np.ndim(scaling.divisor) else scaling
-    return f"{how}, {encoder if isinstance(encoder, str) else 'a module'}"
+        low, high = spaces.bounds(part)
+        return f"one_hot from {_brief(low)} to {_brief(high)}"
+    if np.ndim(scaling.divisor) > 0:
+        scaling = f"divided by {_brief(scaling.divisor)}"
+    if not isinstance(encoder, str):
+        encoder = "a module"
+    return f"{scaling}, {encoder}"
 
 
-def _acts_as(part: Any) -> dict[str, Any]:
+def _describe_action(part: Any) -> dict[str, Any]:
     if isinstance(part, Box):
         centre, half_width = centre_and_half_width(part)
         return {"centre": centre.tolist(), "half_width": half_width.tolist()}
@@ -48,7 +61,8 @@ def _acts_as(part: Any) -> dict[str, Any]:
 
 
 def _brief(numbers: Any) -> str:
+    """Up to 8 numbers as text, and more as their count and a checksum."""
     flat = np.ravel(numbers).astype("<f8")
     if len(flat) > 8:
         return f"{len(flat)} numbers (CRC {zlib.crc32(flat.tobytes()):08x})"
-    return " ".join(f"{x:.10g}" for x in flat)
+    return " ".join(f"{number:.10g}" for number in flat)

@@ -1,4 +1,4 @@
-"""One policy's share of an iteration: all that stands around its algorithm's `learn`."""
+"""One policy's learning in an iteration: its algorithm's `learn`, and the steps around that."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -36,65 +36,84 @@ def learn_from(
     hyper: Hyper,
     key: jax.Array,
 ) -> tuple[LearnerState, jax.Array, Metrics]:
-    """The next state, each row's discounted return so far, and all of the policy's metrics."""
-    config, extensions, axis_name = team.config, team.extensions, learner.axis_name
-    steps, metrics = config.batch_steps * len(team.agents), dict(experience.scores)
+    """Prepare one policy's rollout, call its algorithm's `learn`, and update its normalisers.
+
+    Args:
+        experience: The policy's part of the rollout, as arrays [steps, rows, ...].
+        team: What is fixed about the policy.
+        learner: What `learn` is given in this iteration.
+        before: The policy's state during the rollout.
+        discounted_return: The discounted return of each row's episode so far, [rows]. Rewards are
+            scaled by its standard deviation.
+        hyper: The policy's hyperparameters in this iteration.
+        key: The random key for the updates and the extensions.
+
+    Returns:
+        The next state, the next `discounted_return`, and all of the policy's metrics.
+    """
+    config = team.config
+    extensions = team.extensions
+    axis_name = learner.axis_name
+    num_samples = config.batch_steps * len(team.agents)
+    metrics = dict(experience.scores)
     if config.frozen:
-        lost = metrics["nonfinite_steps"].astype(jnp.float32) / steps
-        return before, discounted_return, metrics | {"lost_share": lost}
+        metrics["lost_share"] = metrics["nonfinite_steps"].astype(jnp.float32) / num_samples
+        return before, discounted_return, metrics
 
     rollout = add_values(learner, before, experience.decisions, experience.feedback)
     at_bounds = learner.actions.share_at_bounds(rollout.action)
     if at_bounds is not None:
-        metrics["at_bound_share"] = moments(at_bounds, rollout.valid, axis_name)[1]
+        _, metrics["at_bound_share"], _ = moments(at_bounds, rollout.valid, axis_name)
+
+    # The extensions may change the rollout, for example to add a bonus to its rewards.
     if extensions.by_name and "added_advantage" not in team.algorithm.LACKS:
         rollout = rollout.replace(added_advantage=jnp.zeros_like(rollout.reward))
     context = Context(key, hyper, jnp.asarray(learner.progress), experience.scores, learner, before)
-    state, rollout, dropped, reports = extensions.on_rollout(before, rollout, context)
+    state, rollout, num_masked, rollout_reports = extensions.on_rollout(before, rollout, context)
 
-    running_return, ended = discounted_return, rollout.terminated | rollout.truncated
+    ended = rollout.terminated | rollout.truncated
+    next_return = discounted_return
     if config.normalize_reward:
-        running_return, sums = discounted_returns(
-            running_return, rollout.reward, ended, hyper.gamma
+        next_return, returns = discounted_returns(
+            discounted_return, rollout.reward, ended, hyper.gamma
         )
-        state = state.replace(
-            return_stats=state.return_stats.update(sums, rollout.valid, axis_name)
-        )
+        return_stats = state.return_stats.update(returns, rollout.valid, axis_name)
+        state = state.replace(return_stats=return_stats)
         metrics["clipped_reward_share"] = _clipped_share(learner, state, rollout, hyper)
     if not config.bootstrap_truncation:
         rollout = rollout.replace(terminated=ended)
 
     learner = dataclasses.replace(learner, extension_loss=extensions.loss(state, context))
-    state, learned, of_losses = _checked_learn(team, learner, state, rollout, hyper, key)
-    state, is_refused, after_update = extensions.on_update(state, context)
+    state, learn_metrics, loss_reports = _checked_learn(team, learner, state, rollout, hyper, key)
+    state, is_change_discarded, update_reports = extensions.on_update(state, context)
 
-    # Only now, so that acting and learning saw the same inputs.
+    # The observations' normaliser is updated last, so that acting and learning saw the same inputs.
     inputs = sort_inputs(rollout.obs, rollout.joint_obs)
-    state = state.replace(
-        obs_stats=update_obs_stats(state.obs_stats, inputs, rollout.valid, axis_name)
-    )
-    (obs_stats, return_stats, running_return), has_overflowed = guards.unless_overflowed(
-        (state.obs_stats, state.return_stats, running_return),
+    obs_stats = update_obs_stats(state.obs_stats, inputs, rollout.valid, axis_name)
+    (obs_stats, return_stats, next_return), has_overflowed = guards.unless_overflowed(
+        (obs_stats, state.return_stats, next_return),
         (before.obs_stats, before.return_stats, discounted_return),
         axis_name,
     )
+    state = state.replace(obs_stats=obs_stats, return_stats=return_stats)
 
-    # `lost_share` is of the steps or of the updates, whichever lost more to bad numbers.
-    of_updates = learned.pop("lost_share", 0.0)
-    dropped += jnp.round(of_losses.pop("spoilt", 0.0) * steps).astype(jnp.int32)
-    metrics["nonfinite_steps"] += dropped
-    of_steps = metrics["nonfinite_steps"].astype(jnp.float32) / steps
-    metrics["lost_share"] = jnp.minimum(jnp.fmax(of_updates, of_steps), 1)
-    metrics["discarded"] = (of_updates > 0) | has_overflowed | is_refused
-    reports = {algorithms.label(config.algorithm): {"lr": hyper.lr} | learned} | reports
-    metrics = answers.merged(metrics, reports | of_losses | after_update)
-    return state.replace(obs_stats=obs_stats, return_stats=return_stats), running_return, metrics
+    # A NaN or an infinity can cost samples or whole updates. `lost_share` is the larger loss.
+    share_of_updates = learn_metrics.pop("lost_share", 0.0)
+    num_masked += jnp.round(loss_reports.pop("spoilt", 0.0) * num_samples).astype(jnp.int32)
+    metrics["nonfinite_steps"] += num_masked
+    share_of_samples = metrics["nonfinite_steps"].astype(jnp.float32) / num_samples
+    metrics["lost_share"] = jnp.minimum(jnp.fmax(share_of_updates, share_of_samples), 1)
+    metrics["discarded"] = (share_of_updates > 0) | has_overflowed | is_change_discarded
+
+    reports = {algorithms.label(config.algorithm): {"lr": hyper.lr} | learn_metrics}
+    reports |= rollout_reports | loss_reports | update_reports
+    return state, next_return, answers.merge_metrics(metrics, reports)
 
 
 def _clipped_share(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper
 ) -> jax.Array:
-    """How much of the rewards' size `reward_clip` cuts away."""
+    """The share of the sum of |scaled reward| that `reward_clip` cuts away."""
     size = jnp.where(rollout.valid, jnp.abs(rollout.reward), 0.0) / learner.reward_scale(state)
     sums = jnp.stack([jnp.maximum(size - hyper.reward_clip, 0.0).sum(), size.sum()])
     clipped, total = jax.lax.psum(sums, learner.axis_name)
@@ -104,23 +123,34 @@ def _clipped_share(
 def _checked_learn(
     team: Team, learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: Any
 ) -> tuple[LearnerState, Metrics, dict[str, PyTree]]:
-    """Also gives the metrics of the extensions' losses, by owner."""
-    owner, given = place_of(team.algorithm.learn), jax.tree.map(lambda x: x, state)
-    answer = team.call("learn")(learner, given, rollout, hyper, key)
-    new, metrics = answers.unpack(owner, answer, "state, metrics")
-    if not (isinstance(new, LearnerState) and isinstance(metrics, dict)):
+    """Call the algorithm's `learn`, which may be a user's, and check what it returns.
+
+    Returns:
+        The next state, the algorithm's metrics, and those of each extension's loss.
+    """
+    owner = place_of(team.algorithm.learn)
+    answer = team.call("learn")(learner, answers.copy_containers(state), rollout, hyper, key)
+    new_state, metrics = answers.unpack(owner, answer, "state, metrics")
+    if not (isinstance(new_state, LearnerState) and isinstance(metrics, dict)):
         raise UsageError(f"{owner} must return state.replace(...) and a dict of metrics.")
-    of_losses = metrics.pop("extensions", {})
-    if learner.extension_loss and not of_losses:
+
+    loss_reports = metrics.pop("extensions", {})
+    if learner.extension_loss and not loss_reports:
+        with_loss = ", ".join(team.extensions.with_method("loss"))
         raise UsageError(
-            f"{', '.join(team.extensions.having('loss'))} has a loss, which run_epochs would add, "
+            f"{with_loss} has a loss, which run_epochs would add, "
             f"but {algorithms.label(team.config.algorithm)} gives no metrics of that. Drop the "
             "extension, or choose another algorithm."
         )
-    fields = {
-        n: answers.alike(owner, f"state.{n}", x, vars(new)[n]) for n, x in vars(state).items()
-    }
+
+    fields = {}
+    for name, old_value in vars(state).items():
+        new_value = getattr(new_state, name)
+        fields[name] = answers.checked_like(owner, f"state.{name}", old_value, new_value)
+    # An edited algorithm may have computed something from one device's rows alone. The tests show
+    # that the built-in ones don't, so those are spared the traffic between devices.
     if learner.axis_name and team.config.algorithm not in algorithms.BUILT_IN:
-        own = {name: fields[name] for name in ("params", "opt_state", "algorithm")}
-        fields |= answers.agreed(own, learner.axis_name)
-    return LearnerState(**strongly_typed(fields)), answers.metrics(owner, metrics, ()), of_losses
+        trained = {name: fields[name] for name in ("params", "opt_state", "algorithm")}
+        fields |= answers.synchronised(trained, learner.axis_name)
+    new_state = LearnerState(**strongly_typed(fields))
+    return new_state, answers.checked_metrics(owner, metrics, ()), loss_reports

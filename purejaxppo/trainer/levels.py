@@ -10,40 +10,41 @@ from purejaxppo.config import Config, Hyper, PyTree, UsageError
 from purejaxppo.core import Context, Learner
 from purejaxppo.environments.vector import VectorEnv
 from purejaxppo.trainer.evaluation import Player
-from purejaxppo.trainer.extensions import Owned, Reports, States
+from purejaxppo.trainer.extension_state import ExtensionId, States
+from purejaxppo.trainer.extensions import Reports
 from purejaxppo.trainer.teams import Team
 
-_STREAM = 2**28  # of keys, apart from the rollout's and the updates'
+# It is folded into a key, to give the levels other keys than the rollout's and the updates'.
+_LEVELS_STREAM = 2**28
 
 
 class LevelChoice:
-    """Without such an extension there are no levels, and each `reset` gets an ordinary key."""
+    """Calls the extensions that have the method `choose_levels`.
+
+    Without such an extension there are no levels, and each `reset` gets an ordinary key.
+    """
 
     def __init__(
         self,
         envs: VectorEnv,
         teams: Mapping[str, Team],
         config: Config,
-        sharing: Mapping[Owned, Owned],
+        duplicates: Mapping[ExtensionId, ExtensionId],
     ) -> None:
-        self._teams, self._config = teams, config
-        self._choosers = [
-            (policy, name)
-            for policy, team in teams.items()
-            for name in team.extensions.having("choose_levels")
-            if (policy, name) not in sharing
-        ]
-        for _, name in self._choosers:
-            if envs.on_host:
-                raise UsageError(
-                    f"{name} chooses the keys of reset, so it needs a JAX environment. "
-                    "Simulators on the host draw their own starts."
-                )
-            if config.reset_pool:
-                raise UsageError(f"{name} and reset_pool both choose the starts. Drop one.")
+        self._teams = teams
+        self._config = config
+        self._choosers: list[ExtensionId] = []
+        for policy, team in teams.items():
+            for name in team.extensions.with_method("choose_levels"):
+                if (policy, name) not in duplicates:
+                    _check_can_choose(name, envs, config)
+                    self._choosers.append((policy, name))
 
     def first(self, key: jax.Array) -> jax.Array | None:
-        return _new_levels(key, (self._config.num_envs,)) if self._choosers else None
+        """The levels of the run's first episodes, [envs]."""
+        if not self._choosers:
+            return None
+        return _random_levels(key, (self._config.num_envs,))
 
     def choose(
         self,
@@ -55,29 +56,49 @@ class LevelChoice:
         key: jax.Array,
         count: int,
     ) -> tuple[States, jax.Array | None, dict[str, Reports]]:
-        """Levels [steps, envs]: what each environment begins if its episode ends there."""
-        states, reports = dict(states), {policy: Reports() for policy in self._teams}
+        """Draw random levels for a rollout in `count` environments, and let extensions change them.
+
+        Returns:
+            Each policy's next state, the levels [steps, envs], and each policy's metrics. If an
+            episode ends at a step, the level there is the one that its environment begins next.
+        """
+        reports: dict[str, Reports] = {policy: {} for policy in self._teams}
         if not self._choosers:
             return states, None, reports
-        levels = _new_levels(key, (self._config.rollout_steps, count))
-        play = partial(_play, Player(envs, self._teams, greedy=False), dict(states), params)
-        for i, (policy, name) in enumerate(self._choosers, 1):
-            learner, own_key = learners[policy], jax.random.fold_in(key, _STREAM + i)
+
+        levels = _random_levels(key, (self._config.rollout_steps, count))
+        play = partial(_play, Player(envs, self._teams, greedy=False), states, params)
+        new_states = dict(states)
+        for number, (policy, name) in enumerate(self._choosers, 1):
+            learner = learners[policy]
+            state = new_states[policy]
+            chooser_key = jax.random.fold_in(key, _LEVELS_STREAM + number)
             progress = jnp.asarray(learner.progress)
-            context = Context(own_key, hypers[policy], progress, {}, learner, states[policy], play)
-            states[policy], levels, own = self._teams[policy].extensions.choose_levels(
-                name, states[policy], levels, context
-            )
-            reports[policy] |= own
-        return states, levels, reports
+            context = Context(chooser_key, hypers[policy], progress, {}, learner, state, play)
+            extensions = self._teams[policy].extensions
+            state, levels, report = extensions.choose_levels(name, state, levels, context)
+            new_states[policy] = state
+            reports[policy] |= report
+        return new_states, levels, reports
 
 
-def _new_levels(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.bits(jax.random.fold_in(key, _STREAM), shape, jnp.uint32)
+def _check_can_choose(name: str, envs: VectorEnv, config: Config) -> None:
+    if envs.on_host:
+        raise UsageError(
+            f"{name} chooses the keys of reset, so it needs a JAX environment. "
+            "Simulators on the host draw their own starts."
+        )
+    if config.reset_pool:
+        raise UsageError(f"{name} and reset_pool both choose the starts. Drop one.")
+
+
+def _random_levels(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(key, _LEVELS_STREAM), shape, jnp.uint32)
 
 
 def _play(
     player: Player, states: States, params: PyTree, levels: jax.Array, key: jax.Array
 ) -> dict[str, jax.Array]:
+    """For `context.play`: the return and the `info` metrics of one episode in each level."""
     scores = player.scores(states, params, key, len(levels), levels=levels.astype(jnp.uint32))
     return {"episode_return": jnp.asarray(sum(scores.returns.values()))} | scores.info

@@ -12,7 +12,7 @@ from purejaxppo.core.normalisers import Moments, start_obs_stats
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.networks import Model
-from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
+from purejaxppo.trainer.policy import JointPolicy, Policy
 from purejaxppo.trainer.policy_description import build_model
 from purejaxppo.trainer.policy_file import StoredPolicy, read_policy
 
@@ -46,42 +46,54 @@ def load_policy(
         UsageError: The file holds no policy, or its code is missing or has changed.
     """
     stored = read_policy(local_path(path))
-    needed, policies = stored.own_code(), policies or {}
+    needed = stored.own_code()
+    policies = policies or {}
     for name in policies:
         if name not in needed:
             raise unknown_name("policy in policies:", name, needed)
     for setting in code:
-        if not any(setting in own for own in needed.values()):
+        if not any(setting in of_policy for of_policy in needed.values()):
             raise UsageError(f"{path} has no {setting} of your own. Leave {setting} out.")
-    given = {name: {**code, **policies.get(name, {})} for name in needed}
-    return build_policies(stored, given, settings.switch("use_edits", use_edits))
+    code_by_policy = {name: {**code, **policies.get(name, {})} for name in needed}
+    return build_policies(stored, code_by_policy, settings.switch("use_edits", use_edits))
 
 
 def build_policies(
     stored: StoredPolicy, code: Mapping[str, Mapping[str, Any]], use_edits: bool = False
 ) -> Policy | JointPolicy:
-    """`code` has, by policy, a value for each of the settings in `stored.own_code()`."""
+    """Build each policy's network from its description, and give it its arrays.
+
+    Args:
+        stored: What a file or a run holds.
+        code: By policy, a value for each of the settings in `stored.own_code()`.
+        use_edits: Take code that differs from what the policy was trained with.
+    """
     policies = {}
     for name, described in stored.networks.items():
         model = build_model(described, code.get(name, {}), use_edits)
-        parts = _parts(model, stored.arrays[name])
+        parts = _policy_parts(model, stored.arrays[name])
         if not described["scales_rewards"]:
             parts["return_stats"] = Moments.start()
         policies[name] = Policy(**parts, model=model, agents=tuple(described["agents"]))
-    return JointPolicy(policies) if stored.is_joint else policies.popitem()[1]
+    if stored.is_joint:
+        return JointPolicy(policies)
+    [policy] = policies.values()
+    return policy
 
 
-def _parts(model: Model, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """`POLICY_PARTS`, from the arrays that are named by their paths in those."""
-    stats = jax.eval_shape(lambda: (start_obs_stats(model), Moments.start(rules=model.rules)))
-    shapes = dict(zip(POLICY_PARTS, (model.param_shapes, *stats), strict=True))
+def _policy_parts(model: Model, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """A `Policy`'s weights and normalisers, from `arrays` that are named by their paths in it."""
+    obs_stats, return_stats = jax.eval_shape(
+        lambda: (start_obs_stats(model), Moments.start(rules=model.rules))
+    )
+    shapes = {"params": model.param_shapes, "obs_stats": obs_stats, "return_stats": return_stats}
     values = {}
     for name, like in named_parts(shapes).items():
-        found = arrays.get(name) if like.size else np.zeros(like.shape)
-        if found is None or found.shape != like.shape:
+        array = arrays.get(name) if like.size > 0 else np.zeros(like.shape)
+        if array is None or array.shape != like.shape:
             raise UsageError(
                 f"The weights don't fit the code as it is now: {name} needs shape {like.shape}, "
-                f"but has {getattr(found, 'shape', None)}. Restore the network that was trained."
+                f"but has {getattr(array, 'shape', None)}. Restore the network that was trained."
             )
-        values[name] = jax.device_put(found.astype(like.dtype))
+        values[name] = jax.device_put(array.astype(like.dtype))
     return with_parts(shapes, values)

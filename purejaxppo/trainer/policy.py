@@ -23,13 +23,13 @@ from purejaxppo.trainer.policy_file import StoredPolicy, write_policy
 POLICY_PARTS = ("params", "obs_stats", "return_stats")  # of a `LearnerState`
 
 
-class _Recall(NamedTuple):
+class HistoryCarry(NamedTuple):
     """The carry of a policy with `history`. It is all float32, and zeros begin an episode."""
 
-    memory: PyTree
-    past: PyTree
+    memory: PyTree  # the network's own carry, if it has memory
+    past: PyTree  # the earlier observations and actions
     action: PyTree  # the last one, if the history holds actions
-    has_begun: jax.Array
+    has_begun: jax.Array  # 0 before an episode's first step, and 1 after it
 
 
 class Policy(struct.PyTreeNode):
@@ -70,7 +70,7 @@ class Policy(struct.PyTreeNode):
             the observation is, as a Gymnasium environment wants it.
         """
         action, carry = _act(self, self._for_actor(obs), carry, key, None)
-        return _like(obs, self, action), carry
+        return _in_types_of(obs, self, action), carry
 
     def value(self, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's estimate of the discounted return, with reward scaling undone.
@@ -112,9 +112,14 @@ class Policy(struct.PyTreeNode):
         """
         if self.model.config.central_critic:
             raise UsageError("fit_normalizer can't see what a central critic reads. Turn that off.")
-        inputs = sort_inputs(jax.vmap(lambda x: self._shown(self._for_actor(x), None)[0])(obs))
-        everything = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
-        stats = update_obs_stats(self.obs_stats, inputs, everything, ())
+
+        def network_input(one_obs: PyTree) -> PyTree:
+            with_history, _ = self._with_history(self._for_actor(one_obs), None)
+            return with_history
+
+        inputs = sort_inputs(jax.vmap(network_input)(obs))
+        valid = jnp.ones(len(jax.tree.leaves(inputs)[0]), bool)
+        stats = update_obs_stats(self.obs_stats, inputs, valid, ())
         if not (isinstance(obs, Mapping) and spaces.CRITIC_KEY in obs):
             stats = stats._replace(critic=self.obs_stats.critic)
         return self.replace(obs_stats=stats)
@@ -128,9 +133,10 @@ class Policy(struct.PyTreeNode):
         Returns:
             The file's path.
         """
-        return _save({SOLE_AGENT: self}, False, path)
+        return _save({SOLE_AGENT: self}, path, is_joint=False)
 
     def _conform(self, obs: PyTree) -> PyTree:
+        """`obs` as arrays with the shapes and dtypes of the observation space."""
         space = self.model.raw_obs_space
         has_mask = isinstance(obs, Mapping) and spaces.MASK_KEY in obs
         if isinstance(space, dict) and spaces.MASK_KEY in space and not has_mask:
@@ -141,6 +147,7 @@ class Policy(struct.PyTreeNode):
         return spaces.conform(space, obs, "obs")
 
     def _for_actor(self, obs: PyTree) -> PyTree:
+        """As `_conform`, with zeros for a `critic` part that is left out."""
         space = self.model.raw_obs_space
         if spaces.is_bare(space) and not isinstance(obs, Mapping):
             obs = {spaces.BARE_KEY: obs}
@@ -148,111 +155,140 @@ class Policy(struct.PyTreeNode):
             obs = {spaces.CRITIC_KEY: spaces.zeros(space[spaces.CRITIC_KEY]), **obs}
         return self._conform(obs)
 
-    def _shown(self, obs: PyTree, carry: PyTree) -> tuple[PyTree, PyTree]:
-        """What the network reads, and the history with `obs` in it."""
-        if not (history := self.model.history):
+    def _with_history(self, obs: PyTree, carry: PyTree) -> tuple[PyTree, PyTree]:
+        """What the network reads, and the history after `obs` has joined it."""
+        history = self.model.history
+        if not history:
             return obs, None
         past = history.begin(obs)
-        if isinstance(carry, _Recall):
+        if isinstance(carry, HistoryCarry):
+
+            def unless_first_step(pushed: jax.Array, first: jax.Array) -> jax.Array:
+                return jnp.where(carry.has_begun > 0, pushed, first).astype(first.dtype)
+
             pushed = history.push(carry.past, carry.action, obs)
-            past = jax.tree.map(
-                lambda new, first: jnp.where(carry.has_begun > 0, new, first).astype(first.dtype),
-                pushed,
-                past,
-            )
+            past = jax.tree.map(unless_first_step, pushed, past)
         return history.shown(past, obs), past
 
     def _forward(self, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> tuple[Outputs, PyTree]:
-        """Also gives the history."""
+        """The network's outputs for one observation, and the history after it."""
         if carry is not None and not same_structure(carry, first_carry(self)):
             raise UsageError("carry must be None or what act returned. Pass a key as key=key.")
-        model, (obs, past) = self.model, self._shown(obs, carry)
-        carry = carry.memory if isinstance(carry, _Recall) else carry
+        model = self.model
+        obs, past = self._with_history(obs, carry)
+        memory = carry.memory if isinstance(carry, HistoryCarry) else carry
         if not (model.joint_space and joint_obs):
             joint_obs = spaces.zeros(model.joint_space)
-        row = Observation(obs, joint_obs, first=jnp.array(False)), carry
-        observation, carry = jax.tree.map(lambda x: x[None], row)
-        carry = model.blank_carry(1) if carry is None else carry
-        outputs = forward(model, self.params, self.obs_stats, carry, observation)
+
+        # The network takes a batch, so it gets a batch of one row.
+        observation = Observation(obs, joint_obs, first=jnp.array(False))
+        observation, memory = jax.tree.map(lambda x: x[None], (observation, memory))
+        if memory is None:
+            memory = model.blank_carry(1)
+        outputs = forward(model, self.params, self.obs_stats, memory, observation)
         return jax.tree.map(lambda x: x[0], outputs), past
 
 
 def first_carry(policy: Policy) -> PyTree:
-    """What `act` takes None for, in the shape that it returns."""
+    """The carry that begins an episode, as None does, in the structure that `act` returns."""
     model = policy.model
     memory = jax.tree.map(lambda x: x[0], model.blank_carry(1))
-    past = model.history and model.history.begin(spaces.zeros(model.raw_obs_space))
-    carry = _carry(model, memory, past, spaces.zeros(model.actions.tree))
-    return jax.tree.map(jnp.zeros_like, carry) if model.history else carry
-
-
-def _carry(model: Model, memory: PyTree, past: PyTree, action: PyTree) -> PyTree:
-    memory = memory if model.config.memory else None
     if not model.history:
-        return memory
-    kept = past, action if model.config.action_delay else None, True
-    return _Recall(memory, *jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), kept))
+        return _make_carry(model, memory, past=None, action=None)
+    past = model.history.begin(spaces.zeros(model.raw_obs_space))
+    carry = _make_carry(model, memory, past, spaces.zeros(model.actions.tree))
+    return jax.tree.map(jnp.zeros_like, carry)
+
+
+def network_params(params: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """A `LearnerState`'s parameters without the extensions', which only training needs."""
+    return {name: part for name, part in params.items() if name != "extensions"}
 
 
 def scaling_of(policy: Any) -> Any:
-    """The rules that its weights were trained with."""
-    own = next(iter(policy.policies.values())) if isinstance(policy, JointPolicy) else policy
-    return own.model.config.scaling if isinstance(own, Policy) else None
+    """The rules of scaling that a policy was trained with. For any other object, None."""
+    if isinstance(policy, JointPolicy):
+        policy = next(iter(policy.policies.values()))
+    return policy.model.config.scaling if isinstance(policy, Policy) else None
 
 
 def has_spaces_of(policy: Policy, model: Model) -> bool:
-    own = policy.model
-    return bool((own.raw_obs_space, own.actions.tree) == (model.raw_obs_space, model.actions.tree))
+    """Whether `policy` has the same spaces of observations and actions as `model`."""
+    same_observations = policy.model.raw_obs_space == model.raw_obs_space
+    return bool(same_observations and policy.model.actions.tree == model.actions.tree)
 
 
-def _save(policies: Mapping[str, Policy], is_joint: bool, path: str | os.PathLike[str]) -> Path:
-    networks, arrays = {}, {}
+def _make_carry(model: Model, memory: PyTree, past: PyTree, action: PyTree) -> PyTree:
+    """What `act` returns as the carry. It holds only the parts that the policy uses."""
+    if not model.config.memory:
+        memory = None
+    if not model.history:
+        return memory
+    if not model.config.action_delay:
+        action = None
+    past, action = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (past, action))
+    return HistoryCarry(memory, past, action, has_begun=jnp.asarray(True, jnp.float32))
+
+
+def _save(policies: Mapping[str, Policy], path: str | os.PathLike[str], *, is_joint: bool) -> Path:
+    networks = {}
+    arrays = {}
     for name, policy in policies.items():
-        if policy.return_stats.mean.ndim:
+        if policy.return_stats.mean.ndim > 0:
             raise UsageError(
                 "This holds several policies side by side. Pick one to save, with "
                 "jax.tree.map(lambda x: x[0], policy)."
             )
         networks[name] = describe_network(policy.model, policy.agents, scales_rewards=True)
         parts = spaces.named_parts({part: getattr(policy, part) for part in POLICY_PARTS})
-        arrays[name] = {part: np.asarray(x) for part, x in parts.items()}
-    write_policy(local_path(path), StoredPolicy(is_joint, networks, arrays))
-    return local_path(path)
+        arrays[name] = {part: np.asarray(array) for part, array in parts.items()}
+    file = local_path(path)
+    write_policy(file, StoredPolicy(is_joint, networks, arrays))
+    return file
 
 
-def _like(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
-    """`action` in NumPy's types, if `obs` came in those."""
+def _in_types_of(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
+    """`action` in NumPy's types if `obs` came in those, and else as it is."""
     is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
-    if is_traced or any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
+    if is_traced or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(obs)):
         return action
     return jax.tree.map(_as_numpy, policy.model.actions.tree, action)
 
 
-def _as_numpy(part: Any, action: jax.Array) -> Any:
-    array = np.array(action, part.dtype)
-    return np.asarray(array.clip(part.low, part.high)) if isinstance(part, Box) else array[()]
+def _as_numpy(space: Any, action: jax.Array) -> Any:
+    array = np.array(action, space.dtype)
+    if isinstance(space, Box):  # float32 may have rounded a bound to just outside the Box
+        return np.asarray(array.clip(space.low, space.high))
+    return array[()]  # this makes a scalar of an array without axes, and leaves others as they are
 
 
 @jax.jit
 def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree
 ) -> tuple[PyTree, PyTree]:
-    actions = policy.model.actions
-    (memory, distribution, *_), past = policy._forward(obs, carry, joint_obs)
-    action = distribution.mode() if key is None else distribution.sample(actions.noise(key, ()))
-    action = actions.clip(action)
-    return action, _carry(policy.model, memory, past, action)
+    action_space = policy.model.actions
+    outputs, past = policy._forward(obs, carry, joint_obs)
+    if key is None:
+        action = outputs.distribution.mode()
+    else:
+        action = outputs.distribution.sample(action_space.noise(key, ()))
+    action = action_space.clip(action)
+    return action, _make_carry(policy.model, outputs.carry, past, action)
 
 
 @jax.jit
 def _value(policy: Policy, obs: PyTree, carry: PyTree, joint_obs: PyTree) -> jax.Array:
-    if (value := policy._forward(obs, carry, joint_obs)[0].value) is None:
+    outputs, _ = policy._forward(obs, carry, joint_obs)
+    if outputs.value is None:
         raise UsageError("This algorithm's policy has no value of an observation alone.")
-    return value * reward_scale(policy.return_stats)
+    return outputs.value * reward_scale(policy.return_stats)
 
 
 class JointPolicy(struct.PyTreeNode):
-    """All policies of a multi-agent run: dicts by agent in and out. `joint[name]` is one."""
+    """All policies of a multi-agent run. Its methods take and return dicts by agent.
+
+    `joint[name]` is the `Policy` of that name.
+    """
 
     policies: dict[str, Policy]
 
@@ -266,25 +302,29 @@ class JointPolicy(struct.PyTreeNode):
     ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         """As `Policy.act`, for the agents in `obs`. Actions and carries are dicts by agent."""
         policies = self._by_agent(obs)
-        seen = {agent: policy._for_actor(obs[agent]) for agent, policy in policies.items()}
-        joint_obs = self._joint_obs(seen, carry)
-        actions, carries = {}, {}
-        for i, (agent, policy) in enumerate(policies.items()):
-            own_key = None if key is None else jax.random.fold_in(key, i)
-            own_carry = (carry or {}).get(agent)
-            action, carries[agent] = _act(policy, seen[agent], own_carry, own_key, joint_obs)
-            actions[agent] = _like(obs, policy, action)
-        return actions, carries
+        inputs = {agent: policy._for_actor(obs[agent]) for agent, policy in policies.items()}
+        carry = carry or {}
+        joint_obs = self._joint_obs(inputs, carry)
+        actions = {}
+        next_carry = {}
+        for number, (agent, policy) in enumerate(policies.items()):
+            agent_key = None if key is None else jax.random.fold_in(key, number)
+            action, next_carry[agent] = _act(
+                policy, inputs[agent], carry.get(agent), agent_key, joint_obs
+            )
+            actions[agent] = _in_types_of(obs, policy, action)
+        return actions, next_carry
 
     def value(self, obs: Mapping[str, PyTree], carry: PyTree = None) -> dict[str, jax.Array]:
         """As `Policy.value`, for the agents in `obs`."""
         policies = self._by_agent(obs)
-        obs = {agent: policy._conform(obs[agent]) for agent, policy in policies.items()}
-        joint_obs = self._joint_obs(obs, carry)
-        return {
-            agent: _value(policy, obs[agent], (carry or {}).get(agent), joint_obs)
-            for agent, policy in policies.items()
-        }
+        inputs = {agent: policy._conform(obs[agent]) for agent, policy in policies.items()}
+        carry = carry or {}
+        joint_obs = self._joint_obs(inputs, carry)
+        values = {}
+        for agent, policy in policies.items():
+            values[agent] = _value(policy, inputs[agent], carry.get(agent), joint_obs)
+        return values
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write all the policies to one file, for `load_policy`.
@@ -295,22 +335,28 @@ class JointPolicy(struct.PyTreeNode):
         Returns:
             The file's path.
         """
-        return _save(self.policies, True, path)
+        return _save(self.policies, path, is_joint=True)
 
     def _by_agent(self, obs: Mapping[str, PyTree]) -> dict[str, Policy]:
-        known = {agent: each for each in self.policies.values() for agent in each.agents}
+        """The policy of each agent that is in `obs`."""
+        policy_of = {}
+        for policy in self.policies.values():
+            for agent in policy.agents:
+                policy_of[agent] = policy
         if not isinstance(obs, Mapping):
-            raise UsageError(f"obs must be a dict by agent: {', '.join(known)}.")
-        for agent in obs.keys() - known.keys():
-            raise unknown_name("agent", agent, known)
-        return {agent: policy for agent, policy in known.items() if agent in obs}
+            raise UsageError(f"obs must be a dict by agent: {', '.join(policy_of)}.")
+        for agent in obs:
+            if agent not in policy_of:
+                raise unknown_name("agent", agent, policy_of)
+        return {agent: policy for agent, policy in policy_of.items() if agent in obs}
 
-    def _joint_obs(self, obs: dict[str, PyTree], carry: PyTree) -> dict[str, PyTree]:
-        """As in training, an agent that has left shows zeros to a central critic."""
-        return {
-            agent: policy._shown(obs[agent], (carry or {}).get(agent))[0]
-            if agent in obs
-            else spaces.zeros(policy.model.obs_space)
-            for policy in self.policies.values()
-            for agent in policy.agents
-        }
+    def _joint_obs(self, obs: dict[str, PyTree], carry: dict[str, PyTree]) -> dict[str, PyTree]:
+        """What a central critic reads. As in training, an agent that has left shows zeros."""
+        joint_obs = {}
+        for policy in self.policies.values():
+            for agent in policy.agents:
+                if agent in obs:
+                    joint_obs[agent], _ = policy._with_history(obs[agent], carry.get(agent))
+                else:
+                    joint_obs[agent] = spaces.zeros(policy.model.obs_space)
+        return joint_obs

@@ -28,6 +28,13 @@ from purejaxppo.trainer.layouts import layout_of
 
 
 def describe_network(model: Model, agents: tuple[str, ...], scales_rewards: bool) -> dict[str, Any]:
+    """All that `build_model` needs, in JSON's types.
+
+    Args:
+        model: The policy's network.
+        agents: The agents that follow the policy.
+        scales_rewards: Whether its values are in scaled rewards, so that `return_stats` applies.
+    """
     settings = vars(model.config)
     return {
         "agents": list(agents),
@@ -44,11 +51,18 @@ def describe_network(model: Model, agents: tuple[str, ...], scales_rewards: bool
 def own_code(described: Mapping[str, Any]) -> dict[str, Any]:
     """Those of one policy's settings that name code of the user's own, as they were stored."""
     settings = described["settings"]
-    return {x: settings[x] for x in NetworkConfig.declared() if holds_code(settings.get(x))}
+    names = [name for name in NetworkConfig.declared() if holds_code(settings.get(name))]
+    return {name: settings[name] for name in names}
 
 
 def build_model(described: Mapping[str, Any], given: Mapping[str, Any], use_edits: bool) -> Model:
-    """`given` must have a value for each setting in `own_code`, which is checked."""
+    """The network that a description stands for.
+
+    Args:
+        described: From `describe_network`.
+        given: A value for each of the settings in `own_code(described)`.
+        use_edits: Don't check that this code is what the policy was trained with.
+    """
     settings = {name: kind.freeze(value) for name, value in described["settings"].items()}
     for name, stored in own_code(described).items():
         if name not in given or _lacks_an_object(given[name]):
@@ -60,26 +74,32 @@ def build_model(described: Mapping[str, Any], given: Mapping[str, Any], use_edit
         settings[name] = given[name]
     for name in NetworkConfig.declared().keys() & settings.keys():
         settings[name] = SETTINGS[name].parse(name, settings[name])
-    spaces = [described[f"{x}_space"] for x in ("observation", "action", "joint")]
-    model = Model(NetworkConfig.unchecked(settings), *map(space_from_json, spaces))
+    model = Model(
+        NetworkConfig.unchecked(settings),
+        space_from_json(described["observation_space"]),
+        space_from_json(described["action_space"]),
+        space_from_json(described["joint_space"]),
+    )
     if not use_edits:
         _check_code(described["code"], model)
     return model
 
 
 def _fingerprints(model: Model) -> dict[str, Fingerprint]:
-    found = {}
+    """A fingerprint of each of the network's settings that holds code of the user's own."""
+    algorithm = model.config.algorithm
+    fingerprints = {}
     for name in NetworkConfig.declared():
         value = model.code.get(name, getattr(model.config, name))
-        if name == "algorithm" and model.config.algorithm not in algorithms.BUILT_IN:
-            found[name] = algorithm_fingerprint(model.config.algorithm, model.algorithm, FOR_ACTING)
+        if name == "algorithm" and algorithm not in algorithms.BUILT_IN:
+            fingerprints[name] = algorithm_fingerprint(algorithm, model.algorithm, FOR_ACTING)
         elif holds_code(value):
-            found[name] = setting_fingerprint(value)
-    return found
+            fingerprints[name] = setting_fingerprint(value)
+    return fingerprints
 
 
 def _steady_fingerprints(model: Model) -> dict[str, Fingerprint]:
-    """Without what a call of the network changes, such as a counter."""
+    """`_fingerprints`, without the data that calling the network changes, such as a counter."""
     before = _fingerprints(model)
     if not before:
         return {}
@@ -89,18 +109,21 @@ def _steady_fingerprints(model: Model) -> dict[str, Fingerprint]:
 
 
 def _check_code(stored: Mapping[str, Fingerprint], model: Model) -> None:
-    now = _fingerprints(model)
-    for name, old in stored.items():
-        found = differences(old, now[name]) if name in now else ["that it is a built-in one"]
-        if found:
+    current = _fingerprints(model)
+    for name, fingerprint in stored.items():
+        if name in current:
+            changes = differences(fingerprint, current[name])
+        else:
+            changes = ["that it is a built-in one"]
+        if changes:
             raise UsageError(
                 f"This {name} isn't the one that the policy was trained with. What differs: "
-                f"{', '.join(found[:5])}. Restore it, or add use_edits=True or --use-edits."
+                f"{', '.join(changes[:5])}. Restore it, or add use_edits=True or --use-edits."
             )
 
 
 def _as_json(value: Any) -> Any:
-    """Code stands as the text that names it, with the whole path, or else as `<object: Name>`."""
+    """A setting in JSON's types. Code becomes `/whole/path.py:Name`, or else `<object: Name>`."""
     if isinstance(value, Mapping):
         return {str(name): _as_json(entry) for name, entry in value.items()}
     if kind.is_sequence(value):
@@ -116,8 +139,9 @@ def _as_json(value: Any) -> Any:
 
 
 def _lacks_an_object(value: Any) -> bool:
-    return any(map(is_object, kind.values_in(value)))
+    """Whether `value` holds the text `<object: Name>`, where it should hold that object."""
+    return any(is_object(entry) for entry in kind.values_in(value))
 
 
 def _brief(stored: Any) -> str:
-    return ", ".join(code_name(x) for x in kind.values_in(stored) if names_code(x))
+    return ", ".join(code_name(entry) for entry in kind.values_in(stored) if names_code(entry))

@@ -30,6 +30,7 @@ class StoredPolicy(NamedTuple):
 
 
 def write_policy(path: Path, policy: StoredPolicy) -> None:
+    """Write the file. An array's name is its policy's number and its path, as in `0.params.x`."""
     if path.suffix.lower() in (".onnx", ".jax"):
         raise UsageError(
             f"{path.name} is a name for run.export. Save to a file such as policy.npz."
@@ -41,34 +42,36 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
     for number, name in enumerate(policy.networks):
         for part, array in policy.arrays[name].items():
             # NumPy's files have no type for bfloat16 and its kin, which float32 holds without loss.
-            is_foreign = array.dtype.isbuiltin == 2
-            arrays[f"{number}.{part}"] = array.astype(np.float32) if is_foreign else array
+            is_user_defined = array.dtype.isbuiltin == 2
+            arrays[f"{number}.{part}"] = array.astype(np.float32) if is_user_defined else array
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)
     write_output(path, content.getvalue())
 
 
 def read_policy(path: Path) -> StoredPolicy:
+    """Read what `write_policy` wrote. It builds no network, and executes no code."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. For a run's policy, use pj.load(path).policy().")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
             description = json.loads(stored[_DESCRIPTION].tobytes())
             arrays = {name: stored[name] for name in stored}
-        found = description["format"]
+        file_format = description["format"]
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except (BadZipFile, EOFError, KeyError, TypeError, ValueError, zlib.error) as error:
         raise UsageError(f"{path} is damaged, or is no file that policy.save wrote.") from error
-    if found != FORMAT:
+    if file_format != FORMAT:
         raise UsageError(
-            f"{path} has format {found}, but this purejaxppo reads format {FORMAT}. If a later "
-            "version wrote it, upgrade."
+            f"{path} has format {file_format}, but this purejaxppo reads format {FORMAT}. If a "
+            "later version wrote it, upgrade."
         )
-    by_policy = {}
+    by_policy: dict[str, dict[str, np.ndarray]] = {}
     for number, name in enumerate(description["networks"]):
         prefix = f"{number}."
-        by_policy[name] = {
-            part.removeprefix(prefix): x for part, x in arrays.items() if part.startswith(prefix)
-        }
+        by_policy[name] = {}
+        for part, array in arrays.items():
+            if part.startswith(prefix):
+                by_policy[name][part.removeprefix(prefix)] = array
     return StoredPolicy(description["is_joint"], description["networks"], by_policy)

@@ -16,7 +16,6 @@ from purejaxppo.environments.episodes import Episodes
 from purejaxppo.environments.host.callback import own_errors
 from purejaxppo.environments.host.vector import Round, Watcher
 from purejaxppo.environments.vector import SOLE_AGENT
-from purejaxppo.kernels.target import for_each_platform
 from purejaxppo.trainer import evaluation, host_evaluation
 from purejaxppo.trainer.evaluation import Player
 from purejaxppo.trainer.trainer import Trainer
@@ -39,17 +38,44 @@ def record_episodes(
             f"Episodes are recorded for one agent, but this run has {', '.join(envs.agents)}. "
             "Step the environment yourself, with run.policy().act."
         )
-    if not envs.on_host:
-        if max_steps is None and envs.time_limit(params) is None:
-            max_steps = evaluation.LONGEST_EPISODE
-        player = Player(trainer.opponents.fixed(envs), trainer.teams, greedy)
-        return _recorder(trainer, player, state.learners, params, count, max_steps)(key)
+    record = _record_on_host if envs.on_host else _record_in_jax
+    return record(trainer, envs, state.learners, params, key, count, greedy, max_steps)
 
+
+def _record_in_jax(
+    trainer: Trainer,
+    envs: Any,
+    learners: PyTree,
+    params: PyTree,
+    key: jax.Array,
+    count: int,
+    greedy: bool,
+    max_steps: int | None,
+) -> list[Episode]:
+    """Play all episodes at once, as `Player.scores` does."""
+    if max_steps is None and envs.time_limit(params) is None:
+        max_steps = evaluation.LONGEST_EPISODE
+    player = Player(trainer.opponents.fixed(envs), trainer.teams, greedy)
+    record = _recorder(trainer, player, learners, params, count, max_steps)
+    return record(key)
+
+
+def _record_on_host(
+    trainer: Trainer,
+    envs: Any,
+    learners: PyTree,
+    params: PyTree,
+    key: jax.Array,
+    count: int,
+    greedy: bool,
+    max_steps: int | None,
+) -> list[Episode]:
+    """Play the episodes in rounds, as `scores_in_rounds` does."""
     if max_steps is None and not envs.env.has_time_limit:
         max_steps = host_evaluation.LONGEST_EPISODE
     rounds, width = host_evaluation.rounds_and_width(envs, count, trainer.config.num_envs)
     player = Player(Round(envs, Watcher()), trainer.teams, greedy)
-    record = _recorder(trainer, player, state.learners, params, width, max_steps)
+    record = _recorder(trainer, player, learners, params, width, max_steps)
     recorded = []
     for number in range(rounds):
         try:
@@ -68,20 +94,16 @@ def _recorder(
     max_steps: int | None,
 ) -> Callable[[jax.Array], list[Episode]]:
     """A function from a key to the first episode of each of `count` new environments."""
-
-    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        with_kernels = trainer.choosing_kernels()(function)
-        return jax.jit(for_each_platform(with_kernels, calls_host=player.envs.on_host))
-
-    begin = compiled(partial(player.begin, count=count))
-    play_step = compiled(partial(_play_step, player))
+    begin = jax.jit(trainer.with_kernels(partial(player.begin, count=count), player.envs))
+    play_step = jax.jit(trainer.with_kernels(partial(_play_step, player), player.envs))
 
     def record(key: jax.Array) -> list[Episode]:
         reset_key, play_key = jax.random.split(key)
         first, carries = begin(reset_key, params)
-        under_way, playing = first, np.arange(count)
+        under_way = first
+        playing = np.arange(count)  # the environments that are still in their first episode
         steps: list[Episode] = []
-        players = []  # at each step, the environments that were still in their first episode
+        playing_at_step = []
         while len(playing) > 0 and len(steps) < (max_steps or math.inf):
             step_key = jax.random.fold_in(play_key, len(steps))
             under_way, carries, step, is_broken = play_step(
@@ -91,16 +113,16 @@ def _recorder(
                 raise UsageError(
                     f"The environment or the policy gave NaN or infinity by step {len(steps) + 1}."
                 )
-            step = _rows(jax.device_get(step), playing)
+            step = _take_rows(jax.device_get(step), playing)
             steps.append(step)
-            players.append(playing)
+            playing_at_step.append(playing)
             playing = playing[~(step["terminated"] | step["truncated"])]
 
         steps[-1]["truncated"] = ~steps[-1]["terminated"]  # for those that `max_steps` stopped
-        table = jax.tree.map(lambda *x: np.concatenate(x), *steps)
-        table["info"] = player.envs.renamed(table["info"])
-        environments = np.concatenate(players)
-        return [_rows(table, np.flatnonzero(environments == row)) for row in range(count)]
+        all_steps = jax.tree.map(lambda *arrays: np.concatenate(arrays), *steps)
+        all_steps["info"] = player.envs.renamed(all_steps["info"])
+        env_of_step = np.concatenate(playing_at_step)
+        return [_take_rows(all_steps, np.flatnonzero(env_of_step == env)) for env in range(count)]
 
     return record
 
@@ -114,7 +136,12 @@ def _play_step(
     carries: PyTree,
     key: jax.Array,
 ) -> tuple[Episodes, PyTree, Episode, jax.Array]:
-    """What to go on from, the step's record [environments, ...], and where it is broken."""
+    """Play one step in each environment.
+
+    Returns:
+        The next episodes and carries, the step's record [envs, ...], and whether the step gave a
+        NaN or an infinity [envs].
+    """
     envs = player.wrapped_envs
     actions, carries = player.act(learners, under_way, carries, key)
     stepped, outcomes = player.step_envs(under_way, actions, key, params)
@@ -137,5 +164,5 @@ def _play_step(
     return restarted, carries, step, outcome.broken
 
 
-def _rows(tree: PyTree, rows: np.ndarray) -> PyTree:
+def _take_rows(tree: PyTree, rows: np.ndarray) -> PyTree:
     return jax.tree.map(lambda x: x[rows], tree)

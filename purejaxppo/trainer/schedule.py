@@ -1,7 +1,7 @@
 """`Config.schedule`: hyperparameters and environment parameters that follow the run's progress."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,67 +24,93 @@ from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
 
 LEARNING_RATES = ("lr", "critic_lr")
-_PARAMS = "env_params."
+_PARAMS_PREFIX = "env_params."
 
 
 class Schedule:
+    """All entries of `Config.schedule`. Each is a tuple of points, or a function of the progress.
+
+    Args:
+        config: The run's settings.
+        params: The environment's default parameters.
+        policies: The policies' names.
+
+    Attributes:
+        faults: A message for each function that seems to be written for another library.
+    """
+
     def __init__(self, config: Config, params: PyTree, policies: Sequence[str]) -> None:
         self.faults: list[str] = []
-        self._lines = {name: resolve(line) for name, line in config.schedule.items()}
-        declared = settings_of(config.algorithm)
-        self._params = {_PARAMS + name: x for name, x in named_parts(params).items()}
-        numbers = [name for name, x in declared.items() if x.is_traced and not x.is_table]
-        owners = ["", *(f"policies.{policy}." for policy in policies)]
-        known = {owner + name: name for owner in owners for name in numbers}
-        for name, line in self._lines.items():
-            is_extra = name.startswith(tuple(f"{owner}extra." for owner in owners))
-            if not (name in known or name in self._params or is_extra):
-                raise unknown_name(
-                    "hyperparameter in schedule:", name, [*numbers, *self._params, *known]
-                )
-            if isinstance(line, tuple):
-                self._check_shape(name, np.shape(line)[1:])
-                for value in line if name in known else ():
-                    declared[known[name]].parse(f"schedule.{name}", value)
-            elif "hyper" not in inspect.signature(line).parameters:
-                self.faults += _argument_faults(name, line)
+        self._entries = {name: resolve(entry) for name, entry in config.schedule.items()}
+        self._params = {_PARAMS_PREFIX + name: x for name, x in named_parts(params).items()}
+
+        # A hyperparameter is named for all policies, as `lr`, or for one, as `policies.sender.lr`.
+        prefixes = [""] + [f"policies.{policy}." for policy in policies]
+        extra_prefixes = tuple(f"{prefix}extra." for prefix in prefixes)
+        hyperparameters = {}
+        for prefix in prefixes:
+            for name, setting in settings_of(config.algorithm).items():
+                if setting.is_traced and not setting.is_table:
+                    hyperparameters[prefix + name] = setting
+
+        for name, entry in self._entries.items():
+            is_known = name in hyperparameters or name in self._params
+            if not (is_known or name.startswith(extra_prefixes)):
+                for_all = [known for known in hyperparameters if not known.startswith("policies.")]
+                choices = [*for_all, *self._params, *hyperparameters]
+                raise unknown_name("hyperparameter in schedule:", name, choices)
+            if isinstance(entry, tuple):
+                self._check_shape(name, np.shape(entry)[1:])
+                if name in hyperparameters:
+                    for point in entry:
+                        hyperparameters[name].parse(f"schedule.{name}", point)
+            elif not _takes_hyper(entry):
+                self.faults += _argument_faults(name, entry)
 
     @property
     def written_params(self) -> dict[str, str]:
-        return {
-            name.removeprefix(_PARAMS): "schedule" for name in self._lines if name in self._params
-        }
+        """The environment's parameters that it sets. Each maps to "schedule", for messages."""
+        names = [name for name in self._entries if name in self._params]
+        return {name.removeprefix(_PARAMS_PREFIX): "schedule" for name in names}
 
-    def values(self, progress: jax.Array, share: jax.Array, hyper: Hyper) -> dict[str, jax.Array]:
-        """`share` is how much of `total_steps` is done. It falls back when a run is extended.
+    def values(
+        self, progress: jax.Array, share_done: jax.Array, hyper: Hyper
+    ) -> dict[str, jax.Array]:
+        """The value of each entry in one iteration.
 
-        A learning rate follows it, as annealing does, or the further steps would learn nothing.
+        Args:
+            progress: From 0 to 1. It never falls, even when a run is extended.
+            share_done: The share of `total_steps` that is done, which falls when a run is extended.
+                A learning rate follows this, as in annealing, or the new steps would learn nothing.
+            hyper: For the functions that take it.
         """
         values = {}
-        for name in self._lines:
+        for name in self._entries:
             is_rate = own_name(name) in LEARNING_RATES
-            values[name] = self._value(name, share if is_rate else progress, hyper)
+            values[name] = self._value(name, share_done if is_rate else progress, hyper)
         return values
 
     def final_params(self, params: PyTree, hyper: Hyper) -> PyTree:
-        """What evaluation plays with: one yardstick for the whole run."""
-        hyper, end = hyper.with_values(extra=Extra(hyper.extra, Reads())), jnp.ones((), jnp.float32)
+        """`params` at the end of their schedules. Evaluation uses these, so its scores compare."""
         if not self.written_params:
             return params
+        hyper = hyper.with_values(extra=Extra(hyper.extra, Reads()))
+        end = jnp.ones((), jnp.float32)
         return scheduled_params(params, self.values(end, end, hyper))
 
     def _value(self, name: str, progress: jax.Array, hyper: Hyper) -> jax.Array:
-        line = self._lines[name]
-        if isinstance(line, tuple):
-            value = _interpolate(np.asarray(line, np.float32), progress)
-            default = jnp.asarray(self._params.get(name, 0.0))
-            is_whole = not jnp.issubdtype(default.dtype, jnp.floating) and not np.any(
-                np.mod(line, 1)
-            )
-            return jnp.round(value).astype(default.dtype) if is_whole else value
+        entry = self._entries[name]
+        if isinstance(entry, tuple):
+            value = _interpolate(np.asarray(entry, np.float32), progress)
+            # A parameter that is a whole number stays one, if all the points are whole.
+            dtype = jnp.asarray(self._params.get(name, 0.0)).dtype
+            if not jnp.issubdtype(dtype, jnp.floating) and np.all(np.mod(entry, 1) == 0):
+                return jnp.round(value).astype(dtype)
+            return value
+
         with blaming(f"The schedule of {name}"):
-            wants_hyper = "hyper" in inspect.signature(line).parameters
-            value = jnp.asarray(line(progress, **({"hyper": hyper} if wants_hyper else {})))
+            value = entry(progress, hyper=hyper) if _takes_hyper(entry) else entry(progress)
+            value = jnp.asarray(value)
         self._check_shape(name, value.shape)
         return value if name in self._params else value.astype(jnp.float32)
 
@@ -94,22 +120,50 @@ class Schedule:
             raise UsageError(f"The schedule of {name} gives values of shape {shape}, not {wanted}.")
 
 
-def _argument_faults(name: str, line: Any) -> list[str]:
-    """Other libraries count down the progress that remains, or count up gradient steps."""
-    argument = next(iter(inspect.signature(line).parameters), "")
+def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:
+    """`hyper`, with those of `Schedule.values` that are hyperparameters."""
+    for name, value in values.items():
+        if not name.startswith(_PARAMS_PREFIX):
+            field, *path = name.split(".")
+            hyper = hyper.with_values(**{field: _with_value(getattr(hyper, field), path, value)})
+    return hyper
+
+
+def scheduled_params(params: PyTree, values: Mapping[str, jax.Array]) -> PyTree:
+    """`params`, with those of `Schedule.values` that are the environment's parameters."""
+    changes = {}
+    for name, value in values.items():
+        if name.startswith(_PARAMS_PREFIX):
+            changes[name.removeprefix(_PARAMS_PREFIX)] = value
+    return with_parts(params, changes)
+
+
+def _takes_hyper(function: Callable[..., Any]) -> bool:
+    return "hyper" in inspect.signature(function).parameters
+
+
+def _argument_faults(name: str, function: Callable[..., Any]) -> list[str]:
+    """A message, if `function` seems to expect another argument than our rising progress.
+
+    Stable-Baselines3 passes the progress that remains, and optax the number of gradient steps.
+    """
+    argument = next(iter(inspect.signature(function).parameters), "")
+    probes = [0, *np.logspace(0, 10, 11)]  # 0, 1, 10, 100, ..., 1e10
     try:
-        values = [float(line(jnp.float32(x))) for x in (0, *np.logspace(0, 10, 11))]
-    # Tracing it will name the cause, if it fails within the run too.
+        values = [float(function(jnp.float32(probe))) for probe in probes]
     except Exception:
-        return []
-    first, last, *_, far, farther = values
-    is_slow = 0.2 if argument in ("count", "step", "steps") else 0.01
-    fault = None
-    if "remaining" in argument or (own_name(name) == "lr" and first == 0 < last < far < farther):
+        return []  # if it fails within the run too, tracing will report the cause
+    at_0, at_1 = values[:2]
+    at_1e9, at_1e10 = values[-2:]
+
+    rises_from_zero = at_0 == 0 and 0 < at_1 < at_1e9 < at_1e10
+    # A function of steps makes only a small share of its change between 0 and 1, and then settles.
+    small_share = 0.2 if argument in ("count", "step", "steps") else 0.01
+    if "remaining" in argument or (own_name(name) == "lr" and rises_from_zero):
         fault = "seems to take the progress that remains, as in Stable-Baselines3"
-    elif far == farther and abs(last - first) < is_slow * np.ptp(values):
+    elif at_1e9 == at_1e10 and abs(at_1 - at_0) < small_share * np.ptp(values):
         fault = "seems to count steps, and would hardly move"
-    if fault is None:
+    else:
         return []
     return [
         f"The schedule of {name} {fault}. Ours get the progress, which rises from 0 to 1: "
@@ -118,27 +172,21 @@ def _argument_faults(name: str, line: Any) -> list[str]:
     ]
 
 
-def scheduled_hyper(hyper: Hyper, values: Mapping[str, jax.Array]) -> Hyper:
-    for name, value in values.items():
-        if not name.startswith(_PARAMS):
-            first, *path = name.split(".")
-            hyper = hyper.with_values(**{first: _put(getattr(hyper, first), path, value)})
-    return hyper
-
-
-def scheduled_params(params: PyTree, values: Mapping[str, jax.Array]) -> PyTree:
-    own = {n.removeprefix(_PARAMS): x for n, x in values.items() if n.startswith(_PARAMS)}
-    return with_parts(params, own)
-
-
-def _put(table: Any, path: Sequence[str], value: jax.Array) -> Any:
+def _with_value(table: Any, path: Sequence[str], value: jax.Array) -> Any:
+    """A copy of the nested `table`, with `value` under the keys in `path`."""
     if not path:
         return value
-    return table | {path[0]: _put(table.get(path[0], {}) if path[1:] else {}, path[1:], value)}
+    key, *rest = path
+    if not rest:
+        # This must not look up the old value, which would count as a read of a name in `extra`.
+        return table | {key: value}
+    return table | {key: _with_value(table.get(key, {}), rest, value)}
 
 
-def _interpolate(points: Any, progress: jax.Array) -> jax.Array:
-    """Straight lines through `points` [n, ...], which are evenly spaced from 0 to 1."""
-    distances = jnp.abs(progress * (len(points) - 1) - np.arange(len(points), dtype=np.float32))
-    weights = jnp.maximum(1 - distances, 0.0)
-    return (weights.reshape(-1, *[1] * (points.ndim - 1)) * points).sum(0)
+def _interpolate(points: np.ndarray, progress: jax.Array) -> jax.Array:
+    """Interpolate linearly between `points` [n, ...], which are evenly spaced from 0 to 1."""
+    position = progress * (len(points) - 1)
+    distances = jnp.abs(position - np.arange(len(points), dtype=np.float32))
+    weights = jnp.maximum(1 - distances, 0.0)  # only the two nearest points have any
+    new_axes = (1,) * (points.ndim - 1)
+    return (weights.reshape(-1, *new_axes) * points).sum(0)

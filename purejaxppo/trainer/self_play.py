@@ -1,7 +1,7 @@
-"""Who the other players are, in a game in turns: the policy, its past selves, or a fixed one."""
+"""The opponents in a game in turns: the policy itself, its past selves, or a fixed policy."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,42 +14,61 @@ from purejaxppo.core.normalisers import Moments
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments.games import Seat
 from purejaxppo.environments.vector import VectorEnv
-from purejaxppo.trainer.policy import Policy, first_carry, has_spaces_of
+from purejaxppo.trainer.policy import Policy, first_carry, has_spaces_of, network_params
 from purejaxppo.trainer.teams import Team
+
+# It is folded into the iteration's key, to give the pool of past selves keys of its own.
+_POOL_STREAM = 2**29
 
 
 class PolicyOpponent(NamedTuple):
-    """In each game one of `policies`, drawn by `shares`. It samples, so that games differ."""
+    """An opponent that draws one of `policies` for each game.
+
+    Attributes:
+        policies: They must all have the same network.
+        shares: The probability with which each is drawn.
+        greedy: Take the deterministic action. By default it is sampled, so that games differ.
+    """
 
     policies: Sequence[Policy]
     shares: Sequence[float]
     greedy: bool = False
 
     def begin(self, key: jax.Array) -> PyTree:
+        """The opponent's memory for a new game: which policy plays, and that policy's carry."""
         carry = first_carry(self.policies[0])
-        return jax.random.choice(key, len(self.shares), p=jnp.array(self.shares)), carry
+        chosen = jax.random.choice(key, len(self.shares), p=jnp.array(self.shares))
+        return chosen, carry
 
     def act(self, obs: PyTree, memory: PyTree, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        """The action for one observation, and the next memory."""
         chosen, carry = memory
-        answers = [policy.act(obs, carry, None if self.greedy else key) for policy in self.policies]
-        action, carry = jax.tree.map(lambda *xs: jax.lax.select_n(chosen, *xs), *answers)
+        action_key = None if self.greedy else key
+        # `chosen` is traced, so every policy acts, and one result is selected afterwards.
+        results = [policy.act(obs, carry, action_key) for policy in self.policies]
+        action, carry = jax.tree.map(partial(jax.lax.select_n, chosen), *results)
         return action, (chosen, carry)
 
 
 class Opponents:
-    """For any other environment, each method leaves what it is given as it is."""
+    """Chooses the opponents for training and evaluation, and keeps the pool of past selves.
+
+    If the environment is no game in turns, each method returns what it is given.
+    """
 
     def __init__(self, envs: VectorEnv, teams: Sequence[Team], config: Config) -> None:
-        self._team, self._config, self._is_game = teams[0], config, isinstance(envs.env, Seat)
-        self.plays_itself = self._is_game and config.self_play
-        # A run replaces this, so as to keep the policy.
-        self.read: Callable[[Any], Any] = _read_opponent
+        self._team = teams[0]  # a game in turns has one policy
+        self._config = config
+        is_game = isinstance(envs.env, Seat)
+        if not is_game:
+            _refuse_game_settings(config)
+        self.plays_itself = is_game and config.self_play
         self._pool_size = config.opponent_pool if self.plays_itself and config.past_share else 0
-        for name, each in () if self._is_game else SETTINGS.items():
-            if each.is_for_games and getattr(config, name) != each.default:
-                raise UsageError(f"{name} is for games in turns, such as pgx/connect_four.")
+        # A run replaces this function by one that also stores the policy in the run's folder.
+        self.read: Callable[[Any], Any] = _read_opponent
 
     def empty_pool(self, state: TrainState) -> PyTree:
+        """The first value of `state.past_selves`: zeros [opponent_pool, ...] for each weight."""
         if not self._pool_size:
             return {}
         return jax.tree.map(
@@ -57,69 +76,87 @@ class Opponents:
         )
 
     def remember(self, state: TrainState) -> TrainState:
-        """Reservoir sampling keeps the pool an even sample of all iterations so far.
+        """Perhaps add the present weights to the pool of past selves.
 
-        Against recent selves alone, a policy can go round in circles (Bansal et al. 2018).
+        Reservoir sampling keeps the pool a uniform sample of all iterations so far. A policy that
+        meets only its recent selves can forget how to beat older ones (Bansal et al. 2018).
         """
         if not self._pool_size:
             return state
         drawn = jax.random.randint(_pool_keys(state)[0], (), 0, state.iteration + 1)
         slot = jnp.where(state.iteration < self._pool_size, state.iteration, drawn)
+        # With mode="drop", a slot beyond the pool's end leaves the pool as it is.
         pool = jax.tree.map(
-            lambda kept, x: kept.at[slot].set(x, mode="drop"),
+            lambda pool, weights: pool.at[slot].set(weights, mode="drop"),
             state.past_selves,
             self._weights(state),
         )
         return state.replace(past_selves=pool)
 
     def in_training(self, envs: VectorEnv, state: TrainState) -> VectorEnv:
-        """One rollout's environments. Its games against the past all meet one of the pool."""
+        """`envs` with the opponents of one rollout: the present self, and one past self."""
         if not self.plays_itself:
             return self.fixed(envs)
-        weights, shares = [self._weights(state)], [1.0]
+        policies = [self._as_policy(self._weights(state))]
+        shares = [1.0]
         if self._pool_size:
-            filled = jnp.minimum(state.iteration + 1, self._pool_size)
-            slot = jax.random.randint(_pool_keys(state)[1], (), 0, filled)
-            weights.append(jax.tree.map(lambda x: x[slot], state.past_selves))
+            num_filled = jnp.minimum(state.iteration + 1, self._pool_size)
+            slot = jax.random.randint(_pool_keys(state)[1], (), 0, num_filled)
+            past_weights = jax.tree.map(lambda pool: pool[slot], state.past_selves)
+            policies.append(self._as_policy(past_weights))
             shares = [1 - self._config.past_share, self._config.past_share]
-        model, agents = self._team.model, self._team.agents
-        policies = [
-            Policy(x["params"], x["obs_stats"], Moments.start(), model, agents) for x in weights
-        ]
         return envs.around(envs.env.against(PolicyOpponent(policies, shares)))
 
     def fixed(self, envs: VectorEnv) -> VectorEnv:
-        """`envs` against `Config.opponent`."""
+        """`envs` with the opponent that `Config.opponent` names."""
         if not isinstance(envs.env, Seat) or self._config.opponent == "random":
             return envs
         return envs.around(envs.env.against(PolicyOpponent([self.fixed_policy], [1.0])))
 
     @cached_property
     def fixed_policy(self) -> Policy:
-        """Read on first use, so that a run's own policies open without its opponent's folder."""
+        """The policy that `Config.opponent` names.
+
+        It is read on first use, so that a run's own policies open without its opponent's folder.
+        """
         try:
             with jax.core.eval_context():
                 policy = self.read(self._config.opponent)
         except UsageError as error:
             raise UsageError(f"Can't read the opponent: {error}") from error
         if not (isinstance(policy, Policy) and has_spaces_of(policy, self._team.model)):
-            raise UsageError("The opponent wasn't trained on this game: its spaces are others.")
+            raise UsageError("The opponent wasn't trained on this game: it has other spaces.")
         return policy
 
     def _weights(self, state: TrainState) -> dict[str, PyTree]:
-        own = state.learners[self._team.name]
-        params = {part: x for part, x in own.params.items() if part != "extensions"}
-        return {"params": params, "obs_stats": own.obs_stats}
+        """What the pool keeps of the policy."""
+        learner_state = state.learners[self._team.name]
+        params = network_params(learner_state.params)
+        return {"params": params, "obs_stats": learner_state.obs_stats}
+
+    def _as_policy(self, weights: dict[str, PyTree]) -> Policy:
+        team = self._team
+        return_stats = Moments.start()  # an opponent only acts, so it needs no scale for values
+        return Policy(
+            weights["params"], weights["obs_stats"], return_stats, team.model, team.agents
+        )
+
+
+def _refuse_game_settings(config: Config) -> None:
+    for name, setting in SETTINGS.items():
+        if setting.is_for_games and getattr(config, name) != setting.default:
+            raise UsageError(f"{name} is for games in turns, such as pgx/connect_four.")
 
 
 def _read_opponent(source: Any) -> Any:
     if not isinstance(source, str):
         return source
-    return pj.load_policy(source) if Path(source).is_file() else pj.load(source).policy("best")
+    if Path(source).is_file():
+        return pj.load_policy(source)
+    return pj.load(source).policy("best")
 
 
 def _pool_keys(state: TrainState) -> jax.Array:
-    """Without the device's number, so that all devices keep the same pool."""
-    return jax.random.split(
-        jax.random.fold_in(jax.random.fold_in(state.key, state.iteration), 2**29)
-    )
+    """A key to store a self and a key to draw one. All devices get the same, and so one pool."""
+    key = jax.random.fold_in(state.key, state.iteration)
+    return jax.random.split(jax.random.fold_in(key, _POOL_STREAM))

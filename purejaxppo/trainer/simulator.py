@@ -1,4 +1,4 @@
-"""`learner.simulator`: an iteration's environments, in the hands of its algorithm."""
+"""`learner.simulator`, through which an algorithm can step the environments by itself."""
 
 from typing import Any
 
@@ -11,20 +11,34 @@ from purejaxppo.trainer.training_envs import Randomness, ScoredEpisodes, TeamEnv
 
 
 class TeamSimulator:
-    """For a run of one policy, in a JAX environment. `key` and `actions` are the rollout's."""
+    """The core's `Simulator`, which describes the methods. It is for a run of one policy.
+
+    Args:
+        envs: The environments of this iteration.
+        policy: The policy's name.
+        start: Their state before the rollout.
+        key: The rollout's key.
+        actions: The rollout's actions, [steps, rows, ...].
+    """
 
     def __init__(
         self, envs: TeamEnvs, policy: str, start: ScoredEpisodes, key: jax.Array, actions: PyTree
     ) -> None:
-        self._envs, self._policy, self._key, self._actions = envs, policy, key, actions
+        self._envs = envs
+        self._policy = policy
+        self._key = key
+        self._actions = actions
         self.start = start
 
     def states(self) -> ScoredEpisodes:
-        def step(state: ScoredEpisodes, taken: Any) -> tuple[ScoredEpisodes, ScoredEpisodes]:
-            return self._step(state, *taken)[0], state
+        def replay(state: ScoredEpisodes, step: Any) -> tuple[ScoredEpisodes, ScoredEpisodes]:
+            action, randomness = step
+            next_state, _ = self._step(state, action, randomness)
+            return next_state, state
 
         _, env_keys = rollout_keys(self._key, 1, self._envs.rollout_steps)
-        return jax.lax.scan(step, self.start, (self._actions, self._envs.draw(env_keys)))[1]
+        _, states = jax.lax.scan(replay, self.start, (self._actions, self._envs.draw(env_keys)))
+        return states
 
     def observe(self, state: ScoredEpisodes) -> PyTree:
         return self._envs.observe(state)[self._policy].own
@@ -32,6 +46,7 @@ class TeamSimulator:
     def step(
         self, state: ScoredEpisodes, action: PyTree, key: jax.Array
     ) -> tuple[ScoredEpisodes, Transition]:
+        # `draw` is for a whole rollout, so this draws a rollout of one step.
         randomness = self._envs.draw(jax.random.split(key)[None])
         return self._step(state, action, jax.tree.map(lambda x: x[0], randomness))
 
@@ -39,9 +54,17 @@ class TeamSimulator:
         self, state: ScoredEpisodes, action: PyTree, randomness: Randomness
     ) -> tuple[ScoredEpisodes, Transition]:
         obs = self._envs.observe(state)[self._policy]
+        # Of a decision, the environments read only the observation and the action.
         decision = Decision(obs, None, None, None, action, None)
-        state, feedback = self._envs.step(state, {self._policy: decision}, randomness)
-        own = feedback[self._policy]
-        return state, Transition(
-            obs.own, action, own.reward, own.next_obs.own, own.terminated, own.valid, own.truncated
+        state, by_policy = self._envs.step(state, {self._policy: decision}, randomness)
+        feedback = by_policy[self._policy]
+        transition = Transition(
+            obs=obs.own,
+            action=action,
+            reward=feedback.reward,
+            next_obs=feedback.next_obs.own,
+            terminated=feedback.terminated,
+            valid=feedback.valid,
+            truncated=feedback.truncated,
         )
+        return state, transition

@@ -1,7 +1,7 @@
 """A *team* is the agents that follow one policy. A lone agent is a team of one."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -36,23 +36,42 @@ from purejaxppo.trainer.schedule import LEARNING_RATES
 
 
 class Team:
-    """What is fixed about one policy. Its arrays have a row for each agent in each environment."""
+    """What is fixed about one policy: its agents, settings, network, algorithm and extensions.
+
+    The policy's arrays have a *row* for each of its agents in each environment.
+
+    Attributes:
+        name: The policy's name.
+        agents: The agents that follow it.
+        config: The run's settings, with this policy's own values from `Config.policies`.
+        own_hyper: The hyperparameters among those own values.
+        model: The network.
+        algorithm: The algorithm's module.
+        learner: What the algorithm's functions are given.
+        extensions: The policy's extensions.
+        param_shapes: The shapes of all that the optimiser trains.
+    """
 
     def __init__(self, name: str, agents: tuple[str, ...], envs: VectorEnv, config: Config) -> None:
-        self.name, self.agents = name, agents
-        static, self.own_hyper = split_settings(config.algorithm, config.policies.get(name, {}))
-        config = config.replace(**static)
+        self.name = name
+        self.agents = agents
+        own_config, self.own_hyper = split_settings(config.algorithm, config.policies.get(name, {}))
+        config = config.replace(**own_config)
         checks.check_team(name, agents, envs, config)
-        joint_space = _all_that_is_read(envs, config) if config.central_critic else None
-        own_spaces = envs.obs_spaces[agents[0]], envs.action_spaces[agents[0]]
-        self.model = Model(config.for_network(), *own_spaces, joint_space)
+
+        obs_space = envs.obs_spaces[agents[0]]
+        action_space = envs.action_spaces[agents[0]]
+        joint_space = _joint_obs_space(envs, config) if config.central_critic else None
+        self.model = Model(config.for_network(), obs_space, action_space, joint_space)
+
         self.algorithm = algorithms.load(config.algorithm)
-        named = vars(config).keys() & {*self.algorithm.SETTINGS, "optimizer"} & config.given.keys()
-        self.config = config.replace(**{key: resolve(vars(config)[key]) for key in named})
+        self.config = _with_code_loaded(config, [*self.algorithm.SETTINGS, "optimizer"])
         self.learner = Learner(self.config, self.model, agents, self.call("act"))
         self.extensions = Extensions(self.learner, name, envs)
         self.param_shapes = self.model.param_shapes | self.extensions.param_shapes
         check_optimizer(self.config.optimizer, self.param_shapes)
+
+        # A critic is either a head of the network, or a network in the algorithm's own state.
         has_critic_head = any(head.trunk == "critic" for head in self.model.heads.values())
         if has_critic_shape(config) and not (has_critic_head or self.keeps_arrays):
             raise UsageError(
@@ -61,11 +80,13 @@ class Team:
             )
 
     def call(self, function: str) -> Any:
+        """The algorithm's function of this name: "init", "act" or "learn"."""
         return algorithms.function(self.config.algorithm, self.algorithm, function)
 
     def init(self, key: jax.Array) -> LearnerState:
-        trained, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
-        params = member_by_member(self.model.init)(key) | trained
+        """The policy's state before any training."""
+        extension_params, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
+        params = member_by_member(self.model.init)(key) | extension_params
         state = LearnerState(
             params=params,
             opt_state=self.learner.init_optimizer(params),
@@ -74,110 +95,163 @@ class Team:
             algorithm=None,
             extensions=extension_states,
         )
-        own = member_by_member(
-            lambda *given: strongly_typed(self.call("init")(self.learner, *given))
-        )
-        return state.replace(algorithm=own(state, jax.random.fold_in(key, 2)))
+
+        def init_algorithm(state: LearnerState, key: jax.Array) -> PyTree:
+            return strongly_typed(self.call("init")(self.learner, state, key))
+
+        algorithm_state = member_by_member(init_algorithm)(state, jax.random.fold_in(key, 2))
+        return state.replace(algorithm=algorithm_state)
 
     @cached_property
     def algorithm_shapes(self) -> PyTree:
+        """The shapes of `state.algorithm`."""
         return jax.eval_shape(lambda: self.init(jax.random.key(0))).algorithm
 
     @property
     def keeps_arrays(self) -> bool:
-        return any(x.size > 1 for x in jax.tree.leaves(self.algorithm_shapes))
+        """Whether the algorithm's own state holds more than single numbers."""
+        return any(leaf.size > 1 for leaf in jax.tree.leaves(self.algorithm_shapes))
 
     @property
     def may_differ_by_device(self) -> bool:
-        """Whether its algorithm might keep other arrays on each, as a replay buffer would."""
+        """Whether the algorithm's state might differ between devices, as a replay buffer would."""
         return not getattr(self.algorithm, "SAME_ON_ALL_DEVICES", False) and self.keeps_arrays
 
     @property
     def inherits(self) -> Mapping[str, str | None]:
-        """The parts of the algorithm's state that `init_from` hands down."""
+        """The parts of the algorithm's state that `init_from` copies.
+
+        Each maps to the setting that gives its first value instead, if there is one.
+        """
         return algorithms.optional_part(self.config.algorithm, "INHERITED", {})
 
     def learner_at(self, progress: Number, axis_name: AxisName) -> Learner:
-        """For one iteration."""
+        """The `Learner` for the iteration at this `progress`."""
         return dataclasses.replace(self.learner, progress=progress, axis_name=axis_name)
 
     def anneals(self, hyper: Hyper, rate: str = "lr") -> bool:
-        """A schedule takes the place of annealing, for the policies whose rate it sets."""
-        scheduled = self.config.schedule
-        follows_the_runs = rate in scheduled and rate not in hyper.policies.get(self.name, {})
-        is_scheduled = follows_the_runs or f"policies.{self.name}.{rate}" in scheduled
-        return self.config.anneal_lr and not is_scheduled
+        """Whether the learning rate of this name falls to 0. One that has a schedule doesn't."""
+        schedule = self.config.schedule
+        if f"policies.{self.name}.{rate}" in schedule:
+            return False
+        # A schedule for all policies passes over one that has its own value.
+        if rate in schedule and rate not in hyper.policies.get(self.name, {}):
+            return False
+        return self.config.anneal_lr
 
     def hyper_at(self, hyper: Hyper, iteration: jax.Array) -> Hyper:
-        """With the policy's own values. Annealing brings `lr` to 0 after the last iteration."""
-        own: dict[str, Any] = dict(hyper.policies.get(self.name, {}))
-        defaults: Any = self.extensions.defaults
-        own["extra"] = defaults | hyper.extra | own.get("extra", {})
-        left = jnp.maximum(1 - iteration / self.config.iterations, 0.0).astype("float32")
+        """This policy's hyperparameters in one iteration, with its learning rates annealed.
+
+        Annealing is linear, and would reach 0 one iteration after the last.
+        """
+        values: dict[str, Any] = dict(hyper.policies.get(self.name, {}))
+        extra_defaults: Any = self.extensions.defaults
+        values["extra"] = extra_defaults | hyper.extra | values.get("extra", {})
+        share_left = jnp.maximum(1 - iteration / self.config.iterations, 0.0).astype("float32")
         for name in LEARNING_RATES:
-            rate = own.get(name, vars(hyper).get(name))
+            rate = values.get(name, vars(hyper).get(name))
             if rate is not None and self.anneals(hyper, name):
-                own[name] = rate * left
-        return hyper.with_values(**own, policies={})
+                values[name] = rate * share_left
+        return hyper.with_values(**values, policies={})
 
     def reads(self, setting: str) -> bool:
-        """Whether a sweep over it could change anything."""
-        declared = settings_of(self.config.algorithm).get(setting.partition(".")[0])
-        unused: set[str] = getattr(self.algorithm, "unused", lambda _: set())(self.config)
-        if declared is None or (declared.needs and not getattr(self.config, declared.needs)):
-            return setting.startswith("env")
+        """Whether this policy uses the setting, so that a sweep over it could change anything."""
+        unused: set[str] = set()
+        if hasattr(self.algorithm, "unused"):
+            unused = self.algorithm.unused(self.config)
+        declaration = settings_of(self.config.algorithm).get(setting.partition(".")[0])
+        if declaration is None or (
+            declaration.needs and not getattr(self.config, declaration.needs)
+        ):
+            return setting.startswith("env")  # env, env_options and env_params aren't declared
         return setting not in self.model.unused_settings() | unused
 
     def observe(self, obs: Mapping[str, PyTree], first: jax.Array) -> Observation:
-        obs = guards.made_finite(obs)
+        """What the policy sees, [rows, ...].
+
+        Args:
+            obs: Every agent's observation, [envs, ...].
+            first: Whether each environment is at the first step of an episode, [envs].
+        """
+        obs = guards.zero_nonfinite(obs)
         joint = self.repeat(obs) if self.config.central_critic else None
         return Observation(self.to_rows(obs), joint, self.repeat(first))
 
     def to_rows(self, by_agent: Mapping[str, PyTree]) -> PyTree:
-        """[envs, ...] for each agent to [envs × agents, ...]."""
-        return jax.tree.map(
-            lambda *xs: jnp.stack(xs, axis=1).reshape(-1, *xs[0].shape[1:]),
-            *(by_agent[agent] for agent in self.agents),
-        )
+        """Join the agents' arrays [envs, ...] into arrays [envs × agents, ...]."""
+
+        def interleave(*arrays: jax.Array) -> jax.Array:
+            stacked = jnp.stack(arrays, axis=1)  # [envs, agents, ...]
+            return stacked.reshape(-1, *arrays[0].shape[1:])
+
+        trees = [by_agent[agent] for agent in self.agents]
+        return jax.tree.map(interleave, *trees)
 
     def from_rows(self, rows: PyTree) -> dict[str, PyTree]:
+        """Split arrays [envs × agents, ...] into arrays [envs, ...] for each agent."""
         count = len(self.agents)
         by_env = jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), rows)
-        return {
-            agent: jax.tree.map(lambda x, i=i: x[:, i], by_env)
-            for i, agent in enumerate(self.agents)
-        }
+        return {agent: _column(by_env, number) for number, agent in enumerate(self.agents)}
 
     def repeat(self, by_env: PyTree) -> PyTree:
-        """[envs, ...] to [envs × agents, ...]."""
+        """Repeat arrays [envs, ...] for each agent, to get [envs × agents, ...]."""
         return self.to_rows(dict.fromkeys(self.agents, by_env))
-
-
-def _all_that_is_read(envs: VectorEnv, config: Config) -> dict[str, PyTree]:
-    """Each agent's observation space, with its history."""
-    spaces = envs.obs_spaces
-    histories = {a: history_of(config, spaces[a], envs.action_spaces[a]) for a in envs.agents}
-    return {agent: x.space if x else spaces[agent] for agent, x in histories.items()}
 
 
 def form_teams(envs: VectorEnv, config: Config) -> dict[str, Team]:
     """The teams by policy name, in the order of their first agents."""
-    policy_of = resolve(config.policy_of)
-    if isinstance(policy_of, Mapping):
-        for agent in policy_of.keys() - set(envs.agents):
-            raise unknown_name("agent in policy_of:", agent, envs.agents)
-        if missing := [agent for agent in envs.agents if agent not in policy_of]:
-            raise UsageError(f"policy_of names no policy for {', '.join(missing)}.")
-        policy_of = policy_of.get
-    elif isinstance(policy_of, str):
-        policy_of = {"separate": lambda agent: agent, "shared": lambda _: "shared"}[policy_of]
-
-    followers: dict[str, list[str]] = {}
+    policy_of = _policy_of(config, envs.agents)
+    agents_by_policy: dict[str, list[str]] = {}
     for agent in envs.agents:
         name = policy_of(agent)
         if not isinstance(name, str):
             raise UsageError(f"policy_of gave {name!r} for {agent}, but a policy's name is text.")
-        followers.setdefault(name, []).append(agent)
-    for name in config.policies.keys() - followers.keys():
-        raise unknown_name("policy in policies:", name, followers)
-    return {name: Team(name, tuple(agents), envs, config) for name, agents in followers.items()}
+        agents_by_policy.setdefault(name, []).append(agent)
+    for name in config.policies:
+        if name not in agents_by_policy:
+            raise unknown_name("policy in policies:", name, agents_by_policy)
+
+    teams = {}
+    for name, agents in agents_by_policy.items():
+        teams[name] = Team(name, tuple(agents), envs, config)
+    return teams
+
+
+def _policy_of(config: Config, agents: tuple[str, ...]) -> Callable[[str], Any]:
+    """The setting `policy_of`, as a function from an agent's name to its policy's."""
+    policy_of = resolve(config.policy_of)
+    if isinstance(policy_of, Mapping):
+        for agent in policy_of:
+            if agent not in agents:
+                raise unknown_name("agent in policy_of:", agent, agents)
+        missing = [agent for agent in agents if agent not in policy_of]
+        if missing:
+            raise UsageError(f"policy_of names no policy for {', '.join(missing)}.")
+        return policy_of.get
+    if policy_of == "separate":
+        return lambda agent: agent
+    if policy_of == "shared":
+        return lambda agent: "shared"
+    return policy_of
+
+
+def _with_code_loaded(config: Config, names: list[str]) -> Config:
+    """`config`, with the object itself for each of these settings that reads file.py:Name."""
+    loaded = {}
+    for name in names:
+        if name in config.given and name in vars(config):
+            loaded[name] = resolve(getattr(config, name))
+    return config.replace(**loaded)
+
+
+def _joint_obs_space(envs: VectorEnv, config: Config) -> dict[str, PyTree]:
+    """What a central critic reads: each agent's observation space, with its history."""
+    joint_space = {}
+    for agent in envs.agents:
+        history = history_of(config, envs.obs_spaces[agent], envs.action_spaces[agent])
+        joint_space[agent] = history.space if history else envs.obs_spaces[agent]
+    return joint_space
+
+
+def _column(tree: PyTree, number: int) -> PyTree:
+    return jax.tree.map(lambda x: x[:, number], tree)

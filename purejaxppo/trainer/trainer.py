@@ -1,6 +1,6 @@
-"""The trainer."""
+"""The trainer: an algorithm in an environment, as the pure functions `init`, `step` and `train`."""
 
-import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -35,18 +35,19 @@ from purejaxppo.trainer import checks, declared
 from purejaxppo.trainer.evaluation import Player, Scores
 from purejaxppo.trainer.host_evaluation import scores_in_rounds
 from purejaxppo.trainer.iteration import Iteration
-from purejaxppo.trainer.policy import JointPolicy, Policy
-from purejaxppo.trainer.teams import form_teams
+from purejaxppo.trainer.policy import JointPolicy, Policy, network_params
+from purejaxppo.trainer.teams import Team, form_teams
 from purejaxppo.trainer.weights import fitted, weights_of
 
 # Below this, a device waits longer for the others than it works on its share of a minibatch.
-_FEWEST_SAMPLES_A_DEVICE = 256
+_MIN_SAMPLES_PER_DEVICE = 256
 
 
 class Trainer:
-    """The algorithm that `config` names, in one environment. It holds no state, and is pure.
+    """Trains the algorithm that `config` names, in one environment.
 
-    So each method can go under `jax.jit`, and under `jax.vmap` over keys, `Hyper` and `env_params`.
+    It holds no state, and its methods are pure. So each method can go under `jax.jit`, and under
+    `jax.vmap` over keys, `Hyper` and `env_params`.
 
     Args:
         env: An id for `make`, an environment from a supported library, your own `Env`, or a
@@ -60,66 +61,46 @@ class Trainer:
         config: The settings.
     """
 
-    ALGORITHM: ClassVar = algorithms.DEFAULT
+    ALGORITHM: ClassVar[str | None] = None  # a subclass may be for one built-in algorithm alone
 
     def __init__(self, env: Any, config: Config | None = None, *, strict: bool = True) -> None:
         self._is_strict = strict
-        checks.check_type("config", config, Config)
-        given = {"algorithm": self.ALGORITHM} | (config.given if config else {})
-        if type(self) is not Trainer and given["algorithm"] in {*algorithms.BUILT_IN} - {
-            self.ALGORITHM
-        }:
-            raise UsageError(f"config is for {given['algorithm']}, but this is {self.ALGORITHM}.")
+        named_settings = self._named_settings(config)
+        self._has_central_critic = named_settings.get("central_critic", False)
+
         # Spaces and limits are read as plain numbers, also where this is called inside `jit`.
         with jax.core.eval_context():
-            self._has_central_critic = given.get("central_critic", False)
             self.env = self.adapted(env)
-            self.envs = self.fixed_envs = vectorise(self.env)
+            self.fixed_envs = vectorise(self.env)  # these never have `randomize`
+            self.envs = self.fixed_envs
             self.check_environment(self.envs)
-            if self.envs.on_host and self.env.size:
-                given.setdefault("num_envs", self.env.size)
-            self.config = Config(**given)
-            if self.envs.on_host and self.config.num_envs > (self.env.size or math.inf):
-                self.refuse(self.env.too_few(self.config.num_envs))
+            self.config = self._config_for_env(named_settings)
+
             self.teams = form_teams(self.envs, self.config)
             for team in self.teams.values():
                 for fault in checks.why_it_cannot_learn(team.config, team.model, team.agents):
                     self.refuse(fault)
+
             if self.config.randomize:
                 self.envs = RandomizedVectorEnv(self.env, self.config.randomize)
-            iteration = self._iteration = Iteration(self.envs, self.teams, self.config, self.refuse)
+            self._iteration = Iteration(self.envs, self.teams, self.config, self.refuse)
             declared.check_schedule(self.teams, self.config.schedule, self.refuse)
-        self.schedule, self.opponents = iteration.schedule, iteration.opponents
-        self.reads = iteration.reads  # the names in `extra` that a traced step has asked for
-        self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
-        self.metric_prefixes = [f"{name}/" * self.envs.is_multi_agent for name in self.teams]
 
-        # Called without a user's jit, these still compile once and not at every call.
-        # `debugging` is an argument only since `jit` doesn't trace again when that flag changes.
-        self._jitted_init = jax.jit(self.choosing_kernels()(iteration.first_state))
+        self.schedule = self._iteration.schedule
+        self.opponents = self._iteration.opponents
+        self.reads = self._iteration.reads  # the names in `extra` that a traced step has asked for
+        self.metric_prefixes = list(self._iteration.metric_prefixes.values())
+        self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
+
+        # The methods are jitted here, so that they compile once even without a `jit` of the user's.
+        # `debugging` is an argument only because `jit` doesn't trace again when that flag changes.
+        self._jitted_init = jax.jit(self.choosing_kernels()(self._iteration.first_state))
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
-        # JAX would keep the program of a bare `scan` for good, and compile it anew at each call.
+        # Outside `jit`, a `scan` would be compiled anew at each call, and never be freed.
         self._jitted_train = jax.jit(self._train, static_argnames="debugging")
         self._jitted_play = jax.jit(
             self._play, static_argnames=("envs", "count", "greedy", "max_steps", "debugging")
         )
-
-    def refuse(self, fault: str) -> None:
-        """For what would train the wrong thing. It passes unless the trainer is `strict`."""
-        if self._is_strict:
-            raise UsageError(fault)
-
-    def check_environment(self, envs: VectorEnv) -> None:
-        if envs.on_host:
-            envs.env.is_strict = self._is_strict
-        for fault in envs.faults:
-            self.refuse(fault)
-
-    def adapted(self, env: Any) -> Any:
-        """Any environment as an `Env` that shows what these settings need."""
-        env = adapt(env)
-        asks_for_state = self._has_central_critic and isinstance(env, HostAdapter)
-        return env.with_global_state() if asks_for_state else env
 
     def train(
         self,
@@ -129,7 +110,7 @@ class Trainer:
         *,
         policy: Policy | JointPolicy | None = None,
     ) -> tuple[TrainState, Metrics]:
-        """The whole run: `init`, and then `step` until `total_steps`. It takes what `init` takes.
+        """Run `init`, and then `step` until `total_steps`. The arguments are those of `init`.
 
         Returns:
             The final state, and each metric by name as an array [iterations].
@@ -154,10 +135,16 @@ class Trainer:
             policy: Weights and a normaliser to start from, as after behaviour cloning.
         """
         checks.check_type("hyper", hyper, Hyper)
-        env_params = self.envs.default_params if env_params is None else env_params
-        state = self._jitted_init(checks.as_key(key), self._complete(hyper or Hyper()), env_params)
+        if env_params is None:
+            env_params = self.envs.default_params
+        key = checks.as_key(key)
+        hyper = self._complete_hyper(hyper or Hyper())
+        state = self._jitted_init(key, hyper, env_params)
+        if policy is None:
+            return state
+
         learners = dict(state.learners)
-        for name, team in () if policy is None else self.teams.items():
+        for name, team in self.teams.items():
             weights = weights_of(policy, name)._replace(is_own=True)
             learners[name] = with_parts(learners[name], fitted(weights, team))
         return state.replace(learners=learners)
@@ -171,14 +158,13 @@ class Trainer:
         Returns:
             The next state, and each metric by name as a scalar.
         """
-        state = state.replace(hyper=self._complete(state.hyper))
-        if any(
-            team.anneals(state.hyper) and not team.config.frozen for team in self.teams.values()
-        ):
-            checks.check_within_the_run(state, self.config)
-        result = self.step_across_devices(state, ())
+        state = state.replace(hyper=self._complete_hyper(state.hyper))
+        for team in self.teams.values():
+            if team.anneals(state.hyper) and not team.config.frozen:
+                checks.check_within_the_run(state, self.config)
+        next_state, metrics = self.step_across_devices(state, ())
         self.reads.refuse_unread(self.extra_names(state.hyper))
-        return result
+        return next_state, metrics
 
     @own_errors()
     def step_across_devices(
@@ -218,24 +204,36 @@ class Trainer:
         checks.check_one_member(state)
         count = settings.whole(1)("episodes", episodes)
         max_steps = settings.optional(settings.whole(1))("max_steps", max_steps)
-        envs, params = self.envs, self.schedule.final_params(state.env_params, state.hyper)
+        envs = self.envs
+        params = self.schedule.final_params(state.env_params, state.hyper)
         if env_params is not None:
-            envs, params = self.fixed_envs, strongly_typed(env_params)
+            envs = self.fixed_envs
+            params = strongly_typed(env_params)
         if metric is not None and metric not in envs.metric_names:
             raise unknown_name("metric", metric, envs.metric_names)
+
         scores = self.play(envs, state, params, checks.as_key(key), count, bool(greedy), max_steps)
         if metric is not None:
             return scores.info[metric]
-        return scores.returns if by_agent else jnp.asarray(sum(scores.returns.values()))
+        if by_agent:
+            return scores.returns
+        return jnp.asarray(sum(scores.returns.values()))
 
     @own_errors()
     def play(
-        self, envs: VectorEnv, state: TrainState, params: PyTree, key: jax.Array, count: int,
-        greedy: bool, max_steps: int | None,
-    ) -> Scores:  # fmt: skip
-        """`evaluate` in any `envs` with the same spaces."""
-        how = count, greedy, max_steps, is_debugging()
-        return self._jitted_play(envs, state.learners, params, key, *how)
+        self,
+        envs: VectorEnv,
+        state: TrainState,
+        params: PyTree,
+        key: jax.Array,
+        count: int,
+        greedy: bool,
+        max_steps: int | None,
+    ) -> Scores:
+        """Play `count` episodes as `evaluate` does, in any `envs` with the same spaces."""
+        return self._jitted_play(
+            envs, state.learners, params, key, count, greedy, max_steps, is_debugging()
+        )
 
     def policy(self, state: TrainState) -> Policy | JointPolicy:
         """The trained policy, with its normaliser.
@@ -248,93 +246,160 @@ class Trainer:
         """
         checks.check_one_member(state)
         policies = {}
-        for name, own in state.learners.items():
+        for name, learner_state in state.learners.items():
             team = self.teams[name]
-            stats = own.return_stats if team.config.normalize_reward else Moments.start()
-            params = {part: x for part, x in own.params.items() if part != "extensions"}
-            policies[name] = Policy(params, own.obs_stats, stats, team.model, team.agents)
-        return JointPolicy(policies) if self.envs.is_multi_agent else policies.popitem()[1]
+            if team.config.normalize_reward:
+                return_stats = learner_state.return_stats
+            else:
+                return_stats = Moments.start()
+            params = network_params(learner_state.params)
+            policies[name] = Policy(
+                params, learner_state.obs_stats, return_stats, team.model, team.agents
+            )
+        if self.envs.is_multi_agent:
+            return JointPolicy(policies)
+        [policy] = policies.values()
+        return policy
 
     def describe(self) -> str:
         """What was built for each part of the spaces, as text to print."""
         if not self.envs.is_multi_agent:
-            return describe_model(next(iter(self.teams.values())).model)
-        return "\n\n".join(
-            f"policy {name} ({', '.join(team.agents)})\n{describe_model(team.model)}"
-            for name, team in self.teams.items()
-        )
+            [team] = self.teams.values()
+            return describe_model(team.model)
+        sections = []
+        for name, team in self.teams.items():
+            agents = ", ".join(team.agents)
+            sections.append(f"policy {name} ({agents})\n{describe_model(team.model)}")
+        return "\n\n".join(sections)
+
+    def refuse(self, fault: str) -> None:
+        """Raise `fault` as a `UsageError`, if the trainer is `strict`."""
+        if self._is_strict:
+            raise UsageError(fault)
+
+    def check_environment(self, envs: VectorEnv) -> None:
+        """Refuse an environment whose adapter has found a fault in it."""
+        if envs.on_host:  # some faults of a simulator show only once it steps
+            envs.env.is_strict = self._is_strict
+        for fault in envs.faults:
+            self.refuse(fault)
+
+    def adapted(self, env: Any) -> Any:
+        """Any environment as an `Env`, with its global state if a central critic needs that."""
+        env = adapt(env)
+        if self._has_central_critic and isinstance(env, HostAdapter):
+            return env.with_global_state()
+        return env
 
     def extra_names(self, hyper: Hyper) -> set[str]:
-        own = map(settings.own_name, (*named_parts(hyper), *self.config.schedule))
-        return {name.removeprefix("extra.") for name in own if name.startswith("extra.")}
+        """The names of the numbers in `extra` that `hyper` or a schedule sets, for any policy."""
+        names = set()
+        for dotted_name in [*named_parts(hyper), *self.config.schedule]:
+            name = settings.own_name(dotted_name)
+            if name.startswith("extra."):
+                names.add(name.removeprefix("extra."))
+        return names
 
     def splits_into(self, devices: int) -> bool:
-        """Whether each device would get whole environments, and a fair share of each minibatch."""
-        envs, remainder = divmod(self.config.num_envs, devices)
-        for team in self.teams.values() if devices > 1 else ():
-            config = team.config
-            windows, odd = divmod(
-                count_windows(config, envs * len(team.agents)), config.minibatches
-            )
-            is_fair = windows * config.window_length >= _FEWEST_SAMPLES_A_DEVICE
-            if (
-                remainder
-                or odd
-                or windows % len(team.agents)
-                or not is_fair
-                or team.may_differ_by_device
-            ):
-                return False
-        return True
+        """Whether one member's environments can be split over this many devices."""
+        if devices == 1:
+            return True
+        if self.config.num_envs % devices != 0:
+            return False
+        envs_per_device = self.config.num_envs // devices
+        return all(_can_learn_on_device(team, envs_per_device) for team in self.teams.values())
 
     def choosing_kernels(self) -> Any:
-        """A context in which a CPU uses the compiler as far as the settings let it."""
+        """A context, or a decorator, in which a CPU uses the compiler if the settings allow it."""
         compiles = all(team.config.kernels != "plain" for team in self.teams.values())
         return choosing(compiles=compiles, compiles_environment=self.config.physics != "vmap")
 
+    def with_kernels(self, function: Callable[..., Any], envs: VectorEnv) -> Callable[..., Any]:
+        """`function`, which steps `envs`, with the fastest kernels of whatever platform runs it."""
+        return for_each_platform(self.choosing_kernels()(function), calls_host=envs.on_host)
+
+    def _named_settings(self, config: Config | None) -> dict[str, Any]:
+        """The settings that the user has named, and always `algorithm`."""
+        checks.check_type("config", config, Config)
+        named_settings: dict[str, Any] = {"algorithm": self.ALGORITHM or algorithms.DEFAULT}
+        if config is not None:
+            named_settings |= config.given
+        algorithm = named_settings["algorithm"]
+        if self.ALGORITHM and algorithm in algorithms.BUILT_IN and algorithm != self.ALGORITHM:
+            raise UsageError(f"config is for {algorithm}, but this is {self.ALGORITHM}.")
+        return named_settings
+
+    def _config_for_env(self, named_settings: dict[str, Any]) -> Config:
+        """If the user gave a fixed number of simulators, that is the default of `num_envs`."""
+        simulators = self.env.size if self.envs.on_host else None
+        if not simulators:
+            return Config(**named_settings)
+        named_settings.setdefault("num_envs", simulators)
+        config = Config(**named_settings)
+        if config.num_envs > simulators:
+            self.refuse(self.env.too_few(config.num_envs))
+        return config
+
     def _train(self, state: TrainState, debugging: bool) -> tuple[TrainState, Metrics]:
-        return jax.lax.scan(lambda s, _: self.step(s), state, length=self.config.iterations)
+        def one_iteration(state: TrainState, _: None) -> tuple[TrainState, Metrics]:
+            return self.step(state)
+
+        return jax.lax.scan(one_iteration, state, length=self.config.iterations)
 
     def _step(
         self, state: TrainState, axis_name: AxisName, debugging: bool
     ) -> tuple[TrainState, Metrics]:
-        step = self.choosing_kernels()(partial(self._iteration.step, axis_name=axis_name))
-        return for_each_platform(step, calls_host=self.envs.on_host)(state)
+        step = partial(self._iteration.step, axis_name=axis_name)
+        return self.with_kernels(step, self.envs)(state)
 
     def _play(
-        self, envs: VectorEnv, learners: PyTree, params: PyTree, key: jax.Array, count: int,
-        greedy: bool, max_steps: int | None, debugging: bool,
-    ) -> Scores:  # fmt: skip
+        self,
+        envs: VectorEnv,
+        learners: PyTree,
+        params: PyTree,
+        key: jax.Array,
+        count: int,
+        greedy: bool,
+        max_steps: int | None,
+        debugging: bool,
+    ) -> Scores:
         envs = self.opponents.fixed(envs)
         player = Player(envs, self.teams, greedy)
-        in_rounds = partial(scores_in_rounds, player, simulators=self.config.num_envs)
-        play: Any = in_rounds if envs.on_host else player.scores
-        scores = self.choosing_kernels()(partial(play, count=count, max_steps=max_steps))
-        return for_each_platform(scores, calls_host=envs.on_host)(learners, params, key)
 
-    def _complete(self, hyper: Hyper) -> Hyper:
-        """Add the defaults, and the values in `Config.policies`, beneath those in `Hyper`.
+        def play(learners: PyTree, params: PyTree, key: jax.Array) -> Scores:
+            if not envs.on_host:
+                return player.scores(learners, params, key, count, max_steps)
+            return scores_in_rounds(
+                player,
+                learners,
+                params,
+                key,
+                count=count,
+                max_steps=max_steps,
+                simulators=self.config.num_envs,
+            )
 
-        All become float32, so that however a number was written, it needs no new compilation.
-        """
+        return self.with_kernels(play, envs)(learners, params, key)
+
+    def _complete_hyper(self, hyper: Hyper) -> Hyper:
+        """Fill in what `hyper` doesn't name, from `Config.policies` and the defaults."""
         hyper = hyper.completed(self.config.algorithm)
         checks.check_hyper(hyper, list(self.teams))
-        own: dict[str, Any] = {}
+        by_policy = {}
         for name, team in self.teams.items():
-            layers: Any = team.own_hyper, hyper.policies.get(name, {})
-            extra = {key: x for layer in layers for key, x in layer.get("extra", {}).items()}
-            own[name] = {key: x for layer in layers for key, x in layer.items() if key != "extra"}
-            own[name] |= {"extra": extra} if extra else {}
-        hyper = hyper.with_values(policies={name: values for name, values in own.items() if values})
+            values = _overridden(team.own_hyper, hyper.policies.get(name, {}))
+            if values:
+                by_policy[name] = values
+        hyper = hyper.with_values(policies=by_policy)
         declared.check_hyper(self.teams, hyper, self.refuse)
-        return jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.float32) if isinstance(x, jax.Array) else np.float32(x),
-            hyper,
-        )
+        # With one dtype, a number needs no new compilation for being written as 1 and not 1.0.
+        return jax.tree.map(_as_float32, hyper)
 
 
 class PPO(Trainer):
     """A `Trainer` for proximal policy optimisation, or for a copy of its file."""
+
+    ALGORITHM = "ppo"
 
 
 class PQN(Trainer):
@@ -353,3 +418,33 @@ class REPPO(Trainer):
     """A `Trainer` for relative entropy pathwise policy optimisation, or for a copy of its file."""
 
     ALGORITHM = "reppo"
+
+
+def _can_learn_on_device(team: Team, envs_per_device: int) -> bool:
+    """Whether a device would get an equal share of each minibatch, and a large enough one."""
+    config = team.config
+    windows = count_windows(config, envs_per_device * len(team.agents))
+    if windows % config.minibatches != 0:
+        return False
+    windows_per_minibatch = windows // config.minibatches
+    if windows_per_minibatch % len(team.agents) != 0:
+        return False
+    if windows_per_minibatch * config.window_length < _MIN_SAMPLES_PER_DEVICE:
+        return False
+    return not team.may_differ_by_device
+
+
+def _overridden(from_config: Mapping[str, Any], from_hyper: Mapping[str, Any]) -> dict[str, Any]:
+    """One policy's hyperparameters. `from_hyper` wins, and within `extra` it does so by name."""
+    values = {**from_config, **from_hyper}
+    values.pop("extra", None)
+    extra = {**from_config.get("extra", {}), **from_hyper.get("extra", {})}
+    if extra:
+        values["extra"] = extra
+    return values
+
+
+def _as_float32(number: Any) -> Any:
+    if isinstance(number, jax.Array):
+        return jnp.asarray(number, jnp.float32)
+    return np.float32(number)

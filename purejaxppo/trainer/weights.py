@@ -12,24 +12,28 @@ from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain
 from purejaxppo.core.normalisers import Moments, reward_scale, start_obs_stats
 from purejaxppo.environments.spaces import named_parts
+from purejaxppo.networks import Model
 from purejaxppo.trainer import conversions
 from purejaxppo.trainer.layouts import Layout, differences, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.teams import Team
 
+# As the count [high, low] of a normaliser, this is so large that no rollout moves its statistics.
+_FROZEN_COUNT = np.array([2**30, 0], np.int32)
+
 
 class Weights(NamedTuple):
-    """One policy's, with what they mean."""
+    """One policy's trained arrays, with what is needed to tell whether they fit another network."""
 
     arrays: dict[str, Any]  # by their paths in a `LearnerState`
-    layout: Layout | None  # where it is known
-    settings: Mapping[str, Any]
-    source: str  # for messages
-    is_own: bool = False  # the trainer that starts from them may have made them
+    layout: Layout | None  # None if the run is too old to have recorded it
+    settings: Mapping[str, Any]  # those that it was trained with
+    source: str  # where it came from, for messages
+    is_own: bool = False  # whether the trainer that starts from them may have made them itself
 
 
 def weights_of(given: Any, name: str) -> Weights:
-    """A lone `Policy` can start every policy."""
+    """The weights for the policy `name`, from a `JointPolicy`, or from a `Policy` for all."""
     if not isinstance(given, Policy | JointPolicy):
         raise UsageError(
             f"The policy to start from must be a pj.Policy, not a {type(given).__name__}. To give "
@@ -41,93 +45,135 @@ def weights_of(given: Any, name: str) -> Weights:
 
 
 def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
-    """The arrays, checked against the team's network, and changed into its units."""
+    """Check that `weights` fit the team's network, and convert them to its units.
 
-    def misfit(name: str, theirs: object, ours: object) -> UsageError:
-        return UsageError(
-            f"Starting from {weights.source} needs the same networks, reading the same spaces, but "
-            f"{name} is {str(theirs)[:200]} there, and {str(ours)[:200]} here. Use its settings, "
-            "or choose with init_policies."
-        )
+    Returns:
+        The arrays to put into the team's first `LearnerState`, by their paths in it.
+    """
+    model = team.model
+    arrays = _checked_arrays(weights, model)
+    _check_settings(weights, team)
+    layout = layout_of(model)
+    has_other_bounds = _check_layout(weights, layout, conversions.can_change_bounds(arrays, model))
 
-    model, layout = team.model, layout_of(team.model)
-    blank = jax.eval_shape(lambda: (start_obs_stats(model), Moments.start()))
-    like = named_parts(dict(zip(POLICY_PARTS, (model.param_shapes, *blank), strict=True)))
-    ours = {name: x.shape for name, x in like.items() if x.size}
-    theirs = {
-        name: x.shape
-        for name, x in weights.arrays.items()
-        if x.size and name.partition(".")[0] in POLICY_PARTS
-    }
-    for name in sorted(ours.keys() | theirs.keys()):
-        if ours.get(name) != theirs.get(name):
-            raise misfit(name, theirs.get(name, "absent"), ours.get(name, "absent"))
-    for name, each in settings_of(team.config.algorithm).items():
-        if not each.changes_meaning:
-            continue
-        was, now = plain(weights.settings.get(name, each.default)), plain(vars(team.config)[name])
-        if code_name(was) != code_name(now):
-            raise misfit(name, was, now)
-
-    arrays = {name: weights.arrays[name].astype(like[name].dtype) for name in ours}
-    changes = list(differences(weights.layout or layout, layout))
-    for part, was, now in changes:
-        are_bounds = all(isinstance(x, dict) and "centre" in x for x in (was, now))
-        is_as_long = are_bounds and len(was["centre"]) == len(now["centre"])
-        if not (is_as_long and conversions.can_change_bounds(arrays, model)):
-            raise misfit(part, was, now)
-    has_deviation = model.actions.has_std and conversions.can_change_bounds(arrays, model)
-    if has_deviation:
+    can_change_std = model.actions.has_std and conversions.can_change_bounds(arrays, model)
+    if can_change_std:
         old_std = weights.settings.get("initial_std", model.config.initial_std)
         arrays = conversions.with_same_std(arrays, model, old_std)
-    if changes and weights.layout:
+    if has_other_bounds and weights.layout:
         arrays = conversions.with_action_bounds(arrays, model, weights.layout, layout)
-    if _is_overruled("initial_std", weights, team):
-        if has_deviation:
-            arrays = conversions.with_initial_std(arrays, model)
-        elif model.actions.has_std:
+    if model.actions.has_std and _is_overridden("initial_std", weights, team):
+        if not can_change_std:
             raise UsageError(
                 f"initial_std can't change the deviation of {weights.source}. Drop it."
             )
+        arrays = conversions.with_initial_std(arrays, model)
+
     if not team.config.normalize_reward:
         arrays |= _in_raw_rewards(arrays, team)
+    # A normaliser that has seen nothing means that the weights were fitted to raw inputs, so it
+    # must stay as it is. The count may be traced, which is why this is a product and no `if`.
     for name, count in arrays.items():
-        # Weights that were fitted to inputs as they came need them so: no rollout moves this count.
         if name.startswith("obs_stats.") and name.endswith(".count"):
-            arrays[name] = count + (count.sum() == 0) * np.array([2**30, 0], np.int32)
-    return arrays | _inherited(weights, team, is_in_same_units=not changes)
+            arrays[name] = count + (count.sum() == 0) * _FROZEN_COUNT
+    return arrays | _inherited(weights, team, has_same_actions=not has_other_bounds)
 
 
-def _is_overruled(setting: str, weights: Weights, team: Team) -> bool:
-    """Whether the user has given the first value of something that the weights would hand down."""
+def _misfit(weights: Weights, name: str, theirs: object, ours: object) -> UsageError:
+    return UsageError(
+        f"Starting from {weights.source} needs the same networks, reading the same spaces, but "
+        f"{name} is {str(theirs)[:200]} there, and {str(ours)[:200]} here. Use its settings, "
+        "or choose with init_policies."
+    )
+
+
+def _checked_arrays(weights: Weights, model: Model) -> dict[str, Any]:
+    """The arrays of the network and its normalisers, if they have the shapes that `model` needs."""
+    obs_stats, return_stats = jax.eval_shape(lambda: (start_obs_stats(model), Moments.start()))
+    parts = {"params": model.param_shapes, "obs_stats": obs_stats, "return_stats": return_stats}
+    needed = {name: like for name, like in named_parts(parts).items() if like.size > 0}
+    their_shapes = {}
+    for name, array in weights.arrays.items():
+        if array.size > 0 and name.partition(".")[0] in POLICY_PARTS:
+            their_shapes[name] = array.shape
+
+    for name in sorted(needed.keys() | their_shapes.keys()):
+        theirs = their_shapes.get(name, "absent")
+        ours = needed[name].shape if name in needed else "absent"
+        if theirs != ours:
+            raise _misfit(weights, name, theirs, ours)
+    return {name: weights.arrays[name].astype(like.dtype) for name, like in needed.items()}
+
+
+def _check_settings(weights: Weights, team: Team) -> None:
+    """Refuse a changed setting that gives the same shapes another meaning, such as `activation`."""
+    for name, setting in settings_of(team.config.algorithm).items():
+        if not setting.changes_meaning:
+            continue
+        theirs = plain(weights.settings.get(name, setting.default))
+        ours = plain(vars(team.config)[name])
+        if code_name(theirs) != code_name(ours):
+            raise _misfit(weights, name, theirs, ours)
+
+
+def _check_layout(weights: Weights, layout: Layout, can_change_bounds: bool) -> bool:
+    """Refuse any other layout, but for a Box of actions with other bounds. Say if there is one."""
+    has_other_bounds = False
+    for part, theirs, ours in differences(weights.layout or layout, layout):
+        are_boxes = _is_box(theirs) and _is_box(ours)
+        if not (are_boxes and len(theirs["centre"]) == len(ours["centre"]) and can_change_bounds):
+            raise _misfit(weights, part, theirs, ours)
+        has_other_bounds = True
+    return has_other_bounds
+
+
+def _is_box(layout_entry: Any) -> bool:
+    return isinstance(layout_entry, dict) and "centre" in layout_entry
+
+
+def _is_overridden(setting: str, weights: Weights, team: Team) -> bool:
+    """Whether the user has given a first value, such as `initial_std`, to replace a learned one."""
     if setting not in team.config.given:
         return False
     # A trainer's own policy has begun with that value already, and may have been cloned since.
     return not (weights.is_own and weights.settings.get(setting) == getattr(team.config, setting))
 
 
-def _inherited(weights: Weights, team: Team, is_in_same_units: bool) -> dict[str, Any]:
-    """What the algorithm takes over of its own state, from a run that has that state."""
-    shapes = named_parts({"algorithm": team.algorithm_shapes}) if team.inherits else {}
-    scales_rewards = team.config.normalize_reward  # a run records it unless its algorithm fixes it
-    same_rewards = weights.settings.get("normalize_reward", scales_rewards) == scales_rewards
-    found: dict[str, Any] = {}
-    for prefix, setting in team.inherits.items():
-        if setting is not None and _is_overruled(setting, weights, team):
+def _inherited(weights: Weights, team: Team, has_same_actions: bool) -> dict[str, Any]:
+    """What the algorithm copies of its own state from `weights`, such as SAC's critics."""
+    if not team.inherits:
+        return {}
+    shapes = named_parts({"algorithm": team.algorithm_shapes})
+    scales_rewards = team.config.normalize_reward
+    # A run has no record of `normalize_reward` if its algorithm doesn't let the user choose it.
+    has_same_rewards = weights.settings.get("normalize_reward", scales_rewards) == scales_rewards
+
+    inherited = {}
+    for part, setting in team.inherits.items():
+        if setting is not None and _is_overridden(setting, weights, team):
             continue
-        own = {n: x for n, x in shapes.items() if f"{n}.".startswith(f"algorithm.{prefix}.")}
-        fits = all(np.shape(weights.arrays.get(n, [])) == x.shape for n, x in own.items())
-        # A network of its own reads actions and gives values, in the units that it learned in.
-        is_number = all(x.shape == () for x in own.values())
-        if fits and (is_number or (is_in_same_units and same_rewards)):
-            found |= {name: weights.arrays[name] for name in own}
-    return found
+        names = [name for name in shapes if f"{name}.".startswith(f"algorithm.{part}.")]
+        if any(np.shape(weights.arrays.get(name, [])) != shapes[name].shape for name in names):
+            continue
+        # A network reads actions and gives values, so it needs the units that it learned in.
+        is_network = any(shapes[name].shape != () for name in names)
+        if is_network and not (has_same_actions and has_same_rewards):
+            continue
+        for name in names:
+            inherited[name] = weights.arrays[name]
+    return inherited
 
 
 def _in_raw_rewards(arrays: dict[str, Any], team: Team) -> dict[str, Any]:
-    """The heads that give values take over the scale that `normalize_reward` had found."""
-    mean, var, count = (jnp.asarray(arrays[f"return_stats.{n}"]) for n in ("mean", "var", "count"))
-    scale = reward_scale(Moments(mean, var, count, team.model.rules))
-    heads = tuple(f"params.{name}_head." for name, x in team.model.heads.items() if x.is_value)
-    scaled = {name: x * scale for name, x in arrays.items() if name.startswith(heads)}
+    """For a run without `normalize_reward`: multiply the value heads by the rewards' scale."""
+    return_stats = Moments(
+        mean=jnp.asarray(arrays["return_stats.mean"]),
+        var=jnp.asarray(arrays["return_stats.var"]),
+        count=jnp.asarray(arrays["return_stats.count"]),
+        rules=team.model.rules,
+    )
+    scale = reward_scale(return_stats)
+    heads = team.model.heads
+    prefixes = tuple(f"params.{name}_head." for name, head in heads.items() if head.is_value)
+    scaled = {name: array * scale for name, array in arrays.items() if name.startswith(prefixes)}
     return scaled | named_parts({"return_stats": Moments.start()})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import PyTree
+from purejaxppo.config import Config, PyTree
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.vector import Start, VectorEnv, select
 from purejaxppo.environments.wrappers.delay import Delay, Pending
@@ -19,80 +19,95 @@ from purejaxppo.networks.history import Past
 from purejaxppo.trainer.teams import Team
 
 
-class Kept(NamedTuple):
-    """What the wrappers keep of each copy's episode. One that isn't used keeps nothing."""
+class WrapperState(NamedTuple):
+    """What the wrappers remember of each copy's episode. An unused wrapper remembers nothing."""
 
-    pending: Pending | None
-    clock: Clock | None
-    noise: dict[str, jax.Array]  # the deviations that were drawn, by part
-    past: dict[str, Past]  # by agent
+    pending: Pending | None  # the actions that are being delayed
+    clock: Clock | None  # for repeated actions
+    noise: dict[str, jax.Array]  # the standard deviations that were drawn, by part
+    past: dict[str, Past]  # the history, by agent
     noiseless_obs: dict[str, PyTree] | None = None  # by agent, for an extension that asks
 
 
 class WrappedState(NamedTuple):
-    inner: PyTree
-    kept: Kept
-    seed: jax.Array | None = None  # on the host, between a step and the restart that it may need
+    inner: PyTree  # the state of the environments inside
+    kept: WrapperState
+    seed: jax.Array | None = None  # on the host, from a step to the restart that may follow it
 
 
 class WrappedEnvs(VectorEnv):
+    """The environments `inner`, inside the wrappers that the settings ask for."""
+
     def __init__(self, inner: VectorEnv, teams: Mapping[str, Team]) -> None:
         super().__init__(inner.env)
-        self._inner, self.on_host, self.info_types = inner, inner.on_host, inner.info_types
-        config = next(iter(teams.values())).config
+        self._inner = inner
+        self.info_types = inner.info_types
+
+        config = _shared_config(teams)
         self._repeats = config.action_repeat
-        delay, noise = config.action_delay, config.obs_noise
-        self._delay = Delay(delay, inner.action_spaces) if delay else None
-        self._noise = Noise(noise, inner) if noise else None
-        is_asked = any(team.extensions.read_noiseless_obs for team in teams.values())
-        self._keeps_noiseless = bool(noise) and is_asked
-        models = {agent: team.model for team in teams.values() for agent in team.agents}
-        self._histories = {agent: x.history for agent, x in models.items() if x.history}
-        self.obs_spaces = {agent: x.obs_space for agent, x in models.items()}
+        self._delay = None
+        if config.action_delay:
+            self._delay = Delay(config.action_delay, inner.action_spaces)
+        self._noise = Noise(config.obs_noise, inner) if config.obs_noise else None
+        wants_noiseless = any(team.extensions.read_noiseless_obs for team in teams.values())
+        self._keeps_noiseless = bool(config.obs_noise) and wants_noiseless
+
+        self._histories = {}
+        self.obs_spaces = {}
+        for team in teams.values():
+            for agent in team.agents:
+                self.obs_spaces[agent] = team.model.obs_space
+                if team.model.history:
+                    self._histories[agent] = team.model.history
 
     def time_limit(self, params: PyTree) -> Any:
         limit = self._inner.time_limit(params)
-        return None if limit is None else -(-limit // self._repeats)
+        if limit is None:
+            return None
+        return -(-limit // self._repeats)  # a division that rounds up
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        inner_key, own_key = jax.random.split(key)
-        return self._begin(own_key, *self._inner.reset(inner_key, params, count))
+        inner_key, wrapper_key = jax.random.split(key)
+        inner, obs = self._inner.reset(inner_key, params, count)
+        return self._begin(wrapper_key, inner, obs)
 
     def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
-        return self._begin(key, *self._inner.reset_to(levels, key, params))
+        inner, obs = self._inner.reset_to(levels, key, params)
+        return self._begin(key, inner, obs)
 
     def step(
         self, key: jax.Array, state: WrappedState, actions: PyTree, params: PyTree
     ) -> tuple[WrappedState, TimeStep]:
         step_key, noise_key, restart_key = jax.random.split(key, 3)
-        inner, (pending, clock, noise, past, _), _ = state
+        kept = state.kept
+
+        # `arriving` is [repeats, copies, ...]: the action for each of the inner steps.
+        pending = kept.pending
         if self._delay and pending:
             pending, arriving = self._delay.send(pending, actions, self._repeats)
         else:
             arriving = jax.tree.map(lambda x: x[None].repeat(self._repeats, 0), actions)
+
+        clock = kept.clock
         if clock:
             inner, clock, result = step_through(
-                self._inner, step_key, inner, clock, arriving, params
+                self._inner, step_key, state.inner, clock, arriving, params
             )
         else:
             arriving = jax.tree.map(lambda x: x[0], arriving)
-            inner, result = self._inner.step(step_key, inner, arriving, params)
+            inner, result = self._inner.step(step_key, state.inner, arriving, params)
 
-        obs = self._noise.add(noise_key, noise, result.obs) if self._noise else result.obs
-        past = {a: x.push(past[a], actions[a], obs[a]) for a, x in self._histories.items()}
-        seed = jax.random.bits(restart_key, dtype=jnp.uint32) if self.on_host else None
+        obs = result.obs
+        if self._noise:
+            obs = self._noise.add(noise_key, kept.noise, obs)
+        past = {}
+        for agent, history in self._histories.items():
+            past[agent] = history.push(kept.past[agent], actions[agent], obs[agent])
+
         noiseless = result.obs if self._keeps_noiseless else None
-        state = WrappedState(inner, Kept(pending, clock, noise, past, noiseless), seed)
-        return state, result._replace(obs=self._shown(past, obs))
-
-    def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
-        if not self.on_host:
-            return super().restart(current, ended, draw_start)
-        state, obs = current
-        started = self._inner.restart((state.inner, None), ended, draw_start)
-        fresh, first_obs = self._begin(jax.random.key(state.seed), *started)
-        kept, obs = select(ended, (fresh.kept, first_obs), (state.kept, obs))
-        return WrappedState(fresh.inner, kept), obs
+        kept = WrapperState(pending, clock, kept.noise, past, noiseless)
+        state = WrappedState(inner, kept, self._restart_seed(restart_key))
+        return state, result._replace(obs=self._with_history(past, obs))
 
     def was_idle(self, state: WrappedState) -> jax.Array | None:
         return self._inner.was_idle(state.inner)
@@ -101,25 +116,61 @@ class WrappedEnvs(VectorEnv):
         self._inner.release(state.inner)
 
     def unwrapped(self, state: WrappedState, obs: PyTree) -> Start:
-        return state.inner, obs | {a: x.newest(obs[a]) for a, x in self._histories.items()}
+        newest = {agent: history.newest(obs[agent]) for agent, history in self._histories.items()}
+        return state.inner, obs | newest
+
+    def _restart_seed(self, key: jax.Array) -> jax.Array | None:
+        """JAX environments restart through `reset`, which has its own key, so they need none."""
+        return None
 
     def _begin(self, key: jax.Array, inner: PyTree, obs: PyTree) -> tuple[WrappedState, PyTree]:
+        """Wrap the state and the observations of episodes that have just begun."""
         delay_key, std_key, noise_key = jax.random.split(key, 3)
         count = len(jax.tree.leaves(obs)[0])
-        noise = self._noise.begin(std_key, count) if self._noise else {}
         noiseless = obs if self._keeps_noiseless else None
-        obs = self._noise.add(noise_key, noise, obs) if self._noise else obs
-        kept = Kept(
+        noise = {}
+        if self._noise:
+            noise = self._noise.begin(std_key, count)
+            obs = self._noise.add(noise_key, noise, obs)
+        kept = WrapperState(
             pending=self._delay.begin(delay_key, count) if self._delay else None,
             clock=first_clock(self, count) if self._repeats > 1 else None,
             noise=noise,
-            past={agent: x.begin(obs[agent]) for agent, x in self._histories.items()},
+            past={agent: history.begin(obs[agent]) for agent, history in self._histories.items()},
             noiseless_obs=noiseless,
         )
-        return WrappedState(inner, kept), self._shown(kept.past, obs)
+        return WrappedState(inner, kept), self._with_history(kept.past, obs)
 
-    def _shown(self, past: dict[str, Past], obs: PyTree) -> PyTree:
-        return obs | {a: x.shown(past[a], obs[a]) for a, x in self._histories.items()}
+    def _with_history(self, past: dict[str, Past], obs: PyTree) -> PyTree:
+        shown = dict(obs)
+        for agent, history in self._histories.items():
+            shown[agent] = history.shown(past[agent], obs[agent])
+        return shown
+
+
+class WrappedHostEnvs(WrappedEnvs):
+    """The same wrappers around simulators on the host, which restart themselves without `reset`."""
+
+    on_host = True
+
+    def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
+        state, obs = current
+        inner, inner_obs = self._inner.restart((state.inner, None), ended, draw_start)
+        fresh, first_obs = self._begin(jax.random.key(state.seed), inner, inner_obs)
+        kept, obs = select(ended, (fresh.kept, first_obs), (state.kept, obs))
+        return WrappedState(inner, kept), obs
+
+    def _restart_seed(self, key: jax.Array) -> jax.Array:
+        """`restart` is given no key, so the step before it leaves a seed in the state."""
+        return jax.random.bits(key, dtype=jnp.uint32)
+
+
+def wrapped(envs: VectorEnv, teams: Mapping[str, Team]) -> VectorEnv:
+    """`envs` inside the wrappers that the settings ask for, or `envs` itself if there are none."""
+    config = _shared_config(teams)
+    if config.history > 1 or config.action_repeat > 1 or config.action_delay or config.obs_noise:
+        return WrappedHostEnvs(envs, teams) if envs.on_host else WrappedEnvs(envs, teams)
+    return envs
 
 
 def noiseless_obs(state: PyTree) -> dict[str, PyTree] | None:
@@ -127,8 +178,6 @@ def noiseless_obs(state: PyTree) -> dict[str, PyTree] | None:
     return state.kept.noiseless_obs if isinstance(state, WrappedState) else None
 
 
-def wrapped(envs: VectorEnv, teams: Mapping[str, Team]) -> VectorEnv:
-    """`envs` itself, where the settings ask for no wrapper."""
-    config = next(iter(teams.values())).config
-    asked = config.history > 1, config.action_repeat > 1, config.action_delay, config.obs_noise
-    return WrappedEnvs(envs, teams) if any(asked) else envs
+def _shared_config(teams: Mapping[str, Team]) -> Config:
+    """Any policy's settings will do, since the wrappers' settings are the same for all."""
+    return next(iter(teams.values())).config
