@@ -1,6 +1,10 @@
-"""What an adapter may tell the trainer about its library's environment, beyond `Env`."""
+"""The base class of the adapters, which present another library's environment as an `Env`.
 
-from collections.abc import Callable, Mapping, Sequence
+The fingerprint of a user's wrapper includes the adapter that it holds. So the names of an
+adapter's class and of its instance attributes are part of what a run stores.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +18,21 @@ from purejaxppo.fingerprints import Fingerprint
 
 @dataclass(frozen=True)
 class Made:
-    """How `make` has built one of a library's environments."""
+    """The id and the options from which `make` built a library's environment."""
 
     env_id: str
     options: Mapping[str, Any]
-    # As it was then, where the user can change it afterwards.
+    # The fingerprint just after it was built, which shows whether the user has changed it since.
     fingerprint: Fingerprint | None = field(compare=False)
+
+
+def ids_by_name(agent_ids: Iterable[Any]) -> dict[str, Any]:
+    """A library's ids of its agents, by the names that we give them. The id 0 is `agent_0`."""
+    ids = {}
+    for agent_id in agent_ids:
+        name = agent_id if isinstance(agent_id, str) else f"agent_{agent_id}"
+        ids[name] = agent_id
+    return ids
 
 
 class Adapter:
@@ -31,7 +44,7 @@ class Adapter:
     default_params: PyTree = None
     max_steps: int | None = None
     made: Made | None = None
-    # Why training on it would go wrong. A strict trainer refuses them.
+    # Each is a message that says why training would go wrong. A strict trainer raises it.
     faults: Sequence[str] = ()
 
     def max_steps_for(self, params: PyTree) -> int | jax.Array | None:
@@ -39,6 +52,7 @@ class Adapter:
         return self.max_steps
 
     def action_space_for(self, params: PyTree) -> spaces.Space:
+        """The action space, for a library in which it depends on the parameters."""
         return self.action_space
 
     def seconds_per_step(self, params: PyTree) -> float | None:
@@ -46,8 +60,9 @@ class Adapter:
         return timing.library_seconds(self.unwrapped, params)
 
     def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
-        """`Config.randomize` as `f(key, params) -> params`, if the library has another form.
+        """Convert the user's `randomize` function to the form `f(key, params) -> params`.
 
-        What it returns goes to `reset` and `step` alone, so it may hold more than `params` does.
+        An adapter overrides this if its library has another form. The drawn parameters go only to
+        `reset` and `step`, so they may have more entries than `params` has.
         """
         return function

@@ -73,5 +73,5 @@ class Env(Protocol):
             params: As for `reset`.
 
         Returns:
-            The new state, and what came of the action.
+            The new state, and a `TimeStep` with the next observation and the reward.
         """

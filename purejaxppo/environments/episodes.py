@@ -1,6 +1,6 @@
 """Stepping environments through episodes: time limits, agents that leave, and restarts.
 
-Training, evaluation, videos and `check_env` all play through these three functions.
+Training, evaluation, videos and `check_env` all play through `begin`, `step` and `restart`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,8 @@ from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.info import Info, additions, of_agent, scalars
 from purejaxppo.environments.vector import Start, VectorEnv, select
 
-# From the observations before a step, its result and the agents present: where it can't be trusted.
+# It takes the observations before a step, the step's result and which agents are present. It marks
+# the environments whose step is broken, for example because it gave a NaN.
 FindBroken = Callable[[dict[str, PyTree], TimeStep, dict[str, jax.Array]], jax.Array]
 
 
@@ -25,7 +26,7 @@ class Episodes(struct.PyTreeNode):
 
     env_state: PyTree
     obs: dict[str, PyTree]  # by agent
-    steps: jax.Array
+    steps: jax.Array  # taken so far in this episode
     head_start: jax.Array | None  # with `stagger`, steps taken off a first episode's time limit
     returns: dict[str, jax.Array]  # by agent: raw reward so far
     present: dict[str, jax.Array]  # by agent: hasn't left this episode
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     valid: jax.Array  # the agent was present, and the step wasn't broken
-    finished: jax.Array  # a whole episode, and not one that `stagger` cut short
+    finished: jax.Array  # the episode ended here, and not because `stagger` cut it short
     episode_return: jax.Array  # so far, with this step
     episode_length: jax.Array
     broken: jax.Array
@@ -56,11 +57,25 @@ def begin(
     stagger: bool = False,
     levels: jax.Array | None = None,
 ) -> Episodes:
+    """Begin an episode in each of `count` environments.
+
+    Args:
+        envs: The environments.
+        key: For their resets.
+        params: The environment's parameters, which all copies share.
+        count: The number of environments.
+        stagger: Cut each first episode short by a different amount, so that the environments
+            don't all reach their time limit at the same step.
+        levels: The seed of each environment's reset, of shape [count], if the caller chooses them.
+    """
     if levels is None:
         env_state, obs = envs.reset(key, params, count)
     else:
         env_state, obs = envs.reset_to(levels, key, params)
-    head_start = jnp.arange(count) / count * envs.time_limit(params) if stagger else None
+    head_start = None
+    if stagger:
+        head_start = jnp.arange(count) / count * envs.time_limit(params)
+    logged_info = scalars(envs.info_types, leading=0)
     return Episodes(
         env_state=env_state,
         obs=obs,
@@ -68,9 +83,7 @@ def begin(
         head_start=head_start,
         returns={agent: jnp.zeros(count, jnp.float32) for agent in envs.agents},
         present={agent: jnp.ones(count, bool) for agent in envs.agents},
-        info_sums=jax.tree.map(
-            lambda _: jnp.zeros(count, jnp.float32), scalars(envs.info_types, leading=0)
-        ),
+        info_sums=jax.tree.map(lambda _: jnp.zeros(count, jnp.float32), logged_info),
         level=levels,
     )
 
@@ -84,21 +97,34 @@ def step(
     params: PyTree,
     find_broken: FindBroken | None = None,
 ) -> tuple[Episodes, dict[str, Outcome]]:
-    """One step, with each agent's outcome. Episodes that end stay as they ended, until `restart`.
+    """Take one step in every environment. An episode that ends stays ended until `restart`.
 
-    A broken step ends its episode and teaches nothing.
+    Args:
+        envs: The environments.
+        episodes: The episodes before the step.
+        actions: By agent, with a leading axis of environments.
+        key: For the environments' randomness.
+        params: The environment's parameters.
+        find_broken: Marks the steps that can't be trusted. Such a step ends its episode, and is
+            not `valid`, so nothing is learned from it.
+
+    Returns:
+        The episodes after the step, and each agent's outcome.
     """
     env_state, result = envs.step(key, episodes.env_state, actions, params)
     steps = episodes.steps + 1
     limit = envs.time_limit(params)
     out_of_time = False if limit is None else steps >= limit
-    cut_short = episodes.head_start is not None and steps + episodes.head_start >= limit
+    cut_short = False if episodes.head_start is None else steps + episodes.head_start >= limit
     # A lone agent is always present; saying so lets the compiler drop the bookkeeping.
     always = jnp.ones_like(steps, bool)
     present = episodes.present if len(envs.agents) > 1 else dict.fromkeys(envs.agents, always)
     broken = find_broken(episodes.obs, result, present) if find_broken else ~always
-    if (idle := envs.was_idle(env_state)) is not None:
-        present, broken = {agent: x & ~idle for agent, x in present.items()}, broken & ~idle
+    idle = envs.was_idle(env_state)
+    if idle is not None:
+        # The simulator spent this step on a reset, so no agent acted in it.
+        present = {agent: is_present & ~idle for agent, is_present in present.items()}
+        broken = broken & ~idle
 
     outcomes = {}
     for agent in envs.agents:
@@ -117,19 +143,30 @@ def step(
             broken=broken,
             info=of_agent(dict(result.info), agent),
         )
-    return episodes.replace(
+
+    returns = {}
+    still_present = {}
+    for agent, outcome in outcomes.items():
+        returns[agent] = outcome.episode_return
+        still_present[agent] = ~(outcome.terminated | outcome.truncated)
+    stepped = episodes.replace(
         env_state=env_state,
         obs=result.obs,
         steps=steps,
-        returns={agent: each.episode_return for agent, each in outcomes.items()},
-        present={agent: ~(each.terminated | each.truncated) for agent, each in outcomes.items()},
+        returns=returns,
+        present=still_present,
         info_sums=jax.tree.map(jnp.add, episodes.info_sums, additions(dict(result.info))),
-    ), outcomes
+    )
+    return stepped, outcomes
 
 
 @jax.named_scope("environment")
 def restart(envs: VectorEnv, episodes: Episodes, draw_start: Callable[[], Start]) -> Episodes:
-    """Begin a new episode wherever all agents have left. `draw_start` gives one for every row."""
+    """Begin a new episode in each environment that all agents have left.
+
+    `draw_start` gives a new state and a first observation for every environment, and only those
+    of the ended ones are used. It is a function so that it can be skipped when none has ended.
+    """
     ended = has_ended(episodes)
     env_state, obs = envs.restart((episodes.env_state, episodes.obs), ended, draw_start)
     present = {agent: jnp.ones_like(ended) for agent in envs.agents}
@@ -144,7 +181,11 @@ def restart(envs: VectorEnv, episodes: Episodes, draw_start: Callable[[], Start]
 def info_metrics(
     stepped: Episodes, outcomes: dict[str, Outcome], agents: Sequence[str]
 ) -> dict[str, jax.Array]:
-    """`info/NAME` and `info/NAME/sum`, were each episode to end here. Means over `agents`."""
+    """The metrics that each episode would log if it ended at this step.
+
+    `info/NAME` is the last value of an entry of `info`, and `info/NAME/sum` is its sum over the
+    episode. Each is a mean over `agents`, and has the shape [environments].
+    """
     metrics = {}
     for name in stepped.info_sums:
         last = [outcomes[agent].info[name].astype(jnp.float32) for agent in agents]
@@ -155,13 +196,15 @@ def info_metrics(
 
 
 def has_ended(episodes: Episodes) -> jax.Array:
+    """Whether all agents have left, for each environment."""
     return ~any_of(episodes.present.values())
 
 
 def blank(gone: jax.Array, obs: PyTree) -> PyTree:
-    """Whatever is shown to an agent that has left must not reach a network."""
+    """Zero the observations of agents that are `gone`, since they may hold anything, even NaN."""
     return select(gone, jax.tree.map(jnp.zeros_like, obs), obs)
 
 
 def any_of(flags: Iterable[jax.Array]) -> jax.Array:
+    """The elementwise "or" of several arrays."""
     return reduce(jnp.logical_or, flags)

@@ -1,4 +1,7 @@
-"""An environment's fingerprint: what it declares, and what it computes from which data."""
+"""An environment's fingerprint, by which a run tells whether its task has changed.
+
+It covers the environment's code and data, the JAX program that it traces to, and what it declares.
+"""
 
 import os
 from collections.abc import Mapping
@@ -8,9 +11,9 @@ import jax
 from gymnasium.spaces import Box
 
 from purejaxppo.environments import spaces
-from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapter import Adapter, Made
 from purejaxppo.environments.games import Seat
-from purejaxppo.environments.host.simulators import HostAdapter
+from purejaxppo.environments.host.simulators import HostAdapter, innermost
 from purejaxppo.environments.vector import JaxVectorEnv, VectorEnv
 from purejaxppo.fingerprints import Fingerprint, differences
 from purejaxppo.fingerprints.digests import Digest
@@ -19,66 +22,74 @@ from purejaxppo.fingerprints.programs import program_fingerprint
 
 
 def environment_fingerprint(envs: VectorEnv) -> Fingerprint:
-    """`envs` must be without randomisation and wrappers, which are settings of their own."""
+    """The fingerprint of the environment in `envs`.
+
+    `envs` must be without randomisation and wrappers, which a run records among its settings.
+    """
     env = envs.env
-    found = _of_object(env)
+    fingerprint = _object_fingerprint(env)
     made = env.made if isinstance(env, Adapter) else None
-    if made and not found["code"] and _is_as_made(env, found):
-        # A library's id says what it is, and a newer version of the library is no other task.
+    has_users_code = bool(fingerprint["code"])
+    if made and not has_users_code and _is_described_by_its_id(made, fingerprint):
+        # A library's id names the task, and a newer version of the library is the same task.
         options = entry_of(dict(sorted(made.options.items())))
-        found = {"name": made.env_id, "code": {}, "data": {"its options": options}}
+        fingerprint = {"name": made.env_id, "code": {}, "data": {"its options": options}}
     else:
         if isinstance(env, HostAdapter):
-            found = without_changing_data(*map(fingerprint_of, env.examples()))
+            first, second = (fingerprint_of(example) for example in env.examples())
+            fingerprint = without_changing_data(first, second)
         if isinstance(envs, JaxVectorEnv):
             with jax.default_prng_impl("threefry2x32"):
-                found["program"] = program_fingerprint(*envs.trace_one_copy())
-        # Otherwise an object that a library has built would pass for the library's id.
-        found["code"] = found["code"] or {"the object": ""}
-        found["name"] = made.env_id if made else _name(env)
-    return found | {"declared": _declared(envs)}
+                fingerprint["program"] = program_fingerprint(*envs.trace_one_copy())
+        if not fingerprint["code"]:
+            # Without an entry, this object would be taken for one that was built from an id.
+            fingerprint["code"] = {"the object": ""}
+        fingerprint["name"] = made.env_id if made else _name(env)
+    return fingerprint | {"declared": _declared(envs)}
 
 
-def _own_object(env: Any) -> Any:
+def _without_adapters(env: Any) -> Any:
     if isinstance(env, Seat):
-        return _own_object(env.game)
+        return _without_adapters(env.game)
     return env.unwrapped if isinstance(env, Adapter) else env
 
 
-def _of_object(env: Any) -> Fingerprint:
+def _object_fingerprint(env: Any) -> Fingerprint:
     if isinstance(env, Seat):
-        return _of_object(env.game)
+        return _object_fingerprint(env.game)
     if isinstance(env, Adapter):
         return fingerprint_of(env.unwrapped)
     # A class that follows our own protocol is the user's, even if they have installed it.
-    return fingerprint_of(env, {type(env).__module__.partition(".")[0]} - {"purejaxppo"})
+    package = type(env).__module__.partition(".")[0]
+    return fingerprint_of(env, own_packages={package} - {"purejaxppo"})
 
 
-def _is_as_made(env: Adapter, found: Fingerprint) -> bool:
-    """Whether its id and options tell all: none names a file, and nothing was changed since."""
-    assert env.made
-    if _names_a_file(env.made.options):
+def _is_described_by_its_id(made: Made, fingerprint: Fingerprint) -> bool:
+    """Whether no option names a file, and the object hasn't been changed since it was built."""
+    if _names_a_file(made.options):
         return False
-    return env.made.fingerprint is None or not differences(env.made.fingerprint, found)
+    return made.fingerprint is None or not differences(made.fingerprint, fingerprint)
 
 
 def _names_a_file(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return any(map(_names_a_file, value.values()))
+        return any(_names_a_file(entry) for entry in value.values())
     return isinstance(value, str | os.PathLike) and os.path.exists(value)  # noqa: PTH110
 
 
 def _name(env: Any) -> str:
-    own = _own_object(env)
+    inner = _without_adapters(env)
     if isinstance(env, HostAdapter):
-        spec = getattr(own, "spec", None)
-        if isinstance(getattr(spec, "id", None), str):
-            return f"gymnasium/{spec.id}"  # type: ignore[union-attr]
-        own = getattr(own, "own", own.unwrapped)  # within PettingZoo's adapter, or any wrappers
-    return type(own).__name__
+        spec = getattr(inner, "spec", None)
+        gymnasium_id = getattr(spec, "id", None)
+        if isinstance(gymnasium_id, str):
+            return f"gymnasium/{gymnasium_id}"
+        inner = innermost(inner)
+    return type(inner).__name__
 
 
 def _declared(envs: VectorEnv) -> dict[str, Any]:
+    """The spaces, the time limit and the default parameters."""
     declared = {}
     for title, by_agent in ("observation", envs.obs_spaces), ("action", envs.action_spaces):
         digest = Digest()

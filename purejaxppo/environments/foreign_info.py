@@ -6,27 +6,41 @@ from typing import Any
 import jax
 import numpy as np
 
-# What libraries and their wrappers pass to a trainer, and ours works out by itself.
+# Libraries and their wrappers add these entries for a trainer. Ours computes them by itself.
 _BOOKKEEPING = frozenset(
     {
-        *("discount", "terminated", "truncated", "truncation", "done", "timestep"),
-        *("final_observation", "final_obs", "terminal_observation", "final_info"),
-        *("returned_episode", "returned_episode_valid"),
-        *("returned_episode_returns", "returned_episode_lengths"),
+        "discount",
+        "terminated",
+        "truncated",
+        "truncation",
+        "done",
+        "timestep",
+        "final_observation",
+        "final_obs",
+        "terminal_observation",
+        "final_info",
+        "returned_episode",
+        "returned_episode_valid",
+        "returned_episode_returns",
+        "returned_episode_lengths",
     }
 )
 
 
 def numbers(info: Any) -> dict[str, Any]:
-    """The entries that are arrays or numbers, and the tables that hold some."""
+    """The entries of `info` that are arrays or numbers, and the nested dicts that hold some."""
+    if not isinstance(info, Mapping):
+        return {}
     kept: dict[str, Any] = {}
-    for name, value in info.items() if isinstance(info, Mapping) else ():
+    for name, value in info.items():
         if name in _BOOKKEEPING:
             continue
         if _is_number(value):
             kept[str(name)] = value
-        elif table := numbers(value):
-            kept[str(name)] = table
+        else:
+            nested = numbers(value)
+            if nested:
+                kept[str(name)] = nested
     return kept
 
 

@@ -1,7 +1,7 @@
-"""Games in turns, as one player meets them.
+"""A game in turns, presented as an environment for one of its players.
 
-The other players are part of that player's environment. So only its own moves are trained on, and
-one step runs from its move to its next turn, with all that it earned between them.
+The other players are part of that player's environment, so only its own moves are trained on. One
+step runs from its move to its next turn, and the step's reward is all that it earned in between.
 """
 
 from collections.abc import Mapping
@@ -17,16 +17,20 @@ from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.info import conform, scalars
 from purejaxppo.environments.spaces import MASK_KEY
-from purejaxppo.environments.vector import select, strongly_typed
+from purejaxppo.environments.vector import is_state_and_time_step, select, strongly_typed
+
+_GAMES_CHECKED = 8
+_MOVES_CHECKED = 256
 
 
 class Opponent(Protocol):
-    """What moves for each of the other players."""
+    """The policy that moves for each of the other players."""
 
     def begin(self, key: jax.Array) -> PyTree:
         """One player's memory at the start of a game."""
 
-    def act(self, obs: PyTree, memory: PyTree, key: jax.Array) -> tuple[jax.Array, PyTree]: ...
+    def act(self, obs: PyTree, memory: PyTree, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        """The player's move, and its new memory."""
 
 
 class RandomOpponent(NamedTuple):
@@ -43,58 +47,121 @@ class RandomOpponent(NamedTuple):
         return int(self.moves.start) + jax.random.categorical(key, logits), None
 
 
-class Table(NamedTuple):
+class GameState(NamedTuple):
     """One game under way."""
 
-    game: PyTree  # its own state
+    game: PyTree  # the state that the game's own `step` takes
     obs: PyTree  # of the player to move
     seat: jax.Array  # which player is ours
     memories: PyTree  # the opponents', with a leading axis of players
-    totals: jax.Array  # each player's reward so far
-    paid: jax.Array  # how much of ours the steps have reported
+    totals: jax.Array  # each player's reward so far, of shape [players]
+    paid: jax.Array  # how much of our total the earlier steps have given as reward
     is_over: jax.Array
-    info: dict[str, Any]  # the game's own: the sums over the moves that no step has reported
-    last_info: Any = None  # within a step, that of the last move
+    info: dict[str, Any]  # the game's `info`, summed over the moves since our last step
+    last_info: Any = None  # the `info` of the latest move. It is None between steps.
 
 
 class Seat(Adapter):
-    """An `Env` for one player of `game`, who is drawn anew for each episode."""
+    """An `Env` for one player of a game in turns. Which player it is, is drawn for each episode.
+
+    Args:
+        game: Like an `Env`, but it has `players` and `to_move(state)`, and its reward has the
+            shape [players].
+        opponent: It moves for the other players. By default they make legal moves at random.
+    """
 
     def __init__(self, game: Any, opponent: Opponent | None = None) -> None:
-        self.game, self.unwrapped = game, getattr(game, "unwrapped", game)
+        self.game = game
+        self.unwrapped = getattr(game, "unwrapped", game)
         needed = "players", "observation_space", "action_space", "reset", "step"
-        if missing := [name for name in needed if not hasattr(game, name)]:
+        missing = [name for name in needed if not hasattr(game, name)]
+        if missing:
             raise UsageError(f"{type(game).__name__} has to_move, but no {', '.join(missing)}.")
         self.players = settings.whole(2)("players", game.players)
-        self.observation_space, self.action_space = game.observation_space, game.action_space
+        self.observation_space = game.observation_space
+        self.action_space = game.action_space
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(f"A game in turns needs Discrete moves, not {self.action_space}.")
         self.default_params = getattr(game, "default_params", None)
         self.max_steps = getattr(game, "max_steps", None)
         self._opponent = opponent or RandomOpponent(self.action_space)
         if hasattr(game, "render"):
-            self.render = lambda table, params: game.render(table.game, params)
+            self.render = lambda state, params: game.render(state.game, params)
             self.render_fps = getattr(game, "render_fps", 1)
 
     def against(self, opponent: Opponent) -> "Seat":
+        """The same game, with another opponent."""
         return Seat(self.game, opponent)
 
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[Table, PyTree]:
-        table, move_key = self._deal(key, params)
-        table = self._until_our_turn(move_key, table, params)
-        return table, table.obs
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[GameState, PyTree]:
+        """Begin a game, and let the opponents play until our first turn."""
+        state, move_key = self._new_game(key, params)
+        state = self._until_our_turn(move_key, state, params)
+        return state, state.obs
 
-    def _deal(self, key: jax.Array, params: PyTree) -> tuple[Table, jax.Array]:
+    def step(
+        self, key: jax.Array, state: GameState, action: jax.Array, params: PyTree
+    ) -> tuple[GameState, TimeStep]:
+        """Make our move, and let the opponents play until our next turn or the game's end."""
+        our_key, their_key = jax.random.split(key)
+        moved = self._move(our_key, state._replace(last_info=state.info), action, params)
+        # A game may have ended before our first turn. This step then only reports that.
+        last_info = jax.tree.map(lambda x, like: x.astype(like.dtype), state.info, moved.last_info)
+        state = select(state.is_over, state._replace(last_info=last_info), moved)
+        state = self._until_our_turn(their_key, state, params)
+
+        our_total = state.totals[state.seat]
+        best_other_total = state.totals.at[state.seat].set(-jnp.inf).max()
+        lead = our_total - best_other_total
+        standings = {"win": lead > 0, "draw": lead == 0, "loss": lead < 0}
+        info = {name: holds & state.is_over for name, holds in standings.items()}
+        info |= state.last_info
+        for name, total in scalars(conform(state.info, ()), leading=0).items():
+            info[f"{name}/sum"] = total
+
+        result = TimeStep(state.obs, our_total - state.paid, state.is_over, info=info)
+        zeros = jax.tree.map(jnp.zeros_like, state.info)
+        return state._replace(paid=our_total, info=zeros, last_info=None), result
+
+    def check_turns(self) -> list[str]:
+        """Play some games at random. Give a message for each `to_move` that names no player."""
+        params = strongly_typed(self.default_params)
+
+        def random_move(state: GameState, key: jax.Array) -> tuple[GameState, jax.Array]:
+            player = jnp.where(state.is_over, 0, self.game.to_move(state.game))
+            action, _ = RandomOpponent(self.action_space).act(state.obs, None, key)
+            moved = self._move(key, state, action, params)
+            return select(state.is_over, state, moved), player
+
+        def players_in_one_game(key: jax.Array) -> jax.Array:
+            state, _ = self._new_game(key, params)
+            _, players = jax.lax.scan(random_move, state, jax.random.split(key, _MOVES_CHECKED))
+            return players
+
+        keys = jax.random.split(jax.random.key(0), _GAMES_CHECKED)
+        players = jax.jit(jax.vmap(players_in_one_game))(keys)
+        faults = []
+        for player in np.unique(players).tolist():
+            if player not in range(self.players):
+                faults.append(
+                    f"{type(self.game).__name__}.to_move gave {player}, but with players = "
+                    f"{self.players} it must be a whole number from 0 to {self.players - 1}."
+                )
+        return faults
+
+    def _new_game(self, key: jax.Array, params: PyTree) -> tuple[GameState, jax.Array]:
+        """A game before anyone has moved, and a key for the first moves."""
         game_key, seat_key, memory_key, move_key = jax.random.split(key, 4)
-        state, obs = self.game.reset(game_key, params)
-        # A loop needs the types that a move leaves, and `info` before the first one.
+        game, obs = self.game.reset(game_key, params)
+        # The carry of a JAX loop can't change its types. So the start is cast to the types that a
+        # move gives, and it has an `info` of zeros.
         action = jnp.asarray(self.action_space.start, jnp.int32)
-        moved, result = jax.eval_shape(self._game_step, key, state, action, params)
-        state, obs = jax.tree.map(
-            lambda x, like: jnp.asarray(x, like.dtype), (state, obs), (moved, result.obs)
+        moved, result = jax.eval_shape(self._game_step, key, game, action, params)
+        game, obs = jax.tree.map(
+            lambda x, like: jnp.asarray(x, like.dtype), (game, obs), (moved, result.obs)
         )
-        table = Table(
-            game=state,
+        state = GameState(
+            game=game,
             obs=obs,
             seat=jax.random.randint(seat_key, (), 0, self.players),
             memories=jax.vmap(self._opponent.begin)(jax.random.split(memory_key, self.players)),
@@ -103,86 +170,57 @@ class Seat(Adapter):
             is_over=jnp.array(False),
             info=jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), dict(result.info)),
         )
-        return table, move_key
+        return state, move_key
 
-    def step(
-        self, key: jax.Array, table: Table, action: jax.Array, params: PyTree
-    ) -> tuple[Table, TimeStep]:
-        own_key, their_key = jax.random.split(key)
-        moved = self._move(own_key, table._replace(last_info=table.info), action, params)
-        # A game may have ended before our first turn. This step then only reports that.
-        last = jax.tree.map(lambda x, like: x.astype(like.dtype), table.info, moved.last_info)
-        table = select(table.is_over, table._replace(last_info=last), moved)
-        table = self._until_our_turn(their_key, table, params)
+    def _until_our_turn(self, key: jax.Array, state: GameState, params: PyTree) -> GameState:
+        def is_their_turn(carry: tuple[jax.Array, GameState]) -> jax.Array:
+            _, state = carry
+            return ~state.is_over & (self.game.to_move(state.game) != state.seat)
 
-        ours = table.totals[table.seat]
-        lead = ours - table.totals.at[table.seat].set(-jnp.inf).max()
-        results = {"win": lead > 0, "draw": lead == 0, "loss": lead < 0}
-        info = {name: x & table.is_over for name, x in results.items()} | table.last_info
-        info |= {f"{name}/sum": x for name, x in scalars(conform(table.info, ()), 0).items()}
-        result = TimeStep(table.obs, ours - table.paid, table.is_over, info=info)
-        zeros = jax.tree.map(jnp.zeros_like, table.info)
-        return table._replace(paid=ours, info=zeros, last_info=None), result
+        def their_move(carry: tuple[jax.Array, GameState]) -> tuple[jax.Array, GameState]:
+            key, state = carry
+            key, act_key, move_key = jax.random.split(key, 3)
+            player = self.game.to_move(state.game)
+            memory = jax.tree.map(lambda x: x[player], state.memories)
+            action, memory = self._opponent.act(state.obs, memory, act_key)
+            memories = jax.tree.map(lambda x, new: x.at[player].set(new), state.memories, memory)
+            return key, self._move(move_key, state._replace(memories=memories), action, params)
 
-    def check_turns(self) -> list[str]:
-        """Play some games at random, to find a `to_move` that names no player."""
+        if getattr(self.game, "alternates", False):
+            # At most one move comes before ours, so no loop is needed. That is faster on a GPU,
+            # which waits for the host each time that a loop tests its condition.
+            must_move = is_their_turn((key, state))
+            _, moved = their_move((key, state))
+            return select(must_move, moved, state)
+        _, state = jax.lax.while_loop(is_their_turn, their_move, (key, state))
+        return state
 
-        def turns(key: jax.Array) -> jax.Array:
-            def move(table: Table, key: jax.Array) -> tuple[Table, jax.Array]:
-                player = jnp.where(table.is_over, 0, self.game.to_move(table.game))
-                action, _ = RandomOpponent(self.action_space).act(table.obs, None, key)
-                return select(table.is_over, table, self._move(key, table, action, params)), player
-
-            return jax.lax.scan(move, self._deal(key, params)[0], jax.random.split(key, 256))[1]
-
-        params = strongly_typed(self.default_params)
-        found = np.unique(jax.jit(jax.vmap(turns))(jax.random.split(jax.random.key(0), 8)))
-        return [
-            f"{type(self.game).__name__}.to_move gave {player}, but with players = "
-            f"{self.players} it must be a whole number from 0 to {self.players - 1}."
-            for player in sorted(set(found.tolist()) - set(range(self.players)))
-        ]
-
-    def _until_our_turn(self, key: jax.Array, table: Table, params: PyTree) -> Table:
-        def is_theirs(carry: tuple[jax.Array, Table]) -> jax.Array:
-            table = carry[1]
-            return ~table.is_over & (self.game.to_move(table.game) != table.seat)
-
-        def their_move(carry: tuple[jax.Array, Table]) -> tuple[jax.Array, Table]:
-            (key, act_key, move_key), table = jax.random.split(carry[0], 3), carry[1]
-            player = self.game.to_move(table.game)
-            memory = jax.tree.map(lambda x: x[player], table.memories)
-            action, memory = self._opponent.act(table.obs, memory, act_key)
-            memories = jax.tree.map(lambda x, own: x.at[player].set(own), table.memories, memory)
-            return key, self._move(move_key, table._replace(memories=memories), action, params)
-
-        if getattr(self.game, "alternates", False):  # a GPU waits for the host at each loop's test
-            return select(is_theirs((key, table)), their_move((key, table))[1], table)
-        return jax.lax.while_loop(is_theirs, their_move, (key, table))[1]
-
-    def _move(self, key: jax.Array, table: Table, action: jax.Array, params: PyTree) -> Table:
-        state, result = self._game_step(key, table.game, action, params)
-        return table._replace(
-            game=state,
+    def _move(
+        self, key: jax.Array, state: GameState, action: jax.Array, params: PyTree
+    ) -> GameState:
+        """One move by whoever's turn it is."""
+        game, result = self._game_step(key, state.game, action, params)
+        info = dict(result.info)
+        return state._replace(
+            game=game,
             obs=result.obs,
-            totals=table.totals + result.reward.astype(jnp.float32),
+            totals=state.totals + result.reward.astype(jnp.float32),
             is_over=(result.terminated | result.truncated).astype(bool),
-            info=jax.tree.map(
-                lambda a, b: a + b.astype(jnp.float32), table.info, dict(result.info)
-            ),
-            last_info=None if table.last_info is None else dict(result.info),
+            info=jax.tree.map(lambda total, x: total + x.astype(jnp.float32), state.info, info),
+            last_info=None if state.last_info is None else info,
         )
 
     def _game_step(
-        self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+        self, key: jax.Array, game: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        answer = self.game.step(key, state, action.astype(jnp.int32), params)
-        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], TimeStep)):
+        """The game's own `step`, with its result checked."""
+        returned = self.game.step(key, game, action.astype(jnp.int32), params)
+        if not is_state_and_time_step(returned):
             raise UsageError("step must return (state, pj.TimeStep(obs, rewards, terminated)).")
-        state, result = strongly_typed(answer)
+        game, result = strongly_typed(returned)
         if getattr(result.reward, "shape", None) != (self.players,):
             raise UsageError(
                 f"In a game in turns, step's reward must be an array [{self.players}], with an "
                 "entry for each player."
             )
-        return state, result
+        return game, result

@@ -1,7 +1,8 @@
-"""The environment's own numbers: `TimeStep.info`.
+"""`TimeStep.info`: the numbers that an environment reports besides its reward.
 
-In its checked form, `info` maps flat names to arrays, or to dicts of arrays by agent.
-Where one step is several of a simulator's, `NAME/sum` beside `NAME` is their total.
+`conform` turns it into a flat dict, whose values are arrays or dicts of arrays by agent.
+If one step of the policy is several of the simulator, `NAME` is the value at the last of them,
+and `NAME/sum` is the total over them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,12 +18,16 @@ Info = dict[str, PyTree]
 
 
 def conform(info: Any, agents: Sequence[str], prefix: str = "") -> Info:
-    """The checked form. Tables within tables get names such as `reward/height`."""
+    """Check `info` and flatten it. An entry of a nested dict gets a name such as `reward/height`.
+
+    A nested dict whose keys are the `agents` stays a dict.
+    """
     if not (isinstance(info, Mapping) and all(isinstance(name, str) for name in info)):
         raise UsageError(f"step's info must be a dict from names to numbers, not {info!r}.")
     checked: Info = {}
     for key, value in info.items():
-        name, path = prefix + key, f"step's info[{prefix + key!r}]"
+        name = prefix + key
+        path = f"step's info[{name!r}]"
         if not isinstance(value, Mapping):
             checked[name] = as_array(value, path)
         elif agents and set(value) == set(agents):
@@ -33,24 +38,38 @@ def conform(info: Any, agents: Sequence[str], prefix: str = "") -> Info:
 
 
 def scalars(info: Info, leading: int = 1) -> Info:
-    """The entries that are logged: those with one number behind the `leading` axes."""
-    return {
-        name: value
-        for name, value in info.items()
-        if all(len(x.shape) == leading for x in jax.tree.leaves(value))
-        and not (name.endswith("/sum") and name.removesuffix("/sum") in info)
-    }
+    """The entries that are logged: those that are one number for each environment.
+
+    Args:
+        info: As `conform` gives it.
+        leading: How many batch axes its arrays have.
+    """
+    logged = {}
+    for name, value in info.items():
+        is_scalar = all(len(leaf.shape) == leading for leaf in jax.tree.leaves(value))
+        is_sum_of_another = name.endswith("/sum") and name.removesuffix("/sum") in info
+        if is_scalar and not is_sum_of_another:
+            logged[name] = value
+    return logged
 
 
 def additions(info: Info) -> Info:
     """What a step adds to each logged entry's sum. A number that isn't finite adds nothing."""
-    totals = {name: info.get(f"{name}/sum", x) for name, x in scalars(info).items()}
+    totals = {name: info.get(f"{name}/sum", value) for name, value in scalars(info).items()}
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32), totals)
 
 
 def of_agent(info: Info, agent: str) -> dict[str, jax.Array]:
-    return {name: x[agent] if isinstance(x, dict) else x for name, x in info.items()}
+    """The entries as one agent sees them: its own value, or the one that all agents share."""
+    entries = {}
+    for name, value in info.items():
+        entries[name] = value[agent] if isinstance(value, dict) else value
+    return entries
 
 
 def metric_names(logged: Info) -> list[str]:
-    return [f"info/{name}{suffix}" for name in sorted(logged) for suffix in ("", "/sum")]
+    """The two metrics of each logged entry: its last value, and its sum over the episode."""
+    names = []
+    for name in sorted(logged):
+        names += [f"info/{name}", f"info/{name}/sum"]
+    return names

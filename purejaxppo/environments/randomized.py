@@ -12,49 +12,63 @@ from purejaxppo.config import PyTree, UsageError, blaming, resolve
 from purejaxppo.config.ranges import read_range
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.params import checked_changes, with_parts
+from purejaxppo.environments.params import checked_changes, scale_to_range, with_parts
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.environments.vector import JaxVectorEnv, same_structure, strongly_typed
 
-Randomizer = Callable[[jax.Array, PyTree], PyTree]
+Randomizer = Callable[[jax.Array, PyTree], PyTree]  # from a key and parameters to new parameters
+Sampler = Callable[[jax.Array], jax.Array]  # from a key to a value of one parameter
 
 
 class RandomizedVectorEnv(JaxVectorEnv):
-    """Each episode keeps a key, from which every step draws the same parameters.
+    """Environments that draw new parameters for each episode.
 
-    So whatever isn't drawn stays one array for all copies, and still follows its schedule.
+    An episode's state holds a seed, from which every step draws the same parameters again. The
+    drawn values aren't stored. So a parameter that isn't drawn stays one array for all copies,
+    and can still follow a schedule.
+
+    Args:
+        env: An environment written in JAX.
+        randomize: By parameter, a range or a list of values. Or a function
+            `f(key, params) -> params`, or a reference to one.
     """
 
     def __init__(self, env: Any, randomize: Any) -> None:
-        self._source, params = randomize, getattr(env, "default_params", None)
+        self._setting = randomize
+        params = getattr(env, "default_params", None)
+        has_librarys_form = False
         if isinstance(randomize, Mapping):
-            draws = {name: _draw(name, entry, params) for name, entry in randomize.items()}
-            self._randomize: Randomizer = partial(_draw_all, draws)
-            self._label, is_translated = "randomize", False
+            samplers = {name: _sampler(name, entry, params) for name, entry in randomize.items()}
+            self._randomize: Randomizer = partial(_draw_all, samplers)
+            self._label = "randomize"
         else:
-            own = resolve(randomize)
+            function = resolve(randomize)
             adapter = _adapter_within(env, params)
-            self._randomize = adapter.randomizer(own) if adapter else own
-            self._label = f"randomize = {getattr(own, '__name__', 'a function')}"
-            is_translated = self._randomize is not own
-        if not is_translated:
-            jax.eval_shape(lambda x: self._check(env, strongly_typed(x)), params)
+            self._randomize = adapter.randomizer(function) if adapter else function
+            self._label = f"randomize = {getattr(function, '__name__', 'a function')}"
+            has_librarys_form = self._randomize is not function
+        # What an adapter draws for its library may have more entries than `params` has.
+        if not has_librarys_form:
+            jax.eval_shape(lambda params: self._check(env, strongly_typed(params)), params)
         super().__init__(env)
 
     def around(self, env: Any) -> "RandomizedVectorEnv":
-        return RandomizedVectorEnv(env, self._source)
+        return RandomizedVectorEnv(env, self._setting)
 
     def replaces(self, name: str) -> bool:
-        """Whether the draws are the same whatever the value of this parameter."""
-        if isinstance(self._source, Mapping):
-            return name in self._source
+        """Whether randomisation overwrites this parameter, so that its own value has no effect."""
+        if isinstance(self._setting, Mapping):
+            return name in self._setting
+        # A function can only be tried: change the parameter, and see whether the draws change.
         with jax.core.eval_context():
             params = strongly_typed(self.default_params)
             old = named_parts(params)[name]
-            changed = with_parts(params, {name: ~old if old.dtype == bool else 2 * old + 1})
+            new = ~old if old.dtype == bool else 2 * old + 1
             seeds = jnp.arange(16, dtype=jnp.uint32).reshape(-1, 2)
-            draws = (jax.vmap(self.drawn, (0, None))(seeds, x) for x in (params, changed))
-            return all(jax.tree.leaves(jax.tree.map(np.array_equal, *draws)))
+            draw_for_each_seed = jax.vmap(self.drawn, in_axes=(0, None))
+            before = draw_for_each_seed(seeds, params)
+            after = draw_for_each_seed(seeds, with_parts(params, {name: new}))
+            return all(jax.tree.leaves(jax.tree.map(np.array_equal, before, after)))
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         reset_key, seed = _key_and_seed(key)
@@ -69,33 +83,40 @@ class RandomizedVectorEnv(JaxVectorEnv):
         return (state, seed), result
 
     def as_users_see(self, values: dict[str, PyTree]) -> dict[str, PyTree]:
-        own = super().as_users_see(values)
-        if "state" in own:
-            own["state"], seed = own["state"]
-            if "params" in own:
-                own["params"] = self.drawn(seed, own["params"])
-        elif "params" in own:  # of a reset
-            own["key"], seed = _key_and_seed(own["key"])
-            own["params"] = self.drawn(seed, own["params"])
-        return own
+        """Also takes the seed out of the state, and shows the parameters that it draws."""
+        shown = super().as_users_see(values)
+        if "state" in shown:
+            shown["state"], seed = shown["state"]
+            if "params" in shown:
+                shown["params"] = self.drawn(seed, shown["params"])
+        elif "params" in shown:  # these are the arguments of a reset
+            shown["key"], seed = _key_and_seed(shown["key"])
+            shown["params"] = self.drawn(seed, shown["params"])
+        return shown
 
     def drawn(self, seed: jax.Array, params: PyTree) -> PyTree:
+        """The parameters of the episode with this `seed`, which has the shape [2]."""
         # Under `vmap`, the rbg generator would draw by the first copy's key alone.
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        # The containers are copied, since the user's function may change a dict in place.
+        copy = jax.tree.map(lambda leaf: leaf, params)
         with blaming(self._label):
-            return self._randomize(key, jax.tree.map(lambda x: x, params))
+            return self._randomize(key, copy)
 
     def _check(self, env: Any, params: PyTree) -> None:
         drawn = self.drawn(jnp.zeros(2, jnp.uint32), params)
-        shapes = [jax.tree.map(jnp.shape, x) for x in (params, drawn)]
-        if not same_structure(params, drawn) or shapes[0] != shapes[1]:
+        shapes = jax.tree.map(jnp.shape, params)
+        drawn_shapes = jax.tree.map(jnp.shape, drawn)
+        if not same_structure(params, drawn) or shapes != drawn_shapes:
             raise UsageError(
                 f"{self._label} must return parameters like the environment's, of shapes "
-                f"{shapes[0]}, not {shapes[1]}."
+                f"{shapes}, not {drawn_shapes}."
             )
-        limits = [env.max_steps_for(x) for x in (params, drawn)] if isinstance(env, Adapter) else []
-        if limits and isinstance(limits[1], jax.Array) and limits[0] is not limits[1]:
-            raise UsageError(f"{self._label} changes the time limit, which all episodes share.")
+        if isinstance(env, Adapter):
+            limit = env.max_steps_for(params)
+            drawn_limit = env.max_steps_for(drawn)
+            if isinstance(drawn_limit, jax.Array) and drawn_limit is not limit:
+                raise UsageError(f"{self._label} changes the time limit, which all episodes share.")
 
 
 def _key_and_seed(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -108,29 +129,46 @@ def _adapter_within(env: Any, params: PyTree, depth: int = 8) -> Adapter | None:
     """The library's environment that `env` is, or that it wraps and hands its parameters to."""
     if isinstance(env, Adapter):
         return env if same_structure(env.default_params, params) else None
-    inner = (x for x in getattr(env, "__dict__", {}).values() if depth and hasattr(x, "step"))
-    return next(filter(None, (_adapter_within(x, params, depth - 1) for x in inner)), None)
+    if depth == 0:
+        return None
+    for attribute in getattr(env, "__dict__", {}).values():
+        if hasattr(attribute, "step"):
+            adapter = _adapter_within(attribute, params, depth - 1)
+            if adapter is not None:
+                return adapter
+    return None
 
 
-def _draw_all(
-    draws: Mapping[str, Callable[..., jax.Array]], key: jax.Array, params: PyTree
-) -> PyTree:
-    keys = jax.random.split(key, len(draws))
-    return with_parts(params, {name: draws[name](keys[i]) for i, name in enumerate(sorted(draws))})
+def _draw_all(samplers: Mapping[str, Sampler], key: jax.Array, params: PyTree) -> PyTree:
+    keys = jax.random.split(key, len(samplers))
+    drawn = {}
+    for i, name in enumerate(sorted(samplers)):
+        drawn[name] = samplers[name](keys[i])
+    return with_parts(params, drawn)
 
 
-def _draw(name: str, entry: Any, params: PyTree) -> Callable[[jax.Array], jax.Array]:
-    """One of a list's values, or from a range, each element of the parameter by itself."""
+def _sampler(name: str, entry: Any, params: PyTree) -> Sampler:
+    """It picks one of a list's values, or draws each element of the parameter from a range."""
+
+    def checked(value: Any) -> np.ndarray:
+        return checked_changes("randomize", params, {name: value})[name]
+
     if not isinstance(entry, str):
-        values = np.stack([checked_changes("randomize", params, {name: x})[name] for x in entry])
+        values = np.stack([checked(value) for value in entry])
         return lambda key: jax.random.choice(key, jnp.asarray(values))
-    default = checked_changes("randomize", params, {name: named_parts(params).get(name)})[name]
-    low, high, log, whole = read_range(f"randomize.{name}", entry)
-    high, dtype = high + whole, jax.dtypes.canonicalize_dtype(default.dtype)
 
-    def draw(key: jax.Array) -> jax.Array:
-        share = jax.random.uniform(key, default.shape, jnp.float32)
-        value = low * (high / low) ** share if log else low + share * (high - low)
-        return jnp.clip(jnp.floor(value), low, high - 1).astype(dtype) if whole else value
+    default = checked(named_parts(params).get(name))
+    dtype = jax.dtypes.canonicalize_dtype(default.dtype)
+    low, high, is_log, is_whole = read_range(f"randomize.{name}", entry)
+    if is_whole:
+        high += 1  # a draw is rounded down, and the upper end must be possible too
 
-    return draw
+    def sample(key: jax.Array) -> jax.Array:
+        value = scale_to_range(
+            jax.random.uniform(key, default.shape, jnp.float32), low, high, is_log
+        )
+        if is_whole:
+            return jnp.clip(jnp.floor(value), low, high - 1).astype(dtype)
+        return value
+
+    return sample

@@ -79,7 +79,7 @@ def make(env_id: str, /, **options: Any) -> Any:
     """
     refuse_model_file(env_id)
     library, slash, name = env_id.partition("/")
-    has_prefix = slash and library in _LIBRARIES and ".py:" not in env_id
+    has_prefix = bool(slash) and library in _LIBRARIES and ".py:" not in env_id
     if is_reference(env_id) and not has_prefix:
         factory = resolve(env_id)
         if not callable(factory):
@@ -89,7 +89,8 @@ def make(env_id: str, /, **options: Any) -> Any:
     if env_id.endswith(".py"):
         raise UsageError(f"Name the class in {env_id} too, as in {env_id}:MyEnv.")
     if not slash:
-        library, name = "gymnax", env_id
+        library = "gymnax"
+        name = env_id
     if library not in _LIBRARIES:
         raise unknown_name("environment library", library, _LIBRARIES)
 
@@ -97,8 +98,8 @@ def make(env_id: str, /, **options: Any) -> Any:
     require_extra(package, str(extra), env_id)
     env = _adapter(library).make(name, **options)
     # On the host, each copy is built anew, so a change to this one would have no effect.
-    as_built = None if isinstance(env, HostAdapter) else fingerprint_of(env.unwrapped)
-    env.made = Made(env_id.removeprefix("gymnax/"), options, as_built)
+    fingerprint = None if isinstance(env, HostAdapter) else fingerprint_of(env.unwrapped)
+    env.made = Made(env_id.removeprefix("gymnax/"), options, fingerprint)
     return env
 
 
@@ -108,20 +109,29 @@ def adapt(env: Any) -> Any:
         return make(env)
     if isinstance(env, type) and _library_of_class(env) not in _ON_HOST:
         raise UsageError(f"Pass an environment, not its class: {env.__name__}().")
-    if isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
+    is_factory = isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
+    if is_factory:
         check_options(env, {}, getattr(env, "__name__", "the environment"))
         return _from_function(env)
     if isinstance(env, tuple) and len(env) == 2:  # as gymnax.make returns
-        library = _library_of(env[0])
-        return _adapter(library if library in _WITH_PARAMS else "gymnax").adapt(*env)
-    if library := _library_of(env):
+        env, params = env
+        library = _library_of(env)
+        if library not in _WITH_PARAMS:
+            library = "gymnax"
+        return _adapter(library).adapt(env, params)
+
+    library = _library_of(env)
+    if library:
         return _adapter(library).adapt(env)
-    # Wrappers and forks of gymnax and JaxMARL share no base class, only this trait.
+    # Wrappers and forks of gymnax and JaxMARL share no base class, but in all of them
+    # `action_space` is a method.
     if callable(getattr(env, "action_space", None)):
-        return _adapter("jaxmarl" if hasattr(env, "agents") else "gymnax").adapt(env)
-    if hasattr(env, "to_move") and getattr(env, "players", None) != 1:
+        library = "jaxmarl" if hasattr(env, "agents") else "gymnax"
+        return _adapter(library).adapt(env)
+    is_game_in_turns = hasattr(env, "to_move") and getattr(env, "players", None) != 1
+    if is_game_in_turns:
         seat = Seat(env)
-        vectorise(seat)  # mistakes in its shapes have clearer messages there
+        vectorise(seat)  # this reports a mistake in its shapes more clearly than playing would
         seat.faults = seat.check_turns()
         return seat
     return env
@@ -140,20 +150,23 @@ def vectorise(env: Any) -> VectorEnv:
 def _from_function(build: Callable[..., Any]) -> Any:
     """Simulators on the host are built again for each copy. A JAX environment is needed once."""
     first = build()
-    if (library := _library_of(first)) in _ON_HOST:
+    library = _library_of(first)
+    if library in _ON_HOST:
         return _adapter(library).from_function(build, first)
     return adapt(first)
 
 
 def _library_of(env: Any) -> str:
-    env = env.unwrapped if isinstance(env, gymnasium.vector.VectorEnv) else env
+    """The name of the adapter for `env`, or "" if it is from no library that we know."""
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        env = env.unwrapped
     return _library_of_class(type(env))
 
 
-def _library_of_class(kind: type) -> str:
+def _library_of_class(env_class: type) -> str:
     for (module, base), library in _BASE_CLASSES.items():
         # A library that nobody has imported can't have made this object.
-        if module in sys.modules and issubclass(kind, getattr(sys.modules[module], base)):
+        if module in sys.modules and issubclass(env_class, getattr(sys.modules[module], base)):
             return library
     return ""
 

@@ -1,4 +1,8 @@
-"""Gymnasium spaces as pytrees, and values checked against them."""
+"""Gymnasium spaces as pytrees, and values checked against them.
+
+A *part* is a space that holds one array, such as a Box. A *tree* is a space whose Dicts and Tuples
+have become Python's dicts and tuples, so that `jax.tree.map` can pair each part with its value.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +16,10 @@ from purejaxppo.config import UsageError
 
 Part = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
-MASK_KEY = "action_mask"
-CRITIC_KEY = "critic"
-BARE_KEY = "observed"  # an observation that is no Dict, where an adapter has put more beside it
+# These keys of a Dict observation have a special meaning.
+MASK_KEY = "action_mask"  # which actions are legal
+CRITIC_KEY = "critic"  # what only the critic sees
+BARE_KEY = "observed"  # an observation that was no Dict until an adapter added one of the above
 # Many environments write "unbounded" as the largest float or integer.
 _LARGEST_REAL_BOUND = 1e8
 
@@ -28,9 +33,10 @@ class Grid(spaces.Box):
 
 
 def as_tree(space: Any, path: str) -> Any:
-    """A space as nested dicts and tuples of parts, to be mapped beside its values."""
+    """A space as nested dicts and tuples of parts. `path` names the space in messages."""
     if isinstance(space, spaces.Dict):
         tree = {key: as_tree(part, f"{path}.{key}") for key, part in space.spaces.items()}
+        # The key "a.b" would have the same dotted name as the key "b" within the key "a".
         if len(named_parts(tree)) < len(jax.tree.leaves(tree)):
             raise UsageError(f"Two parts of {path} have one dotted name. Rename a key with a dot.")
         return tree
@@ -54,7 +60,7 @@ def as_space(tree: Any) -> Any:
 
 
 def named_parts(tree: Any) -> dict[str, Any]:
-    """The leaves by dotted path, in JAX's order. A lone part's path is empty."""
+    """The leaves of any pytree by dotted path, in JAX's order. A lone leaf has the path ""."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): part
         for path, part in jax.tree.leaves_with_path(tree)
@@ -62,14 +68,14 @@ def named_parts(tree: Any) -> dict[str, Any]:
 
 
 def sensed(obs: Any) -> Any:
-    """An observation or its space, less the mask and the critic's part."""
+    """An observation or its space, without the action mask and what only the critic sees."""
     if not isinstance(obs, dict):
         return obs
     return {name: part for name, part in obs.items() if name not in (MASK_KEY, CRITIC_KEY)}
 
 
 def is_bare(tree: Any) -> bool:
-    """Whether the actor's part is no Dict, and stands in one only for the critic's sake."""
+    """Whether the observation is a Dict only because an adapter has added the critic's part."""
     return isinstance(tree, dict) and tree.keys() == {BARE_KEY, CRITIC_KEY}
 
 
@@ -80,6 +86,7 @@ def dtype_of(part: Any) -> np.dtype:
 
 
 def is_real(part: Any) -> bool:
+    """Whether a part or an array holds floats."""
     return jnp.issubdtype(part.dtype, jnp.floating)
 
 
@@ -100,14 +107,18 @@ def choice_counts(part: Any) -> np.ndarray:
 
 
 def finite_range(part: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each element's bounds, or where it has no usable pair, a range of width 2 near 0."""
+    """Each element's bounds. If they are infinite or equal, it is a range of width 2 instead.
+
+    That range is centred on 0, or on the bound that is nearest to 0.
+    """
     low, high = (bound.astype(np.float64) for bound in bounds(part))
     usable = (np.maximum(-low, high) < _LARGEST_REAL_BOUND) & (low < high)
-    anchor = np.clip(0.0, low, high)
-    return np.where(usable, low, anchor - 1), np.where(usable, high, anchor + 1)
+    centre = np.clip(0.0, low, high)
+    return np.where(usable, low, centre - 1), np.where(usable, high, centre + 1)
 
 
 def zeros(tree: Any, leading: tuple[int, ...] = ()) -> Any:
+    """A value of zeros for a tree of spaces. Each array has the shape [*leading, *part.shape]."""
     return jax.tree.map(lambda part: jnp.zeros(leading + part.shape, dtype_of(part)), tree)
 
 
@@ -115,12 +126,12 @@ def conform(tree: Any, value: Any, path: str) -> Any:
     """`value` in the containers and dtypes of its space, or an error naming the wrong leaf."""
     if isinstance(tree, dict):
         if not isinstance(value, Mapping) or set(value) != set(tree):
-            found = f"keys {list(value)}" if isinstance(value, Mapping) else _kind(value)
+            found = f"keys {list(value)}" if isinstance(value, Mapping) else _describe(value)
             raise UsageError(f"{path} has {found}, but its space is a Dict of {list(tree)}.")
         return {key: conform(tree[key], value[key], f"{path}.{key}") for key in tree}
     if isinstance(tree, tuple):
         if not isinstance(value, tuple | list) or len(value) != len(tree):
-            found = f"{len(value)} entries" if isinstance(value, tuple | list) else _kind(value)
+            found = f"{len(value)} entries" if isinstance(value, tuple | list) else _describe(value)
             raise UsageError(f"{path} has {found}, but its space is a Tuple of {len(tree)}.")
         return tuple(conform(part, value[i], f"{path}.{i}") for i, part in enumerate(tree))
 
@@ -139,8 +150,10 @@ def as_array(value: Any, path: str) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError):
-        raise UsageError(f"{path} has {_kind(value)}, but must be an array or a number.") from None
+        raise UsageError(
+            f"{path} has {_describe(value)}, but must be an array or a number."
+        ) from None
 
 
-def _kind(value: Any) -> str:
+def _describe(value: Any) -> str:
     return "one array" if hasattr(value, "shape") else f"type {type(value).__name__}"

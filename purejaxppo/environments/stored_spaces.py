@@ -12,15 +12,18 @@ _BOXES = {"Flags": Flags, "Grid": Grid, "Box": Box}  # a subclass comes before i
 
 
 def space_to_json(tree: PyTree) -> Any:
+    """A tree of spaces, or None, as dicts and lists that `json` can write."""
     if tree is None:
         return None
     if isinstance(tree, dict):
-        return {"type": "Dict", "parts": [[key, space_to_json(x)] for key, x in tree.items()]}
+        # A list of pairs keeps the order of the keys.
+        return {"type": "Dict", "parts": [[key, space_to_json(part)] for key, part in tree.items()]}
     if isinstance(tree, tuple):
-        return {"type": "Tuple", "parts": [space_to_json(x) for x in tree]}
+        return {"type": "Tuple", "parts": [space_to_json(part) for part in tree]}
     if isinstance(tree, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(tree.n).tolist()}
-    dtype, start = str(tree.dtype), np.asarray(getattr(tree, "start", 0)).tolist()
+    dtype = str(tree.dtype)
+    start = np.asarray(getattr(tree, "start", 0)).tolist()
     if isinstance(tree, Discrete):
         return {"type": "Discrete", "n": int(tree.n), "start": start, "dtype": dtype}
     if isinstance(tree, MultiDiscrete):
@@ -35,13 +38,14 @@ def space_to_json(tree: PyTree) -> Any:
 
 
 def space_from_json(stored: Any) -> PyTree:
+    """The inverse of `space_to_json`."""
     if stored is None:
         return None
     match stored["type"]:
         case "Dict":
-            return {key: space_from_json(x) for key, x in stored["parts"]}
+            return {key: space_from_json(part) for key, part in stored["parts"]}
         case "Tuple":
-            return tuple(space_from_json(x) for x in stored["parts"])
+            return tuple(space_from_json(part) for part in stored["parts"])
         case "MultiBinary":
             return MultiBinary(stored["n"])
         case "Discrete":
@@ -50,13 +54,18 @@ def space_from_json(stored: Any) -> PyTree:
             return discrete
         case "MultiDiscrete":
             return MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
-    shape, dtype = tuple(stored["shape"]), np.dtype(stored["dtype"])
-    low, high = (np.array(stored[side], dtype) for side in ("low", "high"))
-    return _BOXES[stored["type"]](np.full(shape, low), np.full(shape, high), shape, dtype.type)
+    shape = tuple(stored["shape"])
+    dtype = np.dtype(stored["dtype"])
+    low = np.full(shape, np.array(stored["low"], dtype))
+    high = np.full(shape, np.array(stored["high"], dtype))
+    box_class = _BOXES[stored["type"]]
+    return box_class(low, high, shape, dtype.type)
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
     """One value where all are equal, as in an image. Floats are text, as JSON has no infinity."""
     values = np.unique(bound)
     kept = values[0] if len(values) == 1 else bound
-    return (kept.astype(str) if bound.dtype.kind == "f" else kept).tolist()
+    if bound.dtype.kind == "f":
+        kept = kept.astype(str)
+    return kept.tolist()

@@ -1,7 +1,7 @@
-"""How many seconds of simulated time one step of an environment takes.
+"""An environment's period: how many seconds of simulated time one step takes.
 
-A wrapper may repeat each action, and nothing shows that from outside. So the period is either
-declared, or known for a library's own class behind wrappers that are known too, or None.
+A wrapper may repeat each action, and that can't be seen from outside. So we give a period only if
+the environment declares it, or if we know both its class and all the wrappers around it.
 """
 
 import inspect
@@ -54,12 +54,17 @@ def seconds_per_step(env: Any, params: PyTree) -> float | None:
             f"{type(env).__name__}.{_NAME} must be a positive number or None, or a method that "
             f"takes params and returns one. It gave {declared!r}."
         )
-    return float(f"{float(seconds):.6g}")  # float32's 0.05 is 0.05000000075
+    # Rounding to 6 digits undoes the error of float32, in which 0.05 is 0.05000000075.
+    return float(f"{float(seconds):.6g}")
 
 
 def declares_period(env: Any) -> bool:
-    """Whether it has the attribute itself. One that `__getattr__` forwards is another object's."""
-    return inspect.getattr_static(env, _NAME, _NAME) is not _NAME
+    """Whether `env` itself has `seconds_per_step`.
+
+    A wrapper's `__getattr__` may forward the inner environment's, which doesn't count.
+    """
+    missing = object()
+    return inspect.getattr_static(env, _NAME, missing) is not missing
 
 
 def is_from(env: Any, *packages: str) -> bool:

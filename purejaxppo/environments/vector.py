@@ -25,29 +25,53 @@ SOLE_AGENT = "agent"
 
 
 def select(rows: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
-    """Take the marked rows from `chosen` and the rest from `other`."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(rows.reshape(rows.shape + (1,) * (b.ndim - rows.ndim)), a, b),
-        chosen,
-        other,
-    )
+    """Take the marked rows from `chosen` and the rest from `other`.
+
+    Args:
+        rows: Booleans, such as of shape [copies].
+        chosen: A pytree whose leaves' shapes begin with the shape of `rows`.
+        other: A pytree like `chosen`.
+    """
+
+    def select_leaf(chosen_leaf: jax.Array, other_leaf: jax.Array) -> jax.Array:
+        new_axes = (1,) * (other_leaf.ndim - rows.ndim)
+        return jnp.where(rows.reshape(rows.shape + new_axes), chosen_leaf, other_leaf)
+
+    return jax.tree.map(select_leaf, chosen, other)
 
 
 def same_structure(first: PyTree, second: PyTree) -> bool:
-    structures: list[Any] = [jax.tree.structure(first), jax.tree.structure(second)]
-    return structures[0] == structures[1]
+    """Whether two pytrees have the same containers and keys, whatever their leaves."""
+    structure: Any = jax.tree.structure(first)
+    return structure == jax.tree.structure(second)
+
+
+def is_state_and_time_step(returned: Any) -> bool:
+    """Whether a user's `step` has returned the pair that it should."""
+    is_pair = isinstance(returned, tuple) and len(returned) == 2
+    return is_pair and isinstance(returned[1], TimeStep)
 
 
 def strongly_typed(tree: PyTree) -> PyTree:
-    """Python numbers are weakly typed: fed back as state, they'd cause a second compilation."""
+    """`tree` with each leaf as an array of a fixed dtype.
+
+    JAX gives a Python number a "weak" type. A state that holds one would change its type in the
+    first step, and the step would then be compiled a second time.
+    """
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
 
 
 class VectorEnv:
-    """The interface that the trainer, the runs and the videos use."""
+    """Many copies of an environment, as the trainer, the evaluations and the videos step them.
+
+    `JaxVectorEnv` is the form for an environment written in JAX, and `HostVectorEnv` for one that
+    is ordinary Python. Observations, actions, rewards and endings are dicts by agent, and their
+    arrays have the shape [copies, ...]. All copies share one `params`.
+    """
 
     on_host = False
-    show_progress: bool | None = None  # of an evaluation on the host. None is for a terminal alone.
+    # Whether an evaluation on the host shows its progress. With None, it does so in a terminal.
+    show_progress: bool | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -63,11 +87,14 @@ class VectorEnv:
 
     @property
     def metric_names(self) -> list[str]:
-        """Of the metrics that come of `info`."""
+        """The names of the metrics that are logged from `info`."""
         return info.metric_names(info.scalars(self.info_types, leading=0))
 
     def time_limit(self, params: PyTree) -> Any:
-        return self.env.max_steps_for(params) if isinstance(self.env, Adapter) else self._max_steps
+        """The most steps in an episode, or None. It may be traced, if it is a parameter."""
+        if isinstance(self.env, Adapter):
+            return self.env.max_steps_for(params)
+        return self._max_steps
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
         """Begin `count` episodes."""
@@ -76,17 +103,17 @@ class VectorEnv:
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        """One step in each copy. None resets itself."""
+        """Take one step in each copy. A copy whose episode ends is not reset until `restart`."""
         raise NotImplementedError
 
     def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
-        """Begin an episode for each of `levels`, the seeds of `reset`. `key` is for all else."""
+        """Begin an episode for each seed in `levels`. `key` is for the wrappers' randomness."""
         raise NotImplementedError
 
     def step_where(
         self, active: jax.Array, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        """As `step`, while ended copies wait for `restart`. Their results mean nothing."""
+        """Step only the `active` copies. The others keep their state: ignore their results."""
         stepped, result = self.step(key, state, actions, params)
         return select(active, stepped, state), result
 
@@ -95,29 +122,36 @@ class VectorEnv:
         return only_if_any(ended, lambda: select(ended, draw_start(), current), current)
 
     def around(self, env: Any) -> "VectorEnv":
-        """The same vectorised form, of an environment with the same spaces."""
+        """Vectorise `env` in the same way as this one. It must have the same spaces."""
         return type(self)(env)
 
     def unwrapped(self, state: PyTree, obs: PyTree) -> Start:
-        """Without what the trainer's wrappers add."""
+        """The state and the observation, without what the trainer's wrappers have added."""
         return state, obs
 
     def was_idle(self, state: PyTree) -> jax.Array | None:
-        """Where the `step` that gave `state` ignored the action, and began a new episode."""
+        """Which copies ignored their last action and began a new episode, or None if none can."""
         return None
 
     def kernel_rows(self, by_copy: PyTree) -> PyTree:
-        """The `rows` for `over_rows`, of a function that steps these environments."""
-        return by_copy if target.current().compiles_environment and not self.on_host else ()
+        """The `rows` to give `over_rows`, for a function that steps these environments.
+
+        They are `by_copy` if the environment can be compiled into a kernel, and otherwise empty.
+        """
+        if target.current().compiles_environment and not self.on_host:
+            return by_copy
+        return ()
 
     def most_members(self, count: int) -> int | None:
-        """How many can each have `count` copies at once, if there is a limit."""
+        """How many members can each have `count` copies at once, or None if there is no limit."""
         return None
 
     def trace(self) -> tuple[Any, Any]:
         """The jaxprs of `reset` and of `step`, for one copy."""
-        key, params = jax.random.key(0), strongly_typed(self.default_params)
-        reset, (state, _) = jax.make_jaxpr(lambda: self.reset(key, params, 1), return_shape=True)()
+        key = jax.random.key(0)
+        params = strongly_typed(self.default_params)
+        trace_reset = jax.make_jaxpr(lambda: self.reset(key, params, 1), return_shape=True)
+        reset, (state, _) = trace_reset()
         actions = spaces.zeros(self.action_spaces, (1,))
         step = jax.make_jaxpr(lambda state: self.step(key, state, actions, params))(state)
         return reset.jaxpr, step.jaxpr
@@ -133,9 +167,15 @@ class VectorEnv:
         """Free whatever any state holds outside JAX."""
 
     def _spaces(self, name: str) -> dict[str, PyTree]:
-        return self._by_agent(getattr(self.env, name), name, lambda _, s, p: spaces.as_tree(s, p))
+        """The environment's space of this name, as a tree for each agent."""
+
+        def read(agent: str, space: Any, path: str) -> PyTree:
+            return spaces.as_tree(space, path)
+
+        return self._by_agent(getattr(self.env, name), name, read)
 
     def _by_agent(self, value: Any, path: str, read: Callable[[str, Any, str], Any]) -> PyTree:
+        """A dict by agent of `read(agent, its value, its path)`. `path` is for messages."""
         if not self.is_multi_agent:
             return {SOLE_AGENT: read(SOLE_AGENT, value, path)}
         if not isinstance(value, Mapping) or set(value) != set(self.agents):
@@ -144,11 +184,17 @@ class VectorEnv:
         return {agent: read(agent, value[agent], f"{path}.{agent}") for agent in self.agents}
 
     def _conform_obs(self, obs: PyTree, path: str) -> PyTree:
-        return self._by_agent(obs, path, lambda a, x, p: spaces.conform(self.obs_spaces[a], x, p))
+        def read(agent: str, agents_obs: PyTree, agents_path: str) -> PyTree:
+            return spaces.conform(self.obs_spaces[agent], agents_obs, agents_path)
+
+        return self._by_agent(obs, path, read)
 
 
 class JaxVectorEnv(VectorEnv):
-    """`vmap` over an environment written in JAX."""
+    """Copies of an environment written in JAX, stepped together by `vmap`.
+
+    Their state is a flat list of arrays. `unpacked` gives it back in the environment's own form.
+    """
 
     # While a NaN is searched for, this is given the arguments and the results of every step.
     watch: Callable[[dict[str, PyTree], dict[str, PyTree]], None] | None = None
@@ -162,18 +208,13 @@ class JaxVectorEnv(VectorEnv):
             with target.as_written():
                 self.state_types, self.info_types = self._settle_types()
         except (TypeError, jax.errors.JAXIndexError) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            *_, at = (each for each in frames if not each.filename.startswith(jax.__path__[0]))
-            raise UsageError(
-                f"{type(env).__name__} can't be jitted, at {at.filename}:{at.lineno}: {at.line}\n"
-                f"{str(error).splitlines()[0]}\n"
-                "It needs reset(key, params) and step(key, state, action, params), with jnp.where "
-                "for `if`, jax.numpy for NumPy, and shapes that don't depend on params."
-            ) from error
-        shows_masks = any(
-            isinstance(x, dict) and spaces.MASK_KEY in x for x in self.obs_spaces.values()
+            raise _cant_be_jitted(env, error) from error
+
+        observes_mask = any(
+            isinstance(tree, dict) and spaces.MASK_KEY in tree for tree in self.obs_spaces.values()
         )
-        if not shows_masks and (spaces.MASK_KEY in self.info_types or hasattr(env, "action_masks")):
+        offers_mask = spaces.MASK_KEY in self.info_types or hasattr(env, "action_masks")
+        if offers_mask and not observes_mask:
             self.faults.append(
                 f"{type(env).__name__} offers a mask that nothing would obey. Make the observation "
                 f"a Dict, with the mask under {spaces.MASK_KEY!r}."
@@ -190,8 +231,9 @@ class JaxVectorEnv(VectorEnv):
     def step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        keys = consecutive_keys(key, len(jax.tree.leaves(actions)[0]))
-        state = self.unpacked(state, len(keys))
+        count = len(jax.tree.leaves(actions)[0])
+        keys = consecutive_keys(key, count)
+        state = self.unpacked(state, count)
         stepped, result = _for_each_copy(
             "the environment's step", self._step_one, params, keys, state, actions
         )
@@ -200,26 +242,29 @@ class JaxVectorEnv(VectorEnv):
                 {"key": keys, "state": state, "actions": actions, "params": params},
                 {"state": stepped, "obs": result.obs, "reward": result.reward},
             )
-        return self._packed(stepped), result._replace(obs=self._narrowed(result.obs))
+        return self._packed(stepped), result._replace(obs=self._flags_as_bytes(result.obs))
 
     def as_users_see(self, values: dict[str, PyTree]) -> dict[str, PyTree]:
-        """Arguments or results of a step, by name, in the environment's own form."""
-        own = dict(values)
+        """A step's arguments or results, by name, as the user's own `step` takes or gives them."""
+        shown = dict(values)
         if not self.is_multi_agent:
-            for name in own.keys() & {"actions", "obs", "reward"}:
-                own[name] = own[name][SOLE_AGENT]
-        return own
+            for name in ("actions", "obs", "reward"):
+                if name in shown:
+                    shown[name] = shown[name][SOLE_AGENT]
+        return shown
 
     def trace_one_copy(self) -> tuple[Any, Any]:
         """The jaxprs of the environment's own `reset` and `step`, with the constants in them."""
         key, actions, params = self.argument_types()
         with target.as_written():
             reset = jax.make_jaxpr(self._reset_one)(key, params)
-            return reset, jax.make_jaxpr(self._step_one)(key, self.state_types, actions, params)
+            step = jax.make_jaxpr(self._step_one)(key, self.state_types, actions, params)
+        return reset, step
 
     def call_one_copy(self, method: str, arguments: dict[str, PyTree]) -> dict[str, PyTree]:
-        """The results of "reset" or "step", by name, in the environment's own form."""
-        key, params = arguments["key"], arguments["params"]
+        """Call "reset" or "step" without `jit` or `vmap`. Arguments and results go by name."""
+        key = arguments["key"]
+        params = arguments["params"]
         with target.as_written():
             if method == "reset":
                 state, obs = self._checked_reset(key, params)
@@ -230,27 +275,29 @@ class JaxVectorEnv(VectorEnv):
             return self.as_users_see({"state": state, "obs": result.obs, "reward": result.reward})
 
     def reset_with(self, keys: jax.Array, params: PyTree) -> Start:
+        """Begin an episode for each of `keys`."""
         state, obs = _for_each_copy("the environment's reset", self._reset_one, params, keys)
-        return self._packed(state), self._narrowed(obs)
+        return self._packed(state), self._flags_as_bytes(obs)
 
-    def _narrowed(self, obs: PyTree) -> PyTree:
-        def narrow(part: Any, x: jax.Array) -> jax.Array:
-            return x.astype(jnp.uint8) if isinstance(part, spaces.Flags) else x
+    def _flags_as_bytes(self, obs: PyTree) -> PyTree:
+        def convert(part: Any, value: jax.Array) -> jax.Array:
+            return value.astype(jnp.uint8) if isinstance(part, spaces.Flags) else value
 
-        return jax.tree.map(narrow, self.obs_spaces, obs)
+        return jax.tree.map(convert, self.obs_spaces, obs)
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         result = self.env.reset(key, params)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("reset must return (state, obs).")
-        return _as_state(result[0], "reset"), self._conform_obs(result[1], "reset's obs")
+        state, obs = result
+        return _as_state(state, "reset"), self._conform_obs(obs, "reset's obs")
 
     def _checked_step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         action = actions if self.is_multi_agent else actions[SOLE_AGENT]
         result = self.env.step(key, state, action, params)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+        if not is_state_and_time_step(result):
             raise UsageError("step must return (state, pj.TimeStep(obs, reward, terminated)).")
         state, outcome = result
         return _as_state(state, "step"), TimeStep(
@@ -262,6 +309,8 @@ class JaxVectorEnv(VectorEnv):
         )
 
     def _scalars(self, value: Any, path: str, dtype: Any) -> dict[str, jax.Array]:
+        """One scalar for each agent, from a dict by agent or from one value for all of them."""
+
         def read(_: str, entry: Any, where: str) -> jax.Array:
             array = spaces.as_array(entry, where)
             if array.size != 1:
@@ -273,7 +322,7 @@ class JaxVectorEnv(VectorEnv):
         return {agent: read(agent, value, path) for agent in self.agents}
 
     def argument_types(self) -> tuple[Any, PyTree, PyTree]:
-        """Of one copy's key and actions, and of the parameters."""
+        """The shapes and dtypes of one copy's key, of its actions, and of the parameters."""
         key = jax.eval_shape(lambda: consecutive_keys(jax.random.key(0), 1)[0])
         actions = jax.eval_shape(lambda: spaces.zeros(self.action_spaces))
         try:
@@ -283,7 +332,11 @@ class JaxVectorEnv(VectorEnv):
         return key, actions, params
 
     def _settle_types(self) -> tuple[PyTree, info.Info]:
-        """The types of the state and of `info`. A 0 from `reset` may be a float after `step`."""
+        """The shapes and dtypes of one copy's state and of its `info`.
+
+        An integer 0 from `reset` may be a float after `step`. So this widens the state's dtypes
+        until a step no longer changes them.
+        """
         key, actions, params = self.argument_types()
         state, _ = jax.eval_shape(self._reset_one, key, params)
         while True:
@@ -299,27 +352,55 @@ class JaxVectorEnv(VectorEnv):
             state = widened
 
     def _packed(self, state: PyTree) -> list[jax.Array]:
-        """The leaves in their settled types, less empty ones (MuJoCo's), which XLA can't shard."""
-        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self.state_types), strict=True)
-        return [x if x.dtype == kind.dtype else x.astype(kind.dtype) for x, kind in pairs if x.size]
+        """The state's leaves, in the dtypes of `state_types`.
+
+        Empty arrays are left out. MuJoCo's states have some, and XLA can't shard them.
+        """
+        packed = []
+        for leaf, like in zip(
+            jax.tree.leaves(state), jax.tree.leaves(self.state_types), strict=True
+        ):
+            if leaf.size > 0:
+                packed.append(leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype))
+        return packed
 
     def unpacked(self, leaves: list[jax.Array], count: int) -> PyTree:
         """The states of `count` copies, in the environment's own form."""
-        kept = iter(leaves)
-        return jax.tree.map(
-            lambda kind: next(kept) if kind.size else jnp.zeros((count, *kind.shape), kind.dtype),
-            self.state_types,
-        )
+        remaining = iter(leaves)
+
+        def next_leaf(like: jax.ShapeDtypeStruct) -> jax.Array:
+            if like.size == 0:  # `_packed` left it out
+                return jnp.zeros((count, *like.shape), like.dtype)
+            return next(remaining)
+
+        return jax.tree.map(next_leaf, self.state_types)
 
 
-def _for_each_copy(name: str, function: Callable[..., Any], params: PyTree, *own: PyTree) -> Any:
-    """`function(*own, params)`, mapped over the first axis of `own`."""
+def _cant_be_jitted(env: Any, error: Exception) -> UsageError:
+    """The message quotes the innermost line of the traceback that isn't JAX's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    outside_jax = [frame for frame in frames if not frame.filename.startswith(jax.__path__[0])]
+    frame = outside_jax[-1]
+    return UsageError(
+        f"{type(env).__name__} can't be jitted, at {frame.filename}:{frame.lineno}: {frame.line}\n"
+        f"{str(error).splitlines()[0]}\n"
+        "It needs reset(key, params) and step(key, state, action, params), with jnp.where "
+        "for `if`, jax.numpy for NumPy, and shapes that don't depend on params."
+    )
+
+
+def _for_each_copy(
+    name: str, function: Callable[..., Any], params: PyTree, *by_copy: PyTree
+) -> Any:
+    """`function(*by_copy, params)`, mapped over the first axis of `by_copy`."""
+    in_axes = (0,) * len(by_copy) + (None,)
 
     @target.as_written()
     def mapped() -> Any:
-        return jax.vmap(function, (*[0] * len(own), None))(*own, params)
+        return jax.vmap(function, in_axes)(*by_copy, params)
 
-    return over_rows(name, mapped, own if target.current().compiles_environment else ())
+    rows = by_copy if target.current().compiles_environment else ()
+    return over_rows(name, mapped, rows)
 
 
 def _as_state(state: PyTree, method: str) -> PyTree:
@@ -330,6 +411,7 @@ def _as_state(state: PyTree, method: str) -> PyTree:
 
 
 def _widen(path: Any, before: Any, after: Any) -> jax.ShapeDtypeStruct:
+    """The type that can hold a leaf of the state both `before` and `after` a step."""
     if before.shape != after.shape:
         raise UsageError(
             f"state{jax.tree_util.keystr(path)} has shape {before.shape} after reset, "

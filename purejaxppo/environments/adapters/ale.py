@@ -14,21 +14,29 @@ from purejaxppo.environments.adapters.gymnasium import partial_games_fault
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
 _FRAMES_A_SECOND = 60
-_OURS = {
+_SINGLE_LIVES = (
+    "Returns would be those of single lives. The atari extension ends an episode at a lost life "
+    "for learning alone."
+)
+# The options that an id doesn't take, each with the reason.
+_REFUSED_OPTIONS = {
     "num_envs": "Set num_envs itself.",
     "autoreset_mode": "The trainer restarts the games.",
-    **dict.fromkeys(
-        ("episodic_life", "life_loss_info"),
-        "Returns would be those of single lives. The atari extension ends only learning at them.",
-    ),
+    "episodic_life": _SINGLE_LIVES,
+    "life_loss_info": _SINGLE_LIVES,
 }
 
 
 class AtariSource(VectorSource):
-    def __init__(self, build: Callable[..., Any], first: Any, is_sole: bool = False) -> None:
-        super().__init__(build, first, is_sole)
+    """Builds ALE's vector environments."""
+
+    def __init__(
+        self, build: Callable[..., Any], first: Any, is_users_instance: bool = False
+    ) -> None:
+        super().__init__(build, first, is_users_instance)
         self.has_time_limit = True
-        self.frames_a_second = _FRAMES_A_SECOND / getattr(build, "keywords", {}).get("frameskip", 4)
+        options = getattr(build, "keywords", {})  # where `build` is a `partial`
+        self.frames_a_second = _FRAMES_A_SECOND / options.get("frameskip", 4)
 
     def wrap(self, envs: Any) -> Vector:
         return _Games(self, envs)
@@ -58,7 +66,7 @@ class _Games(Vector):
     def close(self) -> None:
         """ALE's own `close` frees nothing, and it reports at exit whatever is still alive."""
         super().close()
-        if not self.source.is_sole:
+        if not self.source.is_users_instance:
             vars(self.envs.unwrapped).pop("ale", None)
 
     def render(self) -> np.ndarray:
@@ -68,8 +76,13 @@ class _Games(Vector):
 
 
 def from_function(build: Callable[..., Any], first: Any) -> AtariSource:
-    """ALE keeps its options to itself, so they are read on their way in."""
-    interface, faults = ale_py.ALEVectorInterface, []
+    """An adapter for the user's function that builds an `AtariVectorEnv`.
+
+    A built one doesn't show its options, such as whether it clips rewards. So this builds it once
+    more, and meanwhile replaces the class in ALE that receives them.
+    """
+    interface = ale_py.ALEVectorInterface
+    faults = []
 
     def checking(**options: Any) -> Any:
         faults.extend(_faults(options))
@@ -85,7 +98,8 @@ def from_function(build: Callable[..., Any], first: Any) -> AtariSource:
 
 
 def adapt(envs: Any) -> AtariSource:
-    source = AtariSource(lambda: envs, envs, is_sole=True)
+    """An adapter for an `AtariVectorEnv` that the user has built."""
+    source = AtariSource(lambda: envs, envs, is_users_instance=True)
     source.faults = [
         "An AtariVectorEnv doesn't show whether it clips rewards, as it does by default, so its "
         "scores may be false. Pass ale/NAME, or a function that builds it with "
@@ -95,15 +109,20 @@ def adapt(envs: Any) -> AtariSource:
 
 
 def _faults(options: Mapping[str, Any]) -> list[str]:
-    chosen = filter(options.get, ("reward_clipping", "episodic_life", "life_loss_info"))
-    return [partial_games_fault(f"{option}=True") for option in chosen]
+    faults = []
+    for option in ("reward_clipping", "episodic_life", "life_loss_info"):
+        if options.get(option):
+            faults.append(partial_games_fault(f"{option}=True"))
+    return faults
 
 
 def make(name: str, /, **options: Any) -> AtariSource:
+    """The game `ale/NAME`. `options` go to `AtariVectorEnv`, and rewards aren't clipped."""
     if name not in roms.get_all_rom_ids():
         raise unknown_name("Atari game", name, roms.get_all_rom_ids())
-    for option in options.keys() & _OURS.keys():
-        raise UsageError(f"ale/{name} takes no option {option}. {_OURS[option]}")
+    for option in options:
+        if option in _REFUSED_OPTIONS:
+            raise UsageError(f"ale/{name} takes no option {option}. {_REFUSED_OPTIONS[option]}")
     check_options(partial(AtariVectorEnv, name, 1), options, f"ale/{name}")
     options.setdefault("reward_clipping", False)
     source = _SizedSource(partial(AtariVectorEnv, name, **options))

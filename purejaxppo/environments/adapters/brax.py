@@ -1,4 +1,8 @@
-"""brax environments, without its auto-reset, which replays one start and loses the last step."""
+"""brax environments.
+
+They are stepped without brax's auto-reset, which begins every episode at the same state and loses
+an episode's final observation.
+"""
 
 import contextlib
 import inspect
@@ -30,18 +34,24 @@ class BraxEnv(PhysicsEnv):
     model_attribute = "sys"
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
-        model, factors = getattr(env.unwrapped, "sys", None), None
+        model = getattr(env.unwrapped, "sys", None)
         self._rescales_masses = model is not None and env.backend in ("positional", "spring")
+        factors = None
         if model is not None:
-            factors = mujoco_model.stock_factors(model.mj_model, env.backend == "mjx")
+            factors = mujoco_model.stock_factors(
+                model.mj_model, honours_condim=env.backend == "mjx"
+            )
         if self._rescales_masses:
             model = _with_effective_masses(model)
         super().__init__(env, max_steps, model, factors)
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
-        """brax's own back ends read their own copies of MJX's numbers."""
-        mass, gain = factors["mass"], factors["gain"]
-        link, dof, actuator = model.link, model.dof, model.actuator
+        """Scale MJX's arrays, and also the copies of them that brax's other back ends read."""
+        mass = factors["mass"]
+        gain = factors["gain"]
+        link = model.link
+        dof = model.dof
+        actuator = model.actuator
         return mujoco_model.scaled(model, model.mj_model, factors).tree_replace(
             {
                 "link.inertia.mass": link.inertia.mass * mass,
@@ -70,7 +80,11 @@ class BraxEnv(PhysicsEnv):
 
 
 def _with_effective_masses(system: Any) -> Any:
-    """The same dynamics. Two back ends raise masses to a power, often 0, which undoes a factor."""
+    """A model with the same dynamics, in which a factor on the masses has its full effect.
+
+    The positional and spring back ends raise each mass to a power, often 0, which would undo the
+    factor. This applies that power beforehand, and sets it to 1.
+    """
     inertia = system.link.inertia
     with jax.ensure_compile_time_eval():
         changes = {
@@ -81,7 +95,13 @@ def _with_effective_masses(system: Any) -> Any:
 
 
 def unbatched(env: Any, resetting: type, randomizing: type) -> Any:
-    """`env` without the wrappers whose work the trainer does."""
+    """`env` without the wrappers that batch or reset it, since the trainer does that.
+
+    Args:
+        env: An environment of brax or of Playground.
+        resetting: The library's auto-reset wrapper.
+        randomizing: The library's wrapper for domain randomisation, which is refused.
+    """
     layer = env
     while layer is not env.unwrapped:
         if isinstance(layer, randomizing):
@@ -94,6 +114,7 @@ def unbatched(env: Any, resetting: type, randomizing: type) -> Any:
 
 
 def adapt(env: Any) -> PhysicsEnv:
+    """An adapter for a brax environment that the user has built."""
     if hasattr(env.unwrapped, "mjx_model"):  # Playground also uses brax's wrappers
         return import_module("purejaxppo.environments.adapters.playground").adapt(env)
     env = unbatched(env, training.AutoResetWrapper, training.DomainRandomizationVmapWrapper)
@@ -103,6 +124,7 @@ def adapt(env: Any) -> PhysicsEnv:
 def make(
     name: str, /, *, backend: str = "positional", max_steps: int = _EPISODE_STEPS, **options: Any
 ) -> BraxEnv:
+    """The task `brax/NAME`. `options` go to its constructor."""
     registry = envs._envs  # brax has no public list
     if name not in registry:
         raise unknown_name("brax environment", name, registry)
@@ -110,8 +132,9 @@ def make(
         raise UsageError("brax's swimmer doesn't run on this JAX. Try playground/SwimmerSwimmer6.")
     settings.choice(_BACKENDS)("backend", backend)
     known = {*inspect.signature(registry[name]).parameters, "n_frames", "debug", "max_steps"}
-    for option in options.keys() - known:
-        raise unknown_name(f"option of brax/{name}:", option, sorted(known - {"kwargs"}))
+    for option in options:
+        if option not in known:
+            raise unknown_name(f"option of brax/{name}:", option, sorted(known - {"kwargs"}))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System, piplines and environments are not")
         env = envs.get_environment(name, backend=backend, **options)

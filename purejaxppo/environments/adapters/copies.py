@@ -4,23 +4,29 @@ import copy
 from types import MethodType
 from typing import Any
 
-NO_LIMIT = 2**31 - 1
+NO_LIMIT = 2**31 - 1  # a time limit that no episode reaches
 
 
 def copy_with(env: Any, link: str = "env", /, **attributes: Any) -> Any:
-    """They are set on the innermost environment. Each wrapper holds the next under `link`."""
-    twin = copy.copy(env)
+    """A shallow copy of `env` and its wrappers, with `attributes` set on the innermost.
+
+    `link` is the attribute in which each wrapper holds the environment within it.
+    """
+    copied = copy.copy(env)
+    # A bound method that is kept in an attribute would still read the original.
     for name, value in vars(env).items():
         if isinstance(value, MethodType) and value.__self__ is env:
-            setattr(twin, name, MethodType(value.__func__, twin))
-    if getattr(env, "unwrapped", env) is not env:
-        attributes = {link: copy_with(getattr(env, link), link, **attributes)}
-    vars(twin).update(attributes)
-    return twin
+            setattr(copied, name, MethodType(value.__func__, copied))
+    is_wrapper = getattr(env, "unwrapped", env) is not env
+    if is_wrapper:
+        vars(copied)[link] = copy_with(getattr(env, link), link, **attributes)
+    else:
+        vars(copied).update(attributes)
+    return copied
 
 
 def without(env: Any, unwanted: Any, link: str = "env") -> Any:
-    """`env` less its wrappers of the `unwanted` classes. Those that remain are copies."""
+    """`env` without its wrappers of the `unwanted` classes. The remaining wrappers are copies."""
     if link not in vars(env) or getattr(env, "unwrapped", None) is env:
         return env
     inner = without(getattr(env, link), unwanted, link)

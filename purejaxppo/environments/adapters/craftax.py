@@ -20,10 +20,17 @@ from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT
 from purejaxppo.environments.adapters.foreign_spaces import convert
 from purejaxppo.environments.env import TimeStep
+from purejaxppo.environments.params import is_numeric
 from purejaxppo.environments.spaces import Flags, Grid
 
-_NAMES = [f"Craftax{a}-{b}-v1" for a in ("", "-Classic") for b in ("Symbolic", "Pixels")]
-_FULL_HEALTH, _HEALTH_REWARD = 9, 0.1
+_NAMES = [
+    "Craftax-Symbolic-v1",
+    "Craftax-Pixels-v1",
+    "Craftax-Classic-Symbolic-v1",
+    "Craftax-Classic-Pixels-v1",
+]
+_FULL_HEALTH = 9
+_HEALTH_REWARD = 0.1  # for each point of health that is gained
 
 
 class _Tiles(Flags, Grid):
@@ -59,8 +66,10 @@ class CraftaxEnv(Adapter):
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         obs, state, reward, done, _ = self.unwrapped.step_env(key, state, action, params)
+        # Craftax's `done` includes the time limit.
         terminated = self.unwrapped.is_terminal(state, params.replace(max_timesteps=NO_LIMIT))
-        obs, info = self._observe(obs), self._info(state)
+        obs = self._observe(obs)
+        info = self._info(state)
         return state, TimeStep(obs, reward, terminated, done & ~terminated, info)
 
     def render(self, state: PyTree, params: PyTree) -> np.ndarray:
@@ -73,7 +82,10 @@ class CraftaxEnv(Adapter):
         return {"map": tiles.reshape(self._map_shape), "player": player}
 
     def _info(self, state: PyTree) -> dict[str, jax.Array]:
-        """Craftax's own is 0 until `done`, which an evaluation that is cut short never sees."""
+        """The achievements and the score so far.
+
+        Craftax's own `info` is 0 until `done`, which an evaluation that is cut short never reaches.
+        """
         common = import_module(f"{self._package}.envs.common")
         if self._is_classic:
             return common.compute_score(state, True)
@@ -90,30 +102,35 @@ class CraftaxEnv(Adapter):
 
 
 def adapt(env: Any, params: PyTree = None) -> CraftaxEnv:
+    """An adapter for a Craftax environment that the user has built."""
     return CraftaxEnv(env, params)
 
 
 def make(name: str, /, *, split: bool = False, **options: Any) -> CraftaxEnv:
-    """Any other option is a field of Craftax's parameters, static or not."""
+    """The game `craftax/NAME`. Each of `options` is a field of its parameters, static or not."""
     if name not in _NAMES:
         raise unknown_name("Craftax environment", name, _NAMES)
     if settings.switch("env_options.split", split) and "Symbolic" not in name:
         raise UsageError(f"split is for symbolic observations, and {name} gives a picture.")
     with contextlib.redirect_stdout(sys.stderr):  # it reports on its textures
         env = make_craftax_env_from_name(name, auto_reset=False)
-        static, params = env.static_env_params, env.default_params
-        known = dataclasses.asdict(static) | dataclasses.asdict(params)
+        known = dataclasses.asdict(env.static_env_params) | dataclasses.asdict(env.default_params)
         for option, value in options.items():
             if option not in known:
                 raise unknown_name(f"option of craftax/{name}:", option, known)
-            is_like = np.shape(value) == np.shape(known[option])
-            if not (is_like and np.asarray(value).dtype.kind in "biuf"):
+            if np.shape(value) != np.shape(known[option]) or not is_numeric(value):
                 raise settings.invalid(f"env_options.{option}", value, f"like {known[option]}")
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
-        static, params = (
-            each.replace(**{k: v for k, v in given.items() if hasattr(each, k)})
-            for each in (static, params)
-        )
+        static_params = _with_options(env.static_env_params, options)
+        params = _with_options(env.default_params, options)
         if params.max_timesteps < 1:
             raise UsageError("env_options.max_timesteps must be at least 1.")
-        return CraftaxEnv(type(env)(static), params, split)
+        return CraftaxEnv(type(env)(static_params), params, split)
+
+
+def _with_options(params: Any, options: dict[str, Any]) -> Any:
+    """`params` with those of `options` that are its fields."""
+    changes = {}
+    for name, value in options.items():
+        if hasattr(params, name):
+            changes[name] = tuple(value) if isinstance(value, list) else value
+    return params.replace(**changes)

@@ -14,7 +14,12 @@ def deferring(name: str) -> Iterator[None]:
     spec: Any = None if name in sys.modules else find_spec(name)
     if spec:
         spec.loader = LazyLoader(spec.loader)
-    finder: Any = SimpleNamespace(find_spec=lambda wanted, *_: spec if wanted == name else None)
+
+    def find_lazy_spec(wanted: str, *_: Any) -> Any:
+        return spec if wanted == name else None
+
+    # Python asks each finder in `sys.meta_path` in turn for a module.
+    finder: Any = SimpleNamespace(find_spec=find_lazy_spec)
     sys.meta_path.insert(0, finder)
     try:
         yield

@@ -9,29 +9,31 @@ import jax
 import numpy as np
 
 from purejaxppo.config import UsageError, unknown_name
+from purejaxppo.environments.adapters.copies import NO_LIMIT
 from purejaxppo.environments.adapters.gymnasium import partial_games_fault
 from purejaxppo.environments.adapters.gymnasium_vector import Vector, VectorSource
 
-_NO_LIMIT = 2**31 - 1
-
 
 class EnvPoolSource(VectorSource):
-    def __init__(self, build: Callable[..., Any], first: Any, is_sole: bool = False) -> None:
+    """Builds EnvPool's pools, whose size and seeds the user has fixed."""
+
+    def __init__(
+        self, build: Callable[..., Any], first: Any, is_users_instance: bool = False
+    ) -> None:
         config = first.unwrapped.config
         if config["max_num_players"] > 1 or first.unwrapped.is_async:
             raise UsageError("EnvPool must step together, with one player: leave out batch_size.")
-        super().__init__(build, first, is_sole)
-        self.faults = [
-            *map(partial_games_fault, filter(config.get, ("episodic_life", "reward_clip")))
-        ]
-        self.has_time_limit = config["max_episode_steps"] < _NO_LIMIT
+        super().__init__(build, first, is_users_instance)
+        harmful = [option for option in ("episodic_life", "reward_clip") if config.get(option)]
+        self.faults = [partial_games_fault(option) for option in harmful]
+        self.has_time_limit = config["max_episode_steps"] < NO_LIMIT
 
     def wrap(self, envs: Any) -> Vector:
         return _Pool(self, envs)
 
 
 class _NamedSource(EnvPoolSource):
-    """`build` takes EnvPool's options, and so the number of copies and their seeds."""
+    """For an id. `build` takes EnvPool's options, so we choose the number of copies and seeds."""
 
     def __init__(self, build: Callable[..., Any], first: Any) -> None:
         super().__init__(build, first)
@@ -49,14 +51,19 @@ class _Pool(Vector):
         return self.envs is self.envs.unwrapped
 
     def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
-        """EnvPool answers with those rows alone."""
+        """EnvPool returns only the rows that it has reset, so this puts each in its place.
+
+        The other rows get a copy of the first result, which the caller ignores.
+        """
         obs, info = super().reset_rows(rows)
-        place = np.zeros(self.size, int)
-        place[info["env_id"]] = np.arange(rows.sum())
-        return jax.tree.map(lambda x: x[place], (obs, info))
+        index_of_row = np.zeros(self.size, int)
+        index_of_row[info["env_id"]] = np.arange(rows.sum())
+        return jax.tree.map(lambda x: x[index_of_row], (obs, info))
 
 
 class _SeededPool(_Pool):
+    """EnvPool takes seeds only when a pool is built, so seeding it means building it again."""
+
     def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
         self.envs.close()
         self.envs = self.source.build(num_envs=self.size, env_seed=list(seeds))
@@ -68,14 +75,16 @@ def from_function(build: Callable[..., Any], first: Any) -> EnvPoolSource:
 
 
 def adapt(envs: Any) -> EnvPoolSource:
-    return EnvPoolSource(lambda: envs, envs, is_sole=True)
+    return EnvPoolSource(lambda: envs, envs, is_users_instance=True)
 
 
 def make(name: str, /, **options: Any) -> EnvPoolSource:
+    """The task `envpool/NAME`. `options` go to `envpool.make_gymnasium`."""
     if name not in envpool.list_all_envs():
         raise unknown_name("EnvPool environment", name, envpool.list_all_envs())
-    for option in options.keys() & {"num_envs", "seed", "env_seed"}:
-        raise UsageError(f"envpool/{name} takes no option {option}: the trainer sets it.")
+    for option in ("num_envs", "seed", "env_seed"):
+        if option in options:
+            raise UsageError(f"envpool/{name} takes no option {option}: the trainer sets it.")
     build = partial(envpool.make_gymnasium, name, **options)
     try:
         first = build(num_envs=1)

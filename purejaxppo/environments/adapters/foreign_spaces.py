@@ -11,13 +11,18 @@ from purejaxppo.config import PyTree, UsageError
 
 
 def convert(space: Any, example: PyTree = None) -> spaces.Space:
-    """Where a Box claims whole numbers but `example` holds floats, the floats are right."""
+    """The Gymnasium space for another library's `space`, which is recognised by its attributes.
+
+    `example` is a value of that space. Some Boxes declare whole numbers though their values are
+    floats, and then the example's dtype is used.
+    """
     if isinstance(space, spaces.Space):
         return space
     if hasattr(space, "spaces"):
         if isinstance(space.spaces, dict):
             examples = example if isinstance(example, dict) else {}
-            return spaces.Dict({k: convert(s, examples.get(k)) for k, s in space.spaces.items()})
+            parts = {key: convert(part, examples.get(key)) for key, part in space.spaces.items()}
+            return spaces.Dict(parts)
         return spaces.Tuple([convert(part) for part in space.spaces])
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
@@ -29,13 +34,15 @@ def convert(space: Any, example: PyTree = None) -> spaces.Space:
     emits_floats = jnp.issubdtype(getattr(example, "dtype", int), jnp.floating)
     dtype = np.dtype(np.float32 if emits_floats else space.dtype)
     shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
-    low, high = (np.broadcast_to(np.asarray(b), shape) for b in (space.low, space.high))
+    low = np.broadcast_to(np.asarray(space.low), shape)
+    high = np.broadcast_to(np.asarray(space.high), shape)
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         dtype = np.dtype(np.float32)
     return spaces.Box(low.astype(dtype), high.astype(dtype), shape, dtype.type)
 
 
 def unbounded_like(example: jax.ShapeDtypeStruct | dict[str, Any]) -> spaces.Space:
+    """A Box of floats without bounds in the shape of `example`, or a Dict of such Boxes."""
     if isinstance(example, dict):
         return spaces.Dict({key: unbounded_like(part) for key, part in example.items()})
     return spaces.Box(-np.inf, np.inf, example.shape, np.float32)

@@ -13,31 +13,40 @@ from gymnasium import wrappers
 from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host import values
-from purejaxppo.environments.host.own_numbers import OwnNumbers
-from purejaxppo.environments.host.randomness import GlobalGenerators, seed_own_generators
-from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+from purejaxppo.environments.host.info_columns import InfoColumns
+from purejaxppo.environments.host.randomness import GlobalGenerators, seed_held_generators
+from purejaxppo.environments.host.simulators import HostAdapter, HostStep
 
-# The setting that does each one's job, and the attribute that holds its statistics.
+# By normalising wrapper: the setting that does its job, and the attribute with its statistics.
 NORMALISERS = {
     "NormalizeObservation": ("normalize_obs", "obs_rms"),
     "NormalizeReward": ("normalize_reward", "return_rms"),
 }
-_NOT_WHOLE_GAMES = ("ClipReward", "ClipRewardEnv", "EpisodicLifeEnv")
+_WRAPPERS_THAT_CHANGE_SCORES = ("ClipReward", "ClipRewardEnv", "EpisodicLifeEnv")
 _NUMBERS = float, int, np.number, np.bool_
 
 
 class GymnasiumEnv(HostAdapter):
-    """A way to build copies of one environment. Its own `TimeLimit` wrapper truncates it.
+    """Builds copies of one environment. The time limit is that of its own `TimeLimit` wrapper.
 
-    `first` is one that `build` gave. It is tried out, and closed.
+    Args:
+        build: A function that builds one copy.
+        first: A copy that it has built. This plays a trial episode in it, and closes it.
+        is_users_instance: `first` is the only copy, since the user built it. It isn't closed.
     """
 
     def __init__(
-        self, build: Callable[..., gymnasium.Env], first: gymnasium.Env, is_sole: bool = False
+        self,
+        build: Callable[..., gymnasium.Env],
+        first: gymnasium.Env,
+        is_users_instance: bool = False,
     ) -> None:
-        self.build, self.unwrapped, self.is_sole = build, first, is_sole
-        self.size = 1 if is_sole else None
-        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.build = build
+        self.unwrapped = first
+        self.is_users_instance = is_users_instance
+        self.size = 1 if is_users_instance else None
+        self.observation_space = first.observation_space
+        self.action_space = first.action_space
         self.obs_tree = spaces.as_tree(first.observation_space, "observation_space")
         self.frames_a_second = first.metadata.get("render_fps")
         self.has_time_limit = has_time_limit(first)
@@ -45,19 +54,20 @@ class GymnasiumEnv(HostAdapter):
         with GlobalGenerators(0):
             obs, info = first.reset(seed=0)
         spaces.conform(self.obs_tree, obs, "reset's obs")
-        mask = _own_mask(first, info)
+        mask = _action_mask(first, info)
         self.faults = wrapper_faults(first)
         self.faults += values.mask_faults(self.observation_space, self.action_space, mask)
-        self.is_masked = values.takes_mask(self.observation_space, self.action_space, mask)
+        self.is_masked = values.should_add_mask(self.observation_space, self.action_space, mask)
         if self.is_masked:
             self.observation_space = values.with_mask_space(
                 first.observation_space, self.action_space
             )
-        self.refuses_masks = not values.shows_mask(self.observation_space)
-        self.numbers = OwnNumbers()
+        self.refuses_masks = not values.has_mask(self.observation_space)
+        self.numbers = InfoColumns()
         self.try_out(_Copies(self, 1, [first]), self.random_actions())
 
     def random_actions(self) -> Callable[[PyTree, int], PyTree]:
+        """A function from observations and their number to legal actions at random."""
         return values.RandomActions(self.action_space)
 
     def open(self, count: int) -> "_Copies":
@@ -78,6 +88,7 @@ class GymnasiumEnv(HostAdapter):
         return self.rebuilt(render_mode="rgb_array")
 
     def rebuilt(self, **options: Any) -> "GymnasiumEnv":
+        """An adapter whose copies are built with these further options."""
         return from_function(partial(self.build, **options))
 
     def too_few(self, needed: int) -> str:
@@ -93,9 +104,12 @@ class _Copies:
     can_wait = True
 
     def __init__(self, source: GymnasiumEnv, size: int, envs: list[gymnasium.Env]) -> None:
-        self._source, self.size, self.envs = source, size, envs
+        self._source = source
+        self.size = size
+        self.envs = envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
-        self._no, self._noted = np.zeros(size, bool), set[Any]()
+        self._none_idle = np.zeros(size, bool)
+        self._noted: set[Any] = set()  # each set of names that an `info` has had
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._generators = GlobalGenerators(seeds[0])
@@ -104,25 +118,31 @@ class _Copies:
                 self.envs.append(self._source.build())
             if len({id(env.unwrapped) for env in self.envs}) < self.size:
                 raise UsageError("The function must build a new environment at each call.")
+            # For each copy, its latest (obs, reward, terminated, truncated, info).
             self._latest: list[Any] = []
             for env, seed in zip(self.envs, seeds, strict=True):
-                seed_own_generators(env, seed)
+                seed_held_generators(env, seed)
                 self._latest.append(self._as_step(*env.reset(seed=seed)))
             return self._observed()
 
-    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
-        own = values.unstack(values.in_own_dtypes(self._action_tree, actions))
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> HostStep:
+        action_by_row = values.unstack(values.in_simulators_dtypes(self._action_tree, actions))
+        rows = range(self.size) if playing is None else np.flatnonzero(playing).tolist()
         with self._generators:
-            for row in range(self.size) if playing is None else np.flatnonzero(playing).tolist():
-                self._latest[row] = self.envs[row].step(own[row])
+            for row in rows:
+                self._latest[row] = self.envs[row].step(action_by_row[row])
             obs = self._observed()
-        _, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
-        column = partial(_column, agent_axis=self._source.agent_axis)
-        ends = column(terminated, "terminated", bool), column(truncated, "truncated", bool)
-        for own_info in filter(None, infos):
-            self._note(own_info)
-        info = _info_columns(infos, self._source.numbers.keys)
-        return Stepped(obs, column(rewards, "reward", np.float32), *ends, self._no, info)
+
+        _, rewards, terminations, truncations, infos = zip(*self._latest, strict=True)
+        agent_axis = self._source.agent_axis
+        terminated = _column(terminations, "terminated", bool, agent_axis)
+        truncated = _column(truncations, "truncated", bool, agent_axis)
+        for info in infos:
+            if info:
+                self._note(info)
+        info_columns = _info_columns(infos, self._source.numbers.keys)
+        reward = _column(rewards, "reward", np.float32, agent_axis)
+        return HostStep(obs, reward, terminated, truncated, self._none_idle, info_columns)
 
     def restart(self, rows: np.ndarray) -> PyTree:
         with self._generators:
@@ -134,45 +154,58 @@ class _Copies:
         return self.envs[0].render()
 
     def close(self) -> None:
-        while self.envs and not self._source.is_sole:
+        if self._source.is_users_instance:
+            return
+        while self.envs:
             self.envs.pop().close()
 
     def _as_step(self, obs: Any, info: Any) -> tuple[Any, ...]:
-        nothing = np.zeros(self._source.agent_axis, bool)
-        return obs, nothing, nothing, nothing, info
+        """The result of a reset in the form of a step's, with no reward and no ending."""
+        zeros = np.zeros(self._source.agent_axis, bool)
+        return obs, zeros, zeros, zeros, info
 
     def _observed(self) -> PyTree:
+        """The latest observations of all copies, with their action masks if they have any."""
         source = self._source
-        obs = values.stack(source.obs_tree, [each[0] for each in self._latest])
+        obs = values.stack(source.obs_tree, [result[0] for result in self._latest])
         if not source.is_masked:
             return obs
         masks = np.ones((self.size, *source.observation_space[spaces.MASK_KEY].shape), np.int8)
-        for row, (env, latest) in enumerate(zip(self.envs, self._latest, strict=True)):
-            if (mask := _own_mask(env, latest[4])) is not None:
+        for row, env in enumerate(self.envs):
+            info = self._latest[row][4]
+            mask = _action_mask(env, info)
+            if mask is not None:
                 masks[row] = values.flat_mask(mask)
         return values.with_mask(obs, masks)
 
     def _note(self, info: Any) -> None:
+        """Look for new numbers in `info`. For speed, this is done once for each set of names."""
         names = _names_in(info)
-        if names not in self._noted or self._source.numbers.is_trying:
-            if spaces.MASK_KEY in info and self._source.refuses_masks:
-                self._source.report_fault(values.LATE_MASK)
-            flat = values.flat_numbers(info)
-            self._noted.add(names)
-            self._source.numbers.note(flat, [name for name, x in flat.items() if np.ndim(x)])
+        if names in self._noted and not self._source.numbers.is_in_trial:
+            return
+        if spaces.MASK_KEY in info and self._source.refuses_masks:
+            self._source.report_fault(values.MASK_MISSING_FROM_RESET)
+        flat = values.flat_numbers(info)
+        arrays = [name for name, value in flat.items() if np.ndim(value) > 0]
+        self._noted.add(names)
+        self._source.numbers.note(flat, arrays)
 
 
 def _names_in(info: Any) -> tuple[Any, ...]:
-    return *info, *(_names_in(x) for x in info.values() if type(x) is dict)
+    """The keys of `info` and of the dicts within it, in a form that can be put in a set."""
+    nested = [_names_in(value) for value in info.values() if type(value) is dict]
+    return (*info, *nested)
 
 
-def _own_mask(env: gymnasium.Env, info: Any) -> Any:
+def _action_mask(env: gymnasium.Env, info: Any) -> Any:
+    """The mask from `info`, or else from the environment's `action_masks()`, or else None."""
     if spaces.MASK_KEY in info or not env.has_wrapper_attr("action_masks"):
         return info.get(spaces.MASK_KEY)
     return env.get_wrapper_attr("action_masks")()
 
 
 def _column(entries: Sequence[Any], name: str, dtype: Any, agent_axis: Any) -> np.ndarray:
+    """One array from the copies' rewards or endings. `name` is for the message."""
     try:
         return np.array(entries, dtype).reshape(len(entries), *agent_axis)
     except ValueError:  # some have shape (1,), or are no scalars at all
@@ -182,16 +215,16 @@ def _column(entries: Sequence[Any], name: str, dtype: Any, agent_axis: Any) -> n
 
 
 def _info_columns(infos: Sequence[Any], names: Sequence[str]) -> np.ndarray:
-    """0 where a step doesn't give one as a number."""
-    if "/" in "".join(names):
+    """An array [copies, names]. An entry is 0 where a step doesn't give it as a single number."""
+    if any("/" in name for name in names):  # such a name is that of a nested entry
         infos = [values.flat_numbers(info) for info in infos]
-    entries = [info.get(name) for info in infos for name in names]
-    numbers = [x if isinstance(x, _NUMBERS) else _lone(x) for x in entries]
-    return np.array(numbers, np.float32).reshape(len(infos), len(names))
-
-
-def _lone(x: Any) -> Any:
-    return x if getattr(x, "shape", None) == () else 0.0
+    entries = []
+    for info in infos:
+        for name in names:
+            value = info.get(name)
+            is_scalar = isinstance(value, _NUMBERS) or getattr(value, "shape", None) == ()
+            entries.append(value if is_scalar else 0.0)
+    return np.array(entries, np.float32).reshape(len(infos), len(names))
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -202,34 +235,42 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def has_time_limit(env: Any) -> bool:
-    in_frames = getattr(env.unwrapped.spec, "kwargs", {}).get("max_num_frames_per_episode")  # ALE's
-    in_steps = getattr(env.spec, "max_episode_steps", None)
-    return bool(in_frames or in_steps) or any(
-        isinstance(x, wrappers.TimeLimit) for x in layers(env)
-    )
+    """Whether `env` is known to end its episodes after some number of steps."""
+    options = getattr(env.unwrapped.spec, "kwargs", {})
+    if options.get("max_num_frames_per_episode"):  # ALE counts frames
+        return True
+    if getattr(env.spec, "max_episode_steps", None):
+        return True
+    return any(isinstance(layer, wrappers.TimeLimit) for layer in layers(env))
 
 
 def wrapper_faults(env: Any) -> list[str]:
-    """Wrappers that a saved policy would lack, or that make returns other than a game's scores."""
-    is_atari, faults = hasattr(env.unwrapped, "ale"), []
+    """A message for each wrapper that a saved policy would lack, or that changes Atari's scores."""
+    is_atari = hasattr(env.unwrapped, "ale")
+    faults = []
     for layer in layers(env):
-        for name in {kind.__name__ for kind in type(layer).__mro__}:
+        class_names = {base.__name__ for base in type(layer).__mro__}
+        ends_at_lost_life = is_atari and vars(layer).get("terminal_on_life_loss")
+        for name in class_names:
             if name in NORMALISERS and getattr(layer, "update_running_mean", True):
                 faults.append(normaliser_fault(name))
-            if is_atari and (name in _NOT_WHOLE_GAMES or vars(layer).get("terminal_on_life_loss")):
+            if ends_at_lost_life or (is_atari and name in _WRAPPERS_THAT_CHANGE_SCORES):
                 faults.append(partial_games_fault(type(layer).__name__))
     return faults
 
 
 def normaliser_fault(name: str) -> str:
+    """The message for the normalising wrapper of this name."""
+    setting, _ = NORMALISERS[name]
     return (
         f"The {name} wrapper keeps statistics that no checkpoint holds, so evaluation and the "
-        f"saved policy wouldn't agree with training. Drop it: {NORMALISERS[name][0]}, which is on "
+        f"saved policy wouldn't agree with training. Drop it: {setting}, which is on "
         "by default, does its job."
     )
 
 
 def partial_games_fault(cause: str) -> str:
+    """The message for a wrapper or an option that clips Atari's rewards or splits its games."""
     return (
         f"With {cause}, returns wouldn't be the scores of whole games. Leave it out: the atari "
         "extension clips rewards and ends at a lost life, for learning alone."
@@ -237,6 +278,7 @@ def partial_games_fault(cause: str) -> str:
 
 
 def takes_render_mode(build: Callable[..., Any]) -> bool:
+    """Whether `build` can be called with `render_mode` alone."""
     try:
         inspect.signature(build).bind(render_mode="rgb_array")
     except (TypeError, ValueError):
@@ -245,14 +287,17 @@ def takes_render_mode(build: Callable[..., Any]) -> bool:
 
 
 def from_function(build: Callable[..., Any], first: Any = None) -> GymnasiumEnv:
+    """An adapter for a function that builds environments. `first` is one that it has built."""
     return GymnasiumEnv(build, build() if first is None else first)
 
 
 def adapt(env: gymnasium.Env) -> GymnasiumEnv:
-    return GymnasiumEnv(lambda: env, env, is_sole=True)
+    """An adapter for the one environment that the user has built."""
+    return GymnasiumEnv(lambda: env, env, is_users_instance=True)
 
 
 def make(name: str, /, **options: Any) -> GymnasiumEnv:
+    """The environment `gymnasium/NAME`. `options` go to `gymnasium.make`."""
     build = partial(gymnasium.make, name, **options)
     try:
         first = build()

@@ -1,4 +1,11 @@
-"""Gymnasium's vector environments, in each of their three modes of autoreset."""
+"""Gymnasium's vector environments, in each of their three modes of autoreset.
+
+| Mode | When an episode ends |
+|---|---|
+| `SAME_STEP` | That step resets the row. The final observation is in `info["final_obs"]`. |
+| `NEXT_STEP` | The row's next step ignores its action, and resets it. |
+| `DISABLED` | The caller resets the row. |
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -15,18 +22,23 @@ from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
 from purejaxppo.environments.adapters import gymnasium as single
 from purejaxppo.environments.host import values
-from purejaxppo.environments.host.own_numbers import OwnNumbers
-from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+from purejaxppo.environments.host.info_columns import InfoColumns
+from purejaxppo.environments.host.simulators import HostAdapter, HostStep
 
-# What ALE and EnvPool count for themselves.
+# ALE and EnvPool put these counters in `info`. They aren't worth logging.
 _COUNTERS = ("env_id", "players/env_id", "frame_number", "episode_frame_number", "elapsed_step")
 
 
 class VectorSource(HostAdapter):
-    """A way to build a vector environment, or the user's one. `first` is tried out."""
+    """Builds vector environments. Its arguments are like those of `GymnasiumEnv`."""
 
-    def __init__(self, build: Callable[..., Any], first: Any, is_sole: bool = False) -> None:
-        self.build, self.unwrapped, self.is_sole, self.size = build, first, is_sole, first.num_envs
+    def __init__(
+        self, build: Callable[..., Any], first: Any, is_users_instance: bool = False
+    ) -> None:
+        self.build = build
+        self.unwrapped = first
+        self.is_users_instance = is_users_instance
+        self.size = first.num_envs
         if getattr(first.unwrapped, "batch_size", None) not in (None, first.num_envs):
             raise UsageError("PPO steps all simulators together, so leave batch_size out.")
         self.observation_space = first.single_observation_space
@@ -36,21 +48,22 @@ class VectorSource(HostAdapter):
         self.has_time_limit = _has_time_limit(first)
         self.faults = _wrapper_faults(first)
 
-        self.numbers, self.is_masked = OwnNumbers(), False
+        self.numbers = InfoColumns()
+        self.is_masked = False
         _, info = first.reset()
         self.asks_for_masks = spaces.MASK_KEY not in info and _has_mask_method(first)
         masks = self.masks(first, info)
         mask = None if masks is None else masks[0]
         self.faults += values.mask_faults(self.observation_space, self.action_space, mask)
-        if values.takes_mask(self.observation_space, self.action_space, mask):
+        if values.should_add_mask(self.observation_space, self.action_space, mask):
             self.observation_space = values.with_mask_space(
                 self.observation_space, self.action_space
             )
             self.is_masked = True
-        self.refuses_masks = not values.shows_mask(self.observation_space)
-        tried = self.wrap(first)
-        self.restarts_one = tried.restarts_one
-        self.try_out(tried, values.RandomActions(self.action_space))
+        self.refuses_masks = not values.has_mask(self.observation_space)
+        trial = self.wrap(first)
+        self.restarts_one = trial.restarts_one
+        self.try_out(trial, values.RandomActions(self.action_space))
 
     def open(self, count: int) -> "Vector":
         return self.wrap(self.build())
@@ -62,9 +75,11 @@ class VectorSource(HostAdapter):
                 yield vector.envs
 
     def wrap(self, envs: Any) -> "Vector":
+        """`envs` as `Simulators`."""
         return Vector(self, envs)
 
     def masks(self, envs: Any, info: Any) -> Any:
+        """Each row's action mask, or None if there are none."""
         if self.asks_for_masks:
             return envs.unwrapped.call("action_masks")
         return info.get(spaces.MASK_KEY)
@@ -79,80 +94,108 @@ class VectorSource(HostAdapter):
 
 
 class Vector:
-    """`Simulators`. Where a row can't be reset alone, its step after an ending is `idle`."""
+    """A vector environment as `Simulators`.
+
+    Where possible, `restart` resets the ended rows at once. Otherwise they wait for the vector
+    environment's own reset, and their steps until then are `idle`.
+    """
 
     can_wait = False
 
     def __init__(self, source: VectorSource, envs: Any) -> None:
-        self.source, self.envs, self.size = source, envs, envs.num_envs
+        self.source = source
+        self.envs = envs
+        self.size = envs.num_envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
-        # Some classes share one `metadata` among their instances.
+        # The attribute comes first, since some classes share one `metadata` among their instances.
         in_metadata = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", in_metadata))
-        self._waiting = self._ended = np.zeros(self.size, bool)
+        self._ended = np.zeros(self.size, bool)  # the last step ended the row's episode
+        self._waiting = np.zeros(self.size, bool)  # the row needs a reset that we can't force
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
-        self._waiting = self._ended = np.zeros(self.size, bool)
-        self.obs = self._observed(*self._ask(self.reset_all, seeds))
+        self._ended = np.zeros(self.size, bool)
+        self._waiting = np.zeros(self.size, bool)
+        obs, info = self._call(self.reset_all, seeds)
+        self.obs = self._observed(obs, info)
         return self.obs
 
-    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
-        obs, reward, terminated, truncated, info = self._ask(
-            self.envs.step, values.in_own_dtypes(self._action_tree, actions)
-        )
-        terminated, truncated = (np.array(x, bool).reshape(-1) for x in (terminated, truncated))
-        # The next step of a row that had ended is its restart. One that was given up plays on.
-        idle, self._waiting = self._waiting, self._waiting & ~self._ended
-        restarts, self._ended = self._ended, terminated | truncated
-        self.obs = final = self._observed(obs, info)
-        numbers = self._numbers(info)
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> HostStep:
+        actions = values.in_simulators_dtypes(self._action_tree, actions)
+        obs, reward, terminated, truncated, info = self._call(self.envs.step, actions)
+        terminated = np.array(terminated, bool).reshape(-1)
+        truncated = np.array(truncated, bool).reshape(-1)
+
+        # A waiting row whose episode had ended was reset by this step. One whose episode only the
+        # trainer has given up goes on waiting, until the simulator ends that episode too.
+        idle = self._waiting
+        was_reset = idle & self._ended
+        self._waiting = idle & ~self._ended
+        self._ended = terminated | truncated
+
+        self.obs = self._observed(obs, info)
+        info_columns = self._info_columns(info)
         reward = np.array(reward, np.float32).reshape(self.size)
-        self._check_mode(info, terminated, truncated, reward[idle & restarts])
+        self._check_mode(info, terminated, truncated, reward[was_reset])
+
+        final_obs = self.obs
         if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
             if "final_obs" in info:
-                final = self._with_final_obs(info["final_obs"])
+                final_obs = self._with_final_obs(info["final_obs"])
             if "final_info" in info:
-                last = self._numbers(info["final_info"])
-                numbers = _merged(self._ended, last, self._numbers(info))
-        return Stepped(final, reward, terminated, truncated, idle, numbers)
+                final_columns = self._info_columns(info["final_info"])
+                info_columns = _select(self._ended, final_columns, self._info_columns(info))
+        return HostStep(final_obs, reward, terminated, truncated, idle, info_columns)
 
     def restart(self, rows: np.ndarray) -> PyTree:
         if self._mode is AutoresetMode.SAME_STEP:
-            self._waiting, rows = self._waiting & ~self._ended, rows & ~self._ended
+            # The step has already reset the rows that it ended.
+            self._waiting = self._waiting & ~self._ended
+            rows = rows & ~self._ended
         if not rows.any():
             return self.obs
         if self.restarts_one:
-            self.obs = _merged(rows, self._observed(*self._ask(self.reset_rows, rows)), self.obs)
+            obs, info = self._call(self.reset_rows, rows)
+            self.obs = _select(rows, self._observed(obs, info), self.obs)
         else:
             self._waiting = self._waiting | rows
         return self.obs
 
     @property
     def restarts_one(self) -> bool:
+        """Whether some rows can be reset while the others go on."""
         return self._mode is AutoresetMode.DISABLED or self.resets_rows()
 
     def render(self) -> Any:
         return self.envs.render()[0]
 
     def close(self) -> None:
-        if not self.source.is_sole:
+        if not self.source.is_users_instance:
             with suppress(UsageError):  # a dead worker has nothing left to lose
-                self._ask(self.envs.close)
+                self._call(self.envs.close)
 
     def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
+        """Seed and reset every row, and return `(obs, info)`."""
         takes_list = isinstance(self.envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         return self.envs.reset(seed=list(seeds) if takes_list else seeds[0])
 
     def resets_rows(self) -> bool:
-        """Others ignore `reset_mask`, and wrappers may expect the step after an ending."""
-        is_async = isinstance(self.envs, AsyncVectorEnv)
-        # Without shared memory, Gymnasium's workers would reset a second time.
-        return self.envs.shared_memory if is_async else isinstance(self.envs, SyncVectorEnv)
+        """Whether `reset_rows` works although autoreset is on.
+
+        It does in Gymnasium's own two classes, unwrapped. Other classes ignore `reset_mask`, and
+        a wrapper may rely on the step that follows an ending.
+        """
+        if isinstance(self.envs, AsyncVectorEnv):
+            # Without shared memory, Gymnasium's workers would reset a second time.
+            return self.envs.shared_memory
+        return isinstance(self.envs, SyncVectorEnv)
 
     def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
+        """Reset the marked rows, and return `(obs, info)` for all rows."""
         return self.envs.reset(options={"reset_mask": rows.copy()})
 
-    def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a method of the vector environment. If that fails, end its worker processes."""
         try:
             return method(*arguments)
         except BaseException as error:
@@ -161,9 +204,12 @@ class Vector:
             raise
 
     def _check_mode(
-        self, info: Any, terminated: np.ndarray, truncated: np.ndarray, on_restarts: np.ndarray
+        self, info: Any, terminated: np.ndarray, truncated: np.ndarray, reset_rewards: np.ndarray
     ) -> None:
-        """`on_restarts` has the rewards of the steps that should have been nothing but resets."""
+        """Check that a step agrees with the mode of autoreset that the environment declares.
+
+        `reset_rewards` are the rewards of the rows that this step should only have reset.
+        """
         if self._mode is AutoresetMode.SAME_STEP:
             if "final_obs" not in info and (truncated & ~terminated).any():
                 raise UsageError(
@@ -171,87 +217,109 @@ class Vector:
                     "bootstrapped from. With autoreset_mode SAME_STEP, give it there."
                 )
             return
-        has_final = "final_obs" in info or "final_observation" in info
-        is_paid = on_restarts.any() and self.envs is self.envs.unwrapped  # a wrapper may add to it
-        if has_final or is_paid:
-            sign = (
-                "gives a final observation in info"
-                if has_final
-                else "pays for the step after an ending"
-            )
-            self.source.report_fault(
-                f"The vector environment's autoreset_mode is {self._mode.name}, but it {sign}. If "
-                'it restarts within the step, set metadata["autoreset_mode"] to SAME_STEP.'
-            )
+        if "final_obs" in info or "final_observation" in info:
+            evidence = "gives a final observation in info"
+        elif reset_rewards.any() and self.envs is self.envs.unwrapped:  # a wrapper may add reward
+            evidence = "pays for the step after an ending"
+        else:
+            return
+        self.source.report_fault(
+            f"The vector environment's autoreset_mode is {self._mode.name}, but it {evidence}. If "
+            'it restarts within the step, set metadata["autoreset_mode"] to SAME_STEP.'
+        )
 
     def _observed(self, obs: Any, info: Any) -> PyTree:
+        """A copy of the observations, with their action masks if they have any."""
         obs = values.as_stored(self.source.obs_tree, obs)
         if not self.source.is_masked:
             if spaces.MASK_KEY in info and self.source.refuses_masks:
-                self.source.report_fault(values.LATE_MASK)
+                self.source.report_fault(values.MASK_MISSING_FROM_RESET)
             return obs
         flags = np.ones((self.size, *self.source.observation_space[spaces.MASK_KEY].shape), bool)
-        masks, given = (
-            self._ask(self.source.masks, self.envs, info),
-            info.get(f"_{spaces.MASK_KEY}"),
-        )
-        for row in range(self.size) if masks is not None else ():
-            if given is None or given[row]:
-                flags[row] = values.flat_mask(masks[row])
+        masks = self._call(self.source.masks, self.envs, info)
+        if masks is not None:
+            row_has_mask = info.get(f"_{spaces.MASK_KEY}")
+            for row in range(self.size):
+                if row_has_mask is None or row_has_mask[row]:
+                    flags[row] = values.flat_mask(masks[row])
         return values.with_mask(obs, flags)
 
-    def _with_final_obs(self, finals: Any) -> PyTree:
-        rows, obs = np.flatnonzero(self._ended), jax.tree.map(np.copy, self.obs)
-        ended = values.stack(self.source.obs_tree, [finals[row] for row in rows])
+    def _with_final_obs(self, final_obs_by_row: Any) -> PyTree:
+        """The latest observations, with the final one in each row whose episode has ended."""
+        rows = np.flatnonzero(self._ended)
+        final_obs = values.stack(self.source.obs_tree, [final_obs_by_row[row] for row in rows])
         if self.source.is_masked:
-            ended = values.with_mask(ended, 1)
-        jax.tree.map(lambda all_rows, own: all_rows.__setitem__(rows, own), obs, ended)
-        return obs
+            final_obs = values.with_mask(final_obs, 1)  # no action is taken there, so allow all
 
-    def _numbers(self, info: Any) -> np.ndarray:
-        flat = values.flat_numbers(info)
-        columns = {
-            n: x for n, x in flat.items() if np.shape(x) == (self.size,) and n not in _COUNTERS
-        }
-        self.source.numbers.note(columns)
-        numbers = np.zeros((self.size, len(self.source.numbers.names)), np.float32)
+        def replace_rows(latest: np.ndarray, final: np.ndarray) -> np.ndarray:
+            replaced = np.copy(latest)
+            replaced[rows] = final
+            return replaced
+
+        return jax.tree.map(replace_rows, self.obs, final_obs)
+
+    def _info_columns(self, info: Any) -> np.ndarray:
+        """An array [rows, logged names], with zeros for a name that this `info` lacks."""
+        by_name = {}
+        for name, value in values.flat_numbers(info).items():
+            if np.shape(value) == (self.size,) and name not in _COUNTERS:
+                by_name[name] = value
+        self.source.numbers.note(by_name)
+        columns = np.zeros((self.size, len(self.source.numbers.names)), np.float32)
         for i, name in enumerate(self.source.numbers.keys):
-            numbers[:, i] = columns.get(name, 0)
-        return numbers
+            columns[:, i] = by_name.get(name, 0)
+        return columns
 
 
-def _merged(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda a, b: np.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, other
-    )
+def _select(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
+    """Take the marked rows from `chosen` and the rest from `other`, in NumPy."""
+
+    def select_leaf(chosen_leaf: np.ndarray, other_leaf: np.ndarray) -> np.ndarray:
+        new_axes = (1,) * (other_leaf.ndim - 1)
+        return np.where(rows.reshape(-1, *new_axes), chosen_leaf, other_leaf)
+
+    return jax.tree.map(select_leaf, chosen, other)
 
 
 def _end_workers(envs: AsyncVectorEnv, error: BaseException) -> None:
-    """After a failure Gymnasium's `close` waits for ever, for answers that it has already had."""
-    is_cut_off = isinstance(error, EOFError | ConnectionError)
-    if is_cut_off:
+    """Kill the workers after `error`. If it came of a worker's death, say how that died.
+
+    Gymnasium's own `close` would wait for ever, for answers that it has already received.
+    """
+    has_lost_a_worker = isinstance(error, EOFError | ConnectionError)
+    if has_lost_a_worker:
         by_sentinel = {worker.sentinel: worker for worker in envs.processes}
         for sentinel in wait(list(by_sentinel), timeout=1):
             by_sentinel[sentinel].join()  # its pipes close a moment before it has a status
-    ended = {i: code for i, worker in enumerate(envs.processes) if (code := worker.exitcode)}
+    exit_codes = [worker.exitcode for worker in envs.processes]
     for worker in envs.processes:
         worker.kill()
     envs.closed = True
-    if is_cut_off:
-        causes = [
-            f"worker {i} " + (f"was killed by {Signals(-x).name}" if x < 0 else f"exited with {x}")
-            for i, x in ended.items()
-        ]
-        raise UsageError(f"The vector environment's {', and '.join(causes) or 'workers are gone'}.")
+    if not has_lost_a_worker:
+        return
+
+    causes = []
+    for i, code in enumerate(exit_codes):
+        if not code:  # it was still running, or it ended normally
+            continue
+        if code < 0:
+            causes.append(f"worker {i} was killed by {Signals(-code).name}")
+        else:
+            causes.append(f"worker {i} exited with {code}")
+    cause = ", and ".join(causes) if causes else "workers are gone"
+    raise UsageError(f"The vector environment's {cause}.")
 
 
 def _wrapper_faults(vector: Any) -> list[str]:
-    faults, envs = single.wrapper_faults(vector), vector.unwrapped
+    """The faults of the vector environment's own wrappers, and of those around its first copy."""
+    faults = single.wrapper_faults(vector)
+    envs = vector.unwrapped
     if isinstance(envs, SyncVectorEnv):
         return faults + single.wrapper_faults(envs.envs[0])
     if not isinstance(envs, AsyncVectorEnv):
         return faults
 
+    # The copies are in other processes, so their wrappers can be told only by their attributes.
     def has(attribute: str) -> bool:
         return envs.call("has_wrapper_attr", attribute)[0]
 
@@ -272,12 +340,17 @@ def _has_mask_method(envs: Any) -> bool:
 def _has_time_limit(envs: Any) -> bool:
     if isinstance(envs.unwrapped, AsyncVectorEnv):
         return bool(getattr(envs.unwrapped.call("spec")[0], "max_episode_steps", None))
-    return any(map(single.has_time_limit, (envs, *getattr(envs.unwrapped, "envs", ())[:1])))
+    if single.has_time_limit(envs):
+        return True
+    copies = getattr(envs.unwrapped, "envs", [])
+    return len(copies) > 0 and single.has_time_limit(copies[0])
 
 
 def from_function(build: Callable[..., Any], first: Any) -> VectorSource:
+    """An adapter for a function that builds vector environments. It has built `first`."""
     return VectorSource(build, first)
 
 
 def adapt(envs: Any) -> VectorSource:
-    return VectorSource(lambda: envs, envs, is_sole=True)
+    """An adapter for the one vector environment that the user has built."""
+    return VectorSource(lambda: envs, envs, is_users_instance=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.config.settings import invalid
@@ -16,6 +15,7 @@ from purejaxppo.environments.adapters.deferred import deferring
 from purejaxppo.environments.adapters.foreign_spaces import convert
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.params import is_numeric
 from purejaxppo.environments.spaces import Flags, as_tree, zeros
 
 # gymnax imports seaborn only to draw Pong, at a cost of seconds and about 100 MB.
@@ -37,6 +37,8 @@ _PERIODS = {
 
 
 class GymnaxEnv(Adapter):
+    """A gymnax environment. `params` replace its default parameters."""
+
     def __init__(self, env: Any, params: PyTree = None) -> None:
         self.unwrapped = env
         self.default_params = env.default_params if params is None else params
@@ -45,7 +47,8 @@ class GymnaxEnv(Adapter):
         self.action_space = self.action_space_for(self.default_params)
         limit = self.max_steps_for(self.default_params)
         self.max_steps = None if limit is None else int(limit)
-        # Only where `step` is the stock one is it safe to go round it and its wasted reset.
+        # gymnax's own `step` calls `step_env` and also computes a reset, which we don't need.
+        # Calling `step_env` directly is safe only if the class hasn't overridden `step`.
         self._has_stock_step = getattr(type(env), "step", None) is Environment.step
         self._is_built_in = type(env).__module__.startswith("gymnax.environments.")
         if type(env).__module__.startswith("gymnax.environments.minatar."):
@@ -54,15 +57,22 @@ class GymnaxEnv(Adapter):
             self._refuse_an_inherited_limit()
 
     def _refuse_an_inherited_limit(self) -> None:
-        """gymnax's base parameters have a limit of 1, which only a bandit can mean."""
+        """gymnax's base parameters have a time limit of 1, which is right only for a bandit."""
+        env = self.unwrapped
         params = self.default_params
-        owners = (each for each in type(params).__mro__ if _LIMIT in inspect.get_annotations(each))
-        if next(owners, None) is not EnvParams:
+        if _class_that_declares_limit(params) is not EnvParams:
             return
-        env, key = self.unwrapped, jax.random.key(0)
+        key = jax.random.key(0)
         action = zeros(as_tree(self.action_space, "action_space"))
         step = env.step_env if self._has_stock_step else env.step
-        if not jax.jit(lambda: step(key, env.reset(key, params)[1], action, params)[3])():
+
+        @jax.jit
+        def ends_after_one_step() -> jax.Array:
+            _, state = env.reset(key, params)
+            _, _, _, done, *_ = step(key, state, action, params)
+            return done
+
+        if not ends_after_one_step():
             raise UsageError(
                 f"{type(params).__name__} inherits {_LIMIT} = 1 from gymnax, so every episode of "
                 f"{type(env).__name__} would be cut after one step. Give the real limit, as in "
@@ -98,12 +108,17 @@ class GymnaxEnv(Adapter):
         if type(params) is cartpole.EnvParams:
             params = _derive_cartpole_params(params)
         step = env.step_env if self._has_stock_step else env.step
+        # The older signature ends with (done, info), and the newer with
+        # (terminated, truncated, info).
         obs, next_state, reward, done, *rest = step(key, state, action, params)
-        reward, info = jnp.squeeze(reward), numbers(rest[-1])
-        if len(rest) == 2 and "final_observation" in rest[1]:
-            return next_state, TimeStep(rest[1]["final_observation"], reward, done, rest[0], info)
-
-        truncated = rest[0] if len(rest) == 2 else False
+        is_newer_signature = len(rest) == 2
+        truncated = rest[0] if is_newer_signature else False
+        raw_info = rest[-1]
+        reward = jnp.squeeze(reward)
+        info = numbers(raw_info)
+        if is_newer_signature and "final_observation" in raw_info:
+            final_obs = raw_info["final_observation"]
+            return next_state, TimeStep(final_obs, reward, done, truncated, info)
         if not self._is_built_in and self.max_steps is not None:
             # Older code folds the time limit into `done` and resets on it. The same step
             # without a limit tells the two ends apart, and shows the final observation.
@@ -119,25 +134,36 @@ class GymnaxEnv(Adapter):
         return next_state, TimeStep(obs, reward, done, truncated, info)
 
 
+def _class_that_declares_limit(params: Any) -> type | None:
+    for base in type(params).__mro__:
+        if _LIMIT in inspect.get_annotations(base):
+            return base
+    return None
+
+
 def _derive_cartpole_params(params: Any) -> Any:
-    """gymnax stores two derived values, so a new mass alone would change nothing."""
+    """Compute CartPole's two derived parameters again, unless the user has set them.
+
+    gymnax stores them as plain fields, so a new mass or length alone would have no effect.
+    """
     stock = cartpole.EnvParams()
     derived = {
         "total_mass": params.masscart + params.masspole,
         "polemass_length": params.masspole * params.length,
     }
     for name, value in derived.items():
-        given = getattr(params, name)
-        derived[name] = jnp.where(given == getattr(stock, name), value, given)
+        current = getattr(params, name)
+        derived[name] = jnp.where(current == getattr(stock, name), value, current)
     return params.replace(**derived)
 
 
 def adapt(env: Any, params: PyTree = None) -> GymnaxEnv:
+    """An adapter for a gymnax environment that the user has built."""
     return GymnaxEnv(env, params)
 
 
 def make(name: str, /, **options: Any) -> GymnaxEnv:
-    """An option is an argument of the constructor, or else a field of the parameters."""
+    """The environment `NAME`. Each option goes to its constructor, or else to its parameters."""
     if name not in gymnax.registered_envs:
         raise unknown_name("environment", name, gymnax.registered_envs)
     try:
@@ -146,15 +172,20 @@ def make(name: str, /, **options: Any) -> GymnaxEnv:
         raise UsageError(f"{name} couldn't load its data: {error}") from error
 
     arguments = inspect.signature(type(env)).parameters
-    param_names = [each.name for each in dataclasses.fields(params)]
-    for option in options.keys() - arguments.keys() - set(param_names):
-        raise unknown_name(f"option of {name}:", option, [*arguments, *param_names])
-    if options.keys() & arguments.keys():
-        env, params = gymnax.make(name, **{k: v for k, v in options.items() if k in arguments})
-    changes = {k: v for k, v in options.items() if k not in arguments}
-    for option, value in changes.items():
-        if np.asarray(value).dtype.kind not in "biuf" and not isinstance(
-            getattr(params, option), str
-        ):
+    param_names = [field.name for field in dataclasses.fields(params)]
+    for_constructor = {}
+    for_params = {}
+    for option, value in options.items():
+        if option in arguments:
+            for_constructor[option] = value
+        elif option in param_names:
+            for_params[option] = value
+        else:
+            raise unknown_name(f"option of {name}:", option, [*arguments, *param_names])
+
+    if for_constructor:
+        env, params = gymnax.make(name, **for_constructor)
+    for option, value in for_params.items():
+        if not is_numeric(value) and not isinstance(getattr(params, option), str):
             raise invalid(f"env_options.{option}", value, "a number")
-    return GymnaxEnv(env, dataclasses.replace(params, **changes))
+    return GymnaxEnv(env, dataclasses.replace(params, **for_params))

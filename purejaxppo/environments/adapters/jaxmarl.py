@@ -15,15 +15,16 @@ import jax.numpy as jnp
 from gymnasium import spaces as gym_spaces
 
 from purejaxppo.config import PyTree, UsageError, unknown_name
-from purejaxppo.environments.adapter import Adapter
+from purejaxppo.environments.adapter import Adapter, ids_by_name
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with
 from purejaxppo.environments.adapters.foreign_spaces import convert, unbounded_like
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.foreign_info import numbers
 from purejaxppo.environments.spaces import CRITIC_KEY, MASK_KEY
 
-# On import, JaxMARL points both streams at the process's own, which cuts a notebook off from
-# them, and then prints notices where there may be JSON.
+# Importing JaxMARL sets `sys.stdout` and `sys.stderr` to the process's original streams, which a
+# notebook doesn't show. It also prints notices, and standard output may be carrying JSON. So the
+# notices are discarded, and the streams are put back afterwards.
 _streams = {name: vars(sys)[name] for name in ("stdout", "__stdout__", "stderr")}
 vars(sys).update(stdout=io.StringIO(), __stdout__=io.StringIO())
 try:
@@ -45,14 +46,18 @@ _NAMED_OPTIONS = {
 
 
 class JaxMarlEnv(Adapter):
-    """It has no `max_steps`, since JaxMARL's environments end their own episodes."""
+    """A JaxMARL environment. Its state is JaxMARL's state and the number of steps taken.
+
+    It has no `max_steps`, since JaxMARL's environments end their own episodes.
+    """
 
     def __init__(self, env: Any) -> None:
         self.unwrapped = env
-        # STORM numbers its agents.
-        self._ids = {a if isinstance(a, str) else f"agent_{a}": a for a in env.agents}
+        self._ids = ids_by_name(env.agents)  # the STORM environments number their agents
         self.agents = list(self._ids)
-        self.action_space = {a: convert(env.action_space(own)) for a, own in self._ids.items()}
+        self.action_space = {
+            agent: convert(env.action_space(agent_id)) for agent, agent_id in self._ids.items()
+        }
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), None))
         self.observation_space = {agent: self.space_of(obs[agent]) for agent in self.agents}
 
@@ -64,73 +69,95 @@ class JaxMarlEnv(Adapter):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         before, steps = state
-        action = {own: action[agent] for agent, own in self._ids.items()}
-        obs, after, rewards, dones, info = self.unwrapped.step_env(key, before, action)
+        action_by_id = {agent_id: action[agent] for agent, agent_id in self._ids.items()}
+        obs, after, rewards, dones, info = self.unwrapped.step_env(key, before, action_by_id)
         steps += 1
-        # JaxMARL has one `done`, which includes the time limit.
+
+        # JaxMARL's `done` includes the time limit. The same step without a limit tells whether the
+        # task ended too. Where that can't be taken, an ending at the limit counts as a truncation.
         out_of_time = dones["__all__"] & (steps >= getattr(self.unwrapped, "max_steps", jnp.inf))
         terminated = {agent: ended & ~out_of_time for agent, ended in self._ended(dones).items()}
         if self.unlimited is not None:
-            terminated = self._ended(self.unlimited.step_env(key, before, action)[3])
-        obs, info = self.observe(obs, after), jax.tree.map(self._split, numbers(info))
+            _, _, _, unlimited_dones, _ = self.unlimited.step_env(key, before, action_by_id)
+            terminated = self._ended(unlimited_dones)
+
+        obs = self.observe(obs, after)
+        info = jax.tree.map(self._by_agent_if_possible, numbers(info))
         return (after, steps), TimeStep(obs, self._by_agent(rewards), terminated, out_of_time, info)
 
     @cached_property
     def unlimited(self) -> Any:
-        """A twin with no time limit, which ends only where the task does."""
+        """A copy with no time limit, or None if the limit can't be taken off."""
         can_lift = "max_steps" in vars(self.unwrapped) and "step_env" not in vars(self.unwrapped)
         return copy_with(self.unwrapped, max_steps=NO_LIMIT) if can_lift else None
 
     def observe(self, obs: Any, state: PyTree) -> dict[str, PyTree]:
-        extras: dict[str, Any] = {}
+        """Each agent's observation, with the world's state and its legal moves if there are any."""
+        env = self.unwrapped
+        extras: dict[str, Any] = {}  # by key in the observation, and then by agent
         if isinstance(obs, Mapping) and "world_state" in obs:
             extras[CRITIC_KEY] = dict.fromkeys(self.agents, obs["world_state"])
-        env, own = self.unwrapped, self._by_agent(obs)
+        obs_by_agent = self._by_agent(obs)
         if isinstance(self.action_space[self.agents[0]], gym_spaces.Discrete):
             with contextlib.suppress(NotImplementedError):
-                legal = self._by_agent(
-                    getattr(env, "get_legal_moves", env.get_avail_actions)(state)
-                )
+                get_legal_moves = getattr(env, "get_legal_moves", env.get_avail_actions)
+                legal = self._by_agent(get_legal_moves(state))
                 extras[MASK_KEY] = jax.tree.map(lambda flags: flags != 0, legal)
         if not extras:
-            return own
-        return {a: {"obs": own[a]} | {k: v[a] for k, v in extras.items()} for a in self.agents}
+            return obs_by_agent
+
+        observations = {}
+        for agent in self.agents:
+            observations[agent] = {"obs": obs_by_agent[agent]}
+            for name, by_agent in extras.items():
+                observations[agent][name] = by_agent[agent]
+        return observations
 
     def space_of(self, example: PyTree) -> gym_spaces.Space:
-        """JaxMARL's declared shapes and bounds are often wrong, so go by what it emits."""
+        """The space of an observation like `example`. JaxMARL's declared ones are often wrong."""
         space: Any = unbounded_like(example)
         if isinstance(example, dict) and MASK_KEY in example:
             space[MASK_KEY] = gym_spaces.MultiBinary(example[MASK_KEY].shape)
         return space
 
     def _by_agent(self, values: Any) -> dict[str, PyTree]:
-        """STORM gives tuples, and arrays with a row for each agent, also within dicts."""
+        """A dict by agent, from a tuple, a dict by id, or arrays with a row for each agent."""
         if isinstance(values, tuple):
             return dict(zip(self.agents, values, strict=True))
-        if isinstance(values, Mapping) and all(own in values for own in self._ids.values()):
-            return {agent: values[own] for agent, own in self._ids.items()}
-        return {a: jax.tree.map(itemgetter(i), values) for i, a in enumerate(self.agents)}
+        if isinstance(values, Mapping) and all(key in values for key in self._ids.values()):
+            return {agent: values[agent_id] for agent, agent_id in self._ids.items()}
+        return {agent: jax.tree.map(itemgetter(i), values) for i, agent in enumerate(self.agents)}
 
     def _ended(self, dones: Mapping[Any, jax.Array]) -> dict[str, jax.Array]:
-        return {a: dones.get(own, False) | dones["__all__"] for a, own in self._ids.items()}
+        return {
+            agent: dones.get(agent_id, False) | dones["__all__"]
+            for agent, agent_id in self._ids.items()
+        }
 
-    def _split(self, entry: Any) -> Any:
+    def _by_agent_if_possible(self, entry: Any) -> Any:
         return self._by_agent(entry) if jnp.shape(entry) == (len(self.agents),) else entry
 
 
 def adapt(env: Any) -> JaxMarlEnv:
+    """An adapter for a JaxMARL environment, of the subclass for its family if there is one."""
     if not hasattr(type(env), "step_env"):
         raise UsageError("Pass the JaxMARL environment unwrapped: its step_env is needed.")
+    # That module imports this one, so it can't be imported at the top.
     families = import_module("purejaxppo.environments.adapters.jaxmarl_families").FAMILIES
-    homes = [part for base in type(env).__mro__ for part in base.__module__.split(".")[2:3]]
-    return next((families[home] for home in homes if home in families), JaxMarlEnv)(env)
+    for base in type(env).__mro__:
+        packages = base.__module__.split(".")  # as in jaxmarl.environments.FAMILY
+        if len(packages) > 2 and packages[2] in families:
+            return families[packages[2]](env)
+    return JaxMarlEnv(env)
 
 
 def make(name: str, /, **options: Any) -> JaxMarlEnv:
+    """The environment `jaxmarl/NAME`. A layout or a scenario may be given by its name."""
     if name not in jaxmarl.registered_envs:
         raise unknown_name("JaxMARL environment", name, jaxmarl.registered_envs)
     option, choices = _NAMED_OPTIONS.get(name, ("", {}))
-    if isinstance(chosen := options.get(option), str):
+    chosen = options.get(option)
+    if isinstance(chosen, str):
         if chosen not in choices:
             raise unknown_name(f"{option} of jaxmarl/{name}:", chosen, choices)
         options[option] = choices[chosen]

@@ -16,7 +16,7 @@ from purejaxppo.environments.spaces import Grid
 
 
 class Overcooked(JaxMarlEnv):
-    """`shaping` is the weight of each cook's own reward for the steps towards a soup."""
+    """The parameter `shaping` weights each cook's own reward for making progress with a soup."""
 
     render_fps = 6
 
@@ -28,7 +28,8 @@ class Overcooked(JaxMarlEnv):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         state, result = super().step(key, state, action, params)
-        weight, shaped = (params or self.default_params)["shaping"], result.info["shaped_reward"]
+        weight = (params or self.default_params)["shaping"]
+        shaped = result.info["shaped_reward"]
         reward = {agent: result.reward[agent] + weight * shaped[agent] for agent in self.agents}
         info = {**result.info, "sparse_reward": result.reward}
         return state, result._replace(reward=reward, info=info)
@@ -39,15 +40,16 @@ class Overcooked(JaxMarlEnv):
         return super().space_of(example)
 
     def render(self, state: PyTree, params: PyTree) -> Any:
-        kitchen, view = state[0], self.unwrapped.agent_view_size
-        if not hasattr(kitchen, "maze_map"):
+        kitchen, _ = state
+        view = self.unwrapped.agent_view_size
+        if not hasattr(kitchen, "maze_map"):  # only the first version has it
             from jaxmarl.viz.overcooked_v2_visualizer import OvercookedV2Visualizer
 
             self._painter = getattr(self, "_painter", None) or OvercookedV2Visualizer()
             return self._painter._render_state(kitchen, view)
         from jaxmarl.viz.overcooked_visualizer import OvercookedVisualizer
 
-        inside = slice(view - 2, 2 - view)
+        inside = slice(view - 2, 2 - view)  # the map is padded for the agents' view
         return OvercookedVisualizer._render_grid(
             kitchen.maze_map[inside, inside],
             agent_dir_idx=kitchen.agent_dir_idx,
@@ -64,19 +66,24 @@ class Smax(JaxMarlEnv):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         state, result = super().step(key, state, action, params)
-        battle = getattr(state[0], "state", state[0])  # a scripted enemy's memory is around it
-        alive, count = battle.unit_alive, self.unwrapped.num_allies
-        allies, enemies = alive[:count].any(), alive[count:].any()
-        won = {
-            agent: allies & ~enemies if i < count else enemies & ~allies
-            for i, agent in enumerate(self.agents)
-        }
-        terminated = dict.fromkeys(self.agents, ~(allies & enemies))
+        env_state, _ = state
+        # With a scripted enemy, the state holds the battle's state and that enemy's memory.
+        battle = getattr(env_state, "state", env_state)
+        num_allies = self.unwrapped.num_allies
+        allies_alive = battle.unit_alive[:num_allies].any()
+        enemies_alive = battle.unit_alive[num_allies:].any()
+        won = {}
+        for i, agent in enumerate(self.agents):
+            if i < num_allies:
+                won[agent] = allies_alive & ~enemies_alive
+            else:
+                won[agent] = enemies_alive & ~allies_alive
+        terminated = dict.fromkeys(self.agents, ~(allies_alive & enemies_alive))
         return state, result._replace(terminated=terminated, info={"won": won})
 
 
 class MaBrax(JaxMarlEnv):
-    """brax's wrappers are inside: one knows the time limit, and one would reset."""
+    """Multi-agent brax. It has brax's wrappers inside, and is stepped without the auto-reset."""
 
     def __init__(self, env: Any) -> None:
         from brax.envs.wrappers.training import AutoResetWrapper
@@ -89,14 +96,17 @@ class MaBrax(JaxMarlEnv):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         before, steps = state
-        after, info = step_with_info(
-            self._raw, before, lambda env, x: env.step_env(key, x, action)[1]
-        )
+
+        def next_state(env: Any, env_state: Any) -> Any:
+            _, stepped, _, _, _ = env.step_env(key, env_state, action)
+            return stepped
+
+        after, info = step_with_info(self._raw, before, next_state)
         obs = self._raw.get_obs(after)
         truncated = after.info["truncation"] > 0
         terminated = (after.done > 0) & ~truncated
         return (after, steps + 1), TimeStep(obs, after.reward, terminated, truncated, info)
 
 
-# By JaxMARL's package.
+# By the name of the family's package within `jaxmarl.environments`.
 FAMILIES = {"overcooked": Overcooked, "overcooked_v2": Overcooked, "smax": Smax, "mabrax": MaBrax}

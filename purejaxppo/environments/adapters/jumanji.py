@@ -26,9 +26,11 @@ try:
     import jumanji
     from jumanji import specs, viewer, wrappers
 finally:
-    vars(builtins).update({"__IPYTHON__": _in_ipython} if _in_ipython else {})
+    if _in_ipython:
+        vars(builtins)["__IPYTHON__"] = _in_ipython
 
-_TRAINERS_WORK = wrappers.VmapWrapper, wrappers.AutoResetWrapper, wrappers.VmapAutoResetWrapper
+# The trainer batches and resets environments itself.
+_DROPPED_WRAPPERS = wrappers.VmapWrapper, wrappers.AutoResetWrapper, wrappers.VmapAutoResetWrapper
 
 
 class JumanjiEnv(Adapter):
@@ -38,15 +40,18 @@ class JumanjiEnv(Adapter):
         self.unwrapped = env
         self.max_steps = getattr(env, "time_limit", None)
         self.observation_space = _space(env.observation_spec)
-        self.action_space, self._joint_shape = _space(env.action_spec), None
+        self.action_space = _space(env.action_spec)
+        self._joint_shape = None  # the choices of each element, if one Discrete stands for them all
         if isinstance(env.action_spec, specs.MultiDiscreteArray):
             self.action_space = spaces.MultiDiscrete(np.asarray(env.action_spec.num_values))
         if MASK_KEY in getattr(self.observation_space, "spaces", ()):
             shape = self.observation_space[MASK_KEY].shape
             self.observation_space[MASK_KEY] = spaces.MultiBinary(math.prod(shape))
             if len(shape) > 1 and shape == tuple(getattr(self.action_space, "nvec", ())):
-                # The mask allows combinations, which separate choices couldn't respect.
-                self.action_space, self._joint_shape = spaces.Discrete(math.prod(shape)), shape
+                # The mask has a flag for each combination of the action's elements. A policy
+                # that chose each element by itself couldn't obey it.
+                self.action_space = spaces.Discrete(math.prod(shape))
+                self._joint_shape = shape
             elif len(shape) == 2:  # a row for each agent
                 self.action_space = spaces.MultiDiscrete([shape[1]] * shape[0])
 
@@ -63,37 +68,43 @@ class JumanjiEnv(Adapter):
         action = jnp.asarray(action, env.action_spec.dtype)
         after, result = env.step(state, action)
         # Most report their time limit as a termination. Without the limit, only real ends remain.
-        endless = result
+        unlimited = result
         if self.max_steps is not None:
-            _, endless = copy_with(env, "_env", time_limit=NO_LIMIT).step(state, action)
-        terminated = endless.last() & jnp.all(endless.discount == 0)
-        obs, info = _observe(self.observation_space, result.observation), numbers(result.extras)
+            _, unlimited = copy_with(env, "_env", time_limit=NO_LIMIT).step(state, action)
+        terminated = unlimited.last() & jnp.all(unlimited.discount == 0)
+        obs = _observe(self.observation_space, result.observation)
+        info = numbers(result.extras)
         truncated = result.last() & ~terminated
         return after, TimeStep(obs, jnp.sum(result.reward), terminated, truncated, info)
 
     def render(self, state: PyTree, params: PyTree) -> Image.Image:
-        """Its viewers would open a window."""
-        picture, env = io.BytesIO(), self.unwrapped.unwrapped
-        found = {k: v for k, v in vars(env).items() if isinstance(v, viewer.MatplotlibViewer)}
-        if not found:
+        """Jumanji's viewers would open a window, so this draws with a copy that saves a PNG."""
+        env = self.unwrapped.unwrapped
+        attributes = vars(env)
+        names = [
+            name for name in attributes if isinstance(attributes[name], viewer.MatplotlibViewer)
+        ]
+        if not names:
             raise UsageError(f"{type(env).__name__} can't be drawn: it has no matplotlib viewer.")
-        name = next(iter(found))
-        painter: Any = copy.copy(found[name])
-        painter._get_fig_ax = partial(painter._get_fig_ax, show=False)
-        painter._display = lambda figure: figure.savefig(picture, dpi=48, format="png")
-        copy_with(env, **{name: painter}).render(jax.tree.map(jnp.asarray, state))
-        painter.close()
+        picture = io.BytesIO()
+        saving_viewer: Any = copy.copy(attributes[names[0]])
+        saving_viewer._get_fig_ax = partial(saving_viewer._get_fig_ax, show=False)
+        saving_viewer._display = lambda figure: figure.savefig(picture, dpi=48, format="png")
+        copy_with(env, **{names[0]: saving_viewer}).render(jax.tree.map(jnp.asarray, state))
+        saving_viewer.close()
         return Image.open(picture)
 
 
 def _space(spec: Any, name: str = "") -> Any:
+    """The Gymnasium space for one of Jumanji's specs. `name` is its key in the observation."""
     if not isinstance(spec, specs.Array):
         return spaces.Dict({key: _space(part, key) for key, part in spec._specs.items()})
     if isinstance(spec, specs.DiscreteArray) and name != "step_count":  # a count isn't a category
         return spaces.Discrete(int(spec.num_values))
     if not isinstance(spec, specs.BoundedArray):
         return spaces.Box(-np.inf, np.inf, spec.shape, np.float32)
-    low, high = (np.broadcast_to(np.asarray(x), spec.shape) for x in (spec.minimum, spec.maximum))
+    low = np.broadcast_to(np.asarray(spec.minimum), spec.shape)
+    high = np.broadcast_to(np.asarray(spec.maximum), spec.shape)
     dtype: Any = {"b": np.int8, "f": np.float32}.get(np.dtype(spec.dtype).kind, np.int32)
     return spaces.Box(low.astype(dtype), high.astype(dtype), spec.shape, dtype)
 
@@ -105,10 +116,12 @@ def _observe(space: Any, obs: Any) -> PyTree:
 
 
 def adapt(env: Any) -> JumanjiEnv:
-    return JumanjiEnv(without(env, _TRAINERS_WORK, "_env"))
+    """An adapter for a Jumanji environment that the user has built."""
+    return JumanjiEnv(without(env, _DROPPED_WRAPPERS, "_env"))
 
 
 def make(name: str, /, **options: Any) -> JumanjiEnv:
+    """The environment `jumanji/NAME`. `options` go to `jumanji.make`."""
     if name not in jumanji.registered_environments():
         raise unknown_name("Jumanji environment", name, sorted(jumanji.registered_environments()))
     settings.optional(settings.whole(1))("time_limit", options.get("time_limit"))

@@ -12,7 +12,12 @@ from purejaxppo.environments.adapters.gymnax import GymnaxEnv
 from purejaxppo.environments.env import TimeStep
 
 _OBSERVATIONS = [
-    kind + view for kind in ("symbolic", "categorical", "rgb") for view in ("", "_first_person")
+    "symbolic",
+    "symbolic_first_person",
+    "categorical",
+    "categorical_first_person",
+    "rgb",
+    "rgb_first_person",
 ]
 
 
@@ -35,13 +40,16 @@ _draw = jax.jit(navix.observations.rgb)
 
 
 def adapt(env: Any, params: PyTree = None) -> NavixEnv:
+    """An adapter for a Navix environment that the user has built."""
     return NavixEnv(env if isinstance(env, ToGymnax) else ToGymnax(env), params)
 
 
 def make(name: str, /, **options: Any) -> NavixEnv:
+    """The environment `navix/NAME`. The option `observation_fn` may be a function's name."""
     if name not in navix.registry():
         raise unknown_name("Navix environment", name, navix.registry())
-    if isinstance(view := options.get("observation_fn"), str):
+    view = options.get("observation_fn")
+    if isinstance(view, str):
         if view not in _OBSERVATIONS:
             raise unknown_name("observation_fn", view, _OBSERVATIONS)
         options["observation_fn"] = getattr(navix.observations, view)

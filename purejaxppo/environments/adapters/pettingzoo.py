@@ -15,47 +15,56 @@ from pettingzoo.utils.conversions import aec_to_parallel
 
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments import spaces
+from purejaxppo.environments.adapter import ids_by_name
 from purejaxppo.environments.adapters.gymnasium import GymnasiumEnv
 from purejaxppo.environments.host import values
 
 
 class AllAgents(gymnasium.Env):
-    """A parallel environment whose agents are always all there, as arrays need.
+    """A parallel environment as one Gymnasium environment, in which no agent ever goes missing.
 
-    Observations and actions are dicts by agent, and rewards and endings have an entry for each.
-    An agent that has left stays terminated, and sees zeros.
+    PettingZoo drops an agent that has left, but our arrays have a fixed shape. So here that agent
+    stays terminated, and sees zeros. Observations and actions are dicts by agent, and rewards and
+    endings are lists with an entry for each.
+
+    The names of its attributes are in the fingerprints that runs have stored.
     """
 
     def __init__(self, env: Any, shows_state: bool = False) -> None:
-        self.parallel = env = _in_parallel(env)
-        self.own = env.unwrapped  # within reach of the search for its random generators
+        env = _in_parallel(env)
+        self.parallel = env
+        # The search for random generators goes only a few attributes deep, and must reach this.
+        self.own = env.unwrapped
         if not getattr(env, "possible_agents", None):
             raise UsageError(
                 f"{env} needs possible_agents, since each agent's network is built first."
             )
-        self.ids = {a if isinstance(a, str) else f"agent_{a}": a for a in env.possible_agents}
+        self.ids = ids_by_name(env.possible_agents)
         self.metadata = getattr(env, "metadata", {})
         self.render_mode = getattr(env, "render_mode", None)
         self.action_space = gymnasium.spaces.Dict(
-            {a: env.action_space(x) for a, x in self.ids.items()}
+            {agent: env.action_space(agent_id) for agent, agent_id in self.ids.items()}
         )
         self.shows_state = shows_state
         self.faults: list[str] = []
 
     def settle_spaces(self) -> None:
-        """Only a reset shows which agents have a mask in `info`, and whether there is a state."""
+        """Set `observation_space`. Only a reset shows which agents have a mask in `info`."""
         _, infos = self.parallel.reset(seed=0)
-        state = self._state_space() if self.shows_state else None
-        self.shows_state, self.masked, by_agent = state is not None, set(), {}
-        for agent, own in self.ids.items():
-            space, actions = self.parallel.observation_space(own), self.parallel.action_space(own)
-            mask = infos.get(own, {}).get(spaces.MASK_KEY)
+        state_space = self._state_space() if self.shows_state else None
+        self.shows_state = state_space is not None
+        self.masked: set[str] = set()
+        by_agent = {}
+        for agent, agent_id in self.ids.items():
+            space = self.parallel.observation_space(agent_id)
+            actions = self.parallel.action_space(agent_id)
+            mask = infos.get(agent_id, {}).get(spaces.MASK_KEY)
             self.faults += values.mask_faults(space, actions, mask)
-            if values.takes_mask(space, actions, mask):
+            if values.should_add_mask(space, actions, mask):
                 space = values.with_mask_space(space, actions)
                 self.masked.add(agent)
-            if state is not None:
-                space = gymnasium.spaces.Dict(_beside(space, spaces.CRITIC_KEY, state))
+            if state_space is not None:
+                space = gymnasium.spaces.Dict(_with_critic_part(space, state_space))
             by_agent[agent] = space
         self.observation_space = gymnasium.spaces.Dict(by_agent)
 
@@ -65,23 +74,31 @@ class AllAgents(gymnasium.Env):
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         present = set(self.parallel.agents)
-        own = {x: actions[agent] for agent, x in self.ids.items() if x in present}
-        obs, rewards, terminated, truncated, infos = self.parallel.step(own)
+        action_by_id = {}
+        for agent, agent_id in self.ids.items():
+            if agent_id in present:
+                action_by_id[agent_id] = actions[agent]
+        obs, reward_by_id, terminations, truncations, infos = self.parallel.step(action_by_id)
+
         staying = set(self.parallel.agents)
-        for agent in staying - present:
+        joined = staying - present
+        if joined:
             raise UsageError(
-                f"{agent} joined during an episode of {self.parallel}. Agents may leave early, but "
-                "all that take part must be there from reset."
+                f"{joined.pop()} joined during an episode of {self.parallel}. Agents may leave "
+                "early, but all that take part must be there from reset."
             )
-        ids = self.ids.values()
-        is_cut = [x in present and bool(truncated.get(x)) for x in ids]
-        # An agent may be dropped with neither flag.
-        is_over = [
-            bool(terminated.get(x)) or not (x in staying or cut)
-            for x, cut in zip(ids, is_cut, strict=True)
-        ]
-        paid = [np.asarray(rewards.get(x, 0.0)).item() for x in ids]
-        return self._observed(obs, infos), paid, is_over, is_cut, _means(infos)
+
+        rewards = []
+        terminated = []
+        truncated = []
+        for agent_id in self.ids.values():
+            is_truncated = agent_id in present and bool(truncations.get(agent_id))
+            # An agent that is dropped with neither flag counts as terminated.
+            is_dropped = agent_id not in staying and not is_truncated
+            rewards.append(np.asarray(reward_by_id.get(agent_id, 0.0)).item())
+            terminated.append(bool(terminations.get(agent_id)) or is_dropped)
+            truncated.append(is_truncated)
+        return self._observed(obs, infos), rewards, terminated, truncated, _mean_info(infos)
 
     def render(self) -> Any:
         return self.parallel.render()
@@ -93,23 +110,26 @@ class AllAgents(gymnasium.Env):
         return str(self.parallel)
 
     def _observed(self, obs: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Any]:
-        state, found = self.parallel.state() if self.shows_state else None, {}
-        for agent, own in self.ids.items():
+        """Every agent's observation, with its mask and the global state where it has those."""
+        state = self.parallel.state() if self.shows_state else None
+        by_agent = {}
+        for agent, agent_id in self.ids.items():
             space: Any = self.observation_space[agent]  # type: ignore[index]
-            if own not in obs:
+            if agent_id not in obs:
                 tree = spaces.as_tree(space, agent)
-                found[agent] = jax.tree.map(lambda part: np.zeros(part.shape, part.dtype), tree)
+                by_agent[agent] = jax.tree.map(lambda part: np.zeros(part.shape, part.dtype), tree)
                 continue
-            seen, mask = obs[own], infos.get(own, {}).get(spaces.MASK_KEY)
+            seen = obs[agent_id]
+            mask = infos.get(agent_id, {}).get(spaces.MASK_KEY)
             if agent in self.masked:
-                allows_all = np.ones(space[spaces.MASK_KEY].shape)
-                seen = values.with_mask(
-                    seen, allows_all if mask is None else values.flat_mask(mask)
-                )
-            elif mask is not None and not (values.shows_mask(space) or self.faults):
-                raise UsageError(values.LATE_MASK)
-            found[agent] = _beside(seen, spaces.CRITIC_KEY, state) if self.shows_state else seen
-        return found
+                if mask is None:
+                    seen = values.with_mask(seen, np.ones(space[spaces.MASK_KEY].shape))
+                else:
+                    seen = values.with_mask(seen, values.flat_mask(mask))
+            elif mask is not None and not values.has_mask(space) and not self.faults:
+                raise UsageError(values.MASK_MISSING_FROM_RESET)
+            by_agent[agent] = _with_critic_part(seen, state) if self.shows_state else seen
+        return by_agent
 
     def _state_space(self) -> Any:
         try:
@@ -121,45 +141,59 @@ class AllAgents(gymnasium.Env):
 
 
 class PettingZooEnv(GymnasiumEnv):
-    """A way to build copies of one parallel environment. `first` is tried out, and closed."""
+    """Builds copies of one parallel environment. Its arguments are like `GymnasiumEnv`'s.
+
+    With `shows_state`, each observation also has the global state, for a central critic.
+    """
 
     def __init__(
         self,
         build: Callable[..., Any],
         first: Any,
-        is_sole: bool = False,
+        is_users_instance: bool = False,
         shows_state: bool = False,
     ) -> None:
-        self._build_own, self._shows_state = build, shows_state
-        tried = AllAgents(first, shows_state)
-        tried.settle_spaces()
+        self._build_parallel = build
+        self._shows_state = shows_state
+        trial = AllAgents(first, shows_state)
+        trial.settle_spaces()
 
         @wraps(build)  # its signature tells whether it takes a `render_mode`
         def build_copy(**options: Any) -> AllAgents:
-            if (own := build(**options)) is first and not is_sole:
+            parallel = build(**options)
+            if parallel is first and not is_users_instance:
                 raise UsageError("The function must build a new environment at each call.")
-            copy = AllAgents(own, tried.shows_state)
-            copy.observation_space, copy.masked = tried.observation_space, tried.masked
+            copy = AllAgents(parallel, trial.shows_state)
+            copy.observation_space = trial.observation_space
+            copy.masked = trial.masked
             return copy
 
-        self.agents, self.agent_axis = list(tried.ids), (len(tried.ids),)
-        super().__init__(build_copy, tried, is_sole)
-        self.faults = [*tried.faults, *self.faults]
-        self.has_time_limit = bool(getattr(tried.own, "max_cycles", None))
+        self.agents = list(trial.ids)
+        self.agent_axis = (len(self.agents),)
+        super().__init__(build_copy, trial, is_users_instance)
+        self.faults = [*trial.faults, *self.faults]
+        self.has_time_limit = bool(getattr(trial.own, "max_cycles", None))
 
     def random_actions(self) -> Callable[[PyTree, int], PyTree]:
-        each = {agent: values.RandomActions(self.action_space[agent]) for agent in self.agents}
-        return lambda obs, count: {agent: draw(obs[agent], count) for agent, draw in each.items()}
+        samplers = {agent: values.RandomActions(self.action_space[agent]) for agent in self.agents}
+
+        def sample(obs: PyTree, count: int) -> PyTree:
+            return {agent: samplers[agent](obs[agent], count) for agent in samplers}
+
+        return sample
 
     def with_global_state(self) -> "PettingZooEnv":
         if self._shows_state:
             return self
-        built = PettingZooEnv(self._build_own, self._build_own(), self.is_sole, shows_state=True)
-        built.numbers, built.info_names = self.numbers, self.info_names
+        built = PettingZooEnv(
+            self._build_parallel, self._build_parallel(), self.is_users_instance, shows_state=True
+        )
+        built.numbers = self.numbers
+        built.info_names = self.info_names
         return built
 
     def rebuilt(self, **options: Any) -> "PettingZooEnv":
-        build = partial(self._build_own, **options)
+        build = partial(self._build_parallel, **options)
         return PettingZooEnv(build, build(), shows_state=self._shows_state)
 
 
@@ -175,19 +209,20 @@ def _in_parallel(env: Any) -> Any:
     return aec_to_parallel(env)
 
 
-def _beside(obs: Any, name: str, more: Any) -> dict[str, Any]:
-    """For a value or a space."""
-    return {**(obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}), name: more}
+def _with_critic_part(obs: Any, state: Any) -> dict[str, Any]:
+    """An observation with the global state beside it. It also works on their spaces."""
+    parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
+    return {**parts, spaces.CRITIC_KEY: state}
 
 
-def _means(infos: Mapping[Any, Any]) -> dict[str, float]:
-    """Each single number, over the agents that give it."""
-    given: dict[str, list[float]] = {}
-    for info in filter(None, infos.values()):
-        for name, x in values.flat_numbers(info).items():
-            if not np.ndim(x):
-                given.setdefault(name, []).append(float(x))
-    return {name: sum(each) / len(each) for name, each in given.items()}
+def _mean_info(infos: Mapping[Any, Any]) -> dict[str, float]:
+    """The mean of each single number in the agents' `info`, over the agents that give it."""
+    by_name: dict[str, list[float]] = {}
+    for info in infos.values():
+        for name, value in values.flat_numbers(info).items():
+            if np.ndim(value) == 0:
+                by_name.setdefault(name, []).append(float(value))
+    return {name: sum(numbers) / len(numbers) for name, numbers in by_name.items()}
 
 
 def from_function(build: Callable[..., Any], first: Any) -> PettingZooEnv:
@@ -195,10 +230,11 @@ def from_function(build: Callable[..., Any], first: Any) -> PettingZooEnv:
 
 
 def adapt(env: Any) -> PettingZooEnv:
-    return PettingZooEnv(lambda: env, env, is_sole=True)
+    return PettingZooEnv(lambda: env, env, is_users_instance=True)
 
 
 def make(name: str, /, **options: Any) -> PettingZooEnv:
+    """The environment `pettingzoo/NAME`, in its parallel form if it has one."""
     if name.startswith("mpe/") and find_spec("mpe2"):
         import_module("mpe2")  # it registers its environments
     kind: Any = "parallel"

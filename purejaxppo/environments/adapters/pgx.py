@@ -1,4 +1,4 @@
-"""Pgx's games. One with several players becomes a `Seat` at it."""
+"""Pgx's games. A game of several players is wrapped in a `Seat`, which plays one of them."""
 
 import io
 from typing import Any
@@ -18,8 +18,17 @@ from purejaxppo.environments.spaces import MASK_KEY
 
 # Their two players take turns without exception: a pass is a move.
 _ALTERNATING = (
-    *("animal_shogi", "chess", "connect_four", "gardner_chess", "go_9x9", "go_19x19", "hex"),
-    *("kuhn_poker", "othello", "shogi", "tic_tac_toe"),
+    "animal_shogi",
+    "chess",
+    "connect_four",
+    "gardner_chess",
+    "go_9x9",
+    "go_19x19",
+    "hex",
+    "kuhn_poker",
+    "othello",
+    "shogi",
+    "tic_tac_toe",
 )
 
 
@@ -29,19 +38,23 @@ class PgxEnv(Adapter):
     render_fps = 1
 
     def __init__(self, env: pgx.Env) -> None:
-        self.unwrapped, self.players, self.alternates = env, env.num_players, env.id in _ALTERNATING
-        self._init, self._step = jax.jit(env.init), jax.jit(env.step)  # a seat calls each often
+        self.unwrapped = env
+        self.players = env.num_players
+        self.alternates = env.id in _ALTERNATING
+        # A `Seat` calls these in several places, and under `jit` each is traced only once.
+        self._init = jax.jit(env.init)
+        self._step = jax.jit(env.step)
+
         state = jax.eval_shape(self._init, jax.random.key(0))
-        board, (moves,) = state.observation, state.legal_action_mask.shape
-        low, high, dtype = (
-            (0, 1, np.uint8) if board.dtype == bool else (-np.inf, np.inf, np.float32)
-        )
+        board = state.observation
+        if board.dtype == bool:
+            board_space = spaces.Box(0, 1, board.shape, np.uint8)
+        else:
+            board_space = spaces.Box(-np.inf, np.inf, board.shape, np.float32)
+        (moves,) = state.legal_action_mask.shape
         self.action_space = spaces.Discrete(moves)
         self.observation_space = spaces.Dict(
-            {
-                "observation": spaces.Box(low, high, board.shape, dtype),
-                MASK_KEY: spaces.MultiBinary(moves),
-            }
+            {"observation": board_space, MASK_KEY: spaces.MultiBinary(moves)}
         )
 
     def to_move(self, state: PyTree) -> jax.Array:
@@ -68,11 +81,13 @@ def _observe(state: PyTree) -> dict[str, jax.Array]:
 
 
 def adapt(env: pgx.Env) -> Adapter:
+    """An adapter for a Pgx game that the user has built."""
     game = PgxEnv(env)
     return Seat(game) if game.players > 1 else game
 
 
 def make(name: str, /, **options: Any) -> Adapter:
+    """The game `pgx/NAME`. It takes no options."""
     if name == "bridge_bidding":
         raise UsageError(
             "pgx/bridge_bidding needs tables of solved deals. Build pgx.bridge_bidding."

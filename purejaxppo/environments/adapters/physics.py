@@ -19,18 +19,31 @@ from purejaxppo.environments.spaces import CRITIC_KEY
 from purejaxppo.environments.vector import strongly_typed
 from purejaxppo.kernels.target import as_written
 
-_DRAWN = "drawn"  # in `params`: the model's leaves that a randomiser changed, by their number
+# Under this key, `params` has the leaves of the model that a randomiser changed, by their index.
+_DRAWN = "drawn"
+_BRAX_WRAPPERS = "brax.envs.wrappers.training"
 
 
 class PhysicsEnv(Adapter):
-    """Its parameters are factors on the model. With None for them, the model stays a constant."""
+    """An environment whose parameters are factors on its model, such as `mass`.
+
+    Where `params` is None, the model is used as it is, and stays a constant of the program.
+
+    Args:
+        env: The library's environment.
+        max_steps: The time limit, or None if a wrapper of `env` has one.
+        model: Its physics model, or None if it has none.
+        factors: The default parameters.
+    """
 
     model_attribute: str  # where the library's environments keep their model
 
     def __init__(
         self, env: Any, max_steps: int | None, model: Any, factors: dict[str, float] | None
     ) -> None:
-        self.unwrapped, self.model, self.default_params = env, model, factors
+        self.unwrapped = env
+        self.model = model
+        self.default_params = factors
         self.max_steps = settings.optional(settings.whole(1))("max_steps", max_steps)
         # Under jit, the slow tracing of the physics happens once.
         self._reset = jax.jit(lambda rng, params: self.env_for(params).reset(rng))
@@ -43,6 +56,7 @@ class PhysicsEnv(Adapter):
         self.action_space = gym_spaces.Box(-1.0, 1.0, (env.action_size,), np.float32)
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
+        """`model` with `factors` applied."""
         raise NotImplementedError
 
     def stock_seconds(self, env: Any) -> float | None:
@@ -50,11 +64,10 @@ class PhysicsEnv(Adapter):
         raise NotImplementedError
 
     def seconds_per_step(self, params: PyTree) -> float | None:
-        env, repeats = self.unwrapped, 1
+        env = self.unwrapped
+        repeats = 1
         # Of brax's own wrappers, only `EpisodeWrapper` steps more than once.
-        while timing.is_from(env, "brax.envs.wrappers.training") and not timing.declares_period(
-            env
-        ):
+        while timing.is_from(env, _BRAX_WRAPPERS) and not timing.declares_period(env):
             repeats *= vars(env).get("action_repeat", 1)
             env = env.env
         if timing.declares_period(env):
@@ -72,7 +85,7 @@ class PhysicsEnv(Adapter):
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         state, info = step_with_info(
-            self.env_for(params), state, lambda env, x: env.step(x, action)
+            self.env_for(params), state, lambda env, state: env.step(state, action)
         )
         truncated = state.info.get("truncation", 0) > 0  # set by brax's EpisodeWrapper
         terminated = jax.numpy.where(truncated, False, state.done > 0)
@@ -84,7 +97,7 @@ class PhysicsEnv(Adapter):
             return self.unwrapped
         leaves, structure = jax.tree.flatten(self.model)
         drawn = params.get(_DRAWN, {})
-        model = jax.tree.unflatten(structure, [drawn.get(i, x) for i, x in enumerate(leaves)])
+        model = jax.tree.unflatten(structure, [drawn.get(i, leaf) for i, leaf in enumerate(leaves)])
         return copy_with(self.unwrapped, **{self.model_attribute: self.scaled(model, params)})
 
     def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
@@ -94,22 +107,16 @@ class PhysicsEnv(Adapter):
         arguments = list(inspect.signature(function).parameters)
 
         def draw(key: jax.Array, params: PyTree) -> PyTree:
-            rngs = jax.random.key_data(key)[None]
-            by_name = "rng" in arguments
-            models, axes = function(self.model, rng=rngs) if by_name else function(self.model, rngs)
-            stock = jax.tree.leaves(self.model)
-            structure: Any = jax.tree.structure(self.model)
-            parts = zip(stock, *map(structure.flatten_up_to, (models, axes)), strict=True)
-            drawn = {
-                i: new if axis is None else new.squeeze(axis)
-                for i, (old, new, axis) in enumerate(parts)
-                if new is not old
-            }
-            return {**params, _DRAWN: drawn}
+            rngs = jax.random.key_data(key)[None]  # a batch of one key
+            if "rng" in arguments:
+                models, in_axes = function(self.model, rng=rngs)
+            else:
+                models, in_axes = function(self.model, rngs)
+            return {**params, _DRAWN: _changed_leaves(self.model, models, in_axes)}
 
+        # Both forms take two arguments, so only a call tells them apart.
         try:
             jax.eval_shape(lambda: draw(jax.random.key(0), self.default_params))
-        # Both forms take two arguments, so only a call tells them apart.
         except Exception as error:
             if arguments and arguments[0].endswith(("model", "sys", "system")):
                 raise UsageError(
@@ -120,7 +127,24 @@ class PhysicsEnv(Adapter):
         return draw
 
 
+def _changed_leaves(model: Any, batch_of_one: Any, in_axes: Any) -> dict[int, Any]:
+    """The leaves in which a batch of one model differs from `model`, by index and unbatched."""
+    structure: Any = jax.tree.structure(model)
+    new_leaves = structure.flatten_up_to(batch_of_one)
+    axes = structure.flatten_up_to(in_axes)
+    changed = {}
+    for i, old in enumerate(jax.tree.leaves(model)):
+        new = new_leaves[i]
+        if new is not old:
+            changed[i] = new if axes[i] is None else new.squeeze(axes[i])
+    return changed
+
+
 def observe(state: Any) -> PyTree:
+    """The state's observation. What Playground calls `privileged_state` goes to the critic."""
     if not isinstance(state.obs, dict):
         return state.obs
-    return {CRITIC_KEY if k == "privileged_state" else k: v for k, v in state.obs.items()}
+    obs = {}
+    for name, value in state.obs.items():
+        obs[CRITIC_KEY if name == "privileged_state" else name] = value
+    return obs

@@ -1,4 +1,8 @@
-"""MuJoCo Playground environments, without its auto-reset wrapper, which has brax's faults."""
+"""MuJoCo Playground environments.
+
+They are stepped without Playground's auto-reset, which begins every episode at the same state and
+loses an episode's final observation.
+"""
 
 import contextlib
 import copy
@@ -30,6 +34,7 @@ with contextlib.redirect_stdout(sys.stderr):
     from mujoco.mjx.warp.types import DATA_NON_VMAP, DataWarp
     from mujoco_playground import registry, wrapper
 
+# The sizes of Warp's buffers. These two are for all copies together, and `njmax` is for each.
 _SHARED_SIZES = ("naconmax", "naccdmax")
 _WARP_SIZES = (*_SHARED_SIZES, "njmax")
 _ITERATION_WARNINGS = 0b11 << 9  # MuJoCo Warp's OverflowType.ITERATIONS and LS_ITERATIONS
@@ -53,25 +58,30 @@ class PlaygroundEnv(PhysicsEnv):
 
 
 class WarpEnv(PlaygroundEnv):
-    """Warp has one list of contacts for all copies, so it has no place in the state of one.
+    """A task on the MuJoCo Warp back end.
 
-    Each step finds its contacts anew, and can begin with an empty list. The task's `naconmax`
-    is that list's length for one member, and all members on a device share it.
+    Warp keeps one list of contacts for all copies, which can't be part of one copy's state. So the
+    state is stored without it, and each step begins with an empty list, as it finds its contacts
+    anew anyway. The task's `naconmax` is the list's length for one member. All members on a device
+    share one list, so its length is multiplied by their number.
     """
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
         sys.modules["warp"].config.log_level = logging.WARNING  # it lists kernels on stdout
-        if warnings := getattr(env.mjx_model.opt._impl, "warn_overflow", 0):
+        warnings = getattr(env.mjx_model.opt._impl, "warn_overflow", 0)
+        if warnings:
             # Robots stop the solver early by design, and each copy would print that at each step.
             quiet = {"opt._impl.warn_overflow": warnings & ~_ITERATION_WARNINGS}
             env = copy_with(env, _mjx_model=env.mjx_model.tree_replace(quiet))
         super().__init__(env, max_steps)
-        self._sizes = {k: getattr(self.state_types.data._impl, k) for k in _WARP_SIZES}
+        self._sizes = {name: getattr(self.state_types.data._impl, name) for name in _WARP_SIZES}
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         def for_members(members: int, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-            env, config = self.env_for(params), copy.deepcopy(self.unwrapped.unwrapped._config)
-            config.update({k: members * config[k] for k in _SHARED_SIZES if config.get(k)})
+            env = self.env_for(params)
+            config = copy.deepcopy(self.unwrapped.unwrapped._config)
+            sizes = {name: members * config[name] for name in _SHARED_SIZES if config.get(name)}
+            config.update(sizes)
             state = copy_with(env, _config=config).reset(jax.random.key_data(key))
             return _without_contacts(state), observe(state)
 
@@ -80,32 +90,41 @@ class WarpEnv(PlaygroundEnv):
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        def for_members(members: int, key: jax.Array, state: PyTree, *rest: PyTree) -> Any:
-            sizes = {k: n * members if k in _SHARED_SIZES else n for k, n in self._sizes.items()}
+        def for_members(
+            members: int, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
+        ) -> Any:
+            sizes = dict(self._sizes)
+            for name in _SHARED_SIZES:
+                sizes[name] *= members
             with jax.core.eval_context():
-                made = mjx.make_data(self.unwrapped.mj_model, impl="warp", **sizes)
+                new_data = mjx.make_data(self.unwrapped.mj_model, impl="warp", **sizes)
+            # An array of zeros becomes an operation, and not a large constant of the program.
             blank = jax.tree.map(
-                lambda x: x if x.any() else jnp.zeros_like(x), jax.device_get(made._impl)
+                lambda x: x if x.any() else jnp.zeros_like(x), jax.device_get(new_data._impl)
             )
-            state = _map_data(lambda own: blank.replace(**own), state)
-            state, result = PlaygroundEnv.step(self, key, state, *rest)
+            state = _map_data(lambda stored_fields: blank.replace(**stored_fields), state)
+            state, result = PlaygroundEnv.step(self, key, state, action, params)
             return _without_contacts(state), result
 
         return _by_members(for_members)(key, state, action, _for_each_copy(params, key))
 
 
 def _by_members(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with the number of members on this device as its first argument."""
     return by_member_count(
         lambda members: as_written()(partial(function, members)), in_one_env=True
     )
 
 
 def _without_contacts(state: PyTree) -> PyTree:
+    """`state` with only those of Warp's fields that have a value for each copy, as a dict."""
     names = [field.name for field in DataWarp.fields() if field.name not in DATA_NON_VMAP]
     return _map_data(lambda inner: {name: getattr(inner, name) for name in names}, state)
 
 
 def _map_data(change: Any, state: PyTree) -> PyTree:
+    """Apply `change` to the back end's own fields in each `mjx.Data` within `state`."""
+
     def is_data(x: Any) -> bool:
         return isinstance(x, mjx.Data)
 
@@ -115,12 +134,17 @@ def _map_data(change: Any, state: PyTree) -> PyTree:
 
 
 def _for_each_copy(params: PyTree, key: jax.Array) -> PyTree:
-    """Warp deals out fewer models than copies in turn, which would mix up a sweep's members."""
+    """`params`, made to depend on `key`, so that `vmap` gives each copy a model of its own.
+
+    Given fewer models than copies, Warp assigns them in rotation. In a sweep, a member's copies
+    would then get other members' models.
+    """
     zero = 0 * jax.random.key_data(key)[0]
     return jax.tree.map(lambda x: x + zero.astype(jnp.result_type(x)), params)
 
 
 def adapt(env: Any) -> PlaygroundEnv:
+    """An adapter for a Playground environment that the user has built."""
     env = unbatched(env, wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper)
     config = env.unwrapped._config  # Playground has no public view of it
     if config.get("vision"):
@@ -128,23 +152,28 @@ def adapt(env: Any) -> PlaygroundEnv:
             "Playground's cameras draw a fixed number of environments at once, and the trainer "
             "steps other numbers too. Set vision = false."
         )
-    kind = WarpEnv if env.mjx_model.impl == mjx.Impl.WARP else PlaygroundEnv
+    adapter_class = WarpEnv if env.mjx_model.impl == mjx.Impl.WARP else PlaygroundEnv
     if hasattr(env, "episode_length"):  # it has an EpisodeWrapper
-        return kind(env, None)
+        return adapter_class(env, None)
     repeat = config.get("action_repeat", 1)
     length = config.get("episode_length", 1000)
-    return kind(EpisodeWrapper(env, length, repeat), None) if repeat > 1 else kind(env, length)
+    if repeat > 1:
+        return adapter_class(EpisodeWrapper(env, length, repeat), None)
+    return adapter_class(env, length)
 
 
 def make(name: str, /, *, impl: str = "jax", **options: Any) -> PlaygroundEnv:
-    """`options` override the task's configuration. Warp is slow anywhere but on CUDA."""
+    """The task `playground/NAME`. `options` override its configuration.
+
+    `impl` is the back end: "jax", or "warp", which is slow anywhere but on CUDA.
+    """
     if name not in registry.ALL_ENVS:
         raise unknown_name("Playground environment", name, registry.ALL_ENVS)
     known = registry.get_default_config(name)
     for option in options:
         if option.split(".")[0] not in known:
             raise unknown_name(f"option of playground/{name}:", option, known)
-    # A table would replace Playground's whole table, and with it the other reward scales.
+    # A nested dict would replace Playground's whole dict: one reward scale would drop the others.
     overrides = flatten_dict(options, sep=".")
     settings.choice(("jax", "warp"))("env_options.impl", impl)
     with contextlib.redirect_stdout(sys.stderr):

@@ -1,4 +1,7 @@
-"""brax's `EpisodeWrapper` may repeat an action, and then keeps only the last step's metrics."""
+"""Summing a physics environment's metrics over the repeats of an action.
+
+brax's `EpisodeWrapper` may repeat each action, and then keeps only the last step's metrics.
+"""
 
 import copy
 from collections.abc import Callable
@@ -16,25 +19,40 @@ _SUMS = "sums_of_metrics"  # in `state.info`, during a step
 def step_with_info(
     env: Any, state: Any, step: Callable[[Any, Any], Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """`step(env, state)`, and its metrics, with `NAME/sum` over any repeats."""
-    layers = [env]
-    while "env" in vars(layers[-1]):
-        layers.append(layers[-1].env)
-    repeating = [i for i, x in enumerate(layers[:-1]) if vars(x).get("action_repeat", 1) > 1]
-    if not repeating:
+    """Call `step(env, state)`, and return the new state and its metrics.
+
+    If a wrapper of `env` repeats the action, each metric `NAME` also gets its total, `NAME/sum`.
+    """
+    summing_env = _with_summing(env)
+    if summing_env is None:
         state = step(env, state)
         return state, numbers(state.metrics)
-    inner: Any = _Summing(layers[repeating[-1] + 1])
-    for layer in reversed(layers[: repeating[-1] + 1]):
-        outer = copy.copy(layer)
-        outer.env, inner = inner, outer
     zeros = jax.tree.map(jnp.zeros_like, _scalar_metrics(state))
-    state = step(inner, state.replace(info=state.info | {_SUMS: zeros}))
-    sums = state.info.pop(_SUMS)
-    return state, numbers(state.metrics) | {f"{name}/sum": x for name, x in sums.items()}
+    state = step(summing_env, state.replace(info=state.info | {_SUMS: zeros}))
+    sums = {f"{name}/sum": total for name, total in state.info.pop(_SUMS).items()}
+    return state, numbers(state.metrics) | sums
+
+
+def _with_summing(env: Any) -> Any:
+    """A copy of `env` with `_Summing` inside the innermost wrapper that repeats actions.
+
+    It is None if there is no such wrapper.
+    """
+    if "env" not in vars(env):
+        return None
+    inner = _with_summing(env.env)
+    if inner is None:
+        if vars(env).get("action_repeat", 1) <= 1:
+            return None
+        inner = _Summing(env.env)
+    wrapper = copy.copy(env)
+    wrapper.env = inner
+    return wrapper
 
 
 class _Summing:
+    """A wrapper that adds each step's metrics to the sums in `state.info`."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
 
@@ -50,5 +68,5 @@ class _Summing:
 
 
 def _scalar_metrics(state: Any) -> dict[str, Any]:
-    found = scalars(conform(numbers(state.metrics), ()), leading=0)
-    return {name: x.astype(jnp.float32) for name, x in found.items()}
+    metrics = conform(numbers(state.metrics), agents=())
+    return {name: value.astype(jnp.float32) for name, value in scalars(metrics, leading=0).items()}

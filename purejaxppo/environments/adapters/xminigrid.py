@@ -38,7 +38,9 @@ class XMiniGridEnv(Adapter):
                 "An XLand environment has no goal until it gets a ruleset. Give the option "
                 'ruleset, or a benchmark such as "trivial-21k".'
             )
-        self.unwrapped, self._params, self._benchmark = env, params, benchmark
+        self.unwrapped = env
+        self._params = params
+        self._benchmark = benchmark
         self.max_steps = settings.whole(1)("max_steps", params.max_steps)
         self.action_space = spaces.Discrete(env.num_actions(params))
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), None))
@@ -57,7 +59,8 @@ class XMiniGridEnv(Adapter):
     ) -> tuple[PyTree, TimeStep]:
         state = self.unwrapped.step(self._params, state, action)
         terminated = state.discount == 0
-        truncated, info = state.last() & ~terminated, {"success": state.reward > 0}
+        truncated = state.last() & ~terminated
+        info = {"success": state.reward > 0}
         return state, TimeStep(state.observation, state.reward, terminated, truncated, info)
 
     def render(self, state: PyTree, params: PyTree) -> np.ndarray:
@@ -68,7 +71,7 @@ class XMiniGridEnv(Adapter):
             return spaces.Dict({name: self._space(part) for name, part in example.items()})
         if jnp.issubdtype(example.dtype, jnp.floating):
             return unbounded_like(example)
-        if example.shape[2:] == (3,):
+        if example.shape[2:] == (3,):  # an RGB image
             return spaces.Box(0, 255, example.shape, np.uint8)
         counts = [NUM_TILES, NUM_COLORS]
         if len(example.shape) < 3:  # a goal or rules, which may name a position
@@ -77,6 +80,7 @@ class XMiniGridEnv(Adapter):
 
 
 def adapt(env: Any, params: Any = None) -> XMiniGridEnv:
+    """An adapter for an environment and its parameters, as `xminigrid.make` returns them."""
     if params is None:
         raise UsageError("Pass an xminigrid environment with its parameters: (env, params).")
     return XMiniGridEnv(without(env, _RESETTING, "_env"), params)
@@ -91,7 +95,15 @@ def make(
     show_ruleset: bool = False,
     **options: Any,
 ) -> XMiniGridEnv:
-    """`ruleset` is a number in `benchmark`, a `RuleSet`, or a table of its fields."""
+    """The environment `xminigrid/NAME`.
+
+    Args:
+        name: Its name in xminigrid.
+        benchmark: A set of rulesets to draw from: a name, a file, or a loaded benchmark.
+        ruleset: One fixed task: its index in `benchmark`, a `RuleSet`, or a dict of its fields.
+        show_ruleset: Add the goal and the rules to the observation.
+        **options: Fields of its parameters.
+    """
     if name not in xminigrid.registered_environments():
         raise unknown_name("xminigrid environment", name, xminigrid.registered_environments())
     env, params = xminigrid.make(name)
@@ -106,8 +118,10 @@ def make(
     if isinstance(benchmark, str):
         benchmark = _load(benchmark)
     if ruleset is not None:
-        options["ruleset"], benchmark = _ruleset(ruleset, benchmark), None
-    env = wrappers.RulesAndGoalsObservationWrapper(env) if show_ruleset else env
+        options["ruleset"] = _ruleset(ruleset, benchmark)
+        benchmark = None
+    if show_ruleset:
+        env = wrappers.RulesAndGoalsObservationWrapper(env)
     return XMiniGridEnv(env, params.replace(**options), benchmark)
 
 
@@ -122,14 +136,14 @@ def _load(name: str) -> Any:
         raise UsageError(f"The benchmark {name} couldn't be downloaded: {error}") from error
 
 
-def _ruleset(given: Any, benchmark: Any) -> RuleSet:
-    if isinstance(given, RuleSet):
-        return given
-    if isinstance(given, int) and benchmark is not None and 0 <= given < benchmark.num_rulesets():
-        return benchmark.get_ruleset(given)
-    if not (isinstance(given, Mapping) and given.keys() == _WIDTHS.keys()):
+def _ruleset(option: Any, benchmark: Any) -> RuleSet:
+    if isinstance(option, RuleSet):
+        return option
+    if isinstance(option, int) and benchmark is not None and 0 <= option < benchmark.num_rulesets():
+        return benchmark.get_ruleset(option)
+    if not (isinstance(option, Mapping) and option.keys() == _WIDTHS.keys()):
         wanted = "a number within benchmark, or a table of goal, rules and init_tiles"
-        raise settings.invalid("env_options.ruleset", given, wanted)
+        raise settings.invalid("env_options.ruleset", option, wanted)
 
     def padded(field: str, rows: Any) -> jax.Array:
         width = _WIDTHS[field]
@@ -137,7 +151,10 @@ def _ruleset(given: Any, benchmark: Any) -> RuleSet:
             return jnp.asarray([np.pad(row, (0, width - len(row))) for row in rows], jnp.uint8)
         except (TypeError, ValueError):
             wanted = f"made of lists of up to {width} ids"
-            raise settings.invalid(f"env_options.ruleset.{field}", given[field], wanted) from None
+            raise settings.invalid(f"env_options.ruleset.{field}", option[field], wanted) from None
 
-    rules, tiles = (padded(field, given[field] or [[0]]) for field in ("rules", "init_tiles"))
-    return RuleSet(padded("goal", [given["goal"]])[0], rules, tiles)
+    # A row of zeros stands for no rule, or no tile.
+    rules = padded("rules", option["rules"] or [[0]])
+    tiles = padded("init_tiles", option["init_tiles"] or [[0]])
+    goal = padded("goal", [option["goal"]])[0]
+    return RuleSet(goal, rules, tiles)

@@ -15,65 +15,87 @@ from jax.experimental.buffer_callback import buffer_callback
 from purejaxppo.config import PyTree
 from purejaxppo.kernels import target
 
-_raised: list[BaseException] = []  # the latest error of a callback
-_interrupted = threading.Event()
+# XLA may run a callback on a thread of its own, and nothing but arrays and an error's text passes
+# between that thread and the caller. These two carry the rest.
+_last_error: list[BaseException] = []  # at most one: the latest that a callback has raised
+_interrupted = threading.Event()  # set from Ctrl-C until the program has stopped
 
 
 def call_host(
     function: Callable[..., PyTree], shapes: PyTree, *args: PyTree, check: Callable[[int], None]
 ) -> PyTree:
-    """`function` takes and gives arrays with a leading axis of members, which `shapes` lacks.
+    """Call a Python function from traced code. Under `vmap`, one call serves all members.
 
-    For a lone member, its results may lack it too. Its arguments last only as long as the call.
-    `check` gets the number of members while tracing.
+    Args:
+        function: It takes and returns NumPy arrays with a leading axis of members. For a lone
+            member, its results may lack that axis. It must copy any argument that it keeps.
+        shapes: The shapes and dtypes of one member's results.
+        *args: One member's arguments.
+        check: It is called with the number of members while tracing, and may raise an error.
+
+    Returns:
+        One member's results.
     """
     on_cpu = target.on_cpu()
 
-    def noting_errors(*args: PyTree) -> PyTree:
+    def call_and_keep_error(*args: PyTree) -> PyTree:
         try:
             if _interrupted.is_set():
                 raise KeyboardInterrupt
             return function(*jax.tree.map(np.asarray, args))
         except BaseException as error:
-            _raised[:] = [error]
+            _last_error[:] = [error]
             raise
 
-    def in_place(_: Any, outputs: PyTree, *args: PyTree) -> None:
-        results = jax.tree.leaves(noting_errors(*args))
-        for output, result in zip(jax.tree.leaves(outputs), results, strict=True):
-            np.asarray(output)[...] = result
+    def write_to_buffers(context: Any, buffers: PyTree, *args: PyTree) -> None:
+        results = jax.tree.leaves(call_and_keep_error(*args))
+        for buffer, result in zip(jax.tree.leaves(buffers), results, strict=True):
+            np.asarray(buffer)[...] = result
 
     @jax.custom_batching.custom_vmap
     def for_members(*args: PyTree) -> PyTree:
         members = len(jax.tree.leaves(args)[0])
         check(members)
-        wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), shapes)
-        if on_cpu:  # a tenth of `io_callback`'s cost, but its buffers stay on their device
-            return buffer_callback(in_place, wide, has_side_effect=True)(*args)
+        result_shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), shapes
+        )
+        if on_cpu:
+            # It costs a tenth of what `io_callback` does. But it doesn't copy its buffers to the
+            # host, so NumPy can read them only on a CPU.
+            return buffer_callback(write_to_buffers, result_shapes, has_side_effect=True)(*args)
 
-        def reshaped(*args: PyTree) -> PyTree:
-            return jax.tree.map(lambda x, like: x.reshape(like.shape), noting_errors(*args), wide)
+        def call_and_reshape(*args: PyTree) -> PyTree:
+            results = call_and_keep_error(*args)
+            return jax.tree.map(lambda x, like: x.reshape(like.shape), results, result_shapes)
 
-        return io_callback(reshaped, wide, *args)
+        return io_callback(call_and_reshape, result_shapes, *args)
 
     @for_members.def_vmap
-    def _(size: int, batched: Any, *args: PyTree) -> tuple[PyTree, PyTree]:
-        def merged(is_batched: bool, x: jax.Array) -> jax.Array:
-            x = x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+    def under_vmap(size: int, are_batched: Any, *args: PyTree) -> tuple[PyTree, PyTree]:
+        """Merge the axis of the `vmap` into that of the members, and split it off afterwards."""
+
+        def merge(is_batched: bool, x: jax.Array) -> jax.Array:
+            if not is_batched:
+                x = jnp.broadcast_to(x, (size, *x.shape))
             return x.reshape(size * x.shape[1], *x.shape[2:])
 
-        results = for_members(*jax.tree.map(merged, tuple(batched), args))
-        results = jax.tree.map(lambda x: x.reshape(size, len(x) // size, *x.shape[1:]), results)
-        return results, jax.tree.map(lambda _: True, results)
+        def split(x: jax.Array) -> jax.Array:
+            return x.reshape(size, len(x) // size, *x.shape[1:])
 
-    results = for_members(*jax.tree.map(lambda x: jnp.asarray(x)[None], args))
-    return jax.tree.map(lambda x: x[0], results)
+        merged_args = jax.tree.map(merge, tuple(are_batched), args)
+        results = jax.tree.map(split, for_members(*merged_args))
+        results_are_batched = jax.tree.map(lambda _: True, results)
+        return results, results_are_batched
+
+    as_one_member = jax.tree.map(lambda x: jnp.asarray(x)[None], args)
+    return jax.tree.map(lambda x: x[0], for_members(*as_one_member))
 
 
 def interruptibly(program: Callable[[], PyTree]) -> PyTree:
     """Run a compiled program that calls the host, and stop it at its next call after Ctrl-C.
 
-    Only the main thread hears a signal, so it mustn't be the one that waits inside XLA.
+    Python handles a signal only in the main thread, and not while that waits inside XLA. So the
+    program runs in another thread.
     """
     with ThreadPoolExecutor(1) as worker:
         running = worker.submit(lambda: jax.block_until_ready(program()))
@@ -89,12 +111,12 @@ def interruptibly(program: Callable[[], PyTree]) -> PyTree:
 
 @contextmanager
 def own_errors() -> Iterator[None]:
-    """Raise a callback's error, or Ctrl-C, as itself. XLA passes on only its text."""
+    """Raise the original error of a callback, or Ctrl-C, in place of XLA's error that quotes it."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if _raised and type(_raised[0]).__name__ in str(error):
-            raise _raised.pop() from None
+        if _last_error and type(_last_error[0]).__name__ in str(error):
+            raise _last_error.pop() from None
         if "KeyboardInterrupt" in str(error):  # it came in JAX's own part of a callback
             raise KeyboardInterrupt from None
         raise

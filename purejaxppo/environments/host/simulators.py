@@ -9,10 +9,11 @@ from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments.adapter import Adapter
 
 
-class Stepped(NamedTuple):
-    """Each array has a row for each simulator.
+class HostStep(NamedTuple):
+    """The results of one step. Each array has a row for each simulator.
 
-    With several agents, `obs` is a dict by agent, and the next three have a column for each.
+    With several agents, `obs` is a dict by agent, and `reward`, `terminated` and `truncated` have
+    the shape [simulators, agents].
     """
 
     obs: PyTree  # the true final one where an episode ends
@@ -33,13 +34,16 @@ class Simulators(Protocol):
     """Some copies of an environment. All values are NumPy's, with a row for each copy."""
 
     size: int
-    can_wait: bool  # copies that have ended can sit out while the others step
+    can_wait: bool  # some copies can step while the others don't
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         """Begin an episode in each copy, with a seed for each."""
 
-    def step(self, actions: PyTree, playing: np.ndarray | None) -> Stepped:
-        """If they `can_wait`, only those `playing` step. Where one ends, `restart` comes next."""
+    def step(self, actions: PyTree, playing: np.ndarray | None) -> HostStep:
+        """Step all copies, or if they `can_wait`, only those that are `playing`.
+
+        A copy whose episode has ended must get a `restart` before it steps again.
+        """
 
     def restart(self, rows: np.ndarray) -> PyTree:
         """The observations of all copies, with new episodes in the marked rows."""
@@ -50,37 +54,43 @@ class Simulators(Protocol):
     def close(self) -> None: ...
 
 
-class HostAdapter(Adapter):
-    """The base of adapters whose simulators run on the host."""
+def innermost(env: Any) -> Any:
+    """The environment within Gymnasium's wrappers, or within our adapter for PettingZoo."""
+    return getattr(env, "own", env.unwrapped)
 
-    size: int | None = None  # of what `open` gives, where that can't be chosen
-    is_sole = False  # `open` always gives the same simulators, which are the user's own
+
+class HostAdapter(Adapter):
+    """The base of adapters whose simulators run on the host. `open` builds the simulators."""
+
+    size: int | None = None  # how many copies `open` gives, if that can't be chosen
+    is_users_instance = False  # the user has built the simulators, so `open` can't make more
     restarts_one = True  # a copy can begin anew at any time, while the others go on
-    agent_axis: tuple[int, ...] = ()  # with several agents, their number
-    info_names: Sequence[str] = ()
-    numbers: Any  # the `OwnNumbers` that holds them
+    agent_axis: tuple[int, ...] = ()  # (agents,) with several agents
+    info_names: Sequence[str] = ()  # of the columns of `HostStep.info`
+    numbers: Any  # the `InfoColumns` that finds those names
     has_time_limit = False  # as far as can be told from outside
     frames_a_second: float | None = None
     is_strict = True  # a fault that shows only during training is an error
 
     def open(self, count: int) -> Simulators:
-        """At least `count` copies."""
+        """Build at least `count` copies."""
         raise NotImplementedError
 
     def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
-        """Find the numbers in `info`. A fault that is known already may well be why that fails."""
+        """Play a trial episode, to find the numbers in `info`. It closes `simulators`."""
         try:
             self.numbers.try_out(simulators, actions)
         except Exception as error:
-            if self.faults:
+            if self.faults:  # a known fault is the likely cause, and has a clearer message
                 raise UsageError(self.faults[0]) from error
             raise
         self.info_names = self.numbers.names
 
     def examples(self) -> Iterator[Any]:
-        """Two of the library's own objects, which have played with different seeds.
+        """Two of the library's own objects, which have played a few steps with different seeds.
 
-        What both hold is data, and the rest is state. Look at each before asking for the next.
+        What is equal in both is the task's data, which goes into its fingerprint. The first is
+        closed when the second is asked for, so read it before that.
         """
         raise NotImplementedError
 
@@ -89,18 +99,19 @@ class HostAdapter(Adapter):
         if self.made or other.made:  # an id builds new ones
             return False
         # Even a function may give the same object each time.
-        ours, theirs = (next(each.examples()).unwrapped for each in (self, other))
-        return getattr(ours, "own", ours) is getattr(theirs, "own", theirs)
+        ours = next(self.examples()).unwrapped
+        theirs = next(other.examples()).unwrapped
+        return innermost(ours) is innermost(theirs)
 
     def report_fault(self, fault: str) -> None:
-        """For one that a step has shown."""
-        if self.numbers.is_trying:
+        """Report a fault that a step has shown. During the trial it joins `faults`."""
+        if self.numbers.is_in_trial:
             self.faults = [*self.faults, fault]
         elif self.is_strict:
             raise UsageError(fault)
 
     def with_global_state(self) -> "HostAdapter":
-        """For a central critic: the same environment, showing it any state that it has."""
+        """The same environment, with its global state in the observation for a central critic."""
         return self
 
     def for_video(self) -> "HostAdapter":

@@ -1,4 +1,7 @@
-"""Observations, actions and `info`, between a simulator's own form and arrays by row."""
+"""Converting observations, actions and `info` between a simulator's form and arrays by row.
+
+A `tree` is a space in the form that `spaces.as_tree` gives.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,14 +19,14 @@ from purejaxppo.environments.host.simulators import Simulators
 def stack(tree: PyTree, values: Sequence[Any]) -> PyTree:
     """One observation from each simulator, as new arrays in their stored dtypes."""
     if isinstance(tree, dict):
-        return {key: stack(part, [x[key] for x in values]) for key, part in tree.items()}
+        return {key: stack(part, _entries(values, key)) for key, part in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(stack(part, [x[i] for x in values]) for i, part in enumerate(tree))
+        return tuple(stack(part, _entries(values, i)) for i, part in enumerate(tree))
     return _checked(tree, np.array(values, spaces.dtype_of(tree)))
 
 
 def as_stored(tree: PyTree, batch: Any) -> PyTree:
-    """A vector environment's observations, likewise. It may go on to overwrite its own."""
+    """A copy of a vector environment's observations, which it may overwrite, in stored dtypes."""
     if isinstance(tree, dict):
         return {key: as_stored(part, batch[key]) for key, part in tree.items()}
     if isinstance(tree, tuple):
@@ -31,15 +34,19 @@ def as_stored(tree: PyTree, batch: Any) -> PyTree:
     return _checked(tree, np.array(batch, spaces.dtype_of(tree)))
 
 
-def in_own_dtypes(tree: PyTree, actions: PyTree) -> PyTree:
-    if isinstance(actions, np.ndarray):
-        own = np.array(actions, tree.dtype)
-        is_wide = isinstance(tree, gym.Box) and own.dtype.itemsize > 4
-        return own.clip(tree.low, tree.high) if is_wide else own  # for bounds that float32 lacks
-    return jax.tree.map(in_own_dtypes, tree, actions)
+def in_simulators_dtypes(tree: PyTree, actions: PyTree) -> PyTree:
+    """A copy of `actions` in the dtypes of their space, which may be wider than JAX's."""
+    if not isinstance(actions, np.ndarray):
+        return jax.tree.map(in_simulators_dtypes, tree, actions)
+    converted = np.array(actions, tree.dtype)
+    if isinstance(tree, gym.Box) and converted.dtype.itemsize > 4:
+        # An action at a bound was rounded to float32, and so may lie just beyond that bound.
+        return converted.clip(tree.low, tree.high)
+    return converted
 
 
 def unstack(batch: PyTree) -> Sequence[Any]:
+    """One value for each row of `batch`."""
     if isinstance(batch, np.ndarray):
         return batch  # type: ignore[return-value]
     leaves, structure = jax.tree.flatten(batch)
@@ -47,43 +54,50 @@ def unstack(batch: PyTree) -> Sequence[Any]:
 
 
 def flat_numbers(info: Any, prefix: str = "") -> dict[str, Any]:
-    """The numbers and arrays in `info`. Tables within tables get names such as `reward/height`."""
+    """The numbers and arrays in `info`. A nested entry gets a name such as `reward/height`."""
     flat: dict[str, Any] = {}
     for name, value in numbers(info).items():
-        # Gymnasium's own episode statistics, and a vector environment's flags of presence.
+        # "episode" has Gymnasium's own statistics, and "_NAME" says which rows have NAME.
         if name == "episode" or (name.startswith("_") and name[1:] in info):
             continue
-        is_table = isinstance(value, Mapping)
-        flat |= flat_numbers(value, f"{prefix}{name}/") if is_table else {prefix + name: value}
+        if isinstance(value, Mapping):
+            flat |= flat_numbers(value, f"{prefix}{name}/")
+        else:
+            flat[prefix + name] = value
     return flat
 
 
 def mask_length(action_space: Any) -> int:
-    """A flag for each choice of each discrete element."""
-    parts = jax.tree.leaves(spaces.as_tree(action_space, "action_space"))
-    return sum(int(spaces.choice_counts(x).sum()) for x in parts if not isinstance(x, gym.Box))
+    """The number of flags in an action mask: one for each choice of each discrete element."""
+    length = 0
+    for part in jax.tree.leaves(spaces.as_tree(action_space, "action_space")):
+        if not isinstance(part, gym.Box):
+            length += int(spaces.choice_counts(part).sum())
+    return length
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """Gymnasium gives the mask of a `MultiDiscrete` as a tuple, and of a `Dict` as a dict."""
+    """A mask as one vector of booleans. Gymnasium may give it as a tuple or a dict of arrays."""
     if isinstance(mask, np.ndarray):
         return mask.ravel() != 0
     return np.concatenate([np.ravel(part) for part in jax.tree.leaves(mask)]) != 0
 
 
-def shows_mask(obs_space: Any) -> bool:
+def has_mask(obs_space: Any) -> bool:
+    """Whether the observation already has an action mask."""
     return isinstance(obs_space, gym.Dict) and spaces.MASK_KEY in obs_space.spaces
 
 
-def takes_mask(obs_space: Any, action_space: Any, mask: Any) -> bool:
-    """Whether `mask` names the legal actions, and the observation doesn't already."""
-    if mask is None or shows_mask(obs_space):
+def should_add_mask(obs_space: Any, action_space: Any, mask: Any) -> bool:
+    """Whether `mask` fits the actions, and the observation doesn't have a mask yet."""
+    if mask is None or has_mask(obs_space):
         return False
     return len(flat_mask(mask)) == mask_length(action_space)
 
 
 def mask_faults(obs_space: Any, action_space: Any, mask: Any) -> list[str]:
-    if mask is None or shows_mask(obs_space) or takes_mask(obs_space, action_space, mask):
+    """A message if `mask` is needed but doesn't fit the actions, and otherwise none."""
+    if mask is None or has_mask(obs_space) or should_add_mask(obs_space, action_space, mask):
         return []
     return [
         f"The action mask has {len(flat_mask(mask))} flags, but {action_space} needs shape "
@@ -92,15 +106,19 @@ def mask_faults(obs_space: Any, action_space: Any, mask: Any) -> list[str]:
     ]
 
 
-LATE_MASK = f"step's info has an {spaces.MASK_KEY}, but reset's has none. Give it there too."
+MASK_MISSING_FROM_RESET = (
+    f"step's info has an {spaces.MASK_KEY}, but reset's has none. Give it there too."
+)
 
 
 def with_mask_space(obs_space: Any, action_space: Any) -> gym.Dict:
+    """The space of the observations that `with_mask` gives."""
     parts = obs_space.spaces if isinstance(obs_space, gym.Dict) else {spaces.BARE_KEY: obs_space}
     return gym.Dict({**parts, spaces.MASK_KEY: gym.MultiBinary(mask_length(action_space))})
 
 
 def with_mask(obs: PyTree, mask: Any) -> PyTree:
+    """`obs` as a dict that also has the action mask."""
     parts = obs if isinstance(obs, Mapping) else {spaces.BARE_KEY: obs}
     return {**parts, spaces.MASK_KEY: np.asarray(mask, np.int8)}
 
@@ -113,26 +131,42 @@ class RandomActions:
         self._rng = np.random.default_rng(0)
 
     def __call__(self, obs: PyTree, count: int) -> PyTree:
-        mask = obs.get(spaces.MASK_KEY) if isinstance(obs, dict) else None
-        flags = [np.reshape(x, (count, -1)) for x in jax.tree.leaves(mask)]
-        allowed, used = np.concatenate(flags, 1) != 0 if flags else None, 0
+        """Actions [count, ...] for the observations [count, ...], whose mask they obey."""
+        is_legal = _legal_choices(obs, count)
+        flags_used = 0
 
         def draw(part: Any) -> np.ndarray:
-            nonlocal used
+            nonlocal flags_used
             if isinstance(part, gym.Box):
-                drawn = self._rng.uniform(*spaces.finite_range(part), (count, *part.shape))
+                low, high = spaces.finite_range(part)
+                drawn = self._rng.uniform(low, high, (count, *part.shape))
                 return drawn.clip(part.low, part.high).astype(part.dtype)
             choices = []
-            for n in spaces.choice_counts(part):
-                liking = self._rng.random((count, n))
-                if allowed is not None:
-                    liking += allowed[:, used : used + n]
-                choices.append(liking.argmax(1))
-                used += n
-            drawn = np.stack(choices, 1).reshape(count, *part.shape) + spaces.bounds(part)[0]
+            for options in spaces.choice_counts(part):
+                # The scores lie in [0, 1), so with 1 added, every legal choice beats the others.
+                scores = self._rng.random((count, options))
+                if is_legal is not None:
+                    scores += is_legal[:, flags_used : flags_used + options]
+                choices.append(scores.argmax(1))
+                flags_used += options
+            first_choice, _ = spaces.bounds(part)
+            drawn = np.stack(choices, 1).reshape(count, *part.shape) + first_choice
             return drawn.astype(part.dtype)
 
         return jax.tree.map(draw, self._tree)
+
+
+def _legal_choices(obs: PyTree, count: int) -> np.ndarray | None:
+    """The observations' masks as booleans [count, flags], or None if they have none."""
+    mask = obs.get(spaces.MASK_KEY) if isinstance(obs, dict) else None
+    parts = [np.reshape(part, (count, -1)) for part in jax.tree.leaves(mask)]
+    if not parts:
+        return None
+    return np.concatenate(parts, axis=1) != 0
+
+
+def _entries(values: Sequence[Any], key: Any) -> list[Any]:
+    return [value[key] for value in values]
 
 
 def _checked(part: Any, batch: np.ndarray) -> np.ndarray:
@@ -146,7 +180,7 @@ def _checked(part: Any, batch: np.ndarray) -> np.ndarray:
 def play_briefly(
     simulators: Simulators, actions: Callable[[PyTree, int], PyTree], seed: int
 ) -> None:
-    """A few steps, whose number depends on the seed, so that two plays end in different states."""
+    """Play a few steps. Their number depends on the seed, so that even step counters differ."""
     obs = simulators.reset([seed + row for row in range(simulators.size)])
     for _ in range(2 + seed):
         stepped = simulators.step(actions(obs, simulators.size), None)

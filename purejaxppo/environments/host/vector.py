@@ -1,4 +1,4 @@
-"""The pool as the compiled program sees it. An environment's state is a ticket for its share."""
+"""The `VectorEnv` for simulators on the host. Its state is a ticket for the pool (see `pool`)."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from purejaxppo.environments import spaces
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.host.callback import call_host
 from purejaxppo.environments.host.pool import Pool
-from purejaxppo.environments.host.simulators import HostAdapter, Stepped
+from purejaxppo.environments.host.simulators import HostAdapter, HostStep
 from purejaxppo.environments.vector import SOLE_AGENT, Start, VectorEnv, select
 from purejaxppo.kernels.batching import any_row
 
@@ -25,13 +25,13 @@ class _AfterStep(NamedTuple):
     """The state between `step` and `restart`. The host has already restarted what it ended."""
 
     ticket: jax.Array
-    obs: PyTree  # to go on from
-    restarted: jax.Array
-    idle: jax.Array
+    obs: PyTree  # to act on next: a new episode's first observation, where one has ended
+    restarted: jax.Array  # [copies]: the host has begun a new episode
+    idle: jax.Array  # [copies]: the simulator ignored the action
 
 
 class HostVectorEnv(VectorEnv):
-    """Each step is one callback, however many members there are."""
+    """Copies of a simulator on the host. Each step is one callback, for all members together."""
 
     on_host = True
 
@@ -42,11 +42,12 @@ class HostVectorEnv(VectorEnv):
         weakref.finalize(self, self.pool.close)
 
     def most_members(self, count: int) -> int | None:
-        return self.env.size // count if self.env.is_sole else None
+        return self.env.size // count if self.env.is_users_instance else None
 
     def check_room(self, count: int, members: int = 1) -> None:
-        needed = count * members if self.env.is_sole else count
-        if needed > (self.env.size or needed):
+        """Raise an error if there aren't enough simulators for each member to have `count`."""
+        needed = count * members if self.env.is_users_instance else count
+        if self.env.size and needed > self.env.size:
             raise UsageError(self.env.too_few(needed))
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
@@ -70,25 +71,31 @@ class HostVectorEnv(VectorEnv):
         return state.idle
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
-        """The simulators draw their own starts. Only a broken step needs a second callback."""
+        """The host has already restarted the episodes that its simulators ended.
+
+        So only one that the trainer has ended, as after a broken step, needs another callback.
+        """
         state, _ = current
         count = len(ended)
 
-        def restart_rows(loop: Any) -> Any:
-            ticket, obs, rows = loop
-            shapes = _TICKET, self._obs_shapes(count)
-            ticket, fresh = self._call(self.pool.restart, shapes, count, ticket, rows)
-            return ticket, select(rows, fresh, obs), jnp.zeros_like(rows)
+        def any_to_restart(carry: Any) -> jax.Array:
+            _, _, rows = carry
+            return any_row(rows)
 
-        # It runs once or never. `vmap` takes a callback in a loop, but not in a branch.
-        ticket, obs, _ = jax.lax.while_loop(
-            lambda loop: any_row(loop[2]),
-            restart_rows,
-            (state.ticket, state.obs, ended & ~state.restarted),
-        )
-        return ticket, self._keyed(obs)
+        def restart_rows(carry: Any) -> Any:
+            ticket, obs, rows = carry
+            shapes = _TICKET, self._obs_shapes(count)
+            ticket, first_obs = self._call(self.pool.restart, shapes, count, ticket, rows)
+            return ticket, select(rows, first_obs, obs), jnp.zeros_like(rows)
+
+        # This loop runs once or not at all. It stands in for `lax.cond`, in which `vmap` doesn't
+        # allow a callback.
+        carry = state.ticket, state.obs, ended & ~state.restarted
+        ticket, obs, _ = jax.lax.while_loop(any_to_restart, restart_rows, carry)
+        return ticket, self._with_agent_key(obs)
 
     def render(self, state: PyTree) -> np.ndarray:
+        """A picture of the first simulator."""
         return self.pool.render(np.asarray(_ticket(state)))
 
     def renamed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,95 +106,140 @@ class HostVectorEnv(VectorEnv):
 
     def _step(self, state: PyTree, actions: PyTree, *active: jax.Array) -> tuple[Any, TimeStep]:
         count = len(jax.tree.leaves(actions)[0])
-        flags: Any = jax.ShapeDtypeStruct((count, *self.env.agent_axis), bool)
-        rewards: Any = jax.ShapeDtypeStruct(flags.shape, jnp.float32)
-        idle: Any = jax.ShapeDtypeStruct((count,), bool)
-        info: Any = jax.ShapeDtypeStruct((count, len(self.info_types)), jnp.float32)
-        obs = self._obs_shapes(count)
-        shapes = _TICKET, Stepped(obs, rewards, flags, flags, idle, info), obs
+        shapes = self._step_shapes(count)
         ticket, stepped, obs = self._call(
-            self._step_pool, shapes, count, _ticket(state), self._as_theirs(actions), *active
+            self._step_pool,
+            shapes,
+            count,
+            _ticket(state),
+            self._without_agent_key(actions),
+            *active,
         )
-        columns = (
-            dict(zip(self.agents, x.reshape(count, -1).T, strict=True)) for x in stepped[1:4]
-        )
+
+        def by_agent(columns: jax.Array) -> dict[str, jax.Array]:
+            return dict(zip(self.agents, columns.reshape(count, -1).T, strict=True))
+
         info = dict(zip(self.info_types, stepped.info.T, strict=True))
-        result = TimeStep(self._keyed(stepped.obs), *columns)._replace(info=info)
-        return _AfterStep(ticket, obs, stepped.ended | stepped.idle, stepped.idle), result
+        result = TimeStep(
+            obs=self._with_agent_key(stepped.obs),
+            reward=by_agent(stepped.reward),
+            terminated=by_agent(stepped.terminated),
+            truncated=by_agent(stepped.truncated),
+            info=info,
+        )
+        restarted = stepped.ended | stepped.idle
+        return _AfterStep(ticket, obs, restarted, stepped.idle), result
 
-    def _step_pool(self, *given: PyTree) -> PyTree:
-        return self.pool.step(*given)
+    def _step_shapes(self, count: int) -> PyTree:
+        """The shapes and dtypes of what `Pool.step` returns for one member."""
+        array: Any = jax.ShapeDtypeStruct
+        by_agent = (count, *self.env.agent_axis)
+        obs = self._obs_shapes(count)
+        stepped = HostStep(
+            obs=obs,
+            reward=array(by_agent, jnp.float32),
+            terminated=array(by_agent, bool),
+            truncated=array(by_agent, bool),
+            idle=array((count,), bool),
+            info=array((count, len(self.info_types)), jnp.float32),
+        )
+        return _TICKET, stepped, obs
 
-    def _keyed(self, obs: PyTree) -> dict[str, PyTree]:
+    def _step_pool(self, *arguments: PyTree) -> PyTree:
+        return self.pool.step(*arguments)
+
+    def _with_agent_key(self, obs: PyTree) -> dict[str, PyTree]:
         return obs if self.is_multi_agent else {SOLE_AGENT: obs}
 
-    def _as_theirs(self, by_agent: dict[str, PyTree]) -> PyTree:
+    def _without_agent_key(self, by_agent: dict[str, PyTree]) -> PyTree:
         return by_agent if self.is_multi_agent else by_agent[SOLE_AGENT]
 
     def _reset(self, function: Callable[..., Any], key: jax.Array, count: int, *more: Any) -> Start:
         seed = jax.random.randint(key, (), 0, 2**31 - 1, jnp.int32)
         ticket, obs = self._call(function, (_TICKET, self._obs_shapes(count)), count, seed, *more)
-        return ticket, self._keyed(obs)
+        return ticket, self._with_agent_key(obs)
 
     def _call(self, function: Callable[..., Any], shapes: PyTree, count: int, *args: Any) -> PyTree:
         return call_host(function, shapes, *args, check=partial(self.check_room, count))
 
     def _obs_shapes(self, count: int) -> PyTree:
-        return jax.eval_shape(lambda: spaces.zeros(self._as_theirs(self.obs_spaces), (count,)))
+        return jax.eval_shape(
+            lambda: spaces.zeros(self._without_agent_key(self.obs_spaces), (count,))
+        )
 
 
 class Watcher:
-    """Is told how a `Round` goes. Arrays are [members, simulators]."""
+    """It is told of the progress of a `Round`. `playing` has the shape [members, simulators]."""
 
-    def began(self, number: int, members: int) -> None: ...
+    def began(self, number: int, members: int) -> None:
+        """The round of this number has begun."""
 
-    def stepped(self, playing: np.ndarray) -> None: ...
+    def stepped(self, playing: np.ndarray) -> None:
+        """The simulators have taken a step, and those that are `playing` haven't finished."""
 
-    def ended(self, is_last: bool, playing: np.ndarray) -> None: ...
+    def ended(self, is_last: bool, playing: np.ndarray) -> None:
+        """The round is over. Any episode that is still `playing` was cut short."""
 
 
 class Round(HostVectorEnv):
-    """The same pool, for playing one episode in each simulator. They stay open between rounds.
+    """One round of an evaluation, in which each simulator plays a single episode.
 
-    `member` is any scalar that has the members' axes, so that each gets a share at `reset`.
+    Args:
+        envs: The round uses their pool. Its simulators stay open until the last round.
+        watcher: It is told of the progress.
+        number: Which round this is, from 0. It may be traced.
+        rounds: How many rounds there are.
+        member: Any traced scalar that differs between members. Passing it to the host makes `vmap`
+            give each member simulators of its own, even if all have the same key.
     """
 
     def __init__(
-        self, envs: HostVectorEnv, watcher: Watcher, number: Any = 0, rounds: int = 1,
+        self,
+        envs: HostVectorEnv,
+        watcher: Watcher,
+        number: Any = 0,
+        rounds: int = 1,
         member: Any = 0,
-    ) -> None:  # fmt: skip
-        vars(self).update(vars(envs))
-        self._envs = envs  # its end would close the pool
-        self._watcher, self._rounds, self._traced = watcher, rounds, [number, member]
+    ) -> None:
+        vars(self).update(vars(envs))  # the same spaces and the same pool
+        self._envs = envs  # the pool is closed when `envs` is garbage-collected
+        self._watcher = watcher
+        self._number = number
+        self._rounds = rounds
+        self._member = member
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
-        pool, watcher = self.pool, self._watcher
+        pool = self.pool
+        watcher = self._watcher
 
-        def begin(seeds: np.ndarray, number: np.ndarray, _: Any) -> PyTree:
+        def begin(seeds: np.ndarray, number: np.ndarray, member: np.ndarray) -> PyTree:
             watcher.began(int(number[0]), len(seeds))
             return pool.reset(seeds, count, once=True)
 
-        return self._reset(begin, key, count, *self._traced)
+        return self._reset(begin, key, count, self._number, self._member)
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
         state, _ = current
-        return state.ticket, self._keyed(state.obs)
+        return state.ticket, self._with_agent_key(state.obs)
 
     def release(self, state: PyTree) -> None:
-        pool, watcher, rounds = self.pool, self._watcher, self._rounds
+        pool = self.pool
+        watcher = self._watcher
+        rounds = self._rounds
 
         def end(tickets: np.ndarray, number: np.ndarray) -> np.ndarray:
-            is_last, playing = number[0] == rounds - 1, pool.still_playing(tickets)
+            is_last = number[0] == rounds - 1
+            playing = pool.still_playing(tickets)
             pool.release(tickets, park=not is_last)
             watcher.ended(is_last, playing)
             return tickets
 
-        self._call(end, _TICKET, 0, _ticket(state), self._traced[0])
+        self._call(end, _TICKET, 0, _ticket(state), self._number)
 
-    def _step_pool(self, *given: PyTree) -> PyTree:
-        results = self.pool.step(*given)
-        self._watcher.stepped(self.pool.still_playing(results[0]))
-        return results
+    def _step_pool(self, *arguments: PyTree) -> PyTree:
+        tickets, stepped, obs = self.pool.step(*arguments)
+        self._watcher.stepped(self.pool.still_playing(tickets))
+        return tickets, stepped, obs
 
 
 def _ticket(state: PyTree) -> jax.Array:

@@ -1,4 +1,8 @@
-"""Which numbers a simulator's `info` holds. A compiled program must know their count beforehand."""
+"""Which numbers of a simulator's `info` are logged.
+
+A compiled program needs arrays of a fixed shape, so `info` reaches it as a fixed number of columns.
+Their names are found by playing a trial episode before anything is compiled.
+"""
 
 import re
 import warnings
@@ -15,28 +19,34 @@ _SPARES = 4
 _SPARE = re.compile(r"<spare \d+>")
 
 
-class OwnNumbers:
-    """Collects names during a trial. Those that come later take spare columns, if it has any.
+class InfoColumns:
+    """The names of the columns. A number that first appears after the trial takes a spare one.
 
-    `names` are the columns as the program knows them, and `keys` are their names in `info`.
+    Attributes:
+        names: The columns' names as the compiled program knows them, such as `<spare 0>`.
+        keys: For each column, the entry of `info` that fills it.
+        is_in_trial: Whether the trial is still to end, so that columns can be added.
     """
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.keys: list[str] = []
-        self.is_trying = True
+        self.is_in_trial = True
         self._seen: set[str] = set()
 
-    def note(self, scalars: Iterable[str], others: Iterable[str] = ()) -> None:
-        """The names in one `info`: those of single numbers, and those of arrays."""
-        others = set(others)
-        new = set(scalars) - self._seen - others
-        self._seen |= new | others
-        if self.is_trying:
-            self.names[:] = self.keys[:] = sorted({*self.names, *new} - others)
+    def note(self, scalars: Iterable[str], arrays: Iterable[str] = ()) -> None:
+        """Take note of the names in one `info`. A name that was ever an array's isn't logged."""
+        arrays = set(arrays)
+        new = set(scalars) - self._seen - arrays
+        self._seen |= new | arrays
+        if self.is_in_trial:
+            # The lists change in place, since the adapter holds `names` too.
+            self.names[:] = sorted({*self.names, *new} - arrays)
+            self.keys[:] = self.names
             return
         for name in sorted(new - set(self.keys)):
-            if free := [i for i, key in enumerate(self.keys) if _SPARE.fullmatch(key)]:
+            free = [i for i, key in enumerate(self.keys) if _SPARE.fullmatch(key)]
+            if free:
                 self.keys[free[0]] = name
             else:
                 warnings.warn(
@@ -47,17 +57,21 @@ class OwnNumbers:
                 )
 
     def make_room(self, expected: Iterable[str]) -> None:
-        """For a run, whose table can gain columns: add the `expected` names, and spare ones."""
+        """Add columns for the `expected` names, and spare ones for names that come later."""
         spares = (f"<spare {i}>" for i in range(_SPARES))
         more = [name for name in (*expected, *spares) if name not in self.names]
         self.names += more
         self.keys += more
 
     def renamed(self, metrics: Mapping[str, T]) -> dict[str, T]:
-        """With each spare column under the name that took it, or else left out."""
+        """`metrics` with each spare column under the name that took it, and no unused one."""
         key_of = dict(zip(self.names, self.keys, strict=True))
-        named = {_SPARE.sub(lambda found: key_of[found[0]], name): x for name, x in metrics.items()}
-        return {name: x for name, x in named.items() if not _SPARE.search(name)}
+        renamed = {}
+        for name, value in metrics.items():
+            new_name = _SPARE.sub(lambda match: key_of[match[0]], name)
+            if not _SPARE.search(new_name):
+                renamed[new_name] = value
+        return renamed
 
     def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
         """Play until an episode ends, since a number such as `is_success` may come only then."""
@@ -69,5 +83,5 @@ class OwnNumbers:
                 if stepped.ended.any():
                     break
         finally:
-            self.is_trying = False
+            self.is_in_trial = False
             simulators.close()
