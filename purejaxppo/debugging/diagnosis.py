@@ -1,4 +1,4 @@
-"""What `run.debug()` returns: where a NaN or an infinity came from, in words and as arguments."""
+"""What `run.debug()` returns: where a NaN or an infinity came from, and how to repeat it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -45,14 +45,25 @@ class Diagnosis:
 
 
 def diagnose(envs: JaxVectorEnv, call: BadCall, member: int, when: str) -> Diagnosis:
-    """Play `call` again. `when` begins the text, as in "Member 0, iteration 7"."""
+    """Play a bad call again, one operation at a time, and explain what went wrong in it.
+
+    Args:
+        envs: The environments in which it happened.
+        call: The call of `step` or `reset` that gave the number.
+        member: The member that made the call.
+        when: The first words of the text, such as "Member 0, iteration 7".
+    """
 
     def play(arguments: dict[str, Any]) -> dict[str, Any]:
         return envs.call_one_copy(call.method, arguments)
 
     results, origins = find_origins(play, call.arguments)
-    own = envs.as_users_see(call.arguments)
-    given = {"state": own.get("state"), "action": own.get("actions"), "params": own["params"]}
+    arguments = envs.as_users_see(call.arguments)
+    inputs = {
+        "state": arguments.get("state"),
+        "action": arguments.get("actions"),
+        "params": arguments["params"],
+    }
     value = named_parts(results)[call.field]
     sentences = [f"{when}: the environment's {call.method} gave {call.field} = {_shown(value)}."]
 
@@ -62,9 +73,9 @@ def diagnose(envs: JaxVectorEnv, call: BadCall, member: int, when: str) -> Diagn
         line = _users_line(origin)
         sentences += _describe(origin, line)
     else:
-        sentences.append(_without_origin(np.asarray(value), given))
+        sentences.append(_without_origin(np.asarray(value), inputs))
     if call.method == "step":
-        sentences.append(f"The action was {_shown_parts(own['actions'])}.")
+        sentences.append(f"The action was {_shown_parts(arguments['actions'])}.")
 
     names = ("key", "state", "actions", "params") if call.method == "step" else ("key", "params")
     return Diagnosis(
@@ -75,12 +86,12 @@ def diagnose(envs: JaxVectorEnv, call: BadCall, member: int, when: str) -> Diagn
         file=line.file if line else None,
         line=line.number if line else None,
         env=envs.env,
-        arguments=tuple(own[name] for name in names),
+        arguments=tuple(arguments[name] for name in names),
     )
 
 
 def _users_line(origin: Origin) -> Line | None:
-    """The innermost that isn't in an installed library, or failing that, the innermost."""
+    """The innermost line that isn't in an installed library, or failing that, the innermost."""
     for line in origin.lines:
         if not line.is_installed:
             return line
@@ -88,7 +99,7 @@ def _users_line(origin: Origin) -> Line | None:
 
 
 def _describe(origin: Origin, line: Line | None) -> list[str]:
-    inputs = ", ".join(_shown(x) for x in origin.inputs)
+    inputs = ", ".join(_shown(value) for value in origin.inputs)
     sentence = f"It was made by {origin.operation}({inputs})"
     if origin.passes:
         passes = " within ".join(f"pass {count + 1} of a loop" for count in origin.passes[::-1])
@@ -101,19 +112,20 @@ def _describe(origin: Origin, line: Line | None) -> list[str]:
     return sentences
 
 
-def _without_origin(value: np.ndarray, given: dict[str, Any]) -> str:
+def _without_origin(value: np.ndarray, inputs: dict[str, Any]) -> str:
+    """The explanation for a bad `value` that no operation of the call has made."""
     if np.isfinite(value).all():
         if np.abs(value).max() >= LARGEST_REWARD:
             return f"A reward must be below {LARGEST_REWARD:g}, so that its square fits in float32."
         return "Played alone, the call gives finite numbers, so the fault depends on rounding."
-    for name, array in named_parts(given).items():
+    for name, array in named_parts(inputs).items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             return f"No operation in this call made it. It was given {name} = {_shown(array)}."
     return "No operation made it, so it is a constant in the environment's code or data."
 
 
 def _quoted(line: Line) -> list[str]:
-    """As in Python's tracebacks, which editors can follow."""
+    """The line in the format of Python's tracebacks, which editors can follow."""
     return [f'  File "{line.file}", line {line.number}, in {line.function}', f"    {line.code}"]
 
 

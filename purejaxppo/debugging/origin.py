@@ -1,7 +1,8 @@
 """Which operation made a NaN or an infinity, found by running a jaxpr one equation at a time.
 
-Each bad number remembers where it was made. So a NaN that `jnp.where` throws away raises no false
-alarm, as it does with JAX's own `jax_debug_nans`.
+Each array that holds such a number carries a record of where it was made, and passes that record
+on to the results that it spoils. So a NaN that `jnp.where` discards isn't reported, as it is by
+JAX's own `jax_debug_nans`.
 """
 
 import linecache
@@ -18,7 +19,7 @@ from jax.extend.core import Literal
 from purejaxppo.config import PyTree
 from purejaxppo.environments.spaces import named_parts
 
-# By each kind of call, the parameter that holds its function.
+# These primitives call another jaxpr. Each is listed with the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",
     "checkpoint": "jaxpr",
@@ -33,6 +34,8 @@ _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "platl
 
 
 class Line(NamedTuple):
+    """A line of source code."""
+
     file: str
     number: int
     function: str
@@ -53,7 +56,7 @@ class Origin(NamedTuple):
         operation: JAX's name for it, such as `sqrt`.
         inputs: Its inputs. For an operation on each element, those of the first bad one.
         lines: The calls that led to it, innermost first, without JAX's and ours.
-        passes: For each loop around it, outermost first, the pass that it was in, from 0.
+        passes: For each loop around it, outermost first, how many passes had been completed.
     """
 
     operation: str
@@ -63,11 +66,15 @@ class Origin(NamedTuple):
 
 
 class _Value(NamedTuple):
+    """The value of one of a jaxpr's variables."""
+
     array: Any
     origin: Origin | None = None  # of its bad numbers, if an operation made them
 
 
 class _Place(NamedTuple):
+    """The calls and loops that the interpreter is within. The fields are as in `Origin`."""
+
     lines: tuple[Line, ...] = ()
     passes: tuple[int, ...] = ()
 
@@ -75,14 +82,21 @@ class _Place(NamedTuple):
 def find_origins(
     function: Callable[..., PyTree], *arguments: PyTree
 ) -> tuple[PyTree, dict[str, Origin]]:
-    """The result of `function`, and by the name of each part of it, where its bad numbers arose."""
-    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    values = _run(jaxpr, [_Value(x) for x in jax.tree.leaves(arguments)], _Place())
+    """Run `function(*arguments)`, and trace each NaN or infinity in its result to its origin.
+
+    Returns:
+        The result, and the origins by the dotted name of the result's leaf. A leaf has none if it
+        is finite, or if its bad numbers came from an argument or a constant.
+    """
+    jaxpr, result_shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    inputs = [_Value(leaf) for leaf in jax.tree.leaves(arguments)]
+    outputs = _run(jaxpr, inputs, _Place())
     origins = {}
-    for name, value in zip(named_parts(result), values, strict=True):
-        if value.origin is not None:
-            origins[name] = value.origin
-    return jax.tree.unflatten(jax.tree.structure(result), [x.array for x in values]), origins
+    for name, output in zip(named_parts(result_shapes), outputs, strict=True):
+        if output.origin is not None:
+            origins[name] = output.origin
+    arrays = [output.array for output in outputs]
+    return jax.tree.unflatten(jax.tree.structure(result_shapes), arrays), origins
 
 
 def is_bad(array: Any) -> np.ndarray:
@@ -93,9 +107,11 @@ def is_bad(array: Any) -> np.ndarray:
 
 
 def _run(jaxpr: Any, inputs: Sequence[_Value], place: _Place) -> list[_Value]:
-    constants = [_Value(jnp.asarray(x)) for x in getattr(jaxpr, "consts", ())]
+    """Interpret a jaxpr, which may be a closed one that holds its constants."""
+    constants = [_Value(jnp.asarray(constant)) for constant in getattr(jaxpr, "consts", ())]
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*constants, *inputs], strict=True))
 
     def read(variable: Any) -> _Value:
         if isinstance(variable, Literal):
@@ -104,81 +120,104 @@ def _run(jaxpr: Any, inputs: Sequence[_Value], place: _Place) -> list[_Value]:
         return values[variable]
 
     for equation in jaxpr.eqns:
-        results = _apply(equation, [read(x) for x in equation.invars], place)
+        results = _apply(equation, [read(variable) for variable in equation.invars], place)
         values.update(zip(equation.outvars, results, strict=True))
-    return [read(x) for x in jaxpr.outvars]
+    return [read(variable) for variable in jaxpr.outvars]
 
 
 def _apply(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
-    name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
-        return _run(params[_CALLS[name]], inputs, _inside(equation, place))
-    if name == "cond":
-        return _run(params["branches"][int(inputs[0].array)], inputs[1:], _inside(equation, place))
-    if name == "while":
+    """The results of one equation. Calls, branches and loops are interpreted too."""
+    primitive = equation.primitive
+    params = equation.params
+    if primitive.name in _CALLS:
+        called = params[_CALLS[primitive.name]]
+        return _run(called, inputs, _inside(equation, place))
+    if primitive.name == "cond":
+        index, *operands = inputs
+        branch = params["branches"][int(index.array)]
+        return _run(branch, operands, _inside(equation, place))
+    if primitive.name == "while":
         return _while(equation, inputs, _inside(equation, place))
-    if name == "scan" and params["length"] > 0:
+    if primitive.name == "scan" and params["length"] > 0:
         return _scan(equation, inputs, _inside(equation, place))
 
-    primitive = equation.primitive
-    results = primitive.bind(*[x.array for x in inputs], **primitive.get_bind_params(params))
+    arrays = [value.array for value in inputs]
+    results = primitive.bind(*arrays, **primitive.get_bind_params(params))
     if not primitive.multiple_results:
         results = [results]
-    return [_Value(x, _origin_of(x, equation, inputs, place)) for x in results]
+    return [_Value(result, _origin_of(result, equation, inputs, place)) for result in results]
 
 
 def _origin_of(result: Any, equation: Any, inputs: list[_Value], place: _Place) -> Origin | None:
+    """Where the bad numbers in `result` were made: in this equation, or in one before it."""
     bad = is_bad(result)
     if not bad.any():
         return None
-    name, index = equation.primitive.name, np.unravel_index(bad.argmax(), bad.shape)
+    name = equation.primitive.name
+    first_bad = np.unravel_index(bad.argmax(), bad.shape)
 
-    def at_first_bad_element(array: Any) -> np.ndarray:
-        return np.asarray(array)[index] if np.shape(array) == bad.shape else np.asarray(array)
+    def at_first_bad(array: Any) -> np.ndarray:
+        """The matching element of an input that has the result's shape, or else the whole input."""
+        array = np.asarray(array)
+        return array[first_bad] if array.shape == bad.shape else array
 
-    if name == "select_n":
-        return inputs[1 + int(at_first_bad_element(inputs[0].array))].origin
-    floats = [x for x in inputs if jnp.issubdtype(x.array.dtype, jnp.floating)]
-    bad_inputs = [x for x in floats if is_bad(x.array).any()]
-    same_element = [x for x in bad_inputs if is_bad(at_first_bad_element(x.array)).any()]
-    for value in same_element or bad_inputs:
+    if name == "select_n":  # as `jnp.where` is traced. Only the case that was chosen matters.
+        which, *cases = inputs
+        return cases[int(at_first_bad(which.array))].origin
+
+    floats = [value for value in inputs if jnp.issubdtype(value.array.dtype, jnp.floating)]
+    bad_inputs = [value for value in floats if is_bad(value.array).any()]
+    bad_at_same_element = [value for value in bad_inputs if is_bad(at_first_bad(value.array)).any()]
+    for value in bad_at_same_element or bad_inputs:
         if value.origin is not None:
             return value.origin
-    # An infinity that was written in the code, such as a bound, is at fault only if it gives NaN.
-    had_nan = any(np.isnan(value.array).any() for value in bad_inputs)
-    if had_nan or (bad_inputs and not np.isnan(result).any()):
-        return None
-    shown = [at_first_bad_element(value.array) for value in floats]
-    return Origin(name, shown, *_inside(equation, place))
+
+    # Any bad input came from an argument or a constant. An infinity there may be meant, as a bound
+    # is. So this equation is at fault only if it has turned that infinity into a NaN.
+    if bad_inputs:
+        had_nan = any(np.isnan(value.array).any() for value in bad_inputs)
+        if had_nan or not np.isnan(result).any():
+            return None
+    lines, passes = _inside(equation, place)
+    return Origin(name, [at_first_bad(value.array) for value in floats], lines, passes)
 
 
 def _while(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
     params = equation.params
     body_start = params["cond_nconsts"]
     carry_start = body_start + params["body_nconsts"]
-    carry, count = inputs[carry_start:], 0
-    while _run(params["cond_jaxpr"], inputs[:body_start] + carry, place)[0].array:
+    condition_constants = inputs[:body_start]
+    body_constants = inputs[body_start:carry_start]
+    carry = inputs[carry_start:]
+
+    count = 0
+    while _run(params["cond_jaxpr"], condition_constants + carry, place)[0].array:
         within = place._replace(passes=(*place.passes, count))
-        carry = _run(params["body_jaxpr"], inputs[body_start:carry_start] + carry, within)
+        carry = _run(params["body_jaxpr"], body_constants + carry, within)
         count += 1
     return carry
 
 
 def _scan(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
-    body, length = equation.params["jaxpr"], equation.params["length"]
-    # What is scanned over, or stacked, has one axis more outside the body than inside.
-    num_whole = _count_equal_ranks(equation.invars, body.in_avals)
+    body = equation.params["jaxpr"]
+    length = equation.params["length"]
+    # The inputs are the constants, the carry, and the arrays that are scanned over. The outputs are
+    # the carry and the stacked arrays. Only the last kind of each has an axis that the body lacks.
+    scanned_start = _count_equal_ranks(equation.invars, body.in_avals)
     num_carried = _count_equal_ranks(equation.outvars, body.out_avals)
-    constants = inputs[: num_whole - num_carried]
-    carry, scanned = inputs[num_whole - num_carried : num_whole], inputs[num_whole:]
+    carry_start = scanned_start - num_carried
+    constants = inputs[:carry_start]
+    carry = inputs[carry_start:scanned_start]
+    scanned = inputs[scanned_start:]
 
     steps = reversed(range(length)) if equation.params["reverse"] else range(length)
-    outputs = {}
+    outputs = {}  # by step, in the order in which the steps ran
     for count, step in enumerate(steps):
-        slices = [_Value(x.array[step], x.origin) for x in scanned]
+        slices = [_Value(value.array[step], value.origin) for value in scanned]
         within = place._replace(passes=(*place.passes, count))
         results = _run(body, constants + carry + slices, within)
-        carry, outputs[step] = results[:num_carried], results[num_carried:]
+        carry = results[:num_carried]
+        outputs[step] = results[num_carried:]
 
     stacked = []
     for i in range(len(equation.outvars) - num_carried):
@@ -189,13 +228,16 @@ def _scan(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
 
 
 def _count_equal_ranks(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-    return sum(x.aval.ndim == aval.ndim for x, aval in zip(outside, inside, strict=True))
+    """How many variables have as many axes outside a scan as within its body."""
+    return sum(var.aval.ndim == aval.ndim for var, aval in zip(outside, inside, strict=True))
 
 
 def _inside(equation: Any, place: _Place) -> _Place:
-    """`place`, with the lines that led to `equation` since."""
-    traceback, lines = equation.source_info.traceback, []
-    for frame in traceback.frames if traceback else ():
+    """`place`, with the further lines of source code that lead from there to `equation`."""
+    traceback = equation.source_info.traceback
+    frames = traceback.frames if traceback else ()
+    lines = []
+    for frame in frames:
         line = Line(frame.file_name, frame.line_num, frame.function_name)
         is_hidden = any(Path(line.file).is_relative_to(folder) for folder in _OURS_AND_JAXS)
         if not is_hidden and line not in place.lines:

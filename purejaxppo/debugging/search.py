@@ -40,7 +40,10 @@ class BadCall(NamedTuple):
 
 
 def can_replay(envs: VectorEnv) -> bool:
-    """A simulator on the host keeps its state to itself, and a game's step holds an opponent."""
+    """Whether a single call of this environment can be played again.
+
+    A simulator on the host has a state that we can't save. A game's step depends on its opponent.
+    """
     return not envs.on_host and not isinstance(envs.env, Seat)
 
 
@@ -55,22 +58,27 @@ def for_replay(trainer: Trainer, state: TrainState) -> TrainState:
 
 
 class RolloutSearch:
-    """It compiles once for all of a trainer's members. Each had its environments on `devices`."""
+    """Searches an iteration's rollout for a bad call. It compiles once for all members.
+
+    `devices` is the number of devices among which each member's environments were split.
+    """
 
     def __init__(self, trainer: Trainer, devices: int) -> None:
-        self._watcher, self._devices = _Watcher(trainer.envs), devices
+        self._watcher = _Watcher(trainer.envs)
+        self._devices = devices
         iteration = Iteration(self._watcher.envs, trainer.teams, trainer.config, trainer.refuse)
         self._replay = jax.jit(iteration.replay_rollout)
 
     def __call__(self, state: TrainState) -> BadCall | None:
         """The environment's first bad call in the iteration that begins at `state`, if any."""
         for device in range(self._devices):
-            own, index = state, None
             if self._devices > 1:
-                own, index = _share_of(state, device, self._devices), device
-            found = self._watcher.first_during(partial(self._replay, own, index), state.env_params)
-            if found is not None:
-                return found
+                replay = partial(self._replay, _share_of(state, device, self._devices), device)
+            else:
+                replay = partial(self._replay, state, None)
+            call = self._watcher.first_during(replay, state.env_params)
+            if call is not None:
+                return call
         return None
 
 
@@ -87,41 +95,49 @@ def search_evaluation(
 
 
 class _Watcher:
-    """Its `envs` are a copy of the given ones, which shows it every step."""
+    """Records bad calls. Its `envs` are a copy of the given ones that reports every step to it."""
 
     def __init__(self, envs: VectorEnv) -> None:
         assert isinstance(envs, JaxVectorEnv)
         self.envs = copy.copy(envs)
         self.envs.watch = self._watch
-        self._calls: dict[int, BadCall] = {}  # each copy's first, in the order of time
+        self._calls: dict[int, BadCall] = {}  # each copy's first bad call, earliest first
 
     def first_during(self, play: Callable[[], jax.Array], params: PyTree) -> BadCall | None:
-        """`play` says which copies lost a step. Elsewhere, a bad number did no harm."""
+        """Run `play`, and return the first bad call that did harm.
+
+        `play` returns which copies lost a step to a bad number. In the others, any such number
+        was harmless, for example because it came after the episode had ended.
+        """
         self._calls = {}
         with compiling_for(None):
             has_lost = np.asarray(play())
         jax.effects_barrier()
         if not has_lost.any():
             return None
-        call = next((x for row, x in self._calls.items() if has_lost[row]), None)
-        if call is None or _has_nan(call.arguments["state"]):
-            return self._bad_reset(params) or call
-        return call
+        harmful = [call for row, call in self._calls.items() if has_lost[row]]
+        if not harmful:
+            return self._bad_reset(params)
+        first = harmful[0]
+        if _has_nan(first.arguments["state"]):  # no step made that NaN, so perhaps a reset did
+            return self._bad_reset(params) or first
+        return first
 
     def _watch(self, arguments: dict[str, PyTree], results: dict[str, PyTree]) -> None:
-        plain = jax.tree.map(without_key_type, (arguments, results))
-        jax.debug.callback(self._see, *plain, ordered=True)
+        arguments, results = jax.tree.map(without_key_type, (arguments, results))
+        jax.debug.callback(self._record_bad_calls, arguments, results, ordered=True)
 
-    def _see(self, arguments: dict[str, PyTree], results: dict[str, PyTree]) -> None:
+    def _record_bad_calls(self, arguments: dict[str, PyTree], results: dict[str, PyTree]) -> None:
         arguments, results = jax.tree.map(np.asarray, (arguments, results))
         for row, field in _bad_fields(results, arguments["state"], self.envs).items():
             if row not in self._calls:
-                by_copy = {name: x for name, x in arguments.items() if name != "params"}
-                own = jax.tree.map(operator.itemgetter(row), by_copy)
-                self._calls[row] = BadCall("step", field, own | {"params": arguments["params"]})
+                by_copy = {name: arguments[name] for name in ("key", "state", "actions")}
+                of_this_copy = jax.tree.map(operator.itemgetter(row), by_copy)
+                of_this_copy["params"] = arguments["params"]
+                self._calls[row] = BadCall("step", field, of_this_copy)
 
     def _bad_reset(self, params: PyTree) -> BadCall | None:
-        """The episode may have begun long before, so this tries new starts."""
+        """Try many new resets for a bad one. The actual one may have come before the replay."""
         keys = jax.random.split(jax.random.key(0), _RESETS_TRIED)
         state, obs = jax.jit(self.envs.reset_with)(keys, params)
         results = {"obs": obs, "state": self.envs.unpacked(state, len(keys))}
@@ -135,15 +151,18 @@ class _Watcher:
 def _bad_fields(
     results: dict[str, PyTree], state_before: PyTree, envs: JaxVectorEnv
 ) -> dict[int, str]:
-    """By each copy whose results aren't sound, the name of the first such part."""
+    """For each copy whose results have a bad number, the name of the first part that has one."""
     shown = envs.as_users_see(results)
-    before = {} if state_before is None else named_parts(envs.as_users_see({"state": state_before}))
+    before = {}
+    if state_before is not None:
+        before = named_parts(envs.as_users_see({"state": state_before}))
     fields: dict[int, str] = {}
     for name, array in named_parts(shown).items():
         if not jnp.issubdtype(array.dtype, jnp.floating):
             continue
         values = np.asarray(array).reshape(len(array), -1)
-        if name.startswith("state"):  # it may hold infinities, or NaN for what isn't known yet
+        if name.startswith("state"):
+            # A state may hold infinities, or NaN for what isn't known yet. Only a new NaN counts.
             is_bad = np.isnan(values)
             if name in before:
                 is_bad &= ~np.isnan(np.asarray(before[name]).reshape(values.shape))
@@ -157,8 +176,8 @@ def _bad_fields(
 
 
 def _has_nan(tree: PyTree) -> bool:
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return any(np.isnan(x).any() for x in floats)
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return any(np.isnan(leaf).any() for leaf in floats)
 
 
 def _share_of(state: TrainState, device: int, devices: int) -> TrainState:

@@ -1,12 +1,13 @@
-"""Training trials side by side, a quarter of the way at a time.
+"""Training the trials of a search side by side, in *rounds* of a quarter of their steps.
 
-Each member carries its own iteration, so a new trial can take the place of a stopped one beside
-others that are further on, in the same compiled program. Between rounds, trials are on disk.
+A trial is one choice of settings, and has one member for each seed. Each member's state has its
+own iteration count. So a new trial can replace a stopped one in the same compiled program, beside
+others that are further on. Between rounds, the trials are on disk.
 """
 
 import dataclasses
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +39,11 @@ _POINTS_TRIED_FIRST = 32
 
 @dataclasses.dataclass
 class RunningTrial:
-    """Each seed has its own checkpoints, by round, since they may train in different batches."""
+    """A trial that hasn't ended.
+
+    Its checkpoints are numbered by round. Each seed has its own, since a trial's seeds may train
+    in different batches.
+    """
 
     members: list[Member]
     folder: Path
@@ -51,60 +56,73 @@ class RunningTrial:
 
     @property
     def rounds(self) -> int:
+        """How many rounds it takes to finish."""
         return min(_ROUNDS, self.members[0].config.iterations)
 
     def go_on_from(self, most_rounds: int | None) -> None:
-        """The last round, up to `most_rounds`, that every seed has a sound checkpoint of."""
+        """Resume at the last round, up to `most_rounds`, of which every seed has a checkpoint."""
         done = self.rounds if most_rounds is None else most_rounds
         while done > 0 and not self._has_saved(done):
             done -= 1
         self.rounds_done = done
         self.checkpoints.set_damaged_aside()
-        if done == 0:  # later rounds that some seeds still have would displace the first
+        if done == 0:
+            # Only the newest checkpoints are kept. If a seed still had some from later rounds,
+            # the one from the first round would be deleted as the oldest.
             shutil.rmtree(self.folder, ignore_errors=True)
             self.checkpoints = Checkpoints(self.folder)
 
     def saved(self, seed: int) -> StateArrays:
-        found = self.checkpoints.load([seed], latest=self.rounds_done)
-        if found is None or found.iteration != self.rounds_done:
+        """One seed's state after the last round that was done."""
+        checkpoint = self.checkpoints.load([seed], latest=self.rounds_done)
+        if checkpoint is None or checkpoint.iteration != self.rounds_done:
             raise UsageError("A trial's last checkpoint is lost or damaged. Resume the study.")
-        return found.arrays
+        return checkpoint.arrays
 
     def _has_saved(self, rounds_done: int) -> bool:
         for seed in range(len(self.members)):
-            found = self.checkpoints.load([seed], latest=rounds_done)
-            if found is None or found.iteration != rounds_done:
+            checkpoint = self.checkpoints.load([seed], latest=rounds_done)
+            if checkpoint is None or checkpoint.iteration != rounds_done:
                 return False
         return True
 
 
+_TrialSeed = tuple[RunningTrial, int]  # a member's trial, and which of its seeds the member is
+
+
 class Rounds:
+    """Trains and scores trials. It keeps the compiled programs from one round to the next."""
+
     def __init__(
         self, experiment: Experiment, trials_at_once: int, trainers: Trainers | None = None
     ) -> None:
-        self._experiment, self._trials_at_once = experiment, trials_at_once
+        self._experiment = experiment
+        self._trials_at_once = trials_at_once
         self._options = experiment.options.for_playing()
         self._trainers = trainers or Trainers(ranking=experiment.options.ranking)
         self._programs: dict[Hashable, Programs] = {}
 
     def check(self) -> list[Fingerprints]:
-        """Some point of the sweep must work, and each of its settings must matter.
+        """Raise an error unless some point of the sweep can train, and each swept setting matters.
 
-        It gives the fingerprints of the groups that it has tried, which are always the same ones.
+        It tries the same points every time, and returns the fingerprints of their groups.
         """
-        trials, errors = [], []
+        first_members = []
+        errors = []
         for seed in range(_POINTS_TRIED_FIRST):
             try:
-                trials.append(self._members(seed, *sweeps.draw(self._experiment.sweep, 1, seed)))
+                (point,) = sweeps.draw(self._experiment.sweep, 1, seed)
+                first_members.append(self._members(seed, point)[0])
             except UsageError as error:
                 errors.append(error)
-        if not trials:
+        if not first_members:
             raise errors[0]
-        groups = self._trainers.group([members[0] for members in trials])
+
+        groups = self._trainers.group(first_members)
         check_sweep(groups)
         check_swept_extras(groups, self._experiment.sweep)
         fingerprinter = Fingerprinter()
-        found = [fingerprinter.of_training(group) for group in groups]
+        fingerprints = [fingerprinter.of_training(group) for group in groups]
         for number, group in enumerate(groups):
             try:
                 programs = Programs(group, self._options, size=1)
@@ -112,84 +130,109 @@ class Rounds:
             except UsageError as error:
                 errors.insert(0, error)
                 continue
-            # Only this group is traced, so it must speak for the code of all.
+            # Only this group has been traced, and another might read a setting that it doesn't.
             if len(groups) == 1:
                 check_extras([group])
-            found[number] |= fingerprinter.of_evaluations(programs.evaluations)
-            return [without_counters(*pair) for pair in zip(groups, found, strict=True)]
+            fingerprints[number] |= fingerprinter.of_evaluations(programs.evaluations)
+            return [
+                without_counters(group, fingerprint)
+                for group, fingerprint in zip(groups, fingerprints, strict=True)
+            ]
         raise errors[0]
 
     def new_trial(self, number: int, point: sweeps.Point, folder: Path) -> RunningTrial:
-        """`folder` is for its checkpoints."""
+        """A trial of the settings in `point`, which keeps its checkpoints in `folder`."""
         return RunningTrial(self._members(number, point), folder)
 
     def play(self, trials: Sequence[RunningTrial]) -> list[float]:
-        """Train each one round further. A score is the mean over seeds: NaN if any diverged.
+        """Train each trial one round further, and return its score.
 
-        Higher is better, so it is negated where `rank_by` wants the lowest.
+        A score is the mean over the seeds, and NaN if any diverged. Higher is always better, so
+        it is negated where `rank_by` asks for the lowest.
         """
-        places: dict[int, tuple[RunningTrial, int]] = {}  # by member: its trial, and which seed
-        for trial in trials:
-            for seed, member in enumerate(trial.members):
-                places[member.index] = trial, seed
+        members = []
+        owners: dict[int, _TrialSeed] = {}  # this and the next two are by the member's index
         scores: dict[int, float] = {}
         refusals: dict[int, str] = {}
-        for group in self._trainers.group([m for each in trials for m in each.members]):
+        for trial in trials:
+            for seed, member in enumerate(trial.members):
+                members.append(member)
+                owners[member.index] = trial, seed
+
+        for group in self._trainers.group(members):
             try:
                 programs = self._programs_for(group)
             except UsageError as error:
                 refusals |= {member.index: str(error) for member in group.members}
                 continue
-            for start in range(0, len(group.members), programs.size):
-                rows = range(start, min(start + programs.size, len(group.members)))
-                members = [group.members[row].index for row in rows]
-                with closing(MemberBatch(programs, group.inputs, rows)) as batch:
-                    own = [places[member] for member in members]
-                    _restore(batch, group, rows, own)
-                    scores |= zip(members, _train_round(batch), strict=True)
-                    _save(batch, own)
-        for each in trials:
-            each.refusal = refusals.get(each.members[0].index)
-            if not each.refusal:
-                each.rounds_done += 1
-        return [
-            float(np.mean([scores.get(m.index, np.nan) for m in each.members])) for each in trials
-        ]
+            scores |= _play_group(programs, group, owners)
+
+        trial_scores = []
+        for trial in trials:
+            trial.refusal = refusals.get(trial.members[0].index)
+            if not trial.refusal:
+                trial.rounds_done += 1
+            by_seed = [scores.get(member.index, np.nan) for member in trial.members]
+            trial_scores.append(float(np.mean(by_seed)))
+        return trial_scores
 
     def _members(self, number: int, point: sweeps.Point) -> list[Member]:
-        """Raises UsageError where the point's settings don't go together."""
+        """A trial's members. It raises UsageError if the point's settings don't go together."""
         members = self._experiment.members_at([point], first=number * len(self._experiment.seeds))
-        self._trainers.group(members[:1])
+        self._trainers.group(members[:1])  # building its trainer checks the settings
         return members
 
     def _programs_for(self, group: MemberGroup) -> Programs:
-        """For the next power of two of trials, which bounds both idle slots and compilations."""
+        """The programs for this group's trials.
+
+        Their size is rounded up to a power of two of trials. So few sizes are ever compiled, and
+        less than half of the slots are idle.
+        """
         seeds = len(self._experiment.seeds)
         trials = len(group.members) // seeds
-        size = seeds * min(2 ** (trials - 1).bit_length(), max(self._trials_at_once, trials))
+        power_of_two = 2 ** (trials - 1).bit_length()
+        most_trials = max(self._trials_at_once, trials)
+        size = seeds * min(power_of_two, most_trials)
         leaves, structure = jax.tree.flatten(group.inputs)
-        key = group.trainer, size, structure, tuple(x.dtype for x in leaves)
+        key = group.trainer, size, structure, tuple(leaf.dtype for leaf in leaves)
         if key not in self._programs:
             self._programs[key] = Programs(group, self._options, size).fitted(size)
         return self._programs[key]
 
 
+def _play_group(
+    programs: Programs, group: MemberGroup, owners: Mapping[int, _TrialSeed]
+) -> dict[int, float]:
+    """Train a group for one round, a batch at a time. Return the scores by the member's index."""
+    scores: dict[int, float] = {}
+    for start in range(0, len(group.members), programs.size):
+        rows = range(start, min(start + programs.size, len(group.members)))
+        indices = [group.members[row].index for row in rows]
+        owner_by_slot = [owners[index] for index in indices]
+        with closing(MemberBatch(programs, group.inputs, rows)) as batch:
+            _restore(batch, group, rows, owner_by_slot)
+            scores.update(zip(indices, _train_round(batch), strict=True))
+            _save(batch, owner_by_slot)
+    return scores
+
+
 def _restore(
-    batch: MemberBatch,
-    group: MemberGroup,
-    rows: Sequence[int],
-    places: Sequence[tuple[RunningTrial, int]],
+    batch: MemberBatch, group: MemberGroup, rows: Sequence[int], owners: Sequence[_TrialSeed]
 ) -> None:
-    """Those of the batch that have trained before go on from their checkpoints."""
-    abstract_state, saved = batch.programs.abstract_state, {}
-    for slot, (trial, seed) in enumerate(places):
+    """Load the checkpoints of those members of the batch that have trained before."""
+    abstract_state = batch.programs.abstract_state
+    saved = {}
+    for slot, (trial, seed) in enumerate(owners):
         if trial.rounds_done > 0:
             saved[slot] = restore.complete(trial.saved(seed), abstract_state, group, [rows[slot]])
-    if saved:
-        together = {}
-        for name in set.intersection(*map(set, saved.values())):
-            together[name] = large_arrays.concatenate([each[name] for each in saved.values()])
-        batch.restore(list(saved), together)
+    if not saved:
+        return
+    states = list(saved.values())
+    joined = {}
+    for name in states[0]:
+        if all(name in state for state in states):
+            joined[name] = large_arrays.concatenate([state[name] for state in states])
+    batch.restore(list(saved), joined)
 
 
 def _train_round(batch: MemberBatch) -> np.ndarray:
@@ -198,10 +241,11 @@ def _train_round(batch: MemberBatch) -> np.ndarray:
     return np.where(batch.host_stats["diverged"], np.nan, batch.scores())
 
 
-def _save(batch: MemberBatch, places: Sequence[tuple[RunningTrial, int]]) -> None:
+def _save(batch: MemberBatch, owners: Sequence[_TrialSeed]) -> None:
+    """Save each member that has more rounds to come."""
     arrays = batch.arrays()
-    for slot, (trial, seed) in enumerate(places):
+    for slot, (trial, seed) in enumerate(owners):
         done = trial.rounds_done + 1
         if done < trial.rounds:
-            own = {name: x[[slot]] for name, x in arrays.items()}
-            trial.checkpoints.save([seed], Checkpoint(done, own))
+            state = {name: array[[slot]] for name, array in arrays.items()}
+            trial.checkpoints.save([seed], Checkpoint(done, state))

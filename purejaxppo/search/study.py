@@ -1,4 +1,8 @@
-"""The search: Optuna proposes trials, and those that fall behind are stopped."""
+"""The search: Optuna proposes trials, and those that fall behind are stopped.
+
+All progress is recorded in Optuna's *journal*, the file trials.jsonl, to which lines are only ever
+added. A search that is interrupted resumes from the journal and from its trials' checkpoints.
+"""
 
 import math
 import shutil
@@ -23,22 +27,31 @@ from purejaxppo.experiment.groups import Trainers
 from purejaxppo.runner.given_policies import GivenPolicies
 from purejaxppo.runner.records import check_unchanged
 from purejaxppo.runs import migrate
-from purejaxppo.runs.checkpoints import Checkpoints
+from purejaxppo.runs.checkpoints import Checkpoints, StateArrays
 from purejaxppo.search.rounds import Rounds, RunningTrial
 
 _NAME = "purejaxppo"
-_HALVING_ROUNDS = (1, 2)
+_HALVING_ROUNDS = (1, 2)  # after each of these, a trial below the median is stopped
 _LAST_ROUND = "last_round"  # in the journal: each trial's `_Result`, by its number
 
 
 class _Result(NamedTuple):
+    """How a trial did in a round."""
+
     rounds_done: int
-    score: float | None
-    refusal: str | None
+    score: float | None  # None if it diverged
+    refusal: str | None  # why it couldn't train
 
 
-class Study:
-    """`manifest` is the content of study.json. `say` gets a line for each trial that ends."""
+class Search:
+    """The search of one study, new or resumed.
+
+    Args:
+        folder: The study's folder.
+        experiment: The settings, and the sweep to search.
+        manifest: The content of study.json.
+        say: It is called with a line of text for each trial that ends.
+    """
 
     def __init__(
         self,
@@ -47,64 +60,66 @@ class Study:
         manifest: Mapping[str, Any],
         say: Callable[[str], object],
     ) -> None:
-        plan = manifest["search"]
-        self._folder, self._experiment, self._plan, self._say = folder, experiment, plan, say
+        self._folder = folder
+        self._journal = folder / "trials.jsonl"
+        self._experiment = experiment
+        self._plan = manifest["search"]
+        self._say = say
         self._sign = experiment.options.ranking.sign  # the journal's scores are to be maximised
         self._sweep = {name: _named_stably(axis) for name, axis in experiment.sweep.items()}
-        saved = (Checkpoints(each).load([0]) for each in folder.glob("checkpoints/*"))
-        self.prng_impl = migrate.prng_impl(
-            manifest, lambda: next((x.arrays for x in saved if x), None)
-        )
-        self.is_unchanged = (folder / "trials.jsonl").exists() and not experiment.use_edits
-        given = GivenPolicies(folder)
+        self.prng_impl = migrate.prng_impl(manifest, lambda: _any_saved_state(folder))
+
+        is_resumed_unedited = self._journal.exists() and not experiment.use_edits
+        given_policies = GivenPolicies(folder)
         trainers = Trainers(
             self.prng_impl,
             experiment.options.ranking,
-            strict=not self.is_unchanged,
-            get_policy=given.get,
+            strict=not is_resumed_unedited,
+            get_policy=given_policies.get,
         )
-        self._rounds = Rounds(experiment, plan["batch"], trainers)
+        self._rounds = Rounds(experiment, self._plan["batch"], trainers)
         self.fingerprints = self._rounds.check()
-        if self.is_unchanged:
-            for stored, now in zip(
-                manifest.get("fingerprints", []), self.fingerprints, strict=False
-            ):
+        if is_resumed_unedited:
+            stored_fingerprints = manifest.get("fingerprints", [])
+            for stored, now in zip(stored_fingerprints, self.fingerprints, strict=False):
                 check_unchanged(folder, stored, now)
-        given.keep()
-        self._total, self._listed = plan["trials"], None
+        given_policies.keep()
+
+        self._total = self._plan["trials"]
+        self._listed_points = None
         if all(isinstance(axis, list) for axis in experiment.sweep.values()):
-            # Among lists alone, Optuna's sampler would propose the same point again and again.
+            # With no range in the sweep, Optuna's sampler would propose one point again and again.
             self._total = min(self._total, sweeps.count_points(experiment.sweep, None))
-            self._listed = sweeps.draw(self._sweep, self._total, experiment.seeds[0])
+            self._listed_points = sweeps.draw(self._sweep, self._total, experiment.seeds[0])
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._journal = folder / "trials.jsonl"
-        text = self._journal.read_bytes() if self._journal.exists() else b""
-        write_file(self._journal, text[: text.rfind(b"\n") + 1])  # a full disk cuts a line short
-        # The folder is locked already, and Optuna's own lock would outlive a killed process.
-        no_lock: Any = threading.Lock()
-        self._storage = JournalStorage(JournalFileBackend(str(self._journal), no_lock))
+        self._storage = _open_journal(self._journal)
         with writing(self._journal):
             self._study = optuna.create_study(
                 study_name=_NAME, storage=self._storage, direction="maximize", load_if_exists=True
             )
 
-    def search(self) -> None:
-        """Each step follows from the journal alone, so a stop between any two changes nothing."""
+    def run(self) -> None:
+        """Train trials until all have ended.
+
+        Each decision depends on the journal alone, so an interruption doesn't change the result.
+        """
         active: dict[Trial, RunningTrial] = {}
         with writing(self._journal), warnings.catch_warnings():
-            # A round that was played but not settled is reported again.
+            # After an interruption, the scores of the last round may be reported a second time.
             warnings.filterwarnings("ignore", "The reported value is ignored")
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             if not self._study.get_trials(deepcopy=False):
                 self._study.set_user_attr(_LAST_ROUND, {})
             study_id = self._storage.get_study_id_from_name(_NAME)
             for unfinished in self._study.get_trials(states=[TrialState.RUNNING]):
-                found = self._storage.get_trial_id_from_study_id_trial_number
-                self._enter(Trial(self._study, found(study_id, unfinished.number)), active)
+                trial_id = self._storage.get_trial_id_from_study_id_trial_number(
+                    study_id, unfinished.number
+                )
+                self._enter(Trial(self._study, trial_id), active)
             while True:
                 self._settle_last_round(active)
-                while len(active) < self._plan["batch"] and self._asked() < self._total:
+                while len(active) < self._plan["batch"] and self._trials_begun() < self._total:
                     self._enter(self._ask(), active)
                 if not active:
                     break
@@ -112,64 +127,88 @@ class Study:
         shutil.rmtree(self._folder / "checkpoints", ignore_errors=True)
 
     def _play_round(self, active: dict[Trial, RunningTrial]) -> None:
-        """It counts once its one line is in the journal, for all trials together."""
-        scores, played = self._rounds.play([*active.values()]), {}
+        """Train the active trials for a round, and record the results.
+
+        They go in one line of the journal, so the round counts either for all trials or for none.
+        """
+        scores = self._rounds.play(list(active.values()))
+        played = {}
         for (trial, running), score in zip(active.items(), scores, strict=True):
             played[str(trial.number)] = [running.rounds_done, plain(score), running.refusal]
         self._study.set_user_attr(_LAST_ROUND, played)
 
     def _settle_last_round(self, active: dict[Trial, RunningTrial]) -> None:
+        """Report the last round's scores to Optuna, and remove the trials that have ended."""
         played = self._study.user_attrs.get(_LAST_ROUND, {})
-        results = {t: _Result(*played[str(t.number)]) for t in active if str(t.number) in played}
+        results = {}
+        for trial in active:
+            if str(trial.number) in played:
+                results[trial] = _Result(*played[str(trial.number)])
+        # All scores are reported first, so that each trial is compared with the same median.
         for trial, result in results.items():
             if result.score is not None:
                 trial.report(result.score, result.rounds_done)
         for trial, result in results.items():
-            if not self._goes_on(trial, result, active[trial].rounds):
+            if self._end_if_over(trial, result, active[trial].rounds):
                 del active[trial]
                 shutil.rmtree(self._folder_of(trial), ignore_errors=True)
 
     def ranking(self) -> list[dict[str, Any]]:
-        """Trials that finished come first. Among equal scores, the faster learner wins."""
+        """The trials that have ended, best first.
+
+        Those that finished come before those that were stopped. Among equal final scores, the one
+        with the higher mean over its rounds wins.
+        """
 
         def rank(trial: FrozenTrial) -> tuple[bool, bool, float, float]:
-            curve = [*trial.intermediate_values.values()] or [-math.inf]
+            curve = list(trial.intermediate_values.values()) or [-math.inf]
             is_finite = trial.user_attrs.get("outcome") in ("finished", "stopped")
             return trial.state == TrialState.COMPLETE, is_finite, curve[-1], statistics.fmean(curve)
 
-        return [
-            {
-                "trial": trial.number,
-                "outcome": trial.user_attrs["outcome"],
-                "scores": [self._sign * score for score in trial.intermediate_values.values()],
-                "settings": {name: choice.label for name, choice in self.point(trial).items()},
-            }
-            for trial in sorted(self._study.trials, key=rank, reverse=True)
-            if trial.state.is_finished()
-        ]
+        rows = []
+        for trial in sorted(self._study.trials, key=rank, reverse=True):
+            if not trial.state.is_finished():
+                continue
+            scores = [self._sign * score for score in trial.intermediate_values.values()]
+            settings = {name: choice.label for name, choice in self.point(trial).items()}
+            outcome = trial.user_attrs["outcome"]
+            rows.append(
+                {"trial": trial.number, "outcome": outcome, "scores": scores, "settings": settings}
+            )
+        return rows
 
     def point(self, trial: Trial | FrozenTrial | int) -> sweeps.Point:
-        """The settings of a trial, or of its number."""
-        params = (self._study.trials[trial] if isinstance(trial, int) else trial).params
-        return {
-            name: axis.choice(params[name])
-            if isinstance(axis, sweeps.Range)
-            else next(choice for choice in axis if choice.label == params[name])
-            for name, axis in self._sweep.items()
-        }
+        """The values of the swept settings in a trial, which may be given by its number."""
+        if isinstance(trial, int):
+            trial = self._study.trials[trial]
+        params = trial.params
+        point = {}
+        for name, axis in self._sweep.items():
+            if isinstance(axis, sweeps.Range):
+                point[name] = axis.choice(params[name])
+            else:
+                labels = [choice.label for choice in axis]
+                point[name] = axis[labels.index(params[name])]
+        return point
 
-    def _asked(self) -> int:
-        return sum(trial.state != TrialState.WAITING for trial in self._study.get_trials(False))
+    def _trials_begun(self) -> int:
+        trials = self._study.get_trials(deepcopy=False)
+        return sum(trial.state != TrialState.WAITING for trial in trials)
 
     def _ask(self) -> Trial:
-        """A trial's whole point is one line of the journal, written before the trial begins."""
+        """Begin the next trial.
+
+        Its settings are queued first, in one line of the journal. Optuna would write a line for
+        each setting, and an interruption between those lines would change the rest.
+        """
         if not self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
-            self._study.enqueue_trial(self._propose(self._asked()))
+            self._study.enqueue_trial(self._propose(self._trials_begun()))
         return self._study.ask()
 
     def _propose(self, number: int) -> dict[str, Any]:
-        if self._listed:
-            return {name: choice.label for name, choice in self._listed[number].items()}
+        """The settings for the trial of this number, given the results so far."""
+        if self._listed_points:
+            return {name: choice.label for name, choice in self._listed_points[number].items()}
         sampler = optuna.samplers.TPESampler(
             seed=(self._experiment.seeds[0] + number) % 2**32,
             multivariate=True,
@@ -180,6 +219,7 @@ class Study:
         return self._suggest(scratch.ask())
 
     def _suggest(self, trial: Trial) -> dict[str, Any]:
+        """Tell Optuna the sweep's axes. It draws a value on each, unless the trial has one."""
         for name, axis in self._sweep.items():
             if isinstance(axis, list):
                 trial.suggest_categorical(name, [choice.label for choice in axis])
@@ -190,6 +230,7 @@ class Study:
         return trial.params
 
     def _enter(self, trial: Trial, active: dict[Trial, RunningTrial]) -> None:
+        """Add a new or resumed trial to `active`, or end it if its settings are invalid."""
         self._suggest(trial)
         try:
             running = self._rounds.new_trial(
@@ -198,52 +239,84 @@ class Study:
         except UsageError as error:
             self._end(trial, "invalid", str(error), state=TrialState.FAIL)
             return
-        # A study of format 1 notes no rounds, and goes on from its newest checkpoints.
         played = self._study.user_attrs.get(_LAST_ROUND)
-        running.go_on_from(None if played is None else played.get(str(trial.number), [0])[0])
+        if played is None:
+            # A study of format 1 records no rounds, and resumes from its newest checkpoints.
+            running.go_on_from(None)
+        elif str(trial.number) in played:
+            running.go_on_from(_Result(*played[str(trial.number)]).rounds_done)
+        else:
+            running.go_on_from(0)
         active[trial] = running
 
-    def _goes_on(self, trial: Trial, result: _Result, rounds: int) -> bool:
+    def _end_if_over(self, trial: Trial, result: _Result, rounds: int) -> bool:
+        """End the trial if it failed, finished or fell behind, and return whether it did."""
         done, score, refusal = result
         if refusal:
             self._end(trial, "invalid", refusal, state=TrialState.FAIL)
-            return False
+            return True
         if score is None:
-            # Pruned and not failed, it teaches the sampler to keep away.
+            # The sampler ignores a failed trial, but learns to avoid the settings of a pruned one.
             self._end(trial, "diverged", f"in round {done}", state=TrialState.PRUNED)
-            return False
+            return True
         shown = f"{self._sign * score:.5g}"
         if done == rounds:
             self._end(trial, "finished", f"at {shown}", values=score)
-            return False
+            return True
         if self._plan["prune"] and done in _HALVING_ROUNDS and score < self._median(done):
             self._end(trial, "stopped", f"at {shown} in round {done}", state=TrialState.PRUNED)
-            return False
-        return True
+            return True
+        return False
 
     def _median(self, rounds_done: int) -> float:
-        """Optuna's own pruners don't compare a trial with the others that are still running."""
+        """The median score after this round, over all trials that have reached it.
+
+        Optuna's own pruners would leave out the trials that are still running.
+        """
         curves = (trial.intermediate_values for trial in self._study.get_trials(deepcopy=False))
         return statistics.median(curve[rounds_done] for curve in curves if rounds_done in curve)
 
     def _end(self, trial: Trial, outcome: str, detail: str, **result: Any) -> None:
-        point = ", ".join(f"{name}={each.label}" for name, each in self.point(trial).items())
+        """Record how a trial ended, and tell the user. `result` goes to Optuna's `tell`."""
+        point = ", ".join(f"{name}={choice.label}" for name, choice in self.point(trial).items())
         trial.set_user_attr("outcome", outcome)
         self._study.tell(trial, **result)
-        self._say(
-            f"Trial {trial.number} ({point}) {outcome}{':' * (outcome == 'invalid')} {detail}"
-        )
+        separator = ": " if outcome == "invalid" else " "
+        self._say(f"Trial {trial.number} ({point}) {outcome}{separator}{detail}")
 
     def _folder_of(self, trial: Trial) -> Path:
         return self._folder / "checkpoints" / str(trial.number)
 
 
+def _any_saved_state(folder: Path) -> StateArrays | None:
+    """The arrays in a checkpoint of any of the study's trials, if there is one."""
+    for trial_folder in folder.glob("checkpoints/*"):
+        checkpoint = Checkpoints(trial_folder).load([0])
+        if checkpoint:
+            return checkpoint.arrays
+    return None
+
+
+def _open_journal(path: Path) -> JournalStorage:
+    """Open or create the journal. A last line that a full disk has cut short is dropped."""
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]
+    write_file(path, whole_lines)
+    # The folder is locked already, and Optuna's own lock file would outlive a killed process.
+    lock_without_file: Any = threading.Lock()
+    return JournalStorage(JournalFileBackend(str(path), lock_without_file))
+
+
 def _named_stably(axis: sweeps.Axis) -> sweeps.Axis:
-    """Optuna refuses a change in a list, so code goes by its name, and not by its present place."""
+    """`axis` with any code in it labelled by its name, and not by the path of its file.
+
+    That path may be another when the study is resumed, and Optuna refuses a list that has changed.
+    """
     if isinstance(axis, sweeps.Range):
         return axis
     names = [code_name(choice.label) for choice in axis]
-    return [
-        choice._replace(label=name if names.count(name) == 1 else f"{name} #{i}")
-        for i, (choice, name) in enumerate(zip(axis, names, strict=True))
-    ]
+    choices = []
+    for i, choice in enumerate(axis):
+        is_unique = names.count(names[i]) == 1
+        choices.append(choice._replace(label=names[i] if is_unique else f"{names[i]} #{i}"))
+    return choices

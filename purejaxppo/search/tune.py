@@ -1,11 +1,11 @@
-"""A study's folder: starting it, going on with it, and checking its winner."""
+"""A study's folder: starting the study, resuming it, and checking its best trial on fresh seeds."""
 
 import dataclasses
 import shutil
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from purejaxppo.config import ADJUSTABLE, Ranking, UsageError, local_path, read_ranking
 from purejaxppo.config import settings as kind
@@ -19,19 +19,30 @@ from purejaxppo.runs import files
 from purejaxppo.runs.directory import MANIFEST as RUN_MANIFEST
 from purejaxppo.runs.directory import RunDirectory
 
+if TYPE_CHECKING:
+    from purejaxppo.search.study import Search
+
 MANIFEST = "study.json"
 Say = Callable[[str], object]
 
-# Far from the seeds that runs start at, which therefore stay fresh.
+# Runs count their seeds from 0, so a later run doesn't use the seeds that were tuned on.
 _FIRST_SEED = 1000
-TRIALS, BATCH, SEEDS, CHECK_SEEDS = 32, 8, 3, 8
+# The defaults of a search.
+TRIALS = 32
+BATCH = 8  # trials that train at once
+SEEDS = 3  # for each trial
+CHECK_SEEDS = 8  # on which the best trial is trained again
+# A run may change these when it is resumed, but a study may not.
+_FIXED_IN_A_STUDY = ("total_steps", "tensorboard", "wandb", "mlflow", "checkpoint_seconds")
 
 
 class Found(NamedTuple):
+    """The result of a study."""
+
     summary: dict[str, Any]  # as summary.json has it, with the study's `path`
     settings: dict[str, Any]  # the best trial's values of the swept settings
     winner: Experiment  # that trial, on fresh seeds
-    check: Path  # its run
+    check: Path  # the folder of the winner's run
 
 
 def start(
@@ -42,7 +53,16 @@ def start(
     resume: bool = False,
     progress: bool | None = None,
 ) -> Found:
-    """With `resume`, it goes on if `out` holds this same study."""
+    """Run a new study.
+
+    Args:
+        source: What to train, as for a run: an environment, a preset or an experiment file.
+        changes: Settings that override those of `source`, and the search's own, such as `trials`.
+        out: The study's folder, or None for a new one.
+        say: It is called with each line of progress.
+        resume: Continue the study in `out`, if that holds this same one.
+        progress: Whether the final check shows its progress.
+    """
     changes = dict(changes)
     again = launch.Rerun(resume, changes.pop("use_edits", False))
     search, experiment = _plan(source, changes)
@@ -50,16 +70,14 @@ def start(
         folder = local_path(out)
         with files.locked(folder):
             manifest = files.read_manifest(folder / MANIFEST)
-            stored, described = (
-                manifest["search"] | {"trials": search["trials"]},
-                manifest["experiment"],
-            )
-            differences = [
-                (name, stored[name], x) for name, x in search.items() if stored[name] != x
-            ]
+            stored = manifest["search"]
+            differences = []
+            for name, value in search.items():
+                if name != "trials" and stored[name] != value:  # a study may be extended
+                    differences.append((name, stored[name], value))
             rerun.refuse_differences(folder, differences)
             experiment = rerun.continued(
-                experiment, folder, described, again.use_edits, ["total_steps"]
+                experiment, folder, manifest["experiment"], again.use_edits, ["total_steps"]
             )
             return _tune(folder, experiment, manifest | {"search": search}, say, progress)
     with files.claimed(out, f"tune-{definition.short_name(source)}") as folder:
@@ -68,19 +86,22 @@ def start(
 
 
 def _plan(source: Any, changes: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
-    """How to search, and what."""
-    counts = {"trials": TRIALS, "batch": BATCH, "check_seeds": CHECK_SEEDS}
-    search = {n: kind.whole(1, MOST_MEMBERS)(n, changes.pop(n, x)) for n, x in counts.items()}
+    """Split `changes` into the search's own settings, and the experiment that is searched."""
+    parse_count = kind.whole(1, MOST_MEMBERS)
+    search = {}
+    for name, default in {"trials": TRIALS, "batch": BATCH, "check_seeds": CHECK_SEEDS}.items():
+        search[name] = parse_count(name, changes.pop(name, default))
     search["prune"] = kind.switch("prune", changes.pop("prune", True))
     changes = {"seeds": SEEDS} | changes | {"samples": None, "sample_seed": 0}
     if not sweeps.is_list(changes["seeds"]):
         changes.setdefault("seed", _FIRST_SEED)
     experiment = plan(source, changes)
     if not experiment.sweep:
-        usual = {
-            n: x.search for n, x in experiment.declared.items() if x.search and n not in changes
-        }
-        experiment = plan(source, changes | {"sweep": usual})
+        default_sweep = {}
+        for name, setting in experiment.declared.items():
+            if setting.search and name not in changes:
+                default_sweep[name] = setting.search
+        experiment = plan(source, changes | {"sweep": default_sweep})
     for name in ("pbt_every", "init_from"):
         if getattr(experiment.options, name):
             raise UsageError(f"tune can't be combined with {name}. Drop it.")
@@ -92,15 +113,11 @@ def _plan(source: Any, changes: dict[str, Any]) -> tuple[dict[str, Any], Experim
 
 
 def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> Found:
+    """Continue the study in `folder`. `changes` may raise its number of `trials`."""
     changes = dict(changes)
-    for name in changes.keys() & {
-        "total_steps",
-        "tensorboard",
-        "wandb",
-        "mlflow",
-        "checkpoint_seconds",
-    }:
-        raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
+    for name in _FIXED_IN_A_STUDY:
+        if name in changes:
+            raise UsageError(f"{name} can't change in a study. To extend it, use --trials.")
     with files.locked(folder):
         manifest = files.read_manifest(folder / MANIFEST)
         trials = changes.pop("trials", manifest["search"]["trials"])
@@ -112,53 +129,72 @@ def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> Found:
 def _tune(
     folder: Path, experiment: Experiment, manifest: dict[str, Any], say: Say, progress: bool | None
 ) -> Found:
-    folder, manifest = folder.absolute(), manifest | {"format": files.FORMAT}
-    experiment_file.refuse_missing_objects(experiment.table())
-    definition.keep(experiment, folder)
-    files.write_json(folder / MANIFEST, manifest)
-    from purejaxppo.search.study import Study
-
-    search = manifest["search"]
-    study = Study(folder, experiment, manifest, say)
-    files.write_json(
-        folder / MANIFEST,
-        manifest | {"prng_impl": study.prng_impl, "fingerprints": study.fingerprints},
-    )
+    """Search, train the best trial again on fresh seeds, and write the study's results."""
+    folder = folder.absolute()
+    search = _open_search(folder, experiment, manifest, say)
     say(f"Tuning {', '.join(experiment.sweep)} in {folder}.")
-    study.search()
-    ranking = study.ranking()
+    search.run()
+    ranking = search.ranking()
     best = ranking[0]
     if best["outcome"] != "finished":
         raise UsageError(f"None of the {len(ranking)} trials finished. Narrow the sweep.")
 
-    point = study.point(best["trial"])
-    settings = experiment.settings_at(point)
-    table = dataclasses.replace(experiment, settings=settings, sweep={}, copies={}).table()
-    kept = {n: value for n, value in table.items() if n not in ("seed", "seeds", "sweep")}
-    first = (max(experiment.seeds) + 1) % (2**32 - MOST_MEMBERS)
-    seeds = list(range(first, first + search["check_seeds"]))
+    point = search.point(best["trial"])
+    table = _table_at(experiment, point)
+    first_seed = (max(experiment.seeds) + 1) % (2**32 - MOST_MEMBERS)
+    seeds = list(range(first_seed, first_seed + manifest["search"]["check_seeds"]))
     say(f"Checking trial {best['trial']} on {len(seeds)} fresh seeds.")
-    winner = plan_table(kept, {"seeds": seeds})
+    winner = plan_table(table, {"seeds": seeds})
     check_folder = folder / f"check-{best['trial']}"
-    check = _check(check_folder, winner, study.prng_impl, progress)
+    _train_winner(check_folder, winner, search.prng_impl, progress)
+    check = {"seeds": seeds} | _scores_of(check_folder)
 
     comment = f"Trial {best['trial']} of {len(ranking)}, the best of a search by purejaxppo tune."
-    write_file(folder / "best.toml", experiment_file.as_toml(kept, comment))
-    result = {
+    write_file(folder / "best.toml", experiment_file.as_toml(table, comment))
+    summary = {
         "best": best,
-        "check": {"seeds": seeds} | check,
+        "check": check,
         "trials": ranking,
         "rank_by": experiment.options.rank_by,
     }
-    files.write_json(folder / "summary.json", kind.plain(result))
+    files.write_json(folder / "summary.json", kind.plain(summary))
     chosen = {name: choice.value for name, choice in point.items()}
-    return Found(kind.plain({"path": str(folder)} | result), chosen, winner, check_folder)
+    return Found(kind.plain({"path": str(folder)} | summary), chosen, winner, check_folder)
+
+
+def _open_search(
+    folder: Path, experiment: Experiment, manifest: dict[str, Any], say: Say
+) -> "Search":
+    """Write what is needed to resume the study, and prepare its search."""
+    manifest = manifest | {"format": files.FORMAT}
+    experiment_file.refuse_missing_objects(experiment.table())
+    definition.keep(experiment, folder)
+    files.write_json(folder / MANIFEST, manifest)
+    # Optuna takes a while to import, and the study can be resumed if that is interrupted.
+    from purejaxppo.search.study import Search
+
+    search = Search(folder, experiment, manifest, say)
+    files.write_json(
+        folder / MANIFEST,
+        manifest | {"prng_impl": search.prng_impl, "fingerprints": search.fingerprints},
+    )
+    return search
+
+
+def _table_at(experiment: Experiment, point: sweeps.Point) -> dict[str, Any]:
+    """The content of an experiment file for one point of the sweep, without seeds."""
+    settings = experiment.settings_at(point)
+    table = dataclasses.replace(experiment, settings=settings, sweep={}, copies={}).table()
+    return {name: value for name, value in table.items() if name not in ("seed", "seeds", "sweep")}
 
 
 def describe_check(summary: Mapping[str, Any]) -> str:
     """The sentence that gives the winner's score, with the number of seeds behind it."""
-    check, ranking = summary["check"], read_ranking(summary["rank_by"])
-    trial, seeds, score = summary["best"]["trial"], len(check["seeds"]), check[ranking.eval_metric]
+    check = summary["check"]
+    ranking = read_ranking(summary["rank_by"])
+    trial = summary["best"]["trial"]
+    seeds = len(check["seeds"])
+    score = check[ranking.eval_metric]
     if score is None:
         cause = f"{check['diverged']} of them diverged" if check["diverged"] else "one gave NaN"
         return f"Trial {trial} has no score on {seeds} fresh seeds, since {cause}."
@@ -168,33 +204,38 @@ def describe_check(summary: Mapping[str, Any]) -> str:
     return f"Trial {trial} scores {score:.5g}{metric} on {seeds} fresh seeds."
 
 
-def _check(
-    folder: Path, winner: Experiment, prng_impl: str, progress: bool | None
-) -> dict[str, Any]:
+def _train_winner(folder: Path, winner: Experiment, prng_impl: str, progress: bool | None) -> None:
     """A search's best score is partly luck, so the figure to report comes from other seeds."""
-    adjusted = {name: getattr(winner.options, name) for name in ADJUSTABLE}
-    is_begun = (folder / RUN_MANIFEST).exists()
-    with (
-        launch.resuming(folder, adjusted | definition.objects_of(winner))
-        if is_begun
-        else launch.starting(winner, folder, "") as run
-    ):
+    if (folder / RUN_MANIFEST).exists():
+        adjusted = {name: getattr(winner.options, name) for name in ADJUSTABLE}
+        opening = launch.resuming(folder, adjusted | definition.objects_of(winner))
+    else:
+        opening = launch.starting(winner, folder, "")
+    with opening as run:
         run.directory.manifest.setdefault("prng_impl", prng_impl)
-        for kept in "given", "code":  # the study's opponent and teachers, which may have moved
-            if (folder.parent / "given").is_dir() and (folder.parent / kept).is_dir():
-                shutil.copytree(folder.parent / kept, folder / kept, dirs_exist_ok=True)
+        # The study has copies of its opponent and teachers, whose originals may have moved.
+        study_folder = folder.parent
+        if (study_folder / "given").is_dir():
+            for name in ("given", "code"):
+                if (study_folder / name).is_dir():
+                    shutil.copytree(study_folder / name, folder / name, dirs_exist_ok=True)
         run.train(None, progress, strict=False)  # the study has checked these settings
+
+
+def _scores_of(folder: Path) -> dict[str, Any]:
+    """The scores of the winner's run, as summary.json gives them."""
     directory = RunDirectory(folder)
     outcomes = [directory.outcome(member) for member in range(directory.size)]
-    diverged = sum(each["diverged"] for each in outcomes)
+    diverged = sum(outcome["diverged"] for outcome in outcomes)
 
     def mean(column: str) -> float | None:
         """None unless every seed has a score, since the rest would be a biased sample."""
-        scores = [each[column] for each in outcomes]
+        scores = [outcome[column] for outcome in outcomes]
         return None if diverged or None in scores else statistics.fmean(scores)
 
     return {
-        **{name: mean(name) for name in ("eval_return", directory.ranking.eval_metric)},
-        "eval_returns": [each["eval_return"] for each in outcomes],
+        "eval_return": mean("eval_return"),
+        directory.ranking.eval_metric: mean(directory.ranking.eval_metric),
+        "eval_returns": [outcome["eval_return"] for outcome in outcomes],
         "diverged": diverged,
     }
