@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import signal
 
@@ -86,6 +87,33 @@ def freed_programs():
     yield
     gc.collect()
     gc.freeze()  # or each collection would walk all imports and caches again, for seconds
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_programs(freed_programs):
+    from shared_programs import SharedPrograms  # the package, only once JAX is configured
+
+    shared = SharedPrograms()
+    with pytest.MonkeyPatch.context() as patch:
+        shared.install(patch)
+        yield shared
+    shared.clear()
+
+
+@pytest.fixture
+def own_programs(shared_programs):
+    """For a test whose runs must each build and trace their programs anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        shared_programs.uninstall(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_programs_if_needed(request):
+    """A shared program would hide a compilation from the count, and might ignore a patch."""
+    arguments = inspect.signature(request.function).parameters
+    if "compilations" in arguments or "monkeypatch" in arguments:
+        request.getfixturevalue("own_programs")
 
 
 @pytest.fixture(scope="session", autouse=True)

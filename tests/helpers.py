@@ -36,11 +36,21 @@ needs_opengl = pytest.mark.skipif(
     sys.platform == "linux" and not ctypes.util.find_library("EGL"), reason="EGL isn't installed"
 )
 ROOM_FOR_TWO = 4.8e-5  # GB: a member of `tiny` takes 19 kB
+# Whatever PPO's defaults are, the tests know this network's answers, and it compiles quickest.
+PLAIN_PPO = {"activation": "tanh", "layer_norm": False, "stagger": False}
+
+
+def plain_if_ppo(settings):
+    """The other built-in algorithms keep their own defaults, and so does a sweep over them."""
+    is_other = settings.get("algorithm") in ("pqn", "sac", "reppo")
+    if is_other or "algorithm" in settings.get("sweep", ()):
+        return settings
+    return PLAIN_PPO | settings
 
 
 def small(iterations=2, **changes):
     settings = {"num_envs": 4, "rollout_steps": 8, "epochs": 2, "minibatches": 2, "hidden": (8,)}
-    settings |= changes
+    settings = plain_if_ppo(settings | changes)
     steps = iterations * settings["num_envs"] * settings["rollout_steps"]
     return pj.Config(total_steps=steps, **settings)
 
@@ -110,7 +120,7 @@ def assert_ratio_is_one(metrics):
 def tiny(iterations=10, **changes):
     """Settings for `pj.run(NOISE, ...)`. Runs that share them share their compiled programs."""
     settings = {"num_envs": 4, "rollout_steps": 8, "epochs": 1, "minibatches": 2, "hidden": [8]}
-    return settings | {"total_steps": 32 * iterations, "seeds": 3} | changes
+    return plain_if_ppo(settings | {"total_steps": 32 * iterations, "seeds": 3} | changes)
 
 
 def film(env, suffix=".gif", greedy=None, settings=(), **how):

@@ -44,7 +44,7 @@ def test_an_update_equals_numpys_and_obeys_masks(agents):
 
     team = {"policy_of": "shared", "vdn": True} if agents > 1 else {}
     plain = {"normalize_obs": False, "normalize_reward": False, "optimizer": "sgd"}
-    config = small(epochs=1, minibatches=1, hidden=(4,), activation="tanh", postprocess=record)
+    config = small(epochs=1, minibatches=1, hidden=(4,), layer_norm=True, postprocess=record)
     env = Pair(a=Masked(), b=Masked()) if team else Masked()
     pqn = pj.PQN(env, config.replace(**plain, **team))
     before = pqn.init(KEY, pj.Hyper(lr=0.1, gamma=0.9, q_lambda=0.7, max_grad_norm=np.inf))
@@ -68,7 +68,7 @@ def test_random_actions_are_as_frequent_as_epsilon_says():
         def step(self, key, time, action, params):
             return time, pj.TimeStep(jnp.zeros(1), 0.0, True, info={"first": action == 0})
 
-    pqn = pj.PQN(Pays(), small(5, num_envs=512, normalize_obs=False))
+    pqn = pj.PQN(Pays(), small(5, algorithm="pqn", num_envs=512, normalize_obs=False))
     hyper = pj.Hyper(lr=0, epsilon_start=0.8, epsilon_end=0.0, epsilon_decay=0.5)
     _, metrics = pqn.train(KEY, hyper)  # all Q-values are 0, so the first is preferred
     np.testing.assert_allclose(metrics["epsilon"], [0.8, 0.4, 0, 0, 0], atol=1e-6)
@@ -78,7 +78,7 @@ def test_random_actions_are_as_frequent_as_epsilon_says():
 def test_the_value_goes_on_through_a_time_limit_with_any_discrete_action():
     env = Clock(max_steps=1)
     env.action_space = MultiDiscrete([2, 3])
-    pqn = pj.PQN(env, small(150, normalize_reward=False, normalize_obs=False))
+    pqn = pj.PQN(env, small(150, algorithm="pqn", normalize_reward=False, normalize_obs=False))
     state, _ = pqn.train(KEY, pj.Hyper(gamma=0.5, lr=0.02, epsilon_end=1.0))
     # Nothing trains the final observation's own value, but the first is 1 + γ times it.
     first, final = (float(pqn.policy(state).value(np.full(1, x))) for x in (0.0, 1.0))

@@ -52,9 +52,8 @@ def test_where_the_policy_matches_the_demonstrations_the_style_reward_is_three_q
     """The best discriminator then gives 0, and 1 − ¼ (0 − 1)² = ¾. PQN calls no `loss` for it."""
     cells = np.random.default_rng(0).integers(2, size=2000)
     extensions = [AMP([{"obs": cells}], hidden=8, updates=50), ShowsReward]
-    pqn = pj.PQN(
-        Noise(gym.Discrete(2)), small(4, num_envs=64, kernels="plain", extensions=extensions)
-    )
+    config = small(4, algorithm="pqn", num_envs=64, kernels="plain", extensions=extensions)
+    pqn = pj.PQN(Noise(gym.Discrete(2)), config)
     hyper = pj.Hyper(extra={"amp_task_weight": 0, "amp_style_weight": 2, "amp_lr": 0.01})
     _, metrics = pqn.train(KEY, hyper)
     assert metrics["amp/style_reward"][-1] == pytest.approx(0.75, abs=0.03)

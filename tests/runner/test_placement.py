@@ -20,6 +20,13 @@ def started(ppo, members, devices, hyper, in_turn=False):
     return placement, placement.init(seeds, hypers, None)
 
 
+def outer_loops(placement, state):
+    """The length of each `scan` that `advance` puts around the whole of training."""
+    [on_mesh] = placement.advance.trace(state, 2).jaxpr.eqns
+    equations = on_mesh.params["jaxpr"].eqns
+    return [x.params["length"] for x in equations if x.primitive.name == "scan"]
+
+
 @pytest.mark.parametrize(
     ("members", "settings", "mesh", "slots"),
     [(8, {}, (4, 1), 8), (5, {}, (3, 1), 6), (1, {}, (1, 1), 1), (2, WIDE, (2, 2), 2)],
@@ -96,11 +103,23 @@ def test_chunks_of_any_length_share_one_program_and_one_result(compilations):
     assert whole.iteration.tolist() == [10] * 4
 
 
-@pytest.mark.parametrize("num_envs", [8, 16])
-def test_members_in_turn_train_as_they_do_side_by_side(num_envs):
+@pytest.mark.parametrize(("num_envs", "turns"), [(8, 2), (16, 4)])
+def test_members_in_turn_train_as_they_do_side_by_side(num_envs, turns):
+    """A core takes 16 environments at once: two members of 8, or one of 16 without `vmap`."""
     ppo = pj.PPO(Noise(), small(num_envs=num_envs))
-    placements = (started(ppo, 4, 1, pj.Hyper(), in_turn) for in_turn in (False, True))
-    assert_same(*(placement.advance(state, 2) for placement, state in placements), 1e-4)
+    side_by_side, state = started(ppo, 4, 1, pj.Hyper())
+    in_turn = Placement(ppo, 4, jax.devices()[:1], in_turn=True)
+    assert outer_loops(side_by_side, state) == []
+    assert outer_loops(in_turn, state) == [turns]
+    expected = side_by_side.advance(jax.tree.map(jnp.copy, state), 2)
+    assert_same(in_turn.advance(state, 2), expected, 1e-4)
+
+
+def test_members_in_turn_begin_as_they_do_side_by_side():
+    ppo = pj.PPO(Noise(), small())
+    _, side_by_side = started(ppo, 4, 1, pj.Hyper())
+    _, in_turn = started(ppo, 4, 1, pj.Hyper(), in_turn=True)
+    assert_same(in_turn, side_by_side, 1e-4)
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 8), ("150000 100000", 2), ("9 1", 8)])

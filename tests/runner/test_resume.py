@@ -201,7 +201,7 @@ def test_what_was_trained_has_no_default_and_a_wrong_shape_is_refused(half, chan
     ("trained", "opened", "is_named"),
     [("rbg", "threefry2x32", False), ("threefry2x32", "rbg", True)],
 )
-def test_a_run_keeps_its_random_generator(trained, opened, is_named, single_steps):
+def test_a_run_keeps_its_random_generator(trained, opened, is_named, single_steps, own_programs):
     with jax.default_prng_impl(trained):
         unbroken = pj.run(NOISE, **tiny(2))
         first = pj.run(NOISE, **tiny(2), callback=stop_at(32))
