@@ -147,6 +147,7 @@ def conform(tree: Any, value: Any, path: str) -> Any:
 
 
 def as_array(value: Any, path: str) -> jax.Array:
+    """`value` as a JAX array, or an error that names it by `path`."""
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError):

@@ -31,6 +31,8 @@ _EPISODE_STEPS = 1000
 
 
 class BraxEnv(PhysicsEnv):
+    """A brax task, on any of its back ends."""
+
     model_attribute = "sys"
 
     def __init__(self, env: Any, max_steps: int | None) -> None:

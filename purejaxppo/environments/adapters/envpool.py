@@ -71,10 +71,12 @@ class _SeededPool(_Pool):
 
 
 def from_function(build: Callable[..., Any], first: Any) -> EnvPoolSource:
+    """An adapter for a function that builds pools. `first` is one that it has built."""
     return EnvPoolSource(build, first)
 
 
 def adapt(envs: Any) -> EnvPoolSource:
+    """An adapter for the one pool that the user has built."""
     return EnvPoolSource(lambda: envs, envs, is_users_instance=True)
 
 

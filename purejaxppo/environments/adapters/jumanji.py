@@ -34,6 +34,8 @@ _DROPPED_WRAPPERS = wrappers.VmapWrapper, wrappers.AutoResetWrapper, wrappers.Vm
 
 
 class JumanjiEnv(Adapter):
+    """A Jumanji environment. Its observation is a Dict, and its reward is the sum over agents."""
+
     render_fps = 5
 
     def __init__(self, env: Any) -> None:

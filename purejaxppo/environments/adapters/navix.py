@@ -22,6 +22,8 @@ _OBSERVATIONS = [
 
 
 class NavixEnv(GymnaxEnv):
+    """A Navix environment, which has been given gymnax's interface by `ToGymnax`."""
+
     render_fps = 5
 
     def step(

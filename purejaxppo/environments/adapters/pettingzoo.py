@@ -226,10 +226,12 @@ def _mean_info(infos: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def from_function(build: Callable[..., Any], first: Any) -> PettingZooEnv:
+    """An adapter for a function that builds environments. `first` is one that it has built."""
     return PettingZooEnv(build, first)
 
 
 def adapt(env: Any) -> PettingZooEnv:
+    """An adapter for the one environment that the user has built."""
     return PettingZooEnv(lambda: env, env, is_users_instance=True)
 
 

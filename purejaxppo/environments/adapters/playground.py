@@ -41,6 +41,8 @@ _ITERATION_WARNINGS = 0b11 << 9  # MuJoCo Warp's OverflowType.ITERATIONS and LS_
 
 
 class PlaygroundEnv(PhysicsEnv):
+    """A Playground task on MJX's JAX back end."""
+
     model_attribute = "_mjx_model"
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
