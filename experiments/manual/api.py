@@ -128,6 +128,8 @@ def _parameters(arguments: ast.arguments) -> list[str]:
     for argument, default in zip(positional, defaults, strict=True):
         if argument.arg not in ("self", "cls"):
             parameters.append(_parameter(argument, default))
+            if arguments.posonlyargs and argument is arguments.posonlyargs[-1]:
+                parameters.append("/")
     if arguments.vararg:
         parameters.append(f"*{ast.unparse(arguments.vararg)}")
     elif arguments.kwonlyargs:
