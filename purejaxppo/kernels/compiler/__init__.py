@@ -1,10 +1,23 @@
 """A compiler from a JAX function of independent rows to one kernel for a CPU.
 
-It knows JAX's primitives, and no layer, loss or simulator. docs/compiler.md explains it.
+A row is an environment, a sample or a parameter: one index along an axis on which the function does
+the same work for each. A kernel is one function of machine code. It takes a tile of several rows
+at a time, with each row in one lane of the processor's vectors.
+
+The compiler knows JAX's primitives, and no layer, loss or simulator. `run_as_kernel` goes through
+these steps, and docs/compiler.md follows an example through them.
+
+| Step | File |
+|---|---|
+| Trace the function to a jaxpr, and turn that into one flat `Block` | `analysis/inlining.py` |
+| Find the axis that holds the rows in each array | `analysis/rows.py` |
+| Leave to JAX what can run before or after the kernel | `analysis/plan.py` |
+| Choose how many rows a tile has | `analysis/tiling.py` |
+| Write LLVM IR, with one rule for each primitive | `kernel.py`, `interpreter.py`, `rules/` |
+| Compile the IR, and have XLA call it | `call.py`, `cpu/` |
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -24,53 +37,67 @@ def run_as_kernel(function: Callable[[], T], rows: Sequence[Any] | None, cores: 
     """`function()`, computed by one kernel.
 
     Args:
-        function: It reads its arrays as a closure. Each result has rows, is made of sums over
-            them, or doesn't depend on them.
-        rows: Some of those arrays, whose first axis is the rows. Without them, each array's first
-            axis is tried, the longest first, and one that proves to be independent is taken.
+        function: It takes no arguments, and reads its arrays from its closure. Each result must
+            have an axis of rows, be computed from sums over the rows, or not depend on the rows.
+        rows: Some of the arrays that it reads, whose first axis holds the rows. With None, the
+            compiler tries the first axis of each array, the longest first.
         cores: How many threads may share the work.
 
     Raises:
         DeclinedError: If the function mixes rows, or uses something that has no rule.
     """
+    # These two decline on a machine that isn't supported, before any time is spent on tracing.
     host = processor.host()
     handler.interface_version()
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    if closed.effects:
+
+    closed_jaxpr, result_shapes = jax.make_jaxpr(function, return_shape=True)()
+    if closed_jaxpr.effects:
         raise DeclinedError("it has an effect, such as a callback or a print")
-    jaxpr, is_used, _ = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
-    arrays = [x for x, flag in zip(closed.consts, is_used, strict=True) if flag]
+    # What the function reads from its closure are the jaxpr's constants. Drop the unused ones.
+    all_outputs = [True] * len(closed_jaxpr.out_avals)
+    jaxpr, is_used, _ = dce_jaxpr_consts(closed_jaxpr.jaxpr, all_outputs)
+    arrays = [array for array, used in zip(closed_jaxpr.consts, is_used, strict=True) if used]
 
     if rows is None:
-        plan = _plan_for_any_rows(jaxpr, arrays)
+        plan = _plan_with_unknown_rows(jaxpr, arrays)
     else:
-        places = [i for i, x in enumerate(arrays) if any(x is each for each in rows)]
-        if not places:  # as with a reset that is the same every time
-            return function()
-        plan = _plan(jaxpr, arrays, places)
+        row_ids = {id(array) for array in rows}
+        with_rows = [i for i, array in enumerate(arrays) if id(array) in row_ids]
+        if not with_rows:
+            return function()  # It reads no rows, like a reset that ignores its random keys.
+        plan = _plan(jaxpr, arrays, with_rows)
+
+    def in_plain_jax(*constants: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, constants)
+
     kernel = write_kernel(plan, host, cores)
-    call = Call(partial(_evaluate, jaxpr), closed.out_avals, plan, kernel, host, cores)
-    return jax.tree.unflatten(jax.tree.structure(shapes), kernel_p.bind(*arrays, call=call))
+    call = Call(in_plain_jax, closed_jaxpr.out_avals, plan, kernel, host, cores)
+    results = kernel_p.bind(*arrays, call=call)
+    return jax.tree.unflatten(jax.tree.structure(result_shapes), results)
 
 
-def _plan(jaxpr: Any, arrays: list[Any], places: list[int]) -> Plan:
+def _plan(jaxpr: Any, arrays: list[Any], with_rows: list[int]) -> Plan:
+    """`with_rows` lists the positions in `arrays` of those whose first axis holds the rows."""
     block = as_block(jaxpr, arrays)
-    return make_plan(block, [block.inputs[i] for i in places])
+    return make_plan(block, [block.inputs[i] for i in with_rows])
 
 
-def _plan_for_any_rows(jaxpr: Any, arrays: list[Any]) -> Plan:
-    """A gradient has the shape of its parameter, so an array of a result's shape isn't tried."""
-    results = {x.aval.shape for x in jaxpr.outvars}
-    shapes = {i: x.shape for i, x in enumerate(arrays) if x.ndim and len(x) > 1}
-    reasons = []
-    for place in sorted(shapes, key=lambda i: -shapes[i][0]):
+def _plan_with_unknown_rows(jaxpr: Any, arrays: list[Any]) -> Plan:
+    """Take the longest first axis that proves to hold independent rows."""
+    result_shapes = {variable.aval.shape for variable in jaxpr.outvars}
+    candidates = []
+    for i, array in enumerate(arrays):
+        # An array with the shape of a result is probably a parameter, and that result its gradient.
+        if array.ndim > 0 and len(array) > 1 and array.shape not in result_shapes:
+            candidates.append(i)
+    candidates.sort(key=lambda i: len(arrays[i]), reverse=True)
+
+    errors = []
+    for i in candidates:
         try:
-            if shapes[place] not in results:
-                return _plan(jaxpr, arrays, [place])
+            return _plan(jaxpr, arrays, [i])
         except DeclinedError as error:
-            reasons.append(error)
-    raise reasons[0] if reasons else DeclinedError("it has no rows")
-
-
-def _evaluate(jaxpr: Any, *arrays: Any) -> list[Any]:
-    return jax.core.eval_jaxpr(jaxpr, arrays)
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    raise DeclinedError("it has no rows")

@@ -1,4 +1,14 @@
-"""A plan's kernel as LLVM's text: its arguments, its loop over tiles, and its results."""
+"""Writing a plan's kernel as one function of LLVM IR. In Python, that function would be:
+
+def tiles(arguments, results, member, task, scratch, first, end):
+    prepare()  # It sets the sums to 0, for example.
+    run the plan's prologue
+    for tile in range(first, end):
+        load the tile's rows from the arguments
+        run the plan's other operations
+        store the tile's rows in the results
+    finish the sums
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from purejaxppo.kernels.compiler.analysis.plan import Plan
-from purejaxppo.kernels.compiler.analysis.tiling import choose_lanes, count_work
+from purejaxppo.kernels.compiler.analysis.tiling import choose_lanes, work_per_row
 from purejaxppo.kernels.compiler.cpu import memory
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided, row_major
 from purejaxppo.kernels.compiler.cpu.code import Code, Index
@@ -19,134 +29,194 @@ from purejaxppo.kernels.compiler.cpu.values import INT64, Value
 from purejaxppo.kernels.compiler.interpreter import Interpreter
 from purejaxppo.kernels.compiler.program import Variable
 
+_SIGNATURE = (
+    "define internal void @tiles(ptr %arguments, ptr %results, i64 %member, i64 %task, "
+    "ptr %scratch, i64 %first, i64 %end) nounwind noinline #0 {"
+)
+
 
 @dataclass
 class Kernel:
-    """The function `@tiles`, with what its caller must know.
+    """The function `@tiles`, and what its caller must know about it.
 
-    It takes XLA's arguments and results, a member, a task, a thread's scratch memory, and a range
-    of tiles. Each argument has a leading axis of members, or of 1 if they share it. Each of
-    `outputs` has one of members, and each of `sums` one of tasks.
+    One call of it is a task: a range of the tiles of one member. Each argument has a leading axis
+    of members, which has size 1 if all members share it. Its results are `outputs` and then `sums`.
+
+    Attributes:
+        text: The function's IR.
+        outputs: The results that aren't sums. Each has a leading axis of members.
+        sums: The sums over the rows. Each has a leading axis of tasks. The dict gives the shape in
+            which one is stored, and the transposition that turns that into what JAX expects.
+        scratch_bytes: How much scratch memory each thread needs.
+        tiles: How many tiles each member has.
+        work_per_tile: About how many instructions one tile takes.
     """
 
     text: str
     outputs: list[Variable]
-    sums: dict[Variable, tuple[Shape, Sequence[int]]]  # each as it is stored, and its axes' order
+    sums: dict[Variable, tuple[Shape, Sequence[int]]]
     scratch_bytes: int
     tiles: int
-    work: int  # about how many instructions a tile takes
+    work_per_tile: int
 
 
 def write_kernel(plan: Plan, processor: Processor, cores: int) -> Kernel:
+    """Write the IR of the plan's kernel, with tiles that suit the processor and its cores."""
     code = Code(choose_lanes(plan, processor, cores))
-    tile = Tile(code, processor, plan.rows, plan.largest_unrolled)
+    tile = Tile(code, processor, plan.rows, plan.unroll_limit)
     interpreter = Interpreter(tile, plan)
-    arguments = [Buffer(code, x.dtype, x.size) for x in plan.kernel.inputs]
-    outputs = [x for x in plan.kernel.outputs if x not in plan.sums]
-    results = [Buffer(code, x.dtype, x.size) for x in outputs]
+    outputs = [variable for variable in plan.kernel.outputs if variable not in plan.sums]
+    arguments = _buffers_for(code, plan.kernel.inputs)
+    results = _buffers_for(code, outputs)
 
-    # Only the tiles' code shows what must come before it, so that part is written last.
+    # The rules say what must be prepared only while their code is written. So that part is written
+    # last, and the kernel begins by jumping to it.
     code.lines += ["br label %prepare", "prepared:"]
-    first, end = Value(code, "%first", INT64, 0), Value(code, "%end", INT64, 0)
-    with np.errstate(all="ignore"):
-        given = dict(zip(plan.kernel.inputs, arguments, strict=True))
-        interpreter.arrays |= {x: _load(tile, x, given[x]) for x in given if not x.row_axis}
-        interpreter.write(plan.kernel.operations[: plan.prologue])
-        for number in code.loop(end, start=first):
-            tile.begin(number)
-            interpreter.arrays |= {x: _load(tile, x, given[x]) for x in given if x.row_axis}
-            interpreter.write(plan.kernel.operations[plan.prologue :])
-            arrays = interpreter.outputs(plan.kernel)
-            for variable, array, buffer in zip(outputs, arrays, results, strict=True):
-                _store(tile, variable, array, buffer)
+    with np.errstate(all="ignore"):  # Constant folding may overflow, just as the kernel would.
+        _write_tiles(plan, tile, interpreter, arguments, results)
     for write in tile.after_all_tiles:
         write()
     code.lines += ["ret void", "prepare:"]
-    code.forget()
+    code.forget_results()
     for write in tile.before_all_tiles:
         write()
     code.lines.append("br label %prepared")
 
-    for i, buffer in enumerate(arguments):
-        code.entry.append(_address(buffer, "%arguments", i + 1, "%member"))
-    for i, buffer in enumerate(results):
-        code.entry.append(_address(buffer, "%results", i + 1, "%member"))
-    for i, each in enumerate(interpreter.sums.values()):
-        code.entry.append(_address(each.buffer, "%results", len(results) + i + 1, "%task"))
-    scratch_bytes = _share_out_scratch(tile)
-    head = (
-        "define internal void @tiles(ptr %arguments, ptr %results, i64 %member, i64 %task, "
-        "ptr %scratch, i64 %first, i64 %end) nounwind noinline #0 {"
+    # Positions start at 1, since argument 0 and result 0 belong to the handler.
+    for position, buffer in enumerate(arguments.values(), start=1):
+        _define_address(buffer, "%arguments", position, "%member")
+    for position, buffer in enumerate(results.values(), start=1):
+        _define_address(buffer, "%results", position, "%member")
+    sums = {}
+    for position, (variable, row_sum) in enumerate(interpreter.sums.items(), len(results) + 1):
+        _define_address(row_sum.buffer, "%results", position, "%task")
+        sums[variable] = (row_sum.shape, row_sum.permutation)
+    scratch_bytes = _allocate_scratch(tile)
+
+    vectors_per_element = max(code.lanes // processor.floats, 1)
+    return Kernel(
+        text="\n".join([*code.declarations.values(), _SIGNATURE, *code.entry, *code.lines, "}"]),
+        outputs=outputs,
+        sums=sums,
+        scratch_bytes=scratch_bytes,
+        tiles=math.ceil(plan.rows / code.lanes),
+        work_per_tile=work_per_row(plan) * vectors_per_element,
     )
-    text = "\n".join([*code.declarations.values(), head, *code.entry, *code.lines, "}"])
-    tiles = math.ceil(plan.rows / code.lanes)
-    work = count_work(plan) * max(code.lanes // processor.floats, 1)
-    sums = {x: (each.shape, each.order) for x, each in interpreter.sums.items()}
-    return Kernel(text, outputs, sums, scratch_bytes, tiles, work)
 
 
-def _load(tile: Tile, variable: Variable, buffer: Buffer) -> Strided:
-    """An argument as the tile sees it."""
-    shape = variable.shape_of_a_row(tile.rows)
-    if not variable.row_axis:
-        return Strided(shape, variable.dtype, buffer, row_major(shape))
-    outer, inner = _around_rows(tile, variable)
-    if in_place := _rows_side_by_side(tile, variable, buffer):
-        return tile.reshape(in_place, shape)
-    array = tile.empty((outer, inner), variable.dtype)
-    for i, starts in _row_starts(tile, outer, inner):
-        load_rows(tile, buffer, starts, array.at(i))
-    return tile.reshape(array, shape)
+def _buffers_for(code: Code, variables: list[Variable]) -> dict[Variable, Buffer]:
+    return {variable: Buffer(code, variable.dtype, variable.size) for variable in variables}
 
 
-def _store(tile: Tile, variable: Variable, array: Array, buffer: Buffer) -> None:
-    if not variable.row_axis:  # every lane of every tile has the same
-        array = tile.for_loops(tile.reshape(array, (variable.size,)))
-        for i in tile.code.loop(variable.size):
-            buffer.store(i, array.read([i]).lane(0))
-        return
-    outer, inner = _around_rows(tile, variable)
+def _write_tiles(
+    plan: Plan,
+    tile: Tile,
+    interpreter: Interpreter,
+    arguments: dict[Variable, Buffer],
+    results: dict[Variable, Buffer],
+) -> None:
+    """Write the prologue, and then the loop over this task's tiles."""
+    for variable, buffer in arguments.items():
+        if variable.row_axis is None:
+            strides = row_major(variable.shape)
+            interpreter.env[variable] = Strided(variable.shape, variable.dtype, buffer, strides)
+    interpreter.interpret(plan.prologue)
+
+    first_tile = Value(tile.code, "%first", INT64, 0)
+    end_of_tiles = Value(tile.code, "%end", INT64, 0)
+    for tile_number in tile.code.loop(end_of_tiles, start=first_tile):
+        tile.begin(tile_number)
+        for variable, buffer in arguments.items():
+            if variable.row_axis is not None:
+                interpreter.env[variable] = _load_tile(tile, variable, buffer)
+        interpreter.interpret(plan.kernel.operations[len(plan.prologue) :])
+        arrays = interpreter.outputs(plan.kernel)
+        for (variable, buffer), array in zip(results.items(), arrays, strict=True):
+            if variable.row_axis is None:
+                _store_uniform(tile, variable, array, buffer)
+            else:
+                _store_tile(tile, variable, array, buffer)
+
+
+def _load_tile(tile: Tile, variable: Variable, buffer: Buffer) -> Strided:
+    """The tile's rows of an argument, with one row in each lane."""
+    matrix = _view_without_transposing(tile, variable, buffer)
+    if matrix is None:
+        outer, inner = _sizes_around_rows(tile, variable)
+        matrix = tile.empty((outer, inner), variable.dtype)
+        for i, row_starts in _loop_over_outer(tile, outer, inner):
+            load_rows(tile, buffer, row_starts, matrix.at(i))
+    return tile.reshape(matrix, variable.row_shape(tile.rows))
+
+
+def _store_tile(tile: Tile, variable: Variable, array: Array, buffer: Buffer) -> None:
+    """Write the tile's rows of a result."""
+    outer, inner = _sizes_around_rows(tile, variable)
     matrix = tile.reshape(array, (outer, inner))
-    if in_place := _rows_side_by_side(tile, variable, buffer):
-        tile.copy(matrix, in_place)
+    target = _view_without_transposing(tile, variable, buffer)
+    if target is not None:
+        tile.copy(matrix, target)
         return
-    matrix = tile.in_memory(matrix) if outer > 1 else matrix
-    for i, starts in _row_starts(tile, outer, inner):
-        store_rows(tile, matrix.at(i), buffer, starts)
+    if outer > 1:
+        matrix = tile.in_memory(matrix)  # A loop's counter will index it.
+    for i, row_starts in _loop_over_outer(tile, outer, inner):
+        store_rows(tile, matrix.at(i), buffer, row_starts)
 
 
-def _around_rows(tile: Tile, variable: Variable) -> tuple[int, int]:
-    """In XLA's memory the array is [outer, rows, inner]."""
-    assert variable.row_axis
-    inner = variable.row_axis.inner * math.prod(variable.shape[variable.row_axis.axis + 1 :])
-    return variable.size // max(tile.rows * inner, 1), inner
+def _store_uniform(tile: Tile, variable: Variable, array: Array, buffer: Buffer) -> None:
+    """Write a result that has no rows. Every lane of every tile holds the same numbers."""
+    flat = tile.indexable(tile.reshape(array, (variable.size,)))
+    for i in tile.code.loop(variable.size):
+        buffer.store(i, flat.read([i]).lane(0))
 
 
-def _rows_side_by_side(tile: Tile, variable: Variable, buffer: Buffer) -> Strided | None:
-    """No transposition is needed if the rows are the last axis, or a tile has only one."""
-    outer, inner = _around_rows(tile, variable)
+def _sizes_around_rows(tile: Tile, variable: Variable) -> tuple[int, int]:
+    """`outer` and `inner`, such that the array is [outer, rows, inner] in XLA's memory."""
+    assert variable.row_axis is not None
+    later_axes = variable.shape[variable.row_axis.axis + 1 :]
+    inner = variable.row_axis.inner * math.prod(later_axes)
+    outer = variable.size // max(tile.rows * inner, 1)
+    return outer, inner
+
+
+def _view_without_transposing(tile: Tile, variable: Variable, buffer: Buffer) -> Strided | None:
+    """The tile's rows as a view [outer, inner] of XLA's memory, or None if they must be transposed.
+
+    A view needs the lanes to be side by side: the rows are the last axis, or a tile has one row.
+    """
+    outer, inner = _sizes_around_rows(tile, variable)
     if (inner > 1 and tile.lanes > 1) or tile.rows < tile.lanes:
         return None
-    strides, start = (tile.rows * inner, 1), tile.first_row * inner
-    return Strided((outer, inner), variable.dtype, buffer, strides, start, tile.lanes)
+    strides = (tile.rows * inner, 1)
+    offset = tile.first_row * inner
+    return Strided((outer, inner), variable.dtype, buffer, strides, offset, tile.lanes)
 
 
-def _row_starts(tile: Tile, outer: int, inner: int) -> Iterator[tuple[Index, Value]]:
+def _loop_over_outer(tile: Tile, outer: int, inner: int) -> Iterator[tuple[Index, Value]]:
+    """Write a loop over `outer`. Yield its counter, and where each lane's row starts in memory."""
     for i in tile.code.loop(outer):
         start = tile.code.index(i * tile.rows * inner)
         yield i, tile.row * inner + start.splat(tile.lanes)
 
 
-def _address(buffer: Buffer, among: str, position: int, index: str) -> str:
+def _define_address(buffer: Buffer, xla_buffers: str, position: int, index: str) -> None:
+    """Make the buffer `xla_buffers[position][index]`, with the handler's function `@data`."""
     size = buffer.size * buffer.dtype.itemsize
-    return f"{buffer.name} = call ptr @data(ptr {among}, i64 {position}, i64 {index}, i64 {size})"
+    call = f"call ptr @data(ptr {xla_buffers}, i64 {position}, i64 {index}, i64 {size})"
+    buffer.code.entry.append(f"{buffer.name} = {call}")
 
 
-def _share_out_scratch(tile: Tile) -> int:
-    offsets: Sequence[int] = np.cumsum([0, *map(memory.size_in_bytes, tile.lasting)]).tolist()
-    shared, end = memory.lay_out(tile.temporaries, start=offsets[-1])
-    for buffer, offset in zip(
-        tile.lasting + tile.temporaries, [*offsets[:-1], *shared], strict=True
-    ):
+def _allocate_scratch(tile: Tile) -> int:
+    """Give each of the tile's buffers its address in scratch memory, and return the bytes used."""
+    offsets = []
+    end = 0
+    for buffer in tile.persistent_buffers:
+        offsets.append(end)
+        end += memory.size_in_bytes(buffer)
+    temporary_offsets, end = memory.allocate(tile.temporary_buffers, start=end)
+    offsets += temporary_offsets
+
+    buffers = tile.persistent_buffers + tile.temporary_buffers
+    for buffer, offset in zip(buffers, offsets, strict=True):
         tile.code.entry.append(f"{buffer.name} = getelementptr i8, ptr %scratch, i64 {offset}")
     return end

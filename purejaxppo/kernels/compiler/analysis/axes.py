@@ -1,12 +1,16 @@
-"""For each primitive, which axes of its inputs and outputs run together, as in an einsum.
+"""For each primitive, which axes of its inputs and outputs correspond, as an einsum would say it.
 
-A rule gives a label to each axis of each input, and then of each output. Axes with one label share
-their index. A label that no output has is summed over. None marks an axis along which elements
-are moved or mixed, so that it can't hold independent rows.
+A rule gives a label to each axis of each input, and then of each output. A matrix product is
+"ik,kj->ij" as an einsum, so its labels could be [["i", "k"], ["k", "j"], ["i", "j"]].
+
+- Axes with the same label share their index. If one of them holds the rows, they all do.
+- A label that no output has is reduced over.
+- None marks an axis along which elements are moved or mixed. It can't hold independent rows.
+
+A primitive that isn't in the table at the end of this file is elementwise.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from purejaxppo.kernels.compiler.program import Operation
 
@@ -14,141 +18,195 @@ Labels = Sequence[Hashable | None]
 
 
 def labels_of(operation: Operation) -> list[Labels]:
-    return _RULES.get(operation.name, _elementwise)(operation)
+    """The labels of each of the operation's inputs, and then of each of its outputs."""
+    rule = _LABEL_RULES.get(operation.name, _elementwise)
+    return rule(operation)
 
 
 def _elementwise(operation: Operation) -> list[Labels]:
-    return [range(len(x.shape)) for x in operation.inputs + operation.outputs]
+    """Axis i of every array has the label i."""
+    return [range(len(variable.shape)) for variable in operation.inputs + operation.outputs]
 
 
-def _keeping(is_kept: Callable[[dict[str, Any], int], bool]) -> Callable[..., list[Labels]]:
-    """For a primitive that changes some axes, and leaves each where it is."""
+def _elementwise_except(operation: Operation, changed_axes: Sequence[int]) -> list[Labels]:
+    """For a primitive that moves elements along `changed_axes`, and leaves other axes alone."""
+    all_labels: list[Labels] = []
+    for variable in operation.inputs + operation.outputs:
+        axes = range(len(variable.shape))
+        all_labels.append([None if axis in changed_axes else axis for axis in axes])
+    return all_labels
 
-    def rule(operation: Operation) -> list[Labels]:
-        rank = len(operation.outputs[0].shape)
-        labels = [axis if is_kept(operation.params, axis) else None for axis in range(rank)]
-        return [labels[: len(x.shape)] for x in operation.inputs + operation.outputs]
 
-    return rule
+def _concatenate(operation: Operation) -> list[Labels]:
+    return _elementwise_except(operation, [operation.params["dimension"]])
+
+
+def _rev(operation: Operation) -> list[Labels]:
+    return _elementwise_except(operation, operation.params["dimensions"])
+
+
+def _pad(operation: Operation) -> list[Labels]:
+    padding = operation.params["padding_config"]
+    padded_axes = [axis for axis, amounts in enumerate(padding) if any(amounts)]
+    return _elementwise_except(operation, padded_axes)
 
 
 def _slice(operation: Operation) -> list[Labels]:
-    sizes = zip(operation.inputs[0].shape, operation.outputs[0].shape, strict=True)
-    labels = [axis if before == after else None for axis, (before, after) in enumerate(sizes)]
-    return [labels, labels]
+    before = operation.inputs[0].shape
+    after = operation.outputs[0].shape
+    cut_axes = [axis for axis in range(len(before)) if before[axis] != after[axis]]
+    return _elementwise_except(operation, cut_axes)
 
 
-def _key_words(operation: Operation) -> list[Labels]:
-    rank = min(len(x.shape) for x in operation.inputs + operation.outputs)
-    return [[*range(rank), None][: len(x.shape)] for x in operation.inputs + operation.outputs]
+def _wrap_or_unwrap_keys(operation: Operation) -> list[Labels]:
+    """As words, keys have one more axis at the end."""
+    rank_of_keys = min(len(operation.inputs[0].shape), len(operation.outputs[0].shape))
+    return _elementwise_except(operation, [rank_of_keys])
 
 
 def _broadcast(operation: Operation) -> list[Labels]:
+    """Each axis of the input is labelled with the axis of the output that it becomes."""
     return [operation.params["broadcast_dimensions"], range(len(operation.outputs[0].shape))]
 
 
 def _transpose(operation: Operation) -> list[Labels]:
+    """Each axis of the output is labelled with the axis of the input that it was."""
     return [range(len(operation.inputs[0].shape)), operation.params["permutation"]]
 
 
 def _reduce(operation: Operation) -> list[Labels]:
+    """The output lacks the labels of the reduced axes."""
     axes = range(len(operation.inputs[0].shape))
     return [axes, [axis for axis in axes if axis not in operation.params["axes"]]]
 
 
 def _dot_general(operation: Operation) -> list[Labels]:
+    """The output has the batch axes, then the left operand's free axes, and then the right's."""
     contracted, batch = operation.params["dimension_numbers"]
-    result: list[Any] = [("batch", i) for i in range(len(batch[0]))]
-    operands = []
+    output_labels: list[Hashable] = [("batch", i) for i in range(len(batch[0]))]
+    operand_labels = []
     for side, operand in enumerate(operation.inputs):
-        labels: list[Any] = []
+        labels: list[Hashable] = []
         for axis in range(len(operand.shape)):
             if axis in batch[side]:
                 labels.append(("batch", list(batch[side]).index(axis)))
             elif axis in contracted[side]:
                 labels.append(("contracted", list(contracted[side]).index(axis)))
             else:
-                labels.append((side, axis))
-                result.append((side, axis))
-        operands.append(labels)
-    return [*operands, result]
+                labels.append(("free", side, axis))
+                output_labels.append(("free", side, axis))
+        operand_labels.append(labels)
+    return [*operand_labels, output_labels]
 
 
 def _convolution(operation: Operation) -> list[Labels]:
-    names = [("batch", "input"), ("output", "input"), ("batch", "output")]
-    labels: list[Any] = []
-    for spec, (first, second) in zip(operation.params["dimension_numbers"], names, strict=True):
-        labels.append([{spec[0]: first, spec[1]: second}.get(axis) for axis in range(len(spec))])
-    return labels
+    """A convolution mixes neighbours along its spatial axes, so those have no label."""
 
+    def labels_for(axis_order: Sequence[int], first: str, second: str) -> Labels:
+        labels: list[str | None] = [None] * len(axis_order)
+        labels[axis_order[0]] = first
+        labels[axis_order[1]] = second
+        return labels
 
-def _indexing(
-    operand: Sequence[int],
-    windows: Sequence[int],
-    window_axes: Sequence[int],
-    dropped: Sequence[int],
-    indexed: Sequence[int],
-    batching: dict[int, int],
-) -> list[Labels]:
-    """The labels of an array, of indices into it, and of the windows that those pick out."""
-    batch_axes = [axis for axis in range(len(windows)) if axis not in window_axes]
-    kept = [axis for axis in range(len(operand)) if axis not in (*dropped, *batching)]
-    of_operand: list[Any] = [None] * len(operand)
-    of_windows: list[Any] = list(range(len(windows)))
-    for axis, index_axis in batching.items():
-        of_operand[axis] = batch_axes[index_axis]
-    for axis, window_axis in zip(kept, window_axes, strict=True):
-        if axis not in indexed and operand[axis] == windows[window_axis]:
-            of_operand[axis] = window_axis
-        else:
-            of_windows[window_axis] = None
-    return [of_operand, [*batch_axes, None], of_windows]
+    image_axes, filter_axes, out_axes = operation.params["dimension_numbers"]
+    return [
+        labels_for(image_axes, "images", "input channels"),
+        labels_for(filter_axes, "output channels", "input channels"),
+        labels_for(out_axes, "images", "output channels"),
+    ]
 
 
 def _gather(operation: Operation) -> list[Labels]:
+    """The inputs are an array and indices, and the output is the windows."""
     numbers = operation.params["dimension_numbers"]
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     return _indexing(
-        operation.inputs[0].shape,
-        operation.outputs[0].shape,
-        numbers.offset_dims,
-        numbers.collapsed_slice_dims,
-        numbers.start_index_map,
-        dict(batching),
+        array_shape=operation.inputs[0].shape,
+        windows_shape=operation.outputs[0].shape,
+        window_axes=numbers.offset_dims,
+        dropped_axes=numbers.collapsed_slice_dims,
+        indexed_axes=numbers.start_index_map,
+        batching_axes=dict(batching),
     )
 
 
 def _scatter(operation: Operation) -> list[Labels]:
+    """The inputs are an array, indices and the windows to write. The output is like the array."""
     numbers = operation.params["dimension_numbers"]
     batching = zip(
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
     )
-    labels = _indexing(
-        operation.inputs[0].shape,
-        operation.inputs[2].shape,
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        numbers.scatter_dims_to_operand_dims,
-        dict(batching),
+    array_labels, index_labels, window_labels = _indexing(
+        array_shape=operation.inputs[0].shape,
+        windows_shape=operation.inputs[2].shape,
+        window_axes=numbers.update_window_dims,
+        dropped_axes=numbers.inserted_window_dims,
+        indexed_axes=numbers.scatter_dims_to_operand_dims,
+        batching_axes=dict(batching),
     )
-    return [*labels, labels[0]]
+    return [array_labels, index_labels, window_labels, array_labels]
 
 
-SCATTERS = ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max")
-REDUCTIONS = tuple(f"reduce_{name}" for name in ("sum", "prod", "min", "max", "and", "or"))
+def _indexing(
+    array_shape: Sequence[int],
+    windows_shape: Sequence[int],
+    window_axes: Sequence[int],
+    dropped_axes: Sequence[int],
+    indexed_axes: Sequence[int],
+    batching_axes: dict[int, int],
+) -> list[Labels]:
+    """The labels of an array, of indices [*batch, components] into it, and of the windows.
 
-_RULES: dict[str, Callable[[Operation], list[Labels]]] = {
+    `rules/indexing.py` explains these words. Each label is the number of an axis of the windows.
+
+    Args:
+        array_shape: The shape of the array that is indexed.
+        windows_shape: The shape of all windows together.
+        window_axes: Which of those axes run within one window. The others are the batch.
+        dropped_axes: The array's axes from which a window takes one element, and that it lacks.
+        indexed_axes: The array's axes that the indices move along.
+        batching_axes: For an axis of the array that runs along the batch, that axis of the indices.
+    """
+    batch_labels = [axis for axis in range(len(windows_shape)) if axis not in window_axes]
+    array_labels: list[int | None] = [None] * len(array_shape)
+    window_labels: list[int | None] = list(range(len(windows_shape)))
+    for axis, index_axis in batching_axes.items():
+        array_labels[axis] = batch_labels[index_axis]
+
+    absent_axes = (*dropped_axes, *batching_axes)
+    kept_axes = [axis for axis in range(len(array_shape)) if axis not in absent_axes]
+    for axis, window_axis in zip(kept_axes, window_axes, strict=True):
+        is_taken_whole = (
+            axis not in indexed_axes and array_shape[axis] == windows_shape[window_axis]
+        )
+        if is_taken_whole:
+            array_labels[axis] = window_axis
+        else:
+            window_labels[window_axis] = None
+    return [array_labels, [*batch_labels, None], window_labels]
+
+
+_LABEL_RULES: dict[str, Callable[[Operation], list[Labels]]] = {
     "broadcast_in_dim": _broadcast,
-    "concatenate": _keeping(lambda params, axis: axis != params["dimension"]),
+    "concatenate": _concatenate,
     "conv_general_dilated": _convolution,
     "dot_general": _dot_general,
     "gather": _gather,
-    "pad": _keeping(lambda params, axis: not any(params["padding_config"][axis])),
-    "random_unwrap": _key_words,
-    "random_wrap": _key_words,
-    "rev": _keeping(lambda params, axis: axis not in params["dimensions"]),
+    "pad": _pad,
+    "random_unwrap": _wrap_or_unwrap_keys,
+    "random_wrap": _wrap_or_unwrap_keys,
+    "reduce_and": _reduce,
+    "reduce_max": _reduce,
+    "reduce_min": _reduce,
+    "reduce_or": _reduce,
+    "reduce_prod": _reduce,
+    "reduce_sum": _reduce,
+    "rev": _rev,
+    "scatter": _scatter,
+    "scatter-add": _scatter,
+    "scatter-max": _scatter,
+    "scatter-min": _scatter,
+    "scatter-mul": _scatter,
     "slice": _slice,
     "transpose": _transpose,
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(SCATTERS, _scatter),
 }

@@ -1,7 +1,7 @@
-"""Primitives that are written in JAX, in terms of simpler ones, and so need no rule of their own.
+"""Decompositions: primitives that are rewritten in JAX as simpler ones, and so need no rule.
 
 Each function takes the primitive's arrays and parameters. It returns None for a case that it
-doesn't cover, which then stays as it is.
+doesn't cover, and the primitive then stays as it is. The table of them is at the end of the file.
 """
 
 import inspect
@@ -15,49 +15,66 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
-_LONGEST_SORT = 128  # the work grows with the square of the length
-_LARGEST_MATRIX = 32  # the code grows with the number of columns
+# The work of a sort grows with the square of its length.
+_LONGEST_SORT = 128
+# The code for a factorisation or a solve grows with the square of the number of columns.
+_LARGEST_MATRIX = 32
 
 
-def find(name: str, avals: Sequence[Any], params: dict[str, Any]) -> Any:
-    """A closed jaxpr that computes the primitive, or None."""
+def decompose(name: str, avals: Sequence[Any], params: dict[str, Any]) -> Any:
+    """A `ClosedJaxpr` that computes the primitive `name` from simpler ones, or None.
+
+    Args:
+        avals: The shapes and dtypes of the primitive's inputs.
+        params: The primitive's parameters.
+    """
     if name not in DECOMPOSITIONS:
         return None
     if name.startswith("random_"):
+        # These decompositions give the bits of JAX's default generator, and of no other.
         if str(avals[0].dtype) != "key<fry>" or not jax.config.values["jax_threefry_partitionable"]:
             return None
-    elif any(jax.dtypes.issubdtype(x.dtype, jnp.complexfloating) for x in avals):
+    elif any(jax.dtypes.issubdtype(aval.dtype, jnp.complexfloating) for aval in avals):
         return None
     try:
         inspect.signature(DECOMPOSITIONS[name]).bind(*avals, **params)
-    except TypeError:  # a parameter that we didn't foresee
+    except TypeError:  # The primitive has a parameter that the decomposition doesn't know.
         return None
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        closed = _jitted(name, tuple(params)).trace(*types, **params).jaxpr
-    return closed if closed.out_avals else None
+        closed_jaxpr = _jitted(name, tuple(params)).trace(*types, **params).jaxpr
+    returned_none = len(closed_jaxpr.out_avals) == 0
+    return None if returned_none else closed_jaxpr
 
 
 @cache
-def _jitted(name: str, static: tuple[str, ...]) -> Any:
-    """So that each shape is traced only once."""
-    return jax.jit(DECOMPOSITIONS[name], static_argnames=static)
+def _jitted(name: str, param_names: tuple[str, ...]) -> Any:
+    """`jit` caches its traces, so each decomposition is traced only once for each shape."""
+    return jax.jit(DECOMPOSITIONS[name], static_argnames=param_names)
 
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
-    starts = [sum(sizes[:i]) for i in range(len(sizes) + 1)]
-    return [lax.slice_in_dim(x, starts[i], starts[i + 1], axis=axis) for i in range(len(sizes))]
+    """One slice for each piece."""
+    pieces = []
+    start = 0
+    for size in sizes:
+        pieces.append(lax.slice_in_dim(x, start, start + size, axis=axis))
+        start += size
+    return pieces
 
 
 def _unstack(x: Array, *, axis: int) -> list[Array]:
+    """One slice for each index along the axis."""
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
 def _stack(*xs: Array, axis: int) -> Array:
+    """Give each array a new axis, and concatenate them along it."""
     return lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)
 
 
 def _tile(x: Array, *, reps: Sequence[int]) -> Array:
+    """For each axis, broadcast to a new axis of copies, and merge the two."""
     shape = list(x.shape)
     for axis, count in enumerate(reps):
         shape[axis] *= count
@@ -67,27 +84,38 @@ def _tile(x: Array, *, reps: Sequence[int]) -> Array:
 
 
 def _transposing_reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int]) -> Array:
+    """A reshape with `dimensions` transposes first. One without has a rule of its own."""
     return x.transpose(dimensions).reshape(new_sizes)
 
 
 def _dynamic_slice(x: Array, *starts: Array, slice_sizes: tuple[int, ...]) -> Array:
+    """A gather of one window. Along an axis that is taken whole, the start doesn't matter."""
     axes = tuple(axis for axis in range(x.ndim) if slice_sizes[axis] < x.shape[axis])
     if not axes:
         return x
-    numbers = lax.GatherDimensionNumbers(tuple(range(x.ndim)), (), axes)
-    return lax.gather(x, jnp.stack([starts[i] for i in axes]), numbers, slice_sizes, mode="clip")
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(x.ndim)), collapsed_slice_dims=(), start_index_map=axes
+    )
+    indices = jnp.stack([starts[axis] for axis in axes])
+    return lax.gather(x, indices, numbers, slice_sizes, mode="clip")
 
 
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
+    """A scatter of one window."""
     axes = tuple(axis for axis in range(x.ndim) if update.shape[axis] < x.shape[axis])
     if not axes:
         return update
-    numbers = lax.ScatterDimensionNumbers(tuple(range(x.ndim)), (), axes)
-    return lax.scatter(x, jnp.stack([starts[i] for i in axes]), update, numbers, mode="clip")
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(x.ndim)),
+        inserted_window_dims=(),
+        scatter_dims_to_operand_dims=axes,
+    )
+    indices = jnp.stack([starts[axis] for axis in axes])
+    return lax.scatter(x, indices, update, numbers, mode="clip")
 
 
 def _arg_extreme(extreme: Any, x: Array, *, axes: tuple[int], index_dtype: Any) -> Array:
-    """The first index of the extreme value, or of a NaN."""
+    """`argmax` or `argmin`: the first index of a NaN, or else of the extreme value."""
     [axis] = axes
     is_extreme = (x == extreme(x, axis, keepdims=True)) | (x != x)
     index = lax.broadcasted_iota(index_dtype, x.shape, axis)
@@ -95,42 +123,58 @@ def _arg_extreme(extreme: Any, x: Array, *, axes: tuple[int], index_dtype: Any) 
 
 
 def _cumulative(combine: Any, x: Array, *, axis: int, reverse: bool) -> Array:
+    """`cumsum` and its relatives, as a scan along the axis."""
+
     def step(total: Array, term: Array) -> tuple[Array, Array]:
         return combine(total, term), combine(total, term)
 
     if x.shape[axis] < 2:
         return x
-    terms = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
-    totals = jnp.concatenate([terms[:1], lax.scan(step, terms[0], terms[1:])[1]])
-    totals = jnp.moveaxis(totals, 0, axis)
+    if reverse:
+        x = jnp.flip(x, axis)
+    terms = jnp.moveaxis(x, axis, 0)
+    first_total = terms[:1]
+    _, later_totals = lax.scan(step, terms[0], terms[1:])
+    totals = jnp.moveaxis(jnp.concatenate([first_total, later_totals]), 0, axis)
     return jnp.flip(totals, axis) if reverse else totals
 
 
 def _in_total_order(x: Array) -> Array:
-    """Integers that are ordered as −NaN < −inf < −0 < +0 < inf < NaN."""
+    """Floats as integers whose order is −NaN < −inf < −0 < +0 < inf < NaN. Other types stay."""
     if x.dtype != jnp.float32:
         return x
     bits = lax.bitcast_convert_type(x, jnp.int32)
+    # A negative float grows in magnitude with its bits, so all bits but its sign are flipped.
     return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 def _sorting_order(keys: Sequence[Array]) -> Array:
-    """A stable argsort along the last axis. An element's rank is how many come before it."""
+    """A stable argsort along the last axis, by the first key, then by the second, and so on.
+
+    It compares all pairs, which needs no branch. An element's rank is how many come before it.
+    """
     index = jnp.arange(keys[0].shape[-1], dtype=jnp.int32)
+    # comes_before[i, j] says whether element j comes before element i. Ties go by the index.
     comes_before = index[None, :] < index[:, None]
     for key in reversed(keys):
-        other, own = key[..., None, :], key[..., :, None]
-        comes_before = (other < own) | ((other == own) & comes_before)
+        key_j = key[..., None, :]
+        key_i = key[..., :, None]
+        comes_before = (key_j < key_i) | ((key_j == key_i) & comes_before)
     rank = comes_before.sum(-1, dtype=jnp.int32)
-    return jnp.where(rank[..., None, :] == index[:, None], index, 0).sum(-1, dtype=jnp.int32)
+    has_rank = rank[..., None, :] == index[:, None]  # [rank, element]
+    return jnp.where(has_rank, index, 0).sum(-1, dtype=jnp.int32)
 
 
 def _sort(*xs: Array, dimension: int, is_stable: bool, num_keys: int) -> list[Array] | None:
-    if xs[0].shape[dimension] > _LONGEST_SORT or not all(map(_has_total_order, xs[:num_keys])):
+    """Put all arrays in the order that sorts the first `num_keys` of them."""
+    if xs[0].shape[dimension] > _LONGEST_SORT:
+        return None
+    if not all(_has_total_order(key) for key in xs[:num_keys]):
         return None
     keys = []
     for key in xs[:num_keys]:
-        if key.dtype == jnp.float32:  # a sort holds both zeros equal, and all NaNs
+        if key.dtype == jnp.float32:
+            # For a sort, −0 equals +0, and all NaNs are equal.
             key = jnp.where(key != key, jnp.nan, jnp.where(key == 0, 0.0, key))
         keys.append(jnp.moveaxis(_in_total_order(key), dimension, -1))
     order = jnp.moveaxis(_sorting_order(keys), -1, dimension)
@@ -138,6 +182,7 @@ def _sort(*xs: Array, dimension: int, is_stable: bool, num_keys: int) -> list[Ar
 
 
 def _top_k(x: Array, *, k: int, axis: int, is_stable: bool = True) -> list[Array] | None:
+    """The first `k` of a sort in descending order, and their indices."""
     if x.shape[axis] > _LONGEST_SORT or not _has_total_order(x):
         return None
     descending = ~jnp.moveaxis(_in_total_order(x), axis, -1)
@@ -146,15 +191,19 @@ def _top_k(x: Array, *, k: int, axis: int, is_stable: bool = True) -> list[Array
 
 
 def _has_total_order(x: Array) -> bool:
+    """Whether `_in_total_order` covers its dtype."""
     return x.dtype == jnp.float32 or not jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _compare_in_total_order(compare: Any, x: Array, y: Array) -> Array | None:
-    return compare(_in_total_order(x), _in_total_order(y)) if _has_total_order(x) else None
+    """The comparisons that `jnp.searchsorted` uses."""
+    if not _has_total_order(x):
+        return None
+    return compare(_in_total_order(x), _in_total_order(y))
 
 
 def _cholesky(a: Array) -> Array | None:
-    """Column by column. As in LAPACK, a matrix that isn't positive definite gives NaN."""
+    """L with A = L·Lᵀ, column by column. As in JAX, it is NaN if A isn't positive definite."""
     size = a.shape[-1]
     if not 0 < size <= _LARGEST_MATRIX:
         return None
@@ -166,7 +215,8 @@ def _cholesky(a: Array) -> Array | None:
             column -= earlier[..., j:] * earlier[..., j : j + 1]
         has_failed |= ~(column[..., 0] > 0)
         column *= lax.rsqrt(column[..., :1])
-        columns.append(jnp.pad(column, [(0, 0)] * (a.ndim - 2) + [(j, 0)]))
+        zeros_above_diagonal = [(0, 0)] * (a.ndim - 2) + [(j, 0)]
+        columns.append(jnp.pad(column, zeros_above_diagonal))
     return jnp.where(has_failed[..., None, None], jnp.nan, jnp.stack(columns, -1))
 
 
@@ -180,15 +230,19 @@ def _triangular_solve(
     conjugate_a: bool,
     unit_diagonal: bool,
 ) -> Array | None:
-    """By substitution. x·A = B is solved as Aᵀ·xᵀ = Bᵀ."""
+    """Solve A·x = B by substitution, one row at a time. x·A = B is solved as Aᵀ·xᵀ = Bᵀ."""
     size = a.shape[-1]
     if not 0 < size <= _LARGEST_MATRIX:
         return None
+    # `transpose_a` transposes A, and so does solving from the right. Together they cancel out.
     if transpose_a == left_side:
-        a, lower = a.mT, not lower
-    b = b if left_side else b.mT
+        a = a.mT
+        lower = not lower
+    if not left_side:
+        b = b.mT
     solved: dict[int, Array] = {}
-    for i in range(size) if lower else reversed(range(size)):
+    order = range(size) if lower else reversed(range(size))
+    for i in order:
         row = b[..., i, :]
         for j, known in solved.items():
             row -= a[..., i, j : j + 1] * known
@@ -198,12 +252,13 @@ def _triangular_solve(
 
 
 def _hash(keys: Array, counts: Array) -> list[Array]:
-    """JAX's generator is the two words of threefry(key, count), with a count for each number."""
+    """The two words of threefry(key, count). JAX derives all random numbers and keys from these."""
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     return threefry2x32_p.bind(*jnp.broadcast_arrays(*words, jnp.uint32(0), counts))
 
 
-def _hash_each_place(keys: Array, shape: tuple[int, ...]) -> list[Array]:
+def _hash_each_index(keys: Array, shape: tuple[int, ...]) -> list[Array]:
+    """For each key, two arrays of `shape`. Each element's count is its flat index."""
     counts = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         counts = counts * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -215,10 +270,19 @@ def _as_keys(words: list[Array]) -> Array:
 
 
 def _random_bits(keys: Array, *, bit_width: int, shape: tuple[int, ...]) -> Array | None:
+    """The bits behind `jax.random.uniform` and all other draws."""
     if bit_width > 32 or math.prod(shape) >= 2**32:
         return None
-    first, second = _hash_each_place(keys, shape)
+    first, second = _hash_each_index(keys, shape)
     return (first ^ second).astype(f"uint{bit_width}")
+
+
+def _random_fold_in(keys: Array, data: Array) -> Array:
+    return _as_keys(_hash(keys, data.astype(jnp.uint32)))
+
+
+def _random_split(keys: Array, *, shape: tuple[int, ...]) -> Array:
+    return _as_keys(_hash_each_index(keys, shape))
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -236,8 +300,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "le_to": partial(_compare_in_total_order, lax.le),
     "lt_to": partial(_compare_in_total_order, lax.lt),
     "random_bits": _random_bits,
-    "random_fold_in": lambda keys, data: _as_keys(_hash(keys, data.astype(jnp.uint32))),
-    "random_split": lambda keys, *, shape: _as_keys(_hash_each_place(keys, shape)),
+    "random_fold_in": _random_fold_in,
+    "random_split": _random_split,
     "reshape": _transposing_reshape,
     "sort": _sort,
     "split": _split,

@@ -1,12 +1,13 @@
-"""Finding each array's axis of rows, and proving that no row reads another.
+"""Finding the axis that holds the rows in each array, and proving that no row reads another.
 
-The caller names some arrays whose first axis holds the rows. From there the axis is followed
-through every operation, forwards and backwards, until nothing changes.
+The caller names some arrays whose first axis holds the rows. From those, the axis is propagated
+through every operation, forwards and backwards, until nothing changes. Going backwards matters for
+an array such as a loop's initial carry of zeros, which gets its rows from what it is added to.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from purejaxppo.kernels.compiler import rules
@@ -17,14 +18,20 @@ from purejaxppo.kernels.compiler.program import (
     Operation,
     RowAxis,
     Variable,
-    loop_parts,
+    loop_inputs,
 )
 
-_SUMS = ("reduce_sum", "dot_general", "conv_general_dilated")
+# Only these primitives may combine rows, since a sum can be collected one tile at a time.
+_SUMMING_PRIMITIVES = ("reduce_sum", "dot_general", "conv_general_dilated")
 
 
-class _Link(NamedTuple):
-    """Arrays whose axes run together. Without `labels`, the operation's rule gives them."""
+class _Constraint(NamedTuple):
+    """If one of the `variables` has rows along an axis, so have the others along matching axes.
+
+    Attributes:
+        operation: The operation that ties them together.
+        labels: The labels of each variable's axes, as in `axes.py`. With None, that file has them.
+    """
 
     operation: Operation
     variables: list[Variable]
@@ -32,97 +39,151 @@ class _Link(NamedTuple):
 
 
 def find_rows(block: Block, with_rows: Sequence[Variable]) -> set[Operation]:
-    """Set each variable's `row_axis`, and return the operations that sum over the rows."""
-    rows = with_rows[0].shape[0]
-    if any(x.shape[:1] != (rows,) for x in with_rows):
-        raise DeclinedError("its arrays have different numbers of rows")
-    links = defaultdict(list)
-    for operation in block.walk():
-        for link in _links(operation):
-            for variable in dict.fromkeys(link.variables):
-                links[variable].append(link)
+    """Set each variable's `row_axis`, and return the operations that sum over the rows.
 
-    sums: set[Operation] = set()
-    pending = list(with_rows)
+    Args:
+        with_rows: Inputs of the block whose first axis holds the rows.
+
+    Raises:
+        DeclinedError: If an operation mixes rows in any other way.
+    """
+    rows = with_rows[0].shape[0]
+    if any(variable.shape[:1] != (rows,) for variable in with_rows):
+        raise DeclinedError("its arrays have different numbers of rows")
+    constraints_on = defaultdict(list)
+    for operation in block.walk():
+        for constraint in _constraints(operation):
+            for variable in set(constraint.variables):
+                constraints_on[variable].append(constraint)
+
     for variable in with_rows:
         variable.row_axis = RowAxis(0)
-    while pending:
-        known = pending.pop()
-        for link in links[known]:
-            pending += _follow(link, known, rows, sums)
-    for operation in sums:
-        if operation.outputs[0].row_axis:
-            raise DeclinedError(f"{operation.name} mixes rows")
-    return sums
+    summing: set[Operation] = set()
+    worklist = list(with_rows)
+    while worklist:
+        source = worklist.pop()
+        for constraint in constraints_on[source]:
+            operation = constraint.operation
+            row_axes = _implied_row_axes(constraint, source, rows)
+            for variable, row_axis in row_axes:
+                if variable.row_axis is None:
+                    variable.row_axis = row_axis
+                    worklist.append(variable)
+                elif variable.row_axis != row_axis:
+                    raise _mixes_rows(operation)
+            reaches_output = any(variable in operation.outputs for variable, _ in row_axes)
+            if reaches_output or operation.bodies or operation.name == "any_row":
+                continue
+            if operation.name not in _SUMMING_PRIMITIVES:
+                raise _mixes_rows(operation)
+            summing.add(operation)
+
+    for operation in summing:
+        # A sum over all rows that then meets rows again, as in `x - x.sum(0)`, needs two passes.
+        if operation.outputs[0].row_axis is not None:
+            raise _mixes_rows(operation)
+    return summing
 
 
-def _follow(link: _Link, known: Variable, rows: int, sums: set[Operation]) -> list[Variable]:
-    """Pass the rows of `known` on to the others in `link`, and return those that gained them."""
-    operation, found = link.operation, []
+def _mixes_rows(operation: Operation) -> DeclinedError:
+    return DeclinedError(f"{operation.name} mixes rows")
+
+
+def _implied_row_axes(
+    constraint: _Constraint, source: Variable, rows: int
+) -> list[tuple[Variable, RowAxis]]:
+    """Where the constraint's variables must have the rows, given where `source` has them."""
+    operation = constraint.operation
     if not operation.bodies and operation.name not in rules.RULES:
         raise DeclinedError(f"{operation.name} has no rule")
-    if operation.name in ("reshape", "squeeze"):
-        axes = [(x, _after_reshape(known, x.shape, rows)) for x in link.variables]
-    else:
-        axes = list(_by_label(link, known))
-    for variable, row_axis in axes:
-        if row_axis is None or variable.row_axis not in (None, row_axis):
-            raise DeclinedError(f"{operation.name} mixes rows")
-        if variable.row_axis is None:
-            variable.row_axis = row_axis
-            found.append(variable)
-    is_reduced = all(variable not in operation.outputs for variable, _ in axes)
-    if is_reduced and not operation.bodies and operation.name != "any_row":
-        if operation.name not in _SUMS:
-            raise DeclinedError(f"{operation.name} mixes rows")
-        sums.add(operation)
-    return found
+    if operation.name not in ("reshape", "squeeze"):
+        return _row_axes_by_label(constraint, source)
+    row_axes = []
+    for variable in constraint.variables:
+        row_axis = _row_axis_after_reshape(source, variable.shape, rows)
+        if row_axis is None:
+            raise _mixes_rows(operation)
+        row_axes.append((variable, row_axis))
+    return row_axes
 
 
-def _by_label(link: _Link, known: Variable) -> Iterator[tuple[Variable, RowAxis | None]]:
-    assert known.row_axis
-    axis, inner = known.row_axis
-    labelled = list(zip(link.variables, link.labels or labels_of(link.operation), strict=True))
-    for label in {labels[axis] for variable, labels in labelled if variable is known}:
-        if label is None:
-            yield known, None
+def _row_axes_by_label(constraint: _Constraint, source: Variable) -> list[tuple[Variable, RowAxis]]:
+    """The rows lie along every axis that has the same label as they have in `source`."""
+    assert source.row_axis is not None
+    source_axis, inner = source.row_axis
+    all_labels = constraint.labels or labels_of(constraint.operation)
+    labelled = list(zip(constraint.variables, all_labels, strict=True))
+    # One variable may be several operands, as in `x @ x`, and have another label in each.
+    row_labels = {labels[source_axis] for variable, labels in labelled if variable is source}
+    if None in row_labels:
+        raise _mixes_rows(constraint.operation)
+
+    row_axes = []
+    for label in row_labels:
         for variable, labels in labelled:
-            if label in labels and variable.shape[labels.index(label)] == known.shape[axis]:
-                yield variable, RowAxis(labels.index(label), inner)
+            if label not in labels:
+                continue
+            axis = labels.index(label)
+            # An axis of another size has size 1 and is broadcast, so it holds no rows.
+            if variable.shape[axis] == source.shape[source_axis]:
+                row_axes.append((variable, RowAxis(axis, inner)))
+    return row_axes
 
 
-def _after_reshape(known: Variable, shape: tuple[int, ...], rows: int) -> RowAxis | None:
-    """A reshape keeps the distance in memory from one row to the next."""
-    assert known.row_axis
-    if known.size == 0:
-        return RowAxis(0) if known.row_axis.axis == 0 and known.shape[:1] == shape[:1] else None
-    distance = known.row_axis.inner * math.prod(known.shape[known.row_axis.axis + 1 :])
+def _row_axis_after_reshape(source: Variable, shape: tuple[int, ...], rows: int) -> RowAxis | None:
+    """Where the rows are once `source` has `shape`, or None if no single axis holds them.
+
+    A reshape moves no element, so the distance in memory from one row to the next stays the same.
+    """
+    assert source.row_axis is not None
+    if source.size == 0:
+        keeps_first_axis = source.row_axis.axis == 0 and source.shape[:1] == shape[:1]
+        return RowAxis(0) if keeps_first_axis else None
+    row_stride = source.row_axis.inner * math.prod(source.shape[source.row_axis.axis + 1 :])
     for axis, size in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
-        if distance % stride == 0 and size * stride % (distance * rows) == 0:
-            return RowAxis(axis, distance // stride)
+        stays_within_a_row = row_stride % stride == 0
+        spans_all_rows = (size * stride) % (row_stride * rows) == 0
+        if stays_within_a_row and spans_all_rows:
+            return RowAxis(axis, inner=row_stride // stride)
     return None
 
 
-def _links(operation: Operation) -> Iterator[_Link]:
-    def alike(*variables: Variable) -> _Link:
-        return _Link(operation, list(variables), [range(len(x.shape)) for x in variables])
-
-    def stacked(whole: Variable, one: Variable) -> _Link:
-        axes = range(len(one.shape))
-        return _Link(operation, [whole, one], [[None, *axes], axes])
-
+def _constraints(operation: Operation) -> list[_Constraint]:
+    """A plain operation has one. A loop or a cond has one for each array that it passes on."""
     if not operation.bodies:
-        yield _Link(operation, operation.inputs + operation.outputs)
-    elif operation.name == "cond":
-        yield from map(alike, operation.outputs, *(body.outputs for body in operation.bodies))
-    else:
-        (start, xs), body = loop_parts(operation), operation.bodies[0]
-        yield from map(alike, start, body.inputs, body.outputs, operation.outputs)
-        yield from map(stacked, xs, body.inputs[len(start) :])
-        yield from map(stacked, operation.outputs[len(start) :], body.outputs[len(start) :])
-        if operation.name == "while":  # under `vmap`, its test has the carry's leading axes
-            test = operation.bodies[1]
-            yield from (
-                alike(*pair, *test.outputs) for pair in zip(start, test.inputs, strict=True)
-            )
+        return [_Constraint(operation, operation.inputs + operation.outputs)]
+
+    constraints = []
+    if operation.name == "cond":
+        for i, output in enumerate(operation.outputs):
+            branch_outputs = [branch.outputs[i] for branch in operation.bodies]
+            constraints.append(_same_axes(operation, [output, *branch_outputs]))
+        return constraints
+
+    body = operation.bodies[0]
+    init, xs = loop_inputs(operation)
+    num_carry = len(init)
+    for i in range(num_carry):
+        carry = [init[i], body.inputs[i], body.outputs[i], operation.outputs[i]]
+        constraints.append(_same_axes(operation, carry))
+    for stacked, step in zip(xs, body.inputs[num_carry:], strict=True):
+        constraints.append(_stacked_over_steps(operation, stacked, step))
+    for stacked, step in zip(operation.outputs[num_carry:], body.outputs[num_carry:], strict=True):
+        constraints.append(_stacked_over_steps(operation, stacked, step))
+    if operation.name == "while":
+        # Under `vmap`, the test's result has the carry's leading axes.
+        test = operation.bodies[1]
+        for i in range(num_carry):
+            constraints.append(_same_axes(operation, [init[i], test.inputs[i], *test.outputs]))
+    return constraints
+
+
+def _same_axes(operation: Operation, variables: list[Variable]) -> _Constraint:
+    return _Constraint(operation, variables, [range(len(variable.shape)) for variable in variables])
+
+
+def _stacked_over_steps(operation: Operation, stacked: Variable, step: Variable) -> _Constraint:
+    """`stacked` is [steps, *step.shape]. Steps run in order, so their axis can't hold rows."""
+    axes = range(len(step.shape))
+    return _Constraint(operation, [stacked, step], [[None, *axes], axes])

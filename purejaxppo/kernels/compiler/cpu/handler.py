@@ -1,8 +1,21 @@
-"""The function that XLA calls. It shares a kernel's tasks among XLA's own threads.
+"""The handler: the function that XLA calls. It shares a kernel's work among XLA's own threads.
 
-A task is one part of one member's tiles. The caller takes tasks too, and never waits for a helper
-that hasn't begun, so a busy machine costs it only the help. Each task has sums of its own, and so
-no result depends on which thread did what.
+Each member's tiles are cut into parts, and a task is one part of one member. In Python, the handler
+would read like this:
+
+    def handler(arguments, results):
+        members, parts, threads = arguments[0]
+        job = Job(arguments, results, tasks=members * parts)
+        for _ in range(threads - 1):
+            thread_pool.schedule(take_tasks, job)
+        take_tasks(job)  # It calls the kernel for the next task, until no task is left.
+        while job.finished_tasks < job.tasks:
+            sched_yield()
+
+The calling thread takes tasks too, and never waits for a helper thread that hasn't begun. So a busy
+machine can't stall it. Each task has its own sums, so no result depends on which thread did what.
+
+The handler is written in LLVM IR, so that users need no C compiler.
 """
 
 import re
@@ -13,13 +26,14 @@ import jax
 
 from purejaxppo.kernels.compiler.program import DeclinedError
 
-# The versions of XLA's c_api.h whose structs have the offsets that are written below.
+# The IR below reads the structs of XLA's c_api.h by their offsets in bytes. These are the versions
+# of that header in which those offsets hold.
 _KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 6))
 
-# The first argument is [members, parts, threads], and the first result is scratch memory.
-# A helper may start after the call has returned, so the job is on the heap, and the last thread
-# that leaves it frees it. Such a helper finds no task, and so touches none of XLA's buffers.
-_TEXT = """
+# A job is what the threads of one call share. The IR's first line lists its fields.
+# `@field` reads the pointer at an offset in a struct. An XLA_FFI_Buffer has its data at 24, and its
+# shape at 40.
+_JOB_AND_BUFFERS = """
 ; arguments, results, tasks, parts, next task, finished tasks, next thread, threads that hold it
 %Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
 declare ptr @malloc(i64)
@@ -45,7 +59,11 @@ define internal ptr @data(ptr %buffers, i64 %position, i64 %index, i64 %size) no
   %data = getelementptr i8, ptr %start, i64 %distance
   ret ptr %data
 }
+"""
 
+# A thread claims the next task with an atomic counter, and calls the kernel `@tiles` on that task's
+# range of tiles. The first result of the call is scratch memory, with one row for each thread.
+_TAKE_TASKS = """
 define internal void @take_tasks(ptr %job) {
   %arguments = call ptr @field(ptr %job, i64 0)
   %results = call ptr @field(ptr %job, i64 8)
@@ -77,7 +95,13 @@ work:
 done:
   ret void
 }
+"""
 
+# A helper thread may start after the call has returned. It then finds no task, and so touches none
+# of XLA's buffers. But it does read the job, so that is on the heap, and the last thread frees it.
+# An XLA_FFI_CallFrame has the API at 16 and the context at 24. The API has the function that
+# schedules a task at 136, and the one that destroys an error at 64.
+_HELPER_THREADS = """
 define internal void @leave(ptr %job) {
   %holders = getelementptr %Job, ptr %job, i32 0, i32 7
   %before = atomicrmw sub ptr %holders, i64 1 seq_cst
@@ -119,7 +143,11 @@ failed:
 done:
   ret void
 }
+"""
 
+# XLA calls a handler with an extension, at 8 in the frame, to ask which version it was written for.
+# Any other call runs the kernel, whose arguments are at 72 in the frame and its results at 112.
+_HANDLER = """
 define ptr @handler(ptr %frame) {
   %extension = call ptr @field(ptr %frame, i64 8)
   %asks_version = icmp ne ptr %extension, null
@@ -178,15 +206,26 @@ attributes #0 = { "min-legal-vector-width"="512" "probe-stack"="inline-asm" }
 
 @cache
 def interface_version() -> tuple[int, int]:
+    """The version of XLA's foreign function interface. An unknown one raises `DeclinedError`."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+    numbers = re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header)
+    major, minor = (int(number) for number in numbers)
     if (major, minor) not in _KNOWN_VERSIONS:
         raise DeclinedError(f"version {major}.{minor} of XLA's interface is unknown")
     return major, minor
 
 
 def with_handler(kernel: str, tiles: int, scratch_bytes: int) -> str:
-    """A whole module, whose one public function is `@handler`."""
+    """Complete a kernel's IR to a module, whose only public function is `@handler`.
+
+    Args:
+        kernel: The IR of the function `@tiles`.
+        tiles: How many tiles each member has.
+        scratch_bytes: How much scratch memory each thread needs.
+    """
     major, minor = interface_version()
-    numbers = {"TILES": tiles, "SCRATCH_BYTES": scratch_bytes, "MAJOR": major, "MINOR": minor}
-    return kernel + re.sub("|".join(numbers), lambda found: str(numbers[found[0]]), _TEXT)
+    placeholders = {"TILES": tiles, "SCRATCH_BYTES": scratch_bytes, "MAJOR": major, "MINOR": minor}
+    handler = _JOB_AND_BUFFERS + _TAKE_TASKS + _HELPER_THREADS + _HANDLER
+    for placeholder, number in placeholders.items():
+        handler = handler.replace(placeholder, str(number))
+    return kernel + handler

@@ -11,20 +11,30 @@ from purejaxppo.kernels.compiler.program import DeclinedError
 
 
 class Processor(NamedTuple):
-    """The first three are LLVM's names for it."""
+    """What the compiler must know about a CPU.
+
+    Attributes:
+        triple: LLVM's name for its architecture and operating system.
+        name: LLVM's name for its model, such as "haswell".
+        features: LLVM's list of its instruction sets, such as "+avx2,+fma".
+        floats: How many float32 numbers one vector register holds.
+        registers: How many vector registers it has.
+    """
 
     triple: str
     name: str
     features: str
-    floats: int  # in a vector register
+    floats: int
     registers: int
 
 
 @cache
 def host() -> Processor:
+    """This machine's processor. Raises `DeclinedError` if the compiler doesn't support it."""
     if sys.platform not in ("linux", "darwin"):
         raise DeclinedError(f"the compiler doesn't run on {sys.platform}")
-    triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple = llvm.get_process_triple()
+    name = llvm.get_host_cpu_name()
     if platform.machine() in ("aarch64", "arm64"):
         return Processor(triple, name, "+neon", floats=4, registers=32)
     features = llvm.get_host_cpu_features()

@@ -1,71 +1,93 @@
-"""Moving between XLA's layout, where a row's numbers are side by side, and lanes of rows."""
+"""Moving arrays between XLA's layout and a tile's.
+
+In XLA's memory, the numbers of one row are side by side. In a tile, one vector holds the same
+column of every row. So loading a tile's rows is a transposition, and so is storing them.
+
+Both are done in segments. A segment is a few neighbouring numbers of one row, which one instruction
+can load or store. Shuffles then turn a segment of each row into a vector for each column.
+"""
 
 from collections.abc import Sequence
 
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import Value, joined, pieces, shuffle
+from purejaxppo.kernels.compiler.cpu.values import Value, join_vectors, shuffle, split_vector
 
 # Processors shuffle fastest within each 16 bytes of a vector.
 _SEGMENT_BYTES = 16
 
 
 def load_rows(tile: Tile, buffer: Buffer, starts: Value, target: Strided) -> None:
-    """Fill `target` [n] with the n numbers from each lane's own start."""
-    [count], width = target.shape, segment_width(tile, buffer)
+    """Fill `target` [n], so that lane i gets `buffer[starts[i] : starts[i] + n]`."""
+    [length] = target.shape
+    width = _segment_width(tile, buffer)
     if tile.lanes == 1:
-        tile.copy(Strided((count,), buffer.dtype, buffer, (1,), starts.lane(0), lanes=1), target)
+        row = Strided((length,), buffer.dtype, buffer, (1,), offset=starts.lane(0), lanes=1)
+        tile.copy(row, target)
         return
-    if count < width:
-        for column in range(count):
+    if length < width:
+        for column in range(length):
             target.write([column], buffer.gather(starts + column))
         return
-    offsets = [starts.lane(lane) for lane in range(tile.lanes)]
-    for first in tile.code.runs(count, width):
-        segments = [buffer.load(offset + first, width) for offset in offsets]
-        columns = _transposed([joined(segments[i::width]) for i in range(width)])
-        for i in range(width):
-            target.write([first + i], columns[i])
+    row_starts = [starts.lane(lane) for lane in range(tile.lanes)]
+    for first_column in tile.code.chunks(length, width):
+        segments = [buffer.load(row_start + first_column, width) for row_start in row_starts]
+        vectors = [join_vectors(segments[i::width]) for i in range(width)]
+        for i, column_vector in enumerate(_transpose_squares(vectors)):
+            target.write([first_column + i], column_vector)
 
 
 def store_rows(tile: Tile, source: Array, buffer: Buffer, starts: Value) -> None:
-    """The reverse of `load_rows`."""
-    [count], width = source.shape, segment_width(tile, buffer)
-    if count < width:
-        for column in range(count):
+    """Write lane i of `source` [n] to `buffer[starts[i] : starts[i] + n]`."""
+    [length] = source.shape
+    width = _segment_width(tile, buffer)
+    if length < width:
+        for column in range(length):
             buffer.scatter(starts + column, source.read([column]))
         return
-    offsets = [starts.lane(lane) for lane in range(tile.lanes)]
-    source = tile.for_loops(source)
-    for first in tile.code.runs(count, width):
-        segments = row_segments([source.read([first + i]) for i in range(width)])
-        for offset, segment in zip(offsets, segments, strict=True):
-            buffer.store(offset + first, segment)
-
-
-def segment_width(tile: Tile, buffer: Buffer) -> int:
-    return min(_SEGMENT_BYTES // buffer.dtype.itemsize, tile.lanes)
+    row_starts = [starts.lane(lane) for lane in range(tile.lanes)]
+    source = tile.indexable(source)
+    for first_column in tile.code.chunks(length, width):
+        columns = [source.read([first_column + i]) for i in range(width)]
+        for row_start, segment in zip(row_starts, row_segments(columns), strict=True):
+            buffer.store(row_start + first_column, segment)
 
 
 def row_segments(columns: Sequence[Value]) -> list[Value]:
-    """From a segment's width of columns, a short vector for each row."""
-    segments: list[Value] = []
-    for square in zip(*(pieces(x, len(columns)) for x in _transposed(columns)), strict=True):
-        segments += square
-    return segments
+    """Turn n columns, each with a lane for each row, into one vector of n lanes for each row."""
+    width = len(columns)
+    # Row r ends up in vector r % width, as its segment number r // width.
+    segments = [split_vector(vector, width) for vector in _transpose_squares(columns)]
+    rows = columns[0].lanes
+    return [segments[row % width][row // width] for row in range(rows)]
 
 
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Transposes each square of n lanes of the n vectors, by interleaving them log₂ n times."""
-    width, lanes, half = len(vectors), vectors[0].lanes, len(vectors) // 2
-    low: list[int] = []
-    for square in range(0, lanes, width):
+def _segment_width(tile: Tile, buffer: Buffer) -> int:
+    return min(_SEGMENT_BYTES // buffer.dtype.itemsize, tile.lanes)
+
+
+def _transpose_squares(vectors: Sequence[Value]) -> list[Value]:
+    """See n vectors as a matrix [n, lanes], and transpose each of its n × n squares.
+
+    One round interleaves each vector of the first half with its partner in the second half, as in
+    a riffle of cards. After log₂ n rounds, every square is transposed.
+    """
+    size = len(vectors)
+    half = size // 2
+    lanes = vectors[0].lanes
+    # These pick the first or the second half of each square's lanes, from two vectors in turn.
+    low_lanes: list[int] = []
+    for square_start in range(0, lanes, size):
         for i in range(half):
-            low += [square + i, lanes + square + i]
-    high = [lane + half for lane in low]
-    for _ in range(width.bit_length() - 1):
-        pairs, vectors = zip(vectors[:half], vectors[half:], strict=True), []
-        for first, second in pairs:
-            vectors += [shuffle(first, second, low), shuffle(first, second, high)]
+            low_lanes += [square_start + i, lanes + square_start + i]
+    high_lanes = [lane + half for lane in low_lanes]
+
+    rounds = size.bit_length() - 1
+    for _ in range(rounds):
+        interleaved = []
+        for first, second in zip(vectors[:half], vectors[half:], strict=True):
+            interleaved.append(shuffle(first, second, low_lanes))
+            interleaved.append(shuffle(first, second, high_lanes))
+        vectors = interleaved
     return list(vectors)

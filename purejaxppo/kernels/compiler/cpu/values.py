@@ -1,162 +1,238 @@
-"""Numbers in the kernel. Arithmetic on them writes LLVM's instructions, or folds constants.
+"""Numbers in the kernel. Arithmetic on them writes LLVM instructions.
 
-A value has one number in each of its `lanes`, and usually a lane is a row. With 0 lanes it is a
-single number, such as a loop's index. Integers wrap around, and floats follow IEEE 754.
+A `Value` is to this compiler what a tracer is to JAX. `x + y` adds nothing now: it appends a line
+such as `%v2 = add <8 x i32> %v0, %v1` to the kernel, and returns a `Value` named `%v2`. If both
+operands are constants, the result is computed at once, which is called constant folding.
+
+A value is a SIMD vector with one number in each of its `lanes`. Usually each lane belongs to one
+row. A value with 0 lanes is a scalar, such as a loop's index. Integers wrap around, and floats
+follow IEEE 754.
 """
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-BOOL, FLOAT = np.dtype(bool), np.dtype(np.float32)
-INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+BOOL = np.dtype(bool)
+FLOAT = np.dtype(np.float32)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
 
-# NumPy's function for constants, and LLVM's instruction for floats, signed and unsigned integers.
-_INSTRUCTIONS: dict[str, tuple[Any, str, str, str]] = {
-    "+": (np.add, "fadd contract", "add", "add"),
-    "-": (np.subtract, "fsub contract", "sub", "sub"),
-    "*": (np.multiply, "fmul contract", "mul", "mul"),
-    "/": (None, "fdiv", "sdiv", "udiv"),
-    "%": (None, "frem", "srem", "urem"),
-    "&": (np.bitwise_and, "", "and", "and"),
-    "|": (np.bitwise_or, "", "or", "or"),
-    "^": (np.bitwise_xor, "", "xor", "xor"),
-    "<<": (np.left_shift, "", "shl", "shl"),
-    ">>": (np.right_shift, "", "ashr", "lshr"),
-    "==": (np.equal, "fcmp oeq", "icmp eq", "icmp eq"),
-    "!=": (np.not_equal, "fcmp une", "icmp ne", "icmp ne"),
-    "<": (np.less, "fcmp olt", "icmp slt", "icmp ult"),
-    "<=": (np.less_equal, "fcmp ole", "icmp sle", "icmp ule"),
-    ">": (np.greater, "fcmp ogt", "icmp sgt", "icmp ugt"),
-    ">=": (np.greater_equal, "fcmp oge", "icmp sge", "icmp uge"),
+
+class _BinaryOperator(NamedTuple):
+    """The NumPy function that folds two constants, if any, and LLVM's instruction for each type."""
+
+    fold: Callable[[Any, Any], Any] | None
+    for_floats: str
+    for_signed: str
+    for_unsigned: str
+
+
+# "contract" lets LLVM fuse a multiplication and an addition into one instruction.
+_BINARY_OPERATORS = {
+    "+": _BinaryOperator(np.add, "fadd contract", "add", "add"),
+    "-": _BinaryOperator(np.subtract, "fsub contract", "sub", "sub"),
+    "*": _BinaryOperator(np.multiply, "fmul contract", "mul", "mul"),
+    "/": _BinaryOperator(None, "fdiv", "sdiv", "udiv"),
+    "%": _BinaryOperator(None, "frem", "srem", "urem"),
+    "&": _BinaryOperator(np.bitwise_and, "", "and", "and"),
+    "|": _BinaryOperator(np.bitwise_or, "", "or", "or"),
+    "^": _BinaryOperator(np.bitwise_xor, "", "xor", "xor"),
+    "<<": _BinaryOperator(np.left_shift, "", "shl", "shl"),
+    ">>": _BinaryOperator(np.right_shift, "", "ashr", "lshr"),
+    "==": _BinaryOperator(np.equal, "fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": _BinaryOperator(np.not_equal, "fcmp une", "icmp ne", "icmp ne"),
+    "<": _BinaryOperator(np.less, "fcmp olt", "icmp slt", "icmp ult"),
+    "<=": _BinaryOperator(np.less_equal, "fcmp ole", "icmp sle", "icmp ule"),
+    ">": _BinaryOperator(np.greater, "fcmp ogt", "icmp sgt", "icmp ugt"),
+    ">=": _BinaryOperator(np.greater_equal, "fcmp oge", "icmp sge", "icmp uge"),
 }
 _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
 def type_name(dtype: np.dtype, lanes: int = 0) -> str:
-    name = {"f": "float", "b": "i1"}.get(dtype.kind) or f"i{8 * dtype.itemsize}"
+    """LLVM's name for a type, such as `i32` for a scalar or `<8 x float>` for a vector."""
+    if dtype.kind == "f":
+        name = "float"
+    elif dtype.kind == "b":
+        name = "i1"
+    else:
+        name = f"i{8 * dtype.itemsize}"
     return f"<{lanes} x {name}>" if lanes else name
 
 
 def literal(number: np.generic) -> str:
-    if number.dtype == FLOAT:  # LLVM wants the bits of the equal double
+    """A constant as LLVM writes it. A float is written as the bits of the double that equals it."""
+    if number.dtype == FLOAT:
         return "0x" + struct.pack(">d", float(number.item())).hex()
     return str(number.item()).lower()
 
 
 def _operator(symbol: str, is_reflected: bool = False) -> Any:
+    """The method for `value + other` and the like, or for `other + value` if it is reflected."""
+
     def method(self: "Value", other: Any) -> "Value":
-        other = self.like(other)
-        return other.apply(symbol, self) if is_reflected else self.apply(symbol, other)
+        other = self.promote(other)
+        if is_reflected:
+            return other.apply(symbol, self)
+        return self.apply(symbol, other)
 
     return method
 
 
 class Value:
-    """`code` is the `Code` that its instructions are written into."""
+    """A scalar or a vector that the kernel will compute.
+
+    Attributes:
+        code: The `Code` that its instructions are written into.
+        name: What the IR calls it, such as `%v7`. A constant's name is its literal.
+        dtype: The type of each number.
+        lanes: The length of the vector, or 0 for a scalar.
+        constant: The number that every lane holds, or None if that isn't known yet.
+    """
 
     __slots__ = ("code", "constant", "dtype", "lanes", "name")
 
     def __init__(
         self, code: Any, name: str, dtype: np.dtype, lanes: int, constant: Any = None
     ) -> None:
-        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-        self.constant = constant  # what every lane holds, if that is known
+        self.code = code
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+        self.constant = constant
 
     def __str__(self) -> str:
+        """Its type and its name, which is how an instruction refers to an operand."""
         return f"{type_name(self.dtype, self.lanes)} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("A value isn't known until the kernel runs. Use where or code.when.")
 
-    __add__, __radd__ = _operator("+"), _operator("+", is_reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", is_reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", is_reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", is_reflected=True)
-    __mod__, __lshift__, __rshift__ = _operator("%"), _operator("<<"), _operator(">>")
-    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
-    __lt__, __le__ = _operator("<"), _operator("<=")
-    __gt__, __ge__ = _operator(">"), _operator(">=")
-    equals, differs = _operator("=="), _operator("!=")
+    __add__ = _operator("+")
+    __sub__ = _operator("-")
+    __mul__ = _operator("*")
+    __truediv__ = _operator("/")
+    __radd__ = _operator("+", is_reflected=True)
+    __rsub__ = _operator("-", is_reflected=True)
+    __rmul__ = _operator("*", is_reflected=True)
+    __rtruediv__ = _operator("/", is_reflected=True)
+    __mod__ = _operator("%")
+    __lshift__ = _operator("<<")
+    __rshift__ = _operator(">>")
+    __and__ = _operator("&")
+    __or__ = _operator("|")
+    __xor__ = _operator("^")
+    __lt__ = _operator("<")
+    __le__ = _operator("<=")
+    __gt__ = _operator(">")
+    __ge__ = _operator(">=")
+    # `==` keeps its Python meaning, so that the compiler can compare and hash values.
+    equals = _operator("==")
+    differs = _operator("!=")
 
     def __neg__(self) -> "Value":
         if self.dtype != FLOAT:
             return 0 - self
         if self.constant is not None:
-            return self.like(-self.constant)
+            return self.promote(-self.constant)
         return self.code.emit(f"fneg {self}", FLOAT, self.lanes)
 
     def __invert__(self) -> "Value":
-        return self ^ ~self.dtype.type(0)
+        all_ones = ~self.dtype.type(0)
+        return self ^ all_ones
 
-    def like(self, number: Any) -> "Value":
+    def promote(self, number: Any) -> "Value":
+        """`number` as a constant with this value's type and lanes. A `Value` stays as it is."""
         if isinstance(number, Value):
             return number
         return self.code.constant(number, self.dtype, self.lanes)
 
     def apply(self, symbol: str, other: "Value") -> "Value":
-        """The caller must avoid dividing integers by 0, and shifting by their width or more."""
-        fold, *instructions = _INSTRUCTIONS[symbol]
+        """The binary operator `symbol`, such as "+", applied to this value and `other`.
+
+        The caller must not divide an integer by 0, or shift it by its width or more, since LLVM
+        leaves those results undefined.
+        """
+        operator = _BINARY_OPERATORS[symbol]
         dtype = BOOL if symbol in _COMPARISONS else self.dtype
         if self.constant is not None and other.constant is not None:
-            if fold:
-                return self.code.constant(fold(self.constant, other.constant), dtype, self.lanes)
+            if operator.fold is not None:
+                number = operator.fold(self.constant, other.constant)
+                return self.code.constant(number, dtype, self.lanes)
             if symbol == "%" and dtype != FLOAT:
-                return self.like(np.fmod(self.constant, other.constant))
-        for known, unknown in (self, other), (other, self):
-            # Adding 0.0 would change −0.0, and 0 times NaN isn't 0, so neither is left out.
-            if symbol == "*" and known.constant == 1:
-                return unknown
-            if symbol == "+" and known.constant == 0 and dtype != FLOAT:
-                return unknown
-        instruction = instructions[{"f": 0, "i": 1}.get(self.dtype.kind, 2)]
+                return self.promote(np.fmod(self.constant, other.constant))
+
+        # x * 1 is x, and so is x + 0 for integers. For floats, x + 0 would turn −0 into +0.
+        # x * 0 isn't simplified, since 0 times NaN is NaN.
+        if symbol == "*" or (symbol == "+" and dtype != FLOAT):
+            identity = 1 if symbol == "*" else 0
+            if self.constant == identity:
+                return other
+            if other.constant == identity:
+                return self
+
+        if self.dtype.kind == "f":
+            instruction = operator.for_floats
+        elif self.dtype.kind == "i":
+            instruction = operator.for_signed
+        else:
+            instruction = operator.for_unsigned
         return self.code.emit(f"{instruction} {self}, {other.name}", dtype, self.lanes)
 
-    def to(self, dtype: Any) -> "Value":
-        """As `astype`. A float must be in the integer's range."""
-        source, dtype = self.dtype, np.dtype(dtype)
-        if dtype == source:
+    def astype(self, dtype: Any) -> "Value":
+        """As in NumPy. A float that is converted to an integer must be within its range."""
+        dtype = np.dtype(dtype)
+        if dtype == self.dtype:
             return self
         if dtype == BOOL:
             return self.differs(0)
         if self.constant is not None:
             return self.code.constant(self.constant.astype(dtype), dtype, self.lanes)
-        if source == FLOAT:
-            instruction = "fptosi" if dtype.kind == "i" else "fptoui"
-        elif dtype == FLOAT:
-            instruction = "sitofp" if source.kind == "i" else "uitofp"
-        elif source == BOOL or source.itemsize < dtype.itemsize:
-            instruction = "sext" if source.kind == "i" else "zext"
-        else:
-            instruction = "trunc" if source.itemsize > dtype.itemsize else "bitcast"
-        text = f"{instruction} {self} to {type_name(dtype, self.lanes)}"
+        text = f"{_cast_instruction(self.dtype, dtype)} {self} to {type_name(dtype, self.lanes)}"
         return self.code.emit(text, dtype, self.lanes)
 
-    def bits_as(self, dtype: Any) -> "Value":
-        text = f"bitcast {self} to {type_name(np.dtype(dtype), self.lanes)}"
-        return self.code.emit(text, np.dtype(dtype), self.lanes)
+    def bitcast(self, dtype: Any) -> "Value":
+        """The same bits, read as another type of the same width."""
+        dtype = np.dtype(dtype)
+        text = f"bitcast {self} to {type_name(dtype, self.lanes)}"
+        return self.code.emit(text, dtype, self.lanes)
 
     def splat(self, lanes: int) -> "Value":
-        """A single number in every lane."""
-        vector = type_name(self.dtype, 1)
-        one = self.code.emit(f"insertelement {vector} poison, {self}, i32 0", self.dtype, 1)
-        return shuffle(one, one, [0] * lanes)
+        """A vector that holds this scalar in each of its `lanes`."""
+        text = f"insertelement {type_name(self.dtype, 1)} poison, {self}, i32 0"
+        one_lane = self.code.emit(text, self.dtype, 1)
+        return shuffle(one_lane, one_lane, [0] * lanes)
 
     def lane(self, index: Any) -> "Value":
+        """The scalar in one lane of this vector."""
         return self.code.emit(f"extractelement {self}, {self.code.index(index)}", self.dtype, 0)
 
     def any(self) -> "Value":
-        """Whether a flag is set in any lane."""
+        """A scalar that says whether any lane of this vector of booleans is true."""
         return self.code.call(f"llvm.vector.reduce.or.v{self.lanes}i1", [self], BOOL, 0)
 
 
+def _cast_instruction(source: np.dtype, target: np.dtype) -> str:
+    if source == FLOAT:
+        return "fptosi" if target.kind == "i" else "fptoui"
+    if target == FLOAT:
+        return "sitofp" if source.kind == "i" else "uitofp"
+    if source == BOOL or source.itemsize < target.itemsize:
+        return "sext" if source.kind == "i" else "zext"
+    if source.itemsize > target.itemsize:
+        return "trunc"
+    return "bitcast"
+
+
 def where(condition: Value, if_true: Any, if_false: Any) -> Value:
+    """As `np.where`, lane by lane. One of the two choices may be a Python number."""
     if isinstance(if_true, Value):
-        if_false = if_true.like(if_false)
+        if_false = if_true.promote(if_false)
     else:
-        if_true = if_false.like(if_true)
+        if_true = if_false.promote(if_true)
     if condition.constant is not None:
         return if_true if condition.constant else if_false
     text = f"select {condition}, {if_true}, {if_false}"
@@ -164,44 +240,47 @@ def where(condition: Value, if_true: Any, if_false: Any) -> Value:
 
 
 def clip(x: Value, low: Any, high: Any) -> Value:
-    """A NaN stays."""
+    """As `np.clip`, so a NaN stays a NaN."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
 
 
 def intrinsic(name: str, *operands: Value) -> Value:
-    """One of LLVM's functions of floats, such as "sqrt"."""
+    """Call one of LLVM's built-in functions of floats, such as "sqrt"."""
     first = operands[0]
     return first.code.call(f"llvm.{name}.v{first.lanes}f32", operands, FLOAT, first.lanes)
 
 
-def shuffle(first: Value, second: Value, lanes: Any) -> Value:
-    """The given lanes of the two, laid end to end."""
+def shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    """`np.concatenate([first, second])[lanes]`, for two vectors of the same length."""
     mask = ", ".join(f"i32 {lane}" for lane in lanes)
     text = f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{mask}>"
     return first.code.emit(text, first.dtype, len(lanes))
 
 
-def joined(vectors: Sequence[Value]) -> Value:
-    """A power of 2 of vectors, laid end to end."""
+def join_vectors(vectors: Sequence[Value]) -> Value:
+    """The vectors laid end to end as one. Their number must be a power of 2."""
     if len(vectors) == 1:
         return vectors[0]
     half = len(vectors) // 2
-    first, second = joined(vectors[:half]), joined(vectors[half:])
+    first = join_vectors(vectors[:half])
+    second = join_vectors(vectors[half:])
     if first.constant is not None and first.name == second.name:
         return first.code.constant(first.constant, first.dtype, 2 * first.lanes)
     return shuffle(first, second, range(2 * first.lanes))
 
 
-def pieces(vector: Value, lanes: int) -> list[Value]:
-    """The reverse of `joined`."""
+def split_vector(vector: Value, lanes: int) -> list[Value]:
+    """The vector cut into pieces of `lanes` each. This undoes `join_vectors`."""
     if vector.lanes == lanes:
         return [vector]
-    return [shuffle(vector, vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+    starts = range(0, vector.lanes, lanes)
+    return [shuffle(vector, vector, range(start, start + lanes)) for start in starts]
 
 
-def folded(vector: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
-    """Its halves combined, until only `lanes` are left."""
+def reduce_lanes(vector: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the vector's two halves, again and again, until only `lanes` are left."""
     while vector.lanes > lanes:
-        vector = combine(*pieces(vector, vector.lanes // 2))
+        first_half, second_half = split_vector(vector, vector.lanes // 2)
+        vector = combine(first_half, second_half)
     return vector

@@ -1,4 +1,7 @@
-"""Matrix products and convolutions, each as a `Product` of two views."""
+"""Rules for matrix products and convolutions. Each only describes its result, as a `Product`.
+
+The interpreter then computes it with `products.py`, or with `row_sums.py` if it sums over the rows.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +12,7 @@ from purejaxppo.kernels.compiler.cpu.arrays import Array
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT
 from purejaxppo.kernels.compiler.program import DeclinedError, Variable
-from purejaxppo.kernels.compiler.rules.moves import padded
+from purejaxppo.kernels.compiler.rules.moves import pad_array
 from purejaxppo.kernels.compiler.rules.products import Product
 
 
@@ -23,14 +26,20 @@ def dot_general(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Product:
-    x, y = _in_result_type(tile, out, x, y, precision)
-    contracted, batch = dimension_numbers
-    sides = []
-    for side, operand in enumerate((x, y)):
-        named = [*batch[side], *contracted[side]]
-        own = [axis for axis in range(len(operand.shape)) if axis not in named]
-        sides.append(tile.computed(operand).transposed([*batch[side], *own, *contracted[side]]))
-    return Product(sides[0], sides[1], len(batch[0]), len(contracted[0]), range(len(out.shape)))
+    """Transpose both operands to [batch axes, free axes, contracted axes]."""
+    _check_supported(out, x, y, precision)
+    x = _convert(tile, x, out.dtype)
+    y = _convert(tile, y, out.dtype)
+    (x_contracted, y_contracted), (x_batch, y_batch) = dimension_numbers
+    x_free = [axis for axis in range(len(x.shape)) if axis not in (*x_batch, *x_contracted)]
+    y_free = [axis for axis in range(len(y.shape)) if axis not in (*y_batch, *y_contracted)]
+    return Product(
+        left=tile.materialise(x).transpose([*x_batch, *x_free, *x_contracted]),
+        right=tile.materialise(y).transpose([*y_batch, *y_free, *y_contracted]),
+        batch_rank=len(x_batch),
+        term_rank=len(x_contracted),
+        permutation=range(len(out.shape)),
+    )
 
 
 def convolution(
@@ -49,39 +58,57 @@ def convolution(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Product:
-    """A product of the filters with the image's patches, which are only a view of it."""
-    x, filters = _in_result_type(tile, out, x, filters, precision)
+    """A convolution is the product of the image's patches with the filters.
+
+    This is often called im2col. Here the patches aren't copied: they are a view of the image.
+    """
+    _check_supported(out, x, filters, precision)
     if feature_group_count != 1 or batch_group_count != 1:
         raise DeclinedError("a grouped convolution has no rule")
+    x = _convert(tile, x, out.dtype)
+    filters = _convert(tile, filters, out.dtype)
     image_axes, filter_axes, out_axes = dimension_numbers
-    config = [(0, 0, 0)] * len(x.shape)
+
+    # Pad the image, and put its axes in the order [images, input channels, *spatial].
+    amounts = [(0, 0, 0)] * len(x.shape)
     for axis, (before, after), dilation in zip(image_axes[2:], padding, lhs_dilation, strict=True):
-        config[axis] = before, after, dilation - 1
-    zero = tile.filled((), tile.constant(0, x.dtype))
-    image = padded(tile, x, zero, config).transposed(image_axes)
-    # Both get the axes of a window, and then the input's channels, as their terms.
-    filters = tile.computed(filters).transposed([filter_axes[0], *filter_axes[2:], filter_axes[1]])
-    places = [out.shape[axis] for axis in out_axes[2:]]
-    moves = np.multiply(image.strides[2:], window_strides).tolist()
-    within = np.multiply(image.strides[2:], rhs_dilation).tolist()
+        amounts[axis] = (before, after, dilation - 1)
+    zero = tile.full((), tile.constant(0, x.dtype))
+    image = pad_array(tile, x, zero, amounts).transpose(image_axes)
+
+    # The filters become [output channels, *window, input channels].
+    output_channel_axis, input_channel_axis, *window_axes = filter_axes
+    filter_order = [output_channel_axis, *window_axes, input_channel_axis]
+    filters = tile.materialise(filters).transpose(filter_order)
+
+    # The patches are [images, *positions, *window, input channels].
+    out_image_axis, out_channel_axis, *position_axes = out_axes
+    positions = [out.shape[axis] for axis in position_axes]
+    image_stride, channel_stride, *spatial_strides = image.strides
+    strides_between_patches = np.multiply(spatial_strides, window_strides).tolist()
+    strides_within_patch = np.multiply(spatial_strides, rhs_dilation).tolist()
     patches = image.view(
-        (image.shape[0], *places, *filters.shape[1:]),
-        (image.strides[0], *moves, *within, image.strides[1]),
+        shape=(image.shape[0], *positions, *filters.shape[1:]),
+        strides=(image_stride, *strides_between_patches, *strides_within_patch, channel_stride),
     )
-    order = np.argsort([out_axes[0], *out_axes[2:], out_axes[1]]).tolist()
-    return Product(patches, filters, 0, len(filters.shape) - 1, order)
+
+    # Their product is [images, *positions, output channels], which JAX may want in another order.
+    permutation = np.argsort([out_image_axis, *position_axes, out_channel_axis]).tolist()
+    term_rank = len(window_axes) + 1
+    return Product(patches, filters, batch_rank=0, term_rank=term_rank, permutation=permutation)
 
 
-def _in_result_type(tile: Tile, out: Variable, x: Array, y: Array, precision: Any) -> list[Array]:
-    if not isinstance(precision, tuple | None):  # a pair of precisions changes nothing on a CPU
+def _check_supported(out: Variable, x: Array, y: Array, precision: Any) -> None:
+    # A pair of precisions changes nothing on a CPU. Anything else names a special algorithm.
+    if not isinstance(precision, tuple | None):
         raise DeclinedError(f"a product by the algorithm {precision} has no rule")
     dtypes = {x.dtype, y.dtype}
-    if out.dtype not in dtypes or out.dtype == BOOL or (FLOAT in dtypes and out.dtype != FLOAT):
+    loses_fractions = FLOAT in dtypes and out.dtype != FLOAT
+    if out.dtype not in dtypes or out.dtype == BOOL or loses_fractions:
         raise DeclinedError(f"a product of {x.dtype} and {y.dtype} as {out.dtype} has no rule")
 
-    def converted(each: Array) -> Array:
-        if each.dtype == out.dtype:
-            return each
-        return tile.map(lambda number: number.to(out.dtype), [each], each.shape, out.dtype)
 
-    return [converted(x), converted(y)]
+def _convert(tile: Tile, array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype:
+        return array
+    return tile.map(lambda element: element.astype(dtype), [array], array.shape, dtype)

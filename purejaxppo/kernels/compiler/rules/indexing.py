@@ -1,4 +1,11 @@
-"""Gathers and scatters. No index can reach outside its array, since each is clipped first."""
+"""Rules for `gather` and `scatter`, the primitives behind `x[indices]` and `x.at[indices]`.
+
+Both take indices of shape [*batch, components]. Each position in the batch has one vector of
+components, which says where a window into the array starts. In `table[rows]`, for example, the
+batch is the shape of `rows`, there is one component, and a window is one row of the table.
+
+Each lane may have other indices. No access can leave the array, since every index is clipped first.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,34 +21,81 @@ from purejaxppo.kernels.compiler.cpu.values import BOOL, INT64, Value, clip, whe
 from purejaxppo.kernels.compiler.program import DeclinedError, Variable
 
 
-class _Windows(NamedTuple):
-    """How indices [*batch, components] pick windows out of an array."""
+class _Window(NamedTuple):
+    """The window that one vector of indices picks out, in each lane.
 
-    indexed: Sequence[int]  # the array's axis for each component
-    batching: dict[int, int]  # the array's axes that run along an axis of the batch
-    kept: list[int]  # the array's axes that a window has
-    shape: Shape  # of a window
+    Attributes:
+        view: The window itself if `distance` is a constant. Otherwise, the window at index 0.
+        distance: How far each lane's own window is from the one at index 0, in the buffer.
+        is_in_bounds: The lanes whose indices needed no clipping.
+    """
 
-    def locate(
-        self, tile: Tile, array: Strided, indices: Array, batch: Sequence[Index]
-    ) -> tuple[Strided, Value, Value]:
-        """The window at index 0, each lane's distance from it, and whether that is in bounds."""
-        distance, is_inside = tile.constant(0, INT64), tile.constant(True, BOOL)
-        for component, axis in enumerate(self.indexed):
-            size = self.shape[self.kept.index(axis)] if axis in self.kept else 1
+    tile: Tile
+    view: Strided
+    distance: Value
+    is_in_bounds: Value
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its position is known now, and so is the same in every lane."""
+        return self.distance.constant is not None
+
+    def read(self, index: Sequence[Index]) -> Value:
+        if self.is_static:
+            return self.view.read(index)
+        return self.view.storage.gather(self.lane_offsets(self.view.offset_of(index)))
+
+    def write(self, index: Sequence[Index], value: Value) -> None:
+        if self.is_static:
+            self.view.write(index, value)
+        else:
+            self.view.storage.scatter(self.lane_offsets(self.view.offset_of(index)), value)
+
+    def lane_offsets(self, offset: Index) -> Value:
+        """For an offset into `view`, the matching offset in each lane's own window."""
+        return self.distance + self.tile.code.index(offset).splat(self.tile.lanes)
+
+
+class _WindowLayout(NamedTuple):
+    """How indices pick windows out of an array. It is what JAX's `dimension_numbers` say.
+
+    Attributes:
+        indexed_axes: For each component of the indices, the array's axis that it moves along.
+        batching_axes: Pairs of an axis of the array and the axis of the batch that it runs along.
+            `vmap` makes these.
+        window_axes: The array's axes that a window has too.
+        window_shape: The window's size along those axes.
+    """
+
+    indexed_axes: Sequence[int]
+    batching_axes: list[tuple[int, int]]
+    window_axes: list[int]
+    window_shape: Shape
+
+    def locate(self, tile: Tile, array: Strided, indices: Array, batch: Sequence[Index]) -> _Window:
+        """The window of `array` that `indices[batch]` picks out."""
+        distance = tile.constant(0, INT64)
+        is_in_bounds = tile.constant(True, BOOL)
+        for component, axis in enumerate(self.indexed_axes):
+            size = 1
+            if axis in self.window_axes:
+                size = self.window_shape[self.window_axes.index(axis)]
             start = indices.read([*batch, component])
-            clipped = clip(start, 0, min(array.shape[axis] - size, np.iinfo(start.dtype).max))
-            is_inside &= clipped.equals(start)
-            distance += clipped.to(INT64) * array.strides[axis]
+            last_start = min(array.shape[axis] - size, np.iinfo(start.dtype).max)
+            clipped = clip(start, 0, last_start)
+            is_in_bounds &= clipped.equals(start)
+            distance += clipped.astype(INT64) * array.strides[axis]
+
         shift: Any = 0
-        for axis, batch_axis in self.batching.items():
+        for axis, batch_axis in self.batching_axes:
             shift = shift + batch[batch_axis] * array.strides[axis]
         if distance.constant is not None:
             shift = shift + int(distance.constant)
-        elif array.lanes:
+        elif array.lanes > 0:
+            # An element holds one number for each lane, and each lane must find its own.
             distance += tile.code.lane_numbers(INT64, tile.lanes)
-        window = array.view(self.shape, [array.strides[axis] for axis in self.kept], shift)
-        return window, distance, is_inside
+        strides = [array.strides[axis] for axis in self.window_axes]
+        return _Window(tile, array.view(self.window_shape, strides, shift), distance, is_in_bounds)
 
 
 def gather(
@@ -55,36 +109,46 @@ def gather(
     mode: Any,
     fill_value: Any = None,
 ) -> Array:
-    numbers, shape = dimension_numbers, out.shape_of_a_row(tile.rows)
+    """Copy the window of `x` at each vector of `indices` into the result."""
+    numbers = dimension_numbers
+    shape = out.row_shape(tile.rows)
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    windows = _Windows(
-        numbers.start_index_map,
-        dict(batching),
-        [axis for axis in range(len(x.shape)) if axis not in dropped],
-        tuple(shape[axis] for axis in numbers.offset_dims),
+    dropped_axes = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    layout = _WindowLayout(
+        indexed_axes=numbers.start_index_map,
+        batching_axes=list(batching),
+        window_axes=[axis for axis in range(len(x.shape)) if axis not in dropped_axes],
+        window_shape=tuple(shape[axis] for axis in numbers.offset_dims),
     )
-    fills = _drops_out_of_bounds(mode, also_if_promised=False)
-    if fills and out.is_key:
+    _check_mode(mode)
+    # XLA clips an index that was promised to be in bounds and isn't, so this rule does too.
+    fills_out_of_bounds = mode.name == "FILL_OR_DROP"
+    if fills_out_of_bounds and out.is_key:
         raise DeclinedError("a gather that fills in keys has no rule")
-    is_static = _is_constant(indices)
-    unrolled = is_static and tile.unrolls(math.prod(shape), [x, indices])
-    x = tile.computed(x) if unrolled else tile.in_memory(x)
-    indices = indices if unrolled else tile.for_loops(indices)
+
+    # Registers can only be indexed by constants.
+    unrolled = _is_constant(indices) and tile.should_unroll(math.prod(shape), [x, indices])
+    if unrolled:
+        x = tile.materialise(x)
+    else:
+        x = tile.in_memory(x)
+        indices = tile.indexable(indices)
     result = tile.empty(shape, out.dtype, in_registers=unrolled)
-    by_batch = _batch_first(result, numbers.offset_dims)
+    result_by_batch = _window_axes_last(result, numbers.offset_dims)
 
     for batch in tile.code.indices(indices.shape[:-1], unrolled):
-        window, distance, is_inside = windows.locate(tile, x, indices, batch)
-        target = by_batch.at(*batch)
-        flat, flat_target = window.reshaped((window.size,)), target.reshaped((window.size,))
-        is_row = x.is_shared and flat and flat.strides == (1,) and distance.constant is None
-        if is_row and flat_target and not fills:
-            load_rows(tile, x.storage, _offsets(tile, window, distance, None), flat_target)
+        window = layout.locate(tile, x, indices, batch)
+        target = result_by_batch.at(*batch)
+        flat_target = target.try_reshape((target.size,))
+        if _is_row_of_table(window) and flat_target is not None and not fills_out_of_bounds:
+            # This is how a minibatch is read. Each lane loads neighbouring numbers together.
+            load_rows(tile, x.storage, window.lane_offsets(window.view.offset), flat_target)
             continue
-        for index in tile.code.indices(window.shape, unrolled):
-            value = _read(tile, window, distance, index)
-            target.write(index, where(is_inside, value, fill_value) if fills else value)
+        for index in tile.code.indices(layout.window_shape, unrolled):
+            value = window.read(index)
+            if fills_out_of_bounds:
+                value = where(window.is_in_bounds, value, fill_value)
+            target.write(index, value)
     return result
 
 
@@ -101,66 +165,73 @@ def scatter(
     update_jaxpr: Any = None,
     update_consts: Any = (),
 ) -> Array:
-    """Without `combine`, an update replaces the element. Updates are made in order."""
+    """`x`, with an update applied to the window at each vector of `indices`, in order.
+
+    An element becomes `combine(element, update)`. If `combine` is None, the update replaces it.
+    """
     if combine is None and update_jaxpr is not None:
         raise DeclinedError("scatter with a function of its own has no rule")
     numbers = dimension_numbers
     batching = zip(
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
     )
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    windows = _Windows(
-        numbers.scatter_dims_to_operand_dims,
-        dict(batching),
-        [axis for axis in range(len(x.shape)) if axis not in dropped],
-        tuple(updates.shape[axis] for axis in numbers.update_window_dims),
+    dropped_axes = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    layout = _WindowLayout(
+        indexed_axes=numbers.scatter_dims_to_operand_dims,
+        batching_axes=list(batching),
+        window_axes=[axis for axis in range(len(x.shape)) if axis not in dropped_axes],
+        window_shape=tuple(updates.shape[axis] for axis in numbers.update_window_dims),
     )
-    drops = _drops_out_of_bounds(mode, also_if_promised=True)
-    work = max(math.prod(x.shape), math.prod(updates.shape))
-    unrolled = _is_constant(indices) and tile.unrolls(work, [x, indices, updates])
-    result = x if isinstance(x, Strided) and x.is_private else tile.duplicate(x, unrolled)
+    _check_mode(mode)
+    # XLA drops an update that was promised to be in bounds and isn't, so this rule does too.
+    drops_out_of_bounds = mode.name != "CLIP"
+
+    size = max(math.prod(x.shape), math.prod(updates.shape))
+    unrolled = _is_constant(indices) and tile.should_unroll(size, [x, indices, updates])
+    if isinstance(x, Strided) and x.may_overwrite:
+        result = x
+    else:
+        result = tile.clone(x, in_registers=unrolled)
     if not unrolled:
-        indices, updates = tile.for_loops(indices), tile.for_loops(updates)
-    by_batch = _batch_first(tile.computed(updates), numbers.update_window_dims)
+        indices = tile.indexable(indices)
+        updates = tile.indexable(updates)
+    updates_by_batch = _window_axes_last(tile.materialise(updates), numbers.update_window_dims)
 
     for batch in tile.code.indices(indices.shape[:-1], unrolled):
-        window, distance, is_inside = windows.locate(tile, result, indices, batch)
-        for index in tile.code.indices(window.shape, unrolled):
-            old, new = _read(tile, window, distance, index), by_batch.read([*batch, *index])
-            new = combine(old, new) if combine else new
-            new = where(is_inside, new, old) if drops else new
-            if distance.constant is None:
-                result.storage.scatter(_offsets(tile, window, distance, index), new)
-            else:
-                window.write(index, new)
-    result.is_private = not result.in_registers
+        window = layout.locate(tile, result, indices, batch)
+        for index in tile.code.indices(layout.window_shape, unrolled):
+            old = window.read(index)
+            new = updates_by_batch.read([*batch, *index])
+            if combine is not None:
+                new = combine(old, new)
+            if drops_out_of_bounds:
+                new = where(window.is_in_bounds, new, old)
+            window.write(index, new)
+    # So a chain of scatters copies the array only once.
+    result.may_overwrite = not result.in_registers
     return result
 
 
-def _read(tile: Tile, window: Strided, distance: Value, index: Sequence[Index]) -> Value:
-    if distance.constant is not None:
-        return window.read(index)
-    return window.storage.gather(_offsets(tile, window, distance, index))
-
-
-def _offsets(tile: Tile, window: Strided, distance: Value, index: Sequence[Index] | None) -> Value:
-    place = window.offset if index is None else window.place(index)
-    return distance + tile.code.index(place).splat(tile.lanes)
-
-
-def _batch_first(x: Strided, window_axes: Sequence[int]) -> Strided:
-    batch_axes = [axis for axis in range(len(x.shape)) if axis not in window_axes]
-    return x.transposed([*batch_axes, *window_axes])
-
-
-def _is_constant(x: Array) -> bool:
-    if not (isinstance(x, Strided) and x.in_registers):
+def _is_row_of_table(window: _Window) -> bool:
+    """Whether each lane's window is consecutive numbers of an array that all rows share."""
+    if window.is_static or not window.view.is_uniform:
         return False
-    return all(x.read(index).constant is not None for index in np.ndindex(x.shape))
+    flat = window.view.try_reshape((window.view.size,))
+    return flat is not None and flat.strides == (1,)
 
 
-def _drops_out_of_bounds(mode: Any, also_if_promised: bool) -> bool:
-    """XLA clips a gather's broken promise, and drops a scatter's."""
+def _window_axes_last(array: Strided, window_axes: Sequence[int]) -> Strided:
+    """The array transposed to [*batch, *window]."""
+    batch_axes = [axis for axis in range(len(array.shape)) if axis not in window_axes]
+    return array.transpose([*batch_axes, *window_axes])
+
+
+def _is_constant(array: Array) -> bool:
+    if not (isinstance(array, Strided) and array.in_registers):
+        return False
+    return all(array.read(index).constant is not None for index in np.ndindex(array.shape))
+
+
+def _check_mode(mode: Any) -> None:
     if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
         raise DeclinedError(f"indexing in the mode {mode.name} has no rule")
-    return mode.name == "FILL_OR_DROP" or (also_if_promised and mode.name == "PROMISE_IN_BOUNDS")

@@ -1,33 +1,41 @@
-"""The primitives that only move elements. Most give a view, and write no code."""
+"""Rules for the primitives that only move or create elements. Most give a view, and write no code.
 
+A primitive's parameters give shapes with all the rows. So a rule asks `out.row_shape` instead.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Shape, Strided
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import INT64
+from purejaxppo.kernels.compiler.cpu.values import INT64, Value
 from purejaxppo.kernels.compiler.program import KEY, DeclinedError, Variable
 from purejaxppo.kernels.compiler.rules.sparsity import is_sparse
+
+_MAX_IOTA_IN_REGISTERS = 32
 
 
 def broadcast_in_dim(
     tile: Tile, out: Variable, x: Array, *, shape: Shape, broadcast_dimensions: Sequence[int]
 ) -> Array:
-    return tile.computed(x).broadcast(out.shape_of_a_row(tile.rows), broadcast_dimensions)
+    """A view in which each new axis has a stride of 0."""
+    return tile.materialise(x).broadcast(out.row_shape(tile.rows), broadcast_dimensions)
 
 
 def reshape(tile: Tile, out: Variable, x: Array, *, new_sizes: Shape) -> Array:
-    return tile.reshape(x, out.shape_of_a_row(tile.rows))
+    """A view if the strides allow it, and otherwise a copy."""
+    return tile.reshape(x, out.row_shape(tile.rows))
 
 
 def squeeze(tile: Tile, out: Variable, x: Array, *, dimensions: Sequence[int]) -> Array:
-    return tile.reshape(x, out.shape_of_a_row(tile.rows))
+    """Dropping axes of size 1 is a reshape."""
+    return tile.reshape(x, out.row_shape(tile.rows))
 
 
 def transpose(tile: Tile, out: Variable, x: Array, *, permutation: Sequence[int]) -> Array:
-    return tile.computed(x).transposed(permutation)
+    """A view with the strides in another order."""
+    return tile.materialise(x).transpose(permutation)
 
 
 def slice_(
@@ -39,72 +47,105 @@ def slice_(
     limit_indices: Sequence[int],
     strides: Sequence[int] | None = None,
 ) -> Array:
-    return tile.computed(x).window(start_indices, out.shape_of_a_row(tile.rows), strides)
+    """A view that starts at a later element."""
+    return tile.materialise(x).window(start_indices, out.row_shape(tile.rows), steps=strides)
 
 
 def rev(tile: Tile, out: Variable, x: Array, *, dimensions: Sequence[int]) -> Array:
-    starts = [size - 1 if axis in dimensions else 0 for axis, size in enumerate(x.shape)]
-    steps = [-1 if axis in dimensions else 1 for axis in range(len(x.shape))]
-    return tile.computed(x).window(starts, x.shape, steps)
+    """A view that starts at the end of each reversed axis, and steps backwards."""
+    starts = [0] * len(x.shape)
+    steps = [1] * len(x.shape)
+    for axis in dimensions:
+        starts[axis] = x.shape[axis] - 1
+        steps[axis] = -1
+    return tile.materialise(x).window(starts, x.shape, steps)
 
 
-def concatenate(tile: Tile, out: Variable, *xs: Array, dimension: int) -> Array:
-    if len(xs) == 1:
-        return xs[0]
-    shape = out.shape_of_a_row(tile.rows)
-    result = tile.empty(shape, out.dtype, tile.unrolls(int(np.prod(shape)), xs))
+def concatenate(tile: Tile, out: Variable, *pieces: Array, dimension: int) -> Array:
+    """Copy each piece into its slice of a new array."""
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = out.row_shape(tile.rows)
+    result = tile.empty(shape, out.dtype, in_registers=tile.should_unroll(math.prod(shape), pieces))
     starts = [0] * len(shape)
-    for x in xs:
-        tile.copy(x, result.window(starts, x.shape))
-        starts[dimension] += x.shape[dimension]
+    for piece in pieces:
+        tile.copy(piece, result.window(starts, piece.shape))
+        starts[dimension] += piece.shape[dimension]
     return result
 
 
 def pad(tile: Tile, out: Variable, x: Array, filler: Array, *, padding_config: Any) -> Array:
-    return padded(tile, x, tile.computed(filler), padding_config)
+    """The rule for `lax.pad`. A convolution pads too, so the work is in `pad_array`."""
+    return pad_array(tile, x, tile.materialise(filler), padding_config)
 
 
-def padded(tile: Tile, x: Array, filler: Strided, config: Sequence[Sequence[int]]) -> Strided:
-    """`config` has (before, after, between) for each axis. A negative amount cuts elements off."""
-    if not any(map(any, config)):
-        return tile.computed(x)
-    whole, starts, steps, cuts, shape = [], [], [], [], []
-    for size, (before, after, between) in zip(x.shape, config, strict=True):
-        spread = size + max(size - 1, 0) * int(between)
-        whole.append(spread + max(int(before), 0) + max(int(after), 0))
-        starts.append(max(before, 0))
-        steps.append(between + 1)
-        cuts.append(max(-before, 0))
-        shape.append(spread + int(before) + int(after))
-    result = tile.empty(tuple(whole), x.dtype, tile.unrolls(int(np.prod(whole)), [x]))
-    tile.copy(filler.broadcast(result.shape), result)
-    tile.copy(x, result.window(starts, x.shape, steps))
-    if isinstance(x, Strided) and is_sparse(tile, x) and not result.in_registers:
-        tile.maybe_sparse.add(result.storage)
-    return result.window(cuts, tuple(shape))
+def pad_array(tile: Tile, x: Array, filler: Strided, padding: Sequence[Sequence[int]]) -> Strided:
+    """Fill a larger array with the scalar `filler`, and copy `x` into it.
+
+    Args:
+        padding: For each axis, how many elements go before the first, after the last, and between
+            each two. A negative amount before or after cuts elements off.
+    """
+    if not any(any(amounts) for amounts in padding):
+        return tile.materialise(x)
+
+    # The positive amounts make a larger array. The negative ones then take a slice of that.
+    padded_shape = []
+    x_starts = []
+    x_steps = []
+    result_shape = []
+    result_starts = []
+    for size, amounts in zip(x.shape, padding, strict=True):
+        before, after, between = (int(amount) for amount in amounts)
+        spread_size = size + max(size - 1, 0) * between
+        padded_shape.append(max(before, 0) + spread_size + max(after, 0))
+        x_starts.append(max(before, 0))
+        x_steps.append(between + 1)
+        result_shape.append(before + spread_size + after)
+        result_starts.append(max(-before, 0))
+
+    in_registers = tile.should_unroll(math.prod(padded_shape), [x])
+    padded = tile.empty(tuple(padded_shape), x.dtype, in_registers)
+    tile.copy(filler.broadcast(padded.shape), padded)
+    tile.copy(x, padded.window(x_starts, x.shape, x_steps))
+    if isinstance(x, Strided) and is_sparse(tile, x) and not in_registers:
+        tile.sparse_buffers.add(padded.storage)
+    return padded.window(result_starts, tuple(result_shape))
 
 
 def iota(tile: Tile, out: Variable, *, dtype: Any, shape: Shape, dimension: int) -> Array:
-    shape = out.shape_of_a_row(tile.rows)
-    length, counts_rows = shape[dimension], out.row_axis and out.row_axis.axis == dimension
-    if out.row_axis and counts_rows and out.row_axis.inner != length:
-        raise DeclinedError("iota runs through the rows more than once")
-    counts = tile.empty((length,), out.dtype, in_registers=length <= 32)
+    """Count 0, 1, 2, ... along one axis. If the rows lie along it, each lane starts at its row."""
+    shape = out.row_shape(tile.rows)
+    length = shape[dimension]
+    counts_rows = False
+    if out.row_axis is not None and out.row_axis.axis == dimension:
+        counts_rows = True
+        if out.row_axis.inner != length:
+            raise DeclinedError("iota runs through the rows more than once")
+
+    counts = tile.empty((length,), out.dtype, in_registers=length <= _MAX_IOTA_IN_REGISTERS)
     for [i] in tile.code.indices((length,), unrolled=counts.in_registers):
         count = tile.constant(i, INT64) if isinstance(i, int) else i.splat(tile.lanes)
-        counts.write([i], (tile.row * length + count if counts_rows else count).to(out.dtype))
+        if counts_rows:
+            count = tile.row * length + count
+        counts.write([i], count.astype(out.dtype))
     return counts.broadcast(shape, [dimension])
 
 
 def random_wrap(tile: Tile, out: Variable, words: Array, *, impl: Any) -> Array:
-    rank, shape = len(words.shape), words.shape[:-1]
-    by_word = tile.computed(words).transposed([rank - 1, *range(rank - 1)])
-    pair = [by_word.at(0), by_word.at(1)]
-    return tile.map(lambda low, high: low.to(KEY) | (high.to(KEY) << 32), pair, shape, KEY)
+    """Make keys from `words` [..., 2]. In a kernel, a key is one integer of 64 bits."""
+
+    def join_words(low: Value, high: Value) -> Value:
+        return low.astype(KEY) | (high.astype(KEY) << 32)
+
+    last_axis = len(words.shape) - 1
+    by_word = tile.materialise(words).transpose([last_axis, *range(last_axis)])
+    return tile.map(join_words, [by_word.at(0), by_word.at(1)], words.shape[:-1], KEY)
 
 
 def random_unwrap(tile: Tile, out: Variable, keys: Array) -> Array:
+    """Split each key into its two words of 32 bits, along a new last axis."""
     column = tile.reshape(keys, (*keys.shape, 1))
-    low = tile.map(lambda key: key.to(out.dtype), [column], column.shape, out.dtype)
-    high = tile.map(lambda key: (key >> 32).to(out.dtype), [column], column.shape, out.dtype)
+    low = tile.map(lambda key: key.astype(out.dtype), [column], column.shape, out.dtype)
+    high = tile.map(lambda key: (key >> 32).astype(out.dtype), [column], column.shape, out.dtype)
     return concatenate(tile, out, low, high, dimension=len(keys.shape))

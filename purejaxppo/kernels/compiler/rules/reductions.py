@@ -1,21 +1,21 @@
-"""Reductions within a row."""
+"""Rules for reductions within a row, such as `x.sum(axis)`. `row_sums.py` sums across the rows."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from purejaxppo.kernels.compiler.cpu.arrays import Array
-from purejaxppo.kernels.compiler.cpu.code import Cell, Index
+from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided
+from purejaxppo.kernels.compiler.cpu.code import Index, MutableValue
 from purejaxppo.kernels.compiler.cpu.tile import Tile
-from purejaxppo.kernels.compiler.cpu.values import Value, folded, joined
+from purejaxppo.kernels.compiler.cpu.values import Value, join_vectors, reduce_lanes
 from purejaxppo.kernels.compiler.program import Variable
 from purejaxppo.kernels.compiler.rules.elementwise import maximum, minimum
 
-COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
+_COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "and": operator.and_,
     "max": maximum,
     "min": minimum,
@@ -25,71 +25,117 @@ COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def reduction(name: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[int]) -> Array:
-    return _reduce(name, tile, x, axes)
-
-
-def _reduce(name: str, tile: Tile, x: Array, axes: Sequence[int]) -> Array:
-    axes = sorted(map(int, axes))
-    if all(x.shape[axis] == 1 for axis in axes):
-        return tile.reshape(x, tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
-    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    shape, terms = tuple(x.shape[axis] for axis in kept), [x.shape[axis] for axis in axes]
-    combine, identity = COMBINERS[name], tile.constant(_identity(name, x.dtype), x.dtype)
-    unrolled = tile.unrolls(math.prod(x.shape), [x])
-    x = x if unrolled else tile.for_loops(x)
-    result = tile.empty(shape, x.dtype, in_registers=unrolled or math.prod(shape) == 1)
-
-    def read(index: Sequence[Index], term: Sequence[Index], count: int = 1) -> Value:
-        by_axis = dict(zip([*kept, *axes], [*index, *term], strict=True))
-        return x.read([by_axis[axis] for axis in range(len(x.shape))], count)
-
-    def total(parts: list[Value]) -> Value:
-        # As in XLA, a sum of zeros of any sign is +0.
-        return reduce(combine, [identity, *parts] if name == "sum" or not parts else parts)
-
-    code, length = tile.code, x.shape[-1]
-    count = tile.elements_at_once(length)
-    if unrolled:
-        for index in np.ndindex(shape):
-            result.write(index, total([read(index, term) for term in np.ndindex(*terms)]))
-    elif len(x.shape) - 1 in axes:  # several partial results, so that no step waits for the last
-        for index in code.indices(shape):
-            wide, rest = Cell(joined([identity] * count)), Cell(identity)
-            for outer in code.indices(terms[:-1]):
-                for last in code.loop(length - length % count, step=count):
-                    wide.set(combine(wide.get(), read(index, [*outer, last], count)))
-                for last in code.loop(length, start=length - length % count):
-                    rest.set(combine(rest.get(), read(index, [*outer, last])))
-            result.write(index, combine(folded(wide.get(), tile.lanes, combine), rest.get()))
-    else:  # several results at once
-        for outer in code.indices(shape[:-1]):
-            for last in code.runs(length, count):
-                wide = Cell(joined([identity] * count))
-                for term in code.indices(terms):
-                    wide.set(combine(wide.get(), read([*outer, last], term, count)))
-                result.write([*outer, last], wide.get())
-    return result
+def reduction(kind: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[int]) -> Array:
+    """The rule for `reduce_sum`, `reduce_max` and so on. `kind` is "sum", "max" and so on."""
+    return _reduce(kind, tile, x, axes)
 
 
 def any_row(tile: Tile, out: Variable, flags: Array) -> Array:
-    """It looks at this tile's rows alone, which is all that `only_if_any` needs."""
-    return tile.filled((), any_element(tile, flags).splat(tile.lanes))
+    """The rule for `batching.any_row`. That function allows it to see only this tile's rows."""
+    return tile.full((), any_element(tile, flags).splat(tile.lanes))
 
 
 def any_element(tile: Tile, flags: Array) -> Value:
-    """One flag for the whole tile."""
-    return _reduce("or", tile, flags, range(len(flags.shape))).read(()).any()
+    """A scalar that says whether any element of `flags` is true, in any row of the tile."""
+    all_axes = range(len(flags.shape))
+    flag_of_each_row = _reduce("or", tile, flags, all_axes).read(())
+    return flag_of_each_row.any()
 
 
-def _identity(name: str, dtype: np.dtype) -> Any:
-    if name in ("sum", "or", "prod"):
-        return int(name == "prod")
-    if name == "and":
+def _reduce(kind: str, tile: Tile, x: Array, axes: Sequence[int]) -> Array:
+    axes = sorted(int(axis) for axis in axes)
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    if all(x.shape[axis] == 1 for axis in axes):
+        return tile.reshape(x, shape)
+
+    unrolled = tile.should_unroll(math.prod(x.shape), [x])
+    if not unrolled:
+        x = tile.indexable(x)
+    result = tile.empty(shape, x.dtype, in_registers=unrolled or math.prod(shape) == 1)
+    reducer = _Reducer(kind, tile, x, axes)
+    if unrolled:
+        reducer.write_unrolled(result)
+    elif len(x.shape) - 1 in axes:
+        reducer.write_reducing_last_axis(result)
+    else:
+        reducer.write_keeping_last_axis(result)
+    return result
+
+
+class _Reducer:
+    """Three ways to write one reduction of `x` over `axes`.
+
+    In each, `index` runs over the axes that are kept, and `term` over those that are reduced.
+    """
+
+    def __init__(self, kind: str, tile: Tile, x: Array, axes: list[int]) -> None:
+        self._kind = kind
+        self._tile = tile
+        self._x = x
+        self._reduced_axes = axes
+        self._kept_axes = [axis for axis in range(len(x.shape)) if axis not in axes]
+        self._term_shape = tuple(x.shape[axis] for axis in axes)
+        self._combine = _COMBINERS[kind]
+        self._identity = tile.constant(_identity(kind, x.dtype), x.dtype)
+
+    def write_unrolled(self, result: Strided) -> None:
+        for index in np.ndindex(result.shape):
+            values = [self._read(index, term) for term in np.ndindex(self._term_shape)]
+            # A sum starts from +0, so that it is +0 even if all terms are −0, as in XLA.
+            if self._kind == "sum" or not values:
+                values.insert(0, self._identity)
+            result.write(index, functools.reduce(self._combine, values))
+
+    def write_reducing_last_axis(self, result: Strided) -> None:
+        """Each result has several partial results, so that no step waits for the one before."""
+        code = self._tile.code
+        combine = self._combine
+        length = self._x.shape[-1]
+        width = self._tile.chunk_width(length)
+        end_of_chunks = length - length % width
+        for index in code.indices(result.shape):
+            partials = MutableValue(join_vectors([self._identity] * width))
+            remainder = MutableValue(self._identity)
+            for outer in code.indices(self._term_shape[:-1]):
+                for i in code.loop(end_of_chunks, step=width):
+                    partials.set(combine(partials.get(), self._read(index, [*outer, i], width)))
+                for i in code.loop(length, start=end_of_chunks):
+                    remainder.set(combine(remainder.get(), self._read(index, [*outer, i])))
+            total = reduce_lanes(partials.get(), self._tile.lanes, combine)
+            result.write(index, combine(total, remainder.get()))
+
+    def write_keeping_last_axis(self, result: Strided) -> None:
+        """Several neighbouring results are computed at once, in one long vector."""
+        code = self._tile.code
+        length = self._x.shape[-1]
+        width = self._tile.chunk_width(length)
+        for outer in code.indices(result.shape[:-1]):
+            for start in code.chunks(length, width):
+                index = [*outer, start]
+                totals = MutableValue(join_vectors([self._identity] * width))
+                for term in code.indices(self._term_shape):
+                    totals.set(self._combine(totals.get(), self._read(index, term, width)))
+                result.write(index, totals.get())
+
+    def _read(self, index: Sequence[Index], term: Sequence[Index], count: int = 1) -> Value:
+        full_index: list[Index] = [0] * len(self._x.shape)
+        for axis, position in zip(self._kept_axes, index, strict=True):
+            full_index[axis] = position
+        for axis, position in zip(self._reduced_axes, term, strict=True):
+            full_index[axis] = position
+        return self._x.read(full_index, count)
+
+
+def _identity(kind: str, dtype: np.dtype) -> Any:
+    """The number that a reduction starts from, since combining with it changes nothing."""
+    if kind in ("sum", "or"):
+        return 0
+    if kind == "prod":
+        return 1
+    if kind == "and":
         return ~dtype.type(0)
     if dtype.kind == "b":
-        return name == "min"
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return high if name == "min" else low
+        return kind == "min"
+    if dtype.kind == "f":
+        return np.inf if kind == "min" else -np.inf
+    return np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min

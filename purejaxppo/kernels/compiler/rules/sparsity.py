@@ -1,7 +1,8 @@
-"""Skipping the zeros in a grid, such as a MinAtar game's observation.
+"""Skipping the zeros of an input that is mostly zeros, such as the grid of a MinAtar game.
 
-A feature is skipped where it is 0 in every row of the tile. That changes no result while the other
-factor is finite, which is checked as the kernel runs.
+A product skips a feature that is 0 in every row of the tile. That changes no result, unless the
+other factor holds an infinity or a NaN, since 0 times those is NaN. The kernel checks for that as
+it runs, and then skips nothing.
 """
 
 import math
@@ -10,85 +11,109 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from purejaxppo.kernels.compiler.cpu.arrays import Array, Strided
-from purejaxppo.kernels.compiler.cpu.code import Cell, Index
+from purejaxppo.kernels.compiler.cpu.code import Index, MutableValue
 from purejaxppo.kernels.compiler.cpu.memory import Buffer
 from purejaxppo.kernels.compiler.cpu.tile import Tile
 from purejaxppo.kernels.compiler.cpu.values import BOOL, FLOAT, INT64, Value, where
 from purejaxppo.kernels.compiler.program import Operation
 from purejaxppo.kernels.compiler.rules.reductions import any_element
 
-_FEWEST_FEATURES = 64
-_FEWEST_FLOATS = 256
-_WEIGHTS_AT_ONCE = 32
+# With fewer features than this, a product doesn't look for zeros.
+_MIN_FEATURES = 64
+# A stored sample of floats is taken to be dense if it is shorter than this.
+_MIN_SAMPLE_SIZE = 256
+_WEIGHTS_PER_VECTOR = 32
 
 
-def may_give_zeros(operation: Operation, result: Array) -> bool:
-    """Flags and bytes may be mostly zeros, and so may a long sample, as it was stored."""
+def may_be_sparse(operation: Operation, result: Array) -> bool:
+    """A guess at whether the operation's result is mostly zeros. A wrong guess only costs time.
+
+    It is true for floats that were booleans or bytes, and for a long sample read from a table.
+    """
     if result.dtype != FLOAT:
         return False
     if operation.name == "convert_element_type":
         return operation.inputs[0].dtype.itemsize == 1
-    is_of_data = operation.name == "gather" and not operation.inputs[0].row_axis
-    return is_of_data and math.prod(result.shape) >= _FEWEST_FLOATS
+    reads_table = operation.name == "gather" and operation.inputs[0].row_axis is None
+    return reads_table and math.prod(result.shape) >= _MIN_SAMPLE_SIZE
 
 
 def is_sparse(tile: Tile, x: Strided) -> bool:
-    return not x.in_registers and x.storage in tile.maybe_sparse
+    """Whether `x` is a view of a buffer for which `may_be_sparse` was true."""
+    return not x.in_registers and x.storage in tile.sparse_buffers
 
 
 def nonzero_terms(
-    tile: Tile, x: Strided, weights: Strided, terms: Sequence[int]
+    tile: Tile, x: Strided, weights: Strided, term_shape: Sequence[int]
 ) -> Callable[[], Iterator[Sequence[Index]]] | None:
-    """A loop over the terms of `x @ weights` that count, if there are any to skip."""
-    is_long_vector = list(terms) == [x.size] and x.size >= _FEWEST_FEATURES
-    if not (is_sparse(tile, x) and is_long_vector and weights.is_shared):
-        return None
-    compact = weights.transposed(np.argsort(weights.strides)[::-1].tolist()).reshaped(
-        (weights.size,)
-    )
-    if not compact or compact.strides != (1,) or not isinstance(weights.offset, int):
-        return None
-    verdict = tile.new_buffer(BOOL, 1, is_lasting=True)
-    tile.before_all_tiles.append(lambda: verdict.store(0, _has_nonfinite_weight(tile, compact)))
-    features, count = nonzero_features(tile, x, verdict.load(0, 0))
+    """A function that writes a loop over the terms of `x @ weights` that can't be skipped.
 
-    def loop() -> Iterator[Sequence[Index]]:
+    It is None unless `x` is a long, sparse vector, and `weights` is one matrix for all rows.
+    """
+    is_long_vector = list(term_shape) == [x.size] and x.size >= _MIN_FEATURES
+    if not (is_sparse(tile, x) and is_long_vector and weights.is_uniform):
+        return None
+    # The weights are checked once for all tiles, so they must be one fixed stretch of memory.
+    memory_order = np.argsort(weights.strides)[::-1].tolist()
+    flat = weights.transpose(memory_order).try_reshape((weights.size,))
+    if flat is None or flat.strides != (1,) or not isinstance(weights.offset, int):
+        return None
+    nonfinite_flag = tile.new_buffer(BOOL, 1, is_persistent=True)
+    tile.before_all_tiles.append(lambda: nonfinite_flag.store(0, _has_nonfinite_weight(tile, flat)))
+    features, count = nonzero_features(tile, x, keep_all=nonfinite_flag.load(0, 0))
+
+    def loop_over_terms() -> Iterator[Sequence[Index]]:
         for i in tile.code.loop(count):
             yield [features.load(i, 0)]
 
-    return loop
+    return loop_over_terms
 
 
-def nonzero_features(tile: Tile, x: Strided, needs_all: Value) -> tuple[Buffer, Value]:
-    """The indices of the features that can't be skipped, and how many there are."""
+def nonzero_features(tile: Tile, x: Strided, keep_all: Value) -> tuple[Buffer, Value]:
+    """List the features of `x` that aren't 0 in every row of the tile.
+
+    Args:
+        keep_all: A scalar boolean. If it is true when the kernel runs, every feature is listed.
+
+    Returns:
+        A buffer that begins with the features' indices, and how many there are.
+    """
     code = tile.code
-
-    def find() -> tuple[Buffer, Value]:
-        features, count = tile.new_buffer(INT64, x.size), Cell(code.index(0))
-        for i in code.loop(x.size):
-            # Each is written, and overwritten if it doesn't count. A branch would cost more.
-            features.store(count.get(), code.index(i))
-            count.set(count.get() + x.read([i]).differs(0).any().to(INT64))
-        return features, count.get()
-
     x = tile.reshape(x, (x.size,))
-    features, count = code.once((x.storage, str(x.offset), x.strides, x.size), find)
-    chosen = tile.new_buffer(INT64, x.size)
-    count = where(needs_all, x.size, count)
+
+    def list_nonzero() -> tuple[Buffer, Value]:
+        indices = tile.new_buffer(INT64, x.size)
+        count = MutableValue(code.index(0))
+        for i in code.loop(x.size):
+            # Every index is stored, but the count only moves past those of nonzero features. The
+            # others are overwritten, which is faster than a branch.
+            indices.store(count.get(), code.index(i))
+            count.set(count.get() + x.read([i]).differs(0).any().astype(INT64))
+        return indices, count.get()
+
+    # Several products may read the same array, and they share one list.
+    nonzero, nonzero_count = code.once((x.storage, str(x.offset), x.strides, x.size), list_nonzero)
+    features = tile.new_buffer(INT64, x.size)
+    count = where(keep_all, x.size, nonzero_count)
     for i in code.loop(count):
-        chosen.store(i, where(needs_all, code.index(i), features.load(i, 0)))
-    return chosen, count
+        features.store(i, where(keep_all, code.index(i), nonzero.load(i, 0)))
+    return features, count
 
 
 def has_nonfinite(tile: Tile, x: Strided) -> Value:
-    flags = tile.map(lambda number: (number - number).differs(0), [x], x.shape, BOOL)
-    return any_element(tile, flags)
+    """A scalar that says whether `x` holds an infinity or a NaN in any row of the tile."""
+    return any_element(tile, tile.map(_is_nonfinite, [x], x.shape, BOOL))
 
 
 def _has_nonfinite_weight(tile: Tile, weights: Strided) -> Value:
-    """The lanes take neighbouring weights, in place of rows."""
-    found = Cell(tile.code.constant(False, BOOL, _WEIGHTS_AT_ONCE))
-    for start in tile.code.runs(weights.size, _WEIGHTS_AT_ONCE):
-        numbers = weights.storage.load(start + weights.offset, _WEIGHTS_AT_ONCE)
-        found.set(found.get() | (numbers - numbers).differs(0))
+    """As `has_nonfinite`, for flat weights. The lanes take neighbouring weights, and not rows."""
+    found = MutableValue(tile.code.constant(False, BOOL, _WEIGHTS_PER_VECTOR))
+    for start in tile.code.chunks(weights.size, _WEIGHTS_PER_VECTOR):
+        numbers = weights.storage.load(start + weights.offset, _WEIGHTS_PER_VECTOR)
+        found.set(found.get() | _is_nonfinite(numbers))
     return found.get().any()
+
+
+def _is_nonfinite(x: Value) -> Value:
+    """x − x is 0 for a finite number, and NaN for any other."""
+    return (x - x).differs(0)
