@@ -1,7 +1,7 @@
-"""Doing work for many rows or members: all at once, in turn, or only where it is needed."""
+"""Doing work for many rows or members: all at once, one after another, or only if any needs it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,30 +15,42 @@ from purejaxppo.kernels.rows import over_rows
 
 T = TypeVar("T")
 
-# Each part costs an accelerator its launches, and a forward pass needs far less than an update.
-_MOST_PARTS = 8
+# On an accelerator each part launches kernels of its own. A few parts are enough, since a forward
+# pass needs far less memory than an update.
+_MAX_PARTS_ON_ACCELERATOR = 8
+
+
+def any_row(flags: jax.Array) -> jax.Array:
+    """Whether a flag is set in any of the rows that are computed together. It is a scalar.
+
+    Under `vmap` those are the rows of all members, so a `lax.cond` on it stays a real branch. In a
+    kernel they are the rows of one tile. So use it only to decide whether to do work that changes
+    nothing for a row whose flag isn't set.
+    """
+    return _any_row_p.bind(flags)
+
+
+def _batch_any_row(arrays: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, None]:
+    """Reduce over the axis that `vmap` maps too, so that the result isn't batched."""
+    return _any_row_p.bind(*arrays), None
 
 
 _any_row_p = Primitive("any_row")
 _any_row_p.def_impl(jnp.any)
 _any_row_p.def_abstract_eval(lambda flags: flags.update(shape=(), sharding=None))
-batching.primitive_batchers[_any_row_p] = lambda arrays, _: (_any_row_p.bind(*arrays), None)
+batching.primitive_batchers[_any_row_p] = _batch_any_row
 mlir.register_lowering(_any_row_p, mlir.lower_fun(jnp.any, multiple_results=False))
 
 
-def any_row(flags: jax.Array) -> jax.Array:
-    """Whether a flag is set in any of the rows that are computed together.
-
-    Under `vmap` those are the rows of all members, and in a kernel those of one tile. So it may
-    only decide whether to do work that changes nothing for a row whose flag isn't set.
-    """
-    return _any_row_p.bind(flags)
-
-
 def only_if_any(flags: jax.Array, work: Callable[[], T], otherwise: T) -> T:
-    """`work()`, which must give `otherwise` in each row whose flag isn't set. A CPU may skip it.
+    """`work()`, which a CPU skips if no flag is set.
 
-    On an accelerator a branch would make the host wait for the device.
+    An accelerator always does the work, since a branch would make the host wait for the device.
+
+    Args:
+        flags: Booleans that say which rows need the work.
+        work: Computes the result. In each row whose flag isn't set, it must give `otherwise`.
+        otherwise: The result if the work is skipped.
     """
     if target.current().platform not in ("cpu", "kernel"):
         return work()
@@ -46,45 +58,61 @@ def only_if_any(flags: jax.Array, work: Callable[[], T], otherwise: T) -> T:
 
 
 def map_rows(name: str, function: Callable[[PyTree], PyTree], tree: PyTree, parts: int) -> PyTree:
-    """`function` of rows [n, ...], over a tree [steps, rows, ...].
+    """Apply a function of independent rows to every step of a rollout.
 
-    Plain JAX takes the rows in `parts`, which bounds the memory.
+    Args:
+        name: What `purejaxppo benchmark` calls the function.
+        function: It takes a tree of arrays [n, ...] for any n, and gives arrays [n, ...].
+        tree: Arrays [steps, rows, ...].
+        parts: Without a kernel, the samples are taken in up to this many parts, to save memory.
+
+    Returns:
+        The function's results, as arrays [steps, rows, ...].
     """
-    leading = jax.tree.leaves(tree)[0].shape[:2]
-    flat = jax.tree.map(lambda x: x.reshape(math.prod(leading), *x.shape[2:]), tree)
+    leading_shape = jax.tree.leaves(tree)[0].shape[:2]
+    samples = math.prod(leading_shape)
+
+    def merge_first_two_axes(array: jax.Array) -> jax.Array:
+        return array.reshape(samples, *array.shape[2:])
+
+    flat = jax.tree.map(merge_first_two_axes, tree)
 
     def in_parts() -> PyTree:
-        most = min(parts, _MOST_PARTS) if target.on_accelerator() else parts
-        count = max(n for n in range(1, most + 1) if math.prod(leading) % n == 0)
-        split = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), flat)
-        results = jax.lax.map(function, split)
-        return jax.tree.map(lambda x: x.reshape(math.prod(leading), *x.shape[2:]), results)
+        max_parts = min(parts, _MAX_PARTS_ON_ACCELERATOR) if target.on_accelerator() else parts
+        count = max(n for n in range(1, max_parts + 1) if samples % n == 0)
+        by_part = jax.tree.map(lambda x: x.reshape(count, samples // count, *x.shape[1:]), flat)
+        return jax.tree.map(merge_first_two_axes, jax.lax.map(function, by_part))
 
     results = over_rows(name, lambda: function(flat), flat, otherwise=in_parts)
-    return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), results)
+    return jax.tree.map(lambda x: x.reshape(*leading_shape, *x.shape[1:]), results)
 
 
 def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, which under `vmap` on a CPU loops over the members.
+    """`function`, except that under `vmap` on a CPU it loops over the members.
 
-    Batched LAPACK calls, as in orthogonal initialisers, wait on the thread pool that runs them:
-    with as many at once as there are cores, jaxlib 0.10 deadlocks.
+    This avoids a deadlock in jaxlib 0.10. A batched LAPACK call, as in an orthogonal initialiser,
+    waits on the thread pool that it runs in. With as many such calls as cores, none can finish.
     """
 
-    def chosen(*args: Any) -> T:
-        in_turn = jax.custom_batching.sequential_vmap(function)
-        return in_turn(*args) if target.on_cpu() else function(*args)
+    def for_this_platform(*args: Any) -> T:
+        if target.on_cpu():
+            return jax.custom_batching.sequential_vmap(function)(*args)
+        return function(*args)
 
-    return target.for_each_platform(chosen)
+    return target.for_each_platform(for_this_platform)
 
 
 def by_member_count(
     choose: Callable[[int], Callable[..., T]], in_one_env: bool = False
 ) -> Callable[..., T]:
-    """The function that `choose` gives for the number of members in all enclosing `vmap`s.
+    """A function that behaves like `choose(members)`, where the `vmap`s around it set `members`.
 
-    `in_one_env`, the innermost `vmap` is over environments, and doesn't count.
-    Every traced value that it uses must be among its arguments.
+    Inside a `vmap` of size 3 inside one of size 2, it calls the function `choose(6)`. That function
+    must take every traced array as an argument, and none from its closure.
+
+    Args:
+        choose: Gives the function for a number of members.
+        in_one_env: The innermost `vmap` is over environments, so its size doesn't count.
     """
 
     @jax.custom_batching.custom_vmap
@@ -92,10 +120,15 @@ def by_member_count(
         return choose(1)(*args)
 
     @chosen.def_vmap
-    def _(size: int, batched: Any, *args: Any) -> tuple[T, Any]:
-        axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
+    def under_vmap(size: int, batched: Any, *args: Any) -> tuple[T, Any]:
+        in_axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
         members = 1 if in_one_env else size
-        result = by_member_count(lambda outer: jax.vmap(choose(outer * members), axes))(*args)
+
+        # Further `vmap`s may follow outside this one, so the choice is put off again.
+        def choose_mapped(outer_members: int) -> Callable[..., T]:
+            return jax.vmap(choose(outer_members * members), in_axes)
+
+        result = by_member_count(choose_mapped)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return chosen

@@ -1,4 +1,4 @@
-"""A convolution, which a CPU does as one matrix product."""
+"""A convolution, which a CPU computes as one matrix product."""
 
 import math
 
@@ -9,32 +9,46 @@ from purejaxppo.kernels import target
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """`x` [n, height, width, depth] with `kernel` [size, size, depth, channels], padded "SAME"."""
+    """Convolve images with square filters, with "SAME" padding, as Flax's `nn.Conv` does.
+
+    XLA's own convolution is about ten times slower on a CPU, and slower still under `vmap`.
+
+    Args:
+        x: The images [n, height, width, depth].
+        kernel: The filters [size, size, depth, channels].
+        stride: How many pixels the filters move at a time.
+
+    Returns:
+        An array [n, ceil(height / stride), ceil(width / stride), channels].
+    """
     if not target.on_cpu():
-        layout = "NHWC", "HWIO", "NHWC"
+        layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(
             x, kernel, (stride, stride), "SAME", dimension_numbers=layout
         )
-    # XLA's own is about ten times slower there, and more under `vmap`.
-    seen = _patches(x, len(kernel), stride)
-    product = seen.reshape(-1, seen.shape[-1]) @ kernel.reshape(seen.shape[-1], -1)
-    return product.reshape(*seen.shape[:3], -1)
+    patches = _patches(x, len(kernel), stride)
+    patch_size = patches.shape[-1]
+    product = patches.reshape(-1, patch_size) @ kernel.reshape(patch_size, -1)
+    return product.reshape(*patches.shape[:3], -1)
 
 
 def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
-    """What a kernel sees at each place, with "SAME" padding: [n, rows, columns, size² × depth]."""
-    rows, columns = (math.ceil(side / stride) for side in x.shape[1:3])
-    padding = jax.lax.padtype_to_pads(x.shape[1:3], (size, size), (stride, stride), "SAME")
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    """The pixels that a filter covers at each position: [n, rows, columns, size² × depth]."""
+    n, height, width, depth = x.shape
+    rows = math.ceil(height / stride)
+    columns = math.ceil(width / stride)
+    padding = jax.lax.padtype_to_pads((height, width), (size, size), (stride, stride), "SAME")
+    padded = jnp.pad(x, [(0, 0), *padding, (0, 0)])
     if size == stride:
-        tiles = x.reshape(len(x), rows, size, columns, size, -1).swapaxes(2, 3)
-        return tiles.reshape(len(x), rows, columns, -1)
-    height, width = (rows - 1) * stride + 1, (columns - 1) * stride + 1
-    shifted = [
-        jax.lax.slice(
-            x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, stride, stride, 1)
-        )
-        for i in range(size)
-        for j in range(size)
-    ]
-    return jnp.concatenate(shifted, axis=-1)
+        # The patches don't overlap, so they are only a rearrangement of the image.
+        squares = padded.reshape(n, rows, size, columns, size, -1).swapaxes(2, 3)
+        return squares.reshape(n, rows, columns, -1)
+
+    # Each of these slices holds pixel (i, j) of every patch.
+    slices = []
+    for i in range(size):
+        for j in range(size):
+            start = (0, i, j, 0)
+            limit = (n, i + (rows - 1) * stride + 1, j + (columns - 1) * stride + 1, depth)
+            slices.append(jax.lax.slice(padded, start, limit, strides=(1, stride, stride, 1)))
+    return jnp.concatenate(slices, axis=-1)

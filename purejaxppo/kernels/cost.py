@@ -1,4 +1,4 @@
-"""A rough measure of a traced function's cost, without compiling it."""
+"""A rough measure of what a traced function costs, without compiling it."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ from jax.extend.core import jaxprs_in_params
 
 
 def count_operations(jaxpr: Any) -> int:
-    """Each counts once for each trip of the scans around it, whatever its size."""
-
-    def count(equation: Any) -> int:
-        trips = equation.params["length"] if equation.primitive.name == "scan" else 1
-        return trips * sum(map(count_operations, jaxprs_in_params(equation.params))) or 1
-
-    return sum(map(count, jaxpr.eqns))
+    """How many primitives a jaxpr runs, whatever their sizes. A scan's body counts at each step."""
+    total = 0
+    for equation in jaxpr.eqns:
+        count = sum(count_operations(inner) for inner in jaxprs_in_params(equation.params))
+        if equation.primitive.name == "scan":
+            count *= equation.params["length"]
+        total += max(count, 1)  # An equation with nothing inside it counts as one.
+    return total

@@ -1,4 +1,4 @@
-"""Parameters as one vector."""
+"""A tree of parameters as one vector."""
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,13 @@ from purejaxppo.kernels import target
 
 
 def as_vector(tree: PyTree) -> jax.Array:
-    """`ravel_pytree(tree)[0]`.
+    """All the tree's numbers end to end, as `jax.flatten_util.ravel_pytree` gives them.
 
-    On a CPU, XLA fuses a concatenation with its neighbours, which is up to 100 times slower than
-    copying. The barriers keep it apart.
+    On a CPU, XLA fuses a concatenation with the operations around it, and the result is up to 100
+    times slower than copying. The barriers prevent that fusion.
     """
-    pieces = [x.ravel() for x in jax.tree.leaves(tree)]
+    pieces = [leaf.ravel() for leaf in jax.tree.leaves(tree)]
     if not target.on_cpu():
         return jnp.concatenate(pieces)
-    barrier = jax.lax.optimization_barrier
-    return barrier(jnp.concatenate([barrier(x) for x in pieces]))
+    pieces = [jax.lax.optimization_barrier(piece) for piece in pieces]
+    return jax.lax.optimization_barrier(jnp.concatenate(pieces))

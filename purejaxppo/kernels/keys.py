@@ -1,4 +1,4 @@
-"""Random keys that cost nothing to derive."""
+"""Random keys: a cheap way to derive many, and conversions to plain numbers and back."""
 
 from typing import Any
 
@@ -9,30 +9,33 @@ from purejaxppo.config import PyTree
 
 
 def consecutive_keys(key: jax.Array, count: int) -> jax.Array:
-    """Keys as from consecutive seeds. On a CPU a split is a loop, slow to run and to compile.
+    """`count` keys, made by adding 0, 1, 2, ... to the words of `key`, like consecutive seeds.
 
-    `key` must serve nothing else. Don't nest it: the runs of two neighbours would overlap.
+    This replaces `jax.random.split`, which on a CPU is a loop that is slow to compile and to run.
+    Don't use `key` for anything else, since it is the first of the results. Don't pass a result to
+    this function again, since the keys made from two neighbours would be mostly the same.
     """
     offsets = jnp.arange(count, dtype=jnp.uint32)[:, None]
-    data = jax.random.key_data(key)[None] + offsets
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+    words = jax.random.key_data(key)[None] + offsets
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
 def is_key(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """Whether the array holds random keys, as `jax.random.key` makes them."""
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def without_key_type(array: jax.Array) -> jax.Array:
-    """Random keys as their plain numbers, which NumPy can hold. Any other array as it is."""
+    """Random keys as plain numbers, which NumPy can hold. Any other array is returned as it is."""
     return jax.random.key_data(array) if is_key(array) else array
 
 
 def with_types(plain: PyTree, like: PyTree) -> PyTree:
-    """Arrays with the dtypes that those of `like` have, so that keys are keys again."""
+    """Give each leaf of `plain` the dtype of that leaf in `like`. It undoes `without_key_type`."""
 
-    def typed(array: Any, other: Any) -> jax.Array:
-        if is_key(other):
-            return jax.random.wrap_key_data(array, dtype=other.dtype)
-        return jnp.asarray(array, other.dtype)
+    def convert(array: Any, template: Any) -> jax.Array:
+        if is_key(template):
+            return jax.random.wrap_key_data(array, dtype=template.dtype)
+        return jnp.asarray(array, template.dtype)
 
-    return jax.tree.map(typed, plain, like)
+    return jax.tree.map(convert, plain, like)

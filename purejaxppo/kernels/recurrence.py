@@ -9,40 +9,57 @@ from jax.typing import ArrayLike
 from purejaxppo.kernels import target
 
 
-class _Span(NamedTuple):
-    """The effect of some consecutive steps on what comes before them."""
-
-    total: jax.Array
-    decay: Any  # an array, or in a scan, None where it is the same at every step
-    cut: jax.Array
-
-    def after(self, before: jax.Array) -> jax.Array:
-        # Not a product with 0, which would let a NaN cross from one episode to another.
-        return self.total + self.decay * jnp.where(self.cut, 0.0, before)
-
-
 def discounted_sums(
     x: jax.Array, decay: ArrayLike, cut: jax.Array, start: ArrayLike = 0.0, reverse: bool = False
 ) -> jax.Array:
-    """y[t] = x[t] + decay[t] · y[t−1], or x[t] alone where `cut[t]`. y[−1] is `start`.
+    """y[t] = x[t] + decay[t] · y[t−1], except that y[t] = x[t] where `cut[t]` is true.
 
-    `x` is [steps, ...], and the others broadcast to it. With `reverse`, y[t] draws on y[t+1].
-    A scan takes a few kernels a step, so an accelerator sums in a tree, with a few in all.
+    A CPU takes one step after another. An accelerator would launch a few kernels for each step, so
+    it uses an associative scan, which needs only a few in all.
+
+    Args:
+        x: The terms [steps, ...].
+        decay: A scalar, or an array [steps, ...] that broadcasts to `x`.
+        cut: Booleans that broadcast to `x`. They mark where the sum starts again.
+        start: y[−1], which broadcasts to one step of `x`.
+        reverse: Run from the last step to the first, so that y[t] is computed from y[t+1].
+
+    Returns:
+        y, with the shape of `x`.
     """
     start = jnp.broadcast_to(jnp.asarray(start, x.dtype), x.shape[1:])
     cut = jnp.broadcast_to(cut, x.shape)
-    if not target.on_accelerator():
-        varies = jnp.ndim(decay) > 0
+    if target.on_accelerator():
+        decay = jnp.broadcast_to(jnp.asarray(decay, x.dtype), x.shape)
+        spans_from_start = jax.lax.associative_scan(_join, _Span(x, decay, cut), reverse=reverse)
+        return spans_from_start.apply(start[None])
 
-        def step(before: jax.Array, span: _Span) -> tuple[jax.Array, jax.Array]:
-            y = (span if varies else span._replace(decay=decay)).after(before)
-            return y, y
+    # A scan can't step through a scalar, so a scalar decay is read from the closure.
+    decay_varies = jnp.ndim(decay) > 0
 
-        spans = _Span(x, decay if varies else None, cut)
-        return jax.lax.scan(step, start, spans, reverse=reverse)[1]
+    def step(previous: jax.Array, span: _Span) -> tuple[jax.Array, jax.Array]:
+        if not decay_varies:
+            span = span._replace(decay=decay)
+        y = span.apply(previous)
+        return y, y
 
-    def join(first: _Span, second: _Span) -> _Span:
-        return _Span(second.after(first.total), first.decay * second.decay, first.cut | second.cut)
+    steps = _Span(x, decay if decay_varies else None, cut)
+    _, sums = jax.lax.scan(step, start, steps, reverse=reverse)
+    return sums
 
-    spans = _Span(x, jnp.broadcast_to(jnp.asarray(decay, x.dtype), x.shape), cut)
-    return jax.lax.associative_scan(join, spans, reverse=reverse).after(start[None])
+
+class _Span(NamedTuple):
+    """One or more consecutive steps, as a function from the y before them to their last y."""
+
+    total: jax.Array
+    decay: Any
+    cut: jax.Array
+
+    def apply(self, previous: jax.Array) -> jax.Array:
+        # Multiplying by 0 in place of `where` would let a NaN cross from one episode to another.
+        return self.total + self.decay * jnp.where(self.cut, 0.0, previous)
+
+
+def _join(first: _Span, second: _Span) -> _Span:
+    """The span that applies `first` and then `second`."""
+    return _Span(second.apply(first.total), first.decay * second.decay, first.cut | second.cut)

@@ -1,4 +1,4 @@
-"""Running a function of independent rows as one kernel where that is possible, and saying where."""
+"""Running a function of independent rows as one kernel if possible, and recording if it was."""
 
 import math
 from collections.abc import Callable
@@ -13,46 +13,56 @@ from purejaxppo.kernels.compiler import DeclinedError, run_as_kernel
 
 T = TypeVar("T")
 
-# What became of each function is written into the trace as a named scope, which outlives `jit`'s
-# cache, and shows in a profile.
-_MARK = "kernel for "
+# The outcome for each function is written into the trace, as a named scope such as "kernel for the
+# rollout: compiled". So it is still there when `jit` reuses a trace, and it shows in a profile.
+_SCOPE_PREFIX = "kernel for "
 COMPILED = "compiled"
 
 
 def over_rows(
     name: str, function: Callable[[], T], rows: PyTree, otherwise: Callable[[], T] | None = None
 ) -> T:
-    """`function()`, as one kernel on a CPU unless the compiler declines it.
+    """`function()`. On a CPU it runs as one kernel, unless the compiler declines it.
 
     Args:
-        name: What `purejaxppo benchmark` calls it.
-        function: The plain function, which is also the fallback and the source of derivatives.
-        rows: Arrays that it reads, whose first axis is the rows. With None, the compiler looks.
-        otherwise: Another way to the same result, for plain JAX.
+        name: What `purejaxppo benchmark` calls the function, such as "the rollout".
+        function: A plain JAX function, which reads its arrays from its closure.
+        rows: Some of those arrays, whose first axis holds the rows. With None, the compiler finds
+            the rows itself. With an empty tree, or a single row, no kernel is tried.
+        otherwise: What to call if there is no kernel. By default it is `function`.
     """
-    otherwise = otherwise or function
-    leaves = None if rows is None else jax.tree.leaves(rows)
-    is_worth_trying = leaves is None or (len(leaves) > 0 and len(leaves[0]) > 1)
-    if not (is_worth_trying and _may_compile()):
+    if otherwise is None:
+        otherwise = function
+    row_arrays = None
+    if rows is not None:
+        row_arrays = jax.tree.leaves(rows)
+        if len(row_arrays) == 0 or len(row_arrays[0]) <= 1:
+            return otherwise()
+    if not _may_compile():
         return otherwise()
+
+    def traced_for_kernel() -> T:
+        with target.compiling_for("kernel"):
+            return function()
+
     try:
-        with jax.named_scope(f"{_MARK}{name}: {COMPILED}"):
-            return run_as_kernel(target.compiling_for("kernel")(function), leaves, _own_cores())
+        with jax.named_scope(f"{_SCOPE_PREFIX}{name}: {COMPILED}"):
+            return run_as_kernel(traced_for_kernel, row_arrays, _cores_per_device())
     except DeclinedError as error:
         reason = str(error)
-    except Exception as error:  # if it is the function's own, the fallback raises it again
+    except Exception as error:  # If the function itself is at fault, `otherwise` raises it again.
         reason = f"the compiler failed with {error!r}"
-    with jax.named_scope(f"{_MARK}{name}: {reason}"):
+    with jax.named_scope(f"{_SCOPE_PREFIX}{name}: {reason}"):
         return otherwise()
 
 
 def outcomes(jaxpr: Any) -> set[tuple[str, str]]:
-    """Each function's name in a trace, with `COMPILED` or the reason why it was declined."""
+    """For each kernel that a trace tried, its name, and `COMPILED` or why it was declined."""
     found = set()
     for equation in jaxpr.eqns:
         for scope in equation.source_info.name_stack.stack:
-            if scope.name.startswith(_MARK):
-                name, _, outcome = scope.name.removeprefix(_MARK).partition(": ")
+            if scope.name.startswith(_SCOPE_PREFIX):
+                name, _, outcome = scope.name.removeprefix(_SCOPE_PREFIX).partition(": ")
                 found.add((name, outcome))
         for inner in jaxprs_in_params(equation.params):
             found |= outcomes(inner)
@@ -60,13 +70,17 @@ def outcomes(jaxpr: Any) -> set[tuple[str, str]]:
 
 
 def _may_compile() -> bool:
-    """A machine with an accelerator traces the CPU's branch too, but seldom runs it."""
-    is_debugging = jax.config.values["jax_debug_nans"] or jax.config.values["jax_disable_jit"]
-    is_wanted = target.on_cpu() and target.current().compiles
-    return is_wanted and jax.default_backend() == "cpu" and not is_debugging
+    if not (target.on_cpu() and target.current().compiles):
+        return False
+    # A machine with an accelerator traces the CPU's branch too, but seldom runs it.
+    if jax.default_backend() != "cpu":
+        return False
+    # JAX's debugging tools can't look inside a kernel.
+    return not (jax.config.values["jax_debug_nans"] or jax.config.values["jax_disable_jit"])
 
 
-def _own_cores() -> int:
-    """The devices of a `shard_map` share the cores."""
-    devices = math.ceil(max(jax.sharding.get_abstract_mesh().size, 1) / jax.process_count())
-    return max(hardware.count_cores() // devices, 1)
+def _cores_per_device() -> int:
+    """Inside a `shard_map`, this process's devices run at the same time, and share its cores."""
+    all_devices = max(jax.sharding.get_abstract_mesh().size, 1)
+    local_devices = math.ceil(all_devices / jax.process_count())
+    return max(hardware.count_cores() // local_devices, 1)

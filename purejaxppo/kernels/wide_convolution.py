@@ -1,62 +1,82 @@
 """An unpadded convolution with many channels, whose patches would overflow a CPU's cache.
 
-Inside a loop, XLA's CPU code is fast for one layout alone, and about 60 times slower for those of
-a gradient or of `vmap`. So each of the three products is written out in that layout.
+`convolution.py` would copy those patches, so this file uses XLA's convolution. Inside a loop on a
+CPU, that is fast for one layout of the axes, and about 60 times slower for the layouts that a
+gradient or a `vmap` makes. So the convolution and both its gradients are written in the fast one.
 """
 
 import jax
 
 from purejaxppo.kernels import target
 
-_LAYOUT = "NHWC", "HWIO", "NHWC"
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def convolve_unpadded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """`x` [n, height, width, depth] with `kernel` [size, size, depth, channels].
+    """Convolve images with square filters, with "VALID" padding.
 
-    `stride` divides the kernel's size.
+    Args:
+        x: The images [n, height, width, depth].
+        kernel: The filters [size, size, depth, channels].
+        stride: How many pixels the filters move at a time. It must divide `size`.
+
+    Returns:
+        An array [n, (height − size) // stride + 1, (width − size) // stride + 1, channels].
     """
     if not target.on_cpu():
         return _convolve(x, kernel, stride)
-    # With each tile of stride × stride as one deep pixel, the stride is 1.
-    rows, columns = (side // stride for side in x.shape[1:3])
-    tiles = x[:, : rows * stride, : columns * stride].reshape(
-        -1, rows, stride, columns, stride, x.shape[3]
-    )
+
+    # Space to depth: each square of stride × stride pixels becomes one pixel with more channels,
+    # in both the images and the filters. The stride is then 1.
+    n, height, width, depth = x.shape
+    rows = height // stride
+    columns = width // stride
+    cropped = x[:, : rows * stride, : columns * stride]
+    squares = cropped.reshape(n, rows, stride, columns, stride, depth)
     size = len(kernel) // stride
-    filters = kernel.reshape(size, stride, size, stride, *kernel.shape[2:]).swapaxes(1, 2)
-    return _with_own_gradient(
-        tiles.swapaxes(2, 3).reshape(len(x), rows, columns, -1),
-        filters.reshape(size, size, -1, kernel.shape[3]),
-    )
+    channels = kernel.shape[3]
+    filter_squares = kernel.reshape(size, stride, size, stride, depth, channels).swapaxes(1, 2)
+    images = squares.swapaxes(2, 3).reshape(n, rows, columns, -1)
+    filters = filter_squares.reshape(size, size, -1, channels)
+    return _convolve_with_fast_gradient(images, filters)
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> jax.Array:
-    pads = [(padding, padding)] * 2
+    amounts = [(padding, padding), (padding, padding)]
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), pads, dimension_numbers=_LAYOUT
+        x, kernel, (stride, stride), amounts, dimension_numbers=_LAYOUT
     )
 
 
-def _as_laid_out(x: jax.Array, kernel: jax.Array, padding: int = 0) -> jax.Array:
-    """The barriers keep XLA from folding a transposition into it."""
-    keep = jax.lax.optimization_barrier
-    one = jax.custom_batching.sequential_vmap(
-        lambda x, k: keep(_convolve(keep(x), keep(k), 1, padding))
-    )
-    return one(x, kernel)
+def _convolve_in_fast_layout(x: jax.Array, kernel: jax.Array, padding: int = 0) -> jax.Array:
+    """The barriers stop XLA from folding a transposition into it, and `vmap` becomes a loop."""
+    barrier = jax.lax.optimization_barrier
+
+    @jax.custom_batching.sequential_vmap
+    def for_one_member(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return barrier(_convolve(barrier(x), barrier(kernel), padding=padding))
+
+    return for_one_member(x, kernel)
 
 
 @jax.custom_vjp
-def _with_own_gradient(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _as_laid_out(x, kernel)
+def _convolve_with_fast_gradient(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _convolve_in_fast_layout(x, kernel)
+
+
+def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return _convolve_in_fast_layout(x, kernel), (x, kernel)
 
 
 def _backward(inputs: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each of a convolution's two gradients is a convolution too."""
     x, kernel = inputs
-    of_x = _as_laid_out(grad, kernel[::-1, ::-1].swapaxes(2, 3), len(kernel) - 1)
-    of_kernel = _as_laid_out(x.transpose(3, 1, 2, 0), grad.transpose(1, 2, 0, 3))
-    return of_x, of_kernel.transpose(1, 2, 0, 3)
+    # For the images, flip the filters, and swap their input and output channels.
+    flipped = kernel[::-1, ::-1].swapaxes(2, 3)
+    x_grad = _convolve_in_fast_layout(grad, flipped, padding=len(kernel) - 1)
+    # For the filters, `grad` acts as a filter, and the batch is summed over as channels are.
+    kernel_grad = _convolve_in_fast_layout(x.transpose(3, 1, 2, 0), grad.transpose(1, 2, 0, 3))
+    return x_grad, kernel_grad.transpose(1, 2, 0, 3)
 
 
-_with_own_gradient.defvjp(lambda x, kernel: (_as_laid_out(x, kernel), (x, kernel)), _backward)
+_convolve_with_fast_gradient.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""A dense layer's product. On an accelerator a thin one is written out, and so fuses."""
+"""A dense layer's matrix product, in a form that an accelerator can fuse if one side is short."""
 
 from typing import Any
 
@@ -7,19 +7,35 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from purejaxppo.kernels import target
-from purejaxppo.kernels.accelerators.short_axes import MOST_TERMS
+from purejaxppo.kernels.accelerators.short_axes import MAX_SHORT_AXIS
 
 
 def dense_product(dtype: DTypeLike, x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> Any:
-    """As `nn.Dense`'s `dot_general`: `x @ kernel`, with both in `dtype`, summed in float32."""
-    x, kernel = x.astype(dtype), kernel.astype(dtype)
+    """`x @ kernel`, with both rounded to `dtype` and the sum taken in float32.
+
+    With `dtype` bound, it serves as the `dot_general` of `nn.Dense`, and ignores what else that
+    layer passes.
+
+    Args:
+        dtype: The precision of the factors, such as bfloat16.
+        x: The layer's input [rows, inputs].
+        kernel: The layer's weights [inputs, outputs].
+
+    Returns:
+        A float32 array [rows, outputs].
+    """
+    x = x.astype(dtype)
+    kernel = kernel.astype(dtype)
     if target.on_accelerator():
-        wide_x, wide_kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
-        # An update writes out only its heads: the others' gradients would move far more bytes.
+        x_32 = x.astype(jnp.float32)
+        kernel_32 = kernel.astype(jnp.float32)
+        inputs, outputs = kernel.shape
+        # In an update, only a layer with few outputs is written elementwise. For any other, the
+        # gradient of that form would move far more bytes.
         is_acting = not target.current().in_gradient
-        if is_acting and len(kernel) <= MOST_TERMS:
-            first, *rest = (wide_x[:, k, None] * wide_kernel[None, k] for k in range(len(kernel)))
-            return sum(rest, first)
-        if kernel.shape[1] <= MOST_TERMS or (is_acting and len(x) <= MOST_TERMS):
-            return (wide_x[:, :, None] * wide_kernel[None]).sum(1)
+        if is_acting and inputs <= MAX_SHORT_AXIS:
+            terms = [x_32[:, i, None] * kernel_32[None, i] for i in range(inputs)]
+            return sum(terms[1:], start=terms[0])
+        if outputs <= MAX_SHORT_AXIS or (is_acting and len(x) <= MAX_SHORT_AXIS):
+            return (x_32[:, :, None] * kernel_32[None]).sum(1)
     return jnp.matmul(x, kernel, preferred_element_type=jnp.float32)

@@ -1,4 +1,4 @@
-"""`lax.scan` with few kernels a step."""
+"""`lax.scan`, arranged so that an accelerator launches few kernels in each step."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,19 +12,26 @@ from purejaxppo.kernels.packing import pack
 
 Carry = TypeVar("Carry")
 
-# What is computed ahead takes at most this much memory for each member.
+# What is computed ahead of the steps takes at most this much memory for each member.
 _BYTES_AHEAD = 32 * 2**20
 
 
 class Deferred(struct.PyTreeNode):
-    """`function(argument)` among a scan's inputs: work that doesn't wait for the carry.
+    """A call `function(argument)` that hasn't been made yet. `get()` makes it.
 
-    A CPU does it in the step, if the step asks. An accelerator does many steps' worth ahead.
+    Among the inputs of `lean_scan`, it stands for work that doesn't depend on the carry, such as
+    resetting an environment. A CPU does that work inside a step, and only if the step asks for it.
+    An accelerator does it ahead, for many steps at once.
+
+    Attributes:
+        argument: The arrays that it is called with. These are the pytree's only leaves.
+        function: What to call.
+        ahead: False keeps the work inside the step on an accelerator too, for work that fuses.
     """
 
     argument: PyTree
     function: Callable[[PyTree], PyTree] = struct.field(pytree_node=False)
-    ahead: bool = struct.field(pytree_node=False, default=True)  # false for what fuses anyway
+    ahead: bool = struct.field(pytree_node=False, default=True)
 
     def get(self) -> PyTree:
         return self.function(self.argument)
@@ -33,42 +40,53 @@ class Deferred(struct.PyTreeNode):
 def lean_scan(
     step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, xs: PyTree
 ) -> tuple[Carry, Any]:
-    """The result of `lax.scan(step, carry, xs)`."""
+    """The result of `lax.scan(step, carry, xs)`.
+
+    On an accelerator it does two things differently. It computes each `Deferred` in `xs` ahead, for
+    a chunk of steps at a time. And it packs each step's outputs, so that one kernel stores them.
+    """
     if not target.on_accelerator():
         return jax.lax.scan(step, carry, xs)
     length = len(jax.tree.leaves(xs)[0])
-    chunk = _steps_ahead(xs, length)
-    unpackers = []
+    chunk_length = _steps_ahead(xs, length)
+    unpack: Any = None  # Tracing the step sets it, since only that shows what the outputs are.
 
     def packed_step(carry: Carry, x: PyTree) -> tuple[Carry, Any]:
+        nonlocal unpack
         carry, y = step(carry, x)
         packed, unpack = pack(y)
-        unpackers.append(unpack)
         return carry, packed
 
     def run_chunk(carry: Carry, xs: PyTree) -> tuple[Carry, Any]:
-        return jax.lax.scan(packed_step, carry, jax.tree.map(_ahead, xs, is_leaf=_is_deferred))
+        xs = jax.tree.map(_compute_ahead, xs, is_leaf=_should_compute_ahead)
+        return jax.lax.scan(packed_step, carry, xs)
 
-    if chunk == length:
+    if chunk_length == length:
         carry, packed = run_chunk(carry, xs)
     else:
-        chunks = jax.tree.map(lambda x: x.reshape(-1, chunk, *x.shape[1:]), xs)
+        chunks = jax.tree.map(lambda x: x.reshape(-1, chunk_length, *x.shape[1:]), xs)
         carry, packed = jax.lax.scan(run_chunk, carry, chunks)
         packed = jax.tree.map(lambda y: y.reshape(length, *y.shape[2:]), packed)
-    return carry, unpackers[-1](packed)
+    return carry, unpack(packed)
 
 
-def _is_deferred(x: Any) -> bool:
-    return isinstance(x, Deferred) and x.ahead and x.argument is not None
+def _should_compute_ahead(node: Any) -> bool:
+    return isinstance(node, Deferred) and node.ahead and node.argument is not None
 
 
-def _ahead(x: Any) -> Any:
-    return Deferred(jax.vmap(x.function)(x.argument), lambda done: done) if _is_deferred(x) else x
+def _compute_ahead(node: Any) -> Any:
+    """Make a `Deferred`'s call for all steps at once. Its `get()` then only returns the result."""
+    if not _should_compute_ahead(node):
+        return node
+    results = jax.vmap(node.function)(node.argument)
+    return Deferred(results, lambda result: result)
 
 
 def _steps_ahead(xs: PyTree, length: int) -> int:
-    deferred = list(filter(_is_deferred, jax.tree.leaves(xs, is_leaf=_is_deferred)))
-    results = jax.eval_shape(lambda all_steps: [_ahead(x) for x in all_steps], deferred)
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(results))
-    fitting = max(length * _BYTES_AHEAD // max(size, 1), 1)
-    return max(n for n in range(1, min(fitting, length) + 1) if length % n == 0)
+    """The largest divisor of `length` for which that many steps' results fit in `_BYTES_AHEAD`."""
+    nodes = jax.tree.leaves(xs, is_leaf=_should_compute_ahead)
+    deferred = [node for node in nodes if _should_compute_ahead(node)]
+    results = jax.eval_shape(lambda calls: [_compute_ahead(call) for call in calls], deferred)
+    bytes_for_all_steps = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
+    steps_that_fit = max(length * _BYTES_AHEAD // max(bytes_for_all_steps, 1), 1)
+    return max(n for n in range(1, min(steps_that_fit, length) + 1) if length % n == 0)

@@ -1,9 +1,10 @@
-"""Sums over a few features or choices.
+"""Reductions over a short axis, such as a few features or a few actions.
 
-Written out term by term, they fuse with their neighbours. XLA's own are kernels of their own.
+On an accelerator, XLA gives a reduction a kernel of its own. Written out as x[0] + x[1] + ..., it
+is elementwise, and so fuses with the operations around it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import jax
@@ -11,26 +12,38 @@ import jax.numpy as jnp
 
 from purejaxppo.kernels import target
 
-MOST_TERMS = 8
+MAX_SHORT_AXIS = 8
 
 
 def sum_last(x: jax.Array) -> jax.Array:
     """`x.sum(-1)`."""
-    return _fold(jnp.add, jnp.sum, x)
+    if _should_unroll(x):
+        return reduce(jnp.add, jnp.unstack(x, axis=-1))
+    return jnp.sum(x, -1)
 
 
 def log_softmax(x: jax.Array, is_trained: bool = True) -> jax.Array:
     """`jax.nn.log_softmax(x)`.
 
-    Say if `x` is data: a `custom_vjp` that no gradient uses up would rule out `jacfwd` of training.
+    In an update on an accelerator it has its own backward pass, whose sum is written out too.
+
+    Args:
+        x: Logits [..., choices].
+        is_trained: Pass False if the update's gradient doesn't flow through `x`, as for logits that
+            the rollout stored. The unused `custom_vjp` would otherwise stay in the program, and
+            make `jax.jacfwd` of training fail.
     """
-    has_own_backward_pass = is_trained and target.on_accelerator() and target.current().in_gradient
-    return _with_backward_pass(x) if has_own_backward_pass else _log_softmax(x)
+    if is_trained and target.on_accelerator() and target.current().in_gradient:
+        return _log_softmax_with_backward_pass(x)
+    return _log_softmax(x)
 
 
 def weighted_sums(arrays: Sequence[jax.Array], weight: jax.Array) -> jax.Array:
-    """`(x * weight).sum()` for each array, as one vector and with one kernel."""
-    rows = jnp.stack([x.ravel().astype(jnp.float32) for x in arrays])
+    """The vector of `(array * weight).sum()` for each array, computed by one reduction.
+
+    Each array has the size of `weight`.
+    """
+    rows = jnp.stack([array.ravel().astype(jnp.float32) for array in arrays])
     return (rows * weight.reshape(1, -1)).sum(1)
 
 
@@ -39,20 +52,29 @@ def norm(vector: jax.Array) -> jax.Array:
     return jnp.sqrt(weighted_sums([vector], vector)[0])
 
 
+def _should_unroll(x: jax.Array) -> bool:
+    return target.on_accelerator() and x.shape[-1] <= MAX_SHORT_AXIS
+
+
+def _max_last(x: jax.Array) -> jax.Array:
+    if _should_unroll(x):
+        return reduce(jnp.maximum, jnp.unstack(x, axis=-1))
+    return jnp.max(x, -1)
+
+
 def _log_softmax(x: jax.Array) -> jax.Array:
-    shifted = x - jax.lax.stop_gradient(_fold(jnp.maximum, jnp.max, x))[..., None]
+    shifted = x - jax.lax.stop_gradient(_max_last(x))[..., None]  # This keeps `exp` finite.
     return shifted - jnp.log(sum_last(jnp.exp(shifted)))[..., None]
 
 
-_with_backward_pass = jax.custom_vjp(_log_softmax)
-_with_backward_pass.defvjp(
-    lambda x: (_log_softmax(x),) * 2,
-    lambda y, grad: (grad - jnp.exp(y) * sum_last(grad)[..., None],),
-)
+def _forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    log_probs = _log_softmax(x)
+    return log_probs, log_probs
 
 
-def _fold(
-    pair: Callable[..., jax.Array], whole: Callable[..., jax.Array], x: jax.Array
-) -> jax.Array:
-    is_written_out = target.on_accelerator() and x.shape[-1] <= MOST_TERMS
-    return reduce(pair, jnp.unstack(x, axis=-1)) if is_written_out else whole(x, -1)
+def _backward(log_probs: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    return (grad - jnp.exp(log_probs) * sum_last(grad)[..., None],)
+
+
+_log_softmax_with_backward_pass = jax.custom_vjp(_log_softmax)
+_log_softmax_with_backward_pass.defvjp(_forward, _backward)
