@@ -15,11 +15,13 @@ from purejaxppo.config.settings import plain
 
 FOLDER = Path(__file__).parents[1] / "algorithms"
 DEFAULT = "ppo"
-BUILT_IN = (DEFAULT, *sorted({path.stem for path in FOLDER.glob("[a-z]*.py")} - {DEFAULT}))
-_PARTS = (
-    "FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS",
-    "heads", "interpret", "init", "act", "learn",
-)  # fmt: skip
+_OTHERS = sorted(path.stem for path in FOLDER.glob("[a-z]*.py") if path.stem != DEFAULT)
+BUILT_IN = (DEFAULT, *_OTHERS)
+
+# What every algorithm's file must define.
+_REQUIRED_CONSTANTS = ("FAMILY", "SETTINGS", "DEFAULTS", "LACKS", "CHARTS", "SIGNS")
+_REQUIRED_FUNCTIONS = ("heads", "interpret", "init", "act", "learn")
+
 # Signs of trouble for any algorithm, since the trainer logs their metrics.
 _CLIPPED_REWARD = {
     "metric": "clipped_reward_share",
@@ -37,50 +39,58 @@ _AT_A_BOUND = {
     "tries any others. That is right only if the best actions are there.",
     "advice": ["raise bounds_coef"],
 }
-# Each file as it last ran. A `Hyper` is made before it meets its algorithm, and may be for any.
+
+# The users' algorithms that this process has loaded, by path. A `Hyper` is made before it is known
+# which algorithm it is for, so it accepts the hyperparameters of any of these.
 files: dict[str, ModuleType] = {}
 
 
 def parse(name: str, value: Any) -> str:
-    """A built-in name, or the whole path of a file, which it runs if that is new or edited."""
+    """Check the setting `algorithm`. If it names a file that is new or edited, run that file.
+
+    Args:
+        name: The setting's name, for messages.
+        value: A built-in algorithm's name, the path of a Python file, or that file as a module.
+
+    Returns:
+        The built-in name, or the file's absolute path.
+    """
     value = getattr(value, "__file__", value)
-    if not (isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py")):
+    is_file = isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py")
+    if not is_file:
         if value not in BUILT_IN:
             raise unknown_name(name, value, [*BUILT_IN, "FILE.py"])
         return value
-    if not (path := local_path(value).resolve()).is_file():
+
+    path = local_path(value).resolve()
+    if not path.is_file():
         raise UsageError(f"{name} names a file that doesn't exist: {path}")
     with blaming(path.name):
         module = run_file(path)
-    if missing := [part for part in _PARTS if not hasattr(module, part)]:
-        raise UsageError(
-            f"{path} lacks {', '.join(missing)}, which every algorithm has. To start from one of "
-            f"ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
-        )
-    charts = module.CHARTS.values() if isinstance(module.CHARTS, dict) else [None]
-    for entries, fields in (charts, {"title"}), (module.SIGNS, {"metric", "when", "limit", "says"}):
-        if not all(isinstance(each, dict) and fields <= each.keys() for each in entries):
-            raise UsageError(
-                f"{path} has a chart or a sign that lacks {', '.join(sorted(fields))}."
-            )
+    _check_module(module, path)
     files[str(path)] = module
     return str(path)
 
 
 def load(algorithm: str) -> ModuleType:
+    """The module of an algorithm, given its name or path as `parse` returns it."""
     if algorithm in BUILT_IN:
         return import_module(f"purejaxppo.algorithms.{algorithm}")
-    return files.get(algorithm) or files[parse("algorithm", algorithm)]
+    if algorithm not in files:
+        algorithm = parse("algorithm", algorithm)
+    return files[algorithm]
 
 
 def function(algorithm: str, module: ModuleType, name: str) -> Any:
-    """Whatever a user's function raises names their own line."""
-    own = getattr(module, name)
-    return own if algorithm in BUILT_IN else blaming(label(algorithm))(own)
+    """The algorithm's function `name`. If it is a user's, an error in it names the user's line."""
+    if algorithm in BUILT_IN:
+        return getattr(module, name)
+    with_blame = blaming(label(algorithm))
+    return with_blame(getattr(module, name))
 
 
 def optional_part(algorithm: str, name: str, default: Any) -> Any:
-    """What a file may leave out. It then has that of the built-in algorithm of its family."""
+    """A constant that a file may leave out. It then gets that of the built-in `FAMILY`."""
     module = load(algorithm)
     if not hasattr(module, name) and module.FAMILY in BUILT_IN:
         module = load(module.FAMILY)
@@ -88,19 +98,45 @@ def optional_part(algorithm: str, name: str, default: Any) -> Any:
 
 
 def diagnostics(chosen: Iterable[str]) -> dict[str, Any]:
-    """For a run's manifest, so that a report can draw them without running the file."""
-    found = {}
+    """Each algorithm's charts and signs of trouble, in JSON's types.
+
+    A run's manifest holds them, so that a report can show them without running the file.
+    """
+    by_label = {}
     for algorithm in chosen:
         module = load(algorithm)
         signs = [*module.SIGNS, _CLIPPED_REWARD, _AT_A_BOUND]
-        found[label(algorithm)] = plain({"charts": module.CHARTS, "signs": signs})
-    return found
+        by_label[label(algorithm)] = plain({"charts": module.CHARTS, "signs": signs})
+    return by_label
 
 
 def label(algorithm: str) -> str:
+    """The name to show, such as "ppo" or "mine.py"."""
     return Path(algorithm).name
 
 
 def table_key(algorithm: str) -> str:
-    """Its name in the table `algorithms`, where a dot would reach further in."""
+    """Its key in the table `algorithms`, such as "mine_py". A dot would begin a nested key."""
     return re.sub(r"\W", "_", label(algorithm))
+
+
+def _check_module(module: ModuleType, path: Path) -> None:
+    required = _REQUIRED_CONSTANTS + _REQUIRED_FUNCTIONS
+    missing = [part for part in required if not hasattr(module, part)]
+    if missing:
+        raise UsageError(
+            f"{path} lacks {', '.join(missing)}, which every algorithm has. To start from one of "
+            f"ours, run: purejaxppo algorithms {DEFAULT} > mine.py"
+        )
+    # If `CHARTS` is no dict, it is refused as a chart that lacks its title.
+    charts = module.CHARTS.values() if isinstance(module.CHARTS, dict) else [None]
+    _check_fields(charts, {"title"}, path)
+    _check_fields(module.SIGNS, {"metric", "when", "limit", "says"}, path)
+
+
+def _check_fields(entries: Iterable[Any], fields: set[str], path: Path) -> None:
+    for entry in entries:
+        if not (isinstance(entry, dict) and fields.issubset(entry)):
+            raise UsageError(
+                f"{path} has a chart or a sign that lacks {', '.join(sorted(fields))}."
+            )

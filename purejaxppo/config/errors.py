@@ -25,25 +25,38 @@ class UsageError(ValueError):
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
-    """The error for a name that isn't among `known`, which may map names to their `Setting`."""
+    """The error for a name that isn't among `known`. It suggests the nearest, or lists them all.
+
+    Args:
+        kind: What was named, as in "Unknown `kind` 'x'".
+        name: What the user wrote.
+        known: The valid names. If it is a dict of `Setting`s, their aliases are recognised too.
+    """
     by_lower_case = {option.lower(): option for option in known}
     typed = str(name).lower()
-    word = typed.lstrip("-").replace("-", "_").partition(".")[0]
-    if word in ADVICE and by_lower_case.keys() & {"minibatches", "--minibatches"}:
-        return UsageError(f"Unknown {kind} {name!r}. {ADVICE[word]}")
-    for option, declared in known.items() if isinstance(known, dict) else ():
-        typed = option if word in getattr(declared, "aliases", ()) else typed
-    nearest = get_close_matches(typed, by_lower_case, n=1) or [
-        option for option in by_lower_case if len(typed) > 2 and typed in option
-    ]
+    as_setting = typed.lstrip("-").replace("-", "_").partition(".")[0]
+    # The advice is in terms of minibatches and the like, so it is given only where they exist.
+    has_minibatches = "minibatches" in by_lower_case or "--minibatches" in by_lower_case
+    if as_setting in ADVICE and has_minibatches:
+        return UsageError(f"Unknown {kind} {name!r}. {ADVICE[as_setting]}")
+
+    if isinstance(known, dict):
+        for option, declaration in known.items():
+            if as_setting in getattr(declaration, "aliases", ()):
+                typed = option
+    nearest = get_close_matches(typed, by_lower_case, n=1)
+    if not nearest and len(typed) > 2:
+        nearest = [option for option in by_lower_case if typed in option]
     if nearest:
         return UsageError(f"Unknown {kind} {name!r}. Did you mean {by_lower_case[nearest[0]]!r}?")
+
     choices = ", ".join(by_lower_case.values())
     fix = f"Choose from: {choices}." if choices else "There are none to choose from."
     return UsageError(f"Unknown {kind} {name!r}. {fix}")
 
 
 def require_extra(package: str, extra: str, user: str) -> None:
+    """If `package` isn't installed, say that the feature `user` needs our optional `extra`."""
     if find_spec(package) is None:
         raise UsageError(
             f"{user} needs the {extra} extra. "
@@ -53,24 +66,39 @@ def require_extra(package: str, extra: str, user: str) -> None:
 
 @contextmanager
 def blaming(owner: str) -> Iterator[None]:
-    """Around a user's code: whatever it raises names `owner`, and the user's own line."""
+    """Turn any error of the user's code within into a `UsageError` that names `owner` and the line.
+
+    Args:
+        owner: What is being called, such as "RND.loss" or "mine.py".
+    """
     try:
         yield
+    except UsageError as error:
+        # The message explains itself. A whole file is too vague a place, so that gets the line too.
+        place = _users_line(error) if owner.endswith(".py") else ""
+        raise UsageError(f"{owner}{place}: {error}") from error
     except Exception as error:
-        not_theirs = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [each for each in frames if not each.filename.startswith(not_theirs)]
-        place = f", at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-        if isinstance(error, UsageError):
-            raise UsageError(f"{owner}{place * owner.endswith('.py')}: {error}") from error
-        cause = next(iter(str(error).strip().splitlines()), "")
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else ""
+        place = _users_line(error)
         raise UsageError(f"{owner} failed{place}: {type(error).__name__}: {cause}") from error
 
 
 def place_of(function: Any) -> str:
-    """A function's name, with the file and line where it returns."""
+    """A function's name for a message, with its file and its last line, where it returns."""
     function = inspect.unwrap(getattr(function, "func", function))  # a partial has a `func`
-    if not (code := getattr(function, "__code__", None)):
+    code = getattr(function, "__code__", None)
+    if code is None:
         return repr(function)
-    last = max(line for *_, line in code.co_lines() if line)
-    return f"{function.__name__}, at {code.co_filename}:{last},"
+    last_line = max(line for _, _, line in code.co_lines() if line)
+    return f"{function.__name__}, at {code.co_filename}:{last_line},"
+
+
+def _users_line(error: Exception) -> str:
+    """The traceback's innermost line that is in no library, as ", at FILE:LINE", or else ""."""
+    this_package = str(Path(__file__).parents[1])
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), this_package)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries):
+            return f", at {frame.filename}:{frame.lineno}"
+    return ""

@@ -14,19 +14,21 @@ class Reads:
         self.names: set[str] = set()
 
     def refuse_unread(self, given: Iterable[str]) -> None:
-        for name in sorted(set(given) - self.names):
-            nearest = get_close_matches(name, self.names, n=1, cutoff=0.4)
-            fix = (
-                f"Did you mean extra.{nearest[0]}?" if nearest else "Add its extension, or drop it."
-            )
-            raise UsageError(f"Nothing reads extra.{name}. {fix}")
+        """Raise a `UsageError` if any of the `given` names has never been asked for."""
+        unread = sorted(set(given) - self.names)
+        if not unread:
+            return
+        nearest = get_close_matches(unread[0], self.names, n=1, cutoff=0.4)
+        fix = f"Did you mean extra.{nearest[0]}?" if nearest else "Add its extension, or drop it."
+        raise UsageError(f"Nothing reads extra.{unread[0]}. {fix}")
 
 
 class Extra(Mapping[str, Any]):
-    """A read-only dict that notes each name that it is asked for."""
+    """A read-only dict of numbers, and a pytree. It adds each name that is asked for to `reads`."""
 
     def __init__(self, numbers: Mapping[str, Any], reads: Reads) -> None:
-        self._numbers, self._reads = dict(numbers), reads
+        self._numbers = dict(numbers)
+        self._reads = reads
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:

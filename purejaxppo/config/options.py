@@ -9,19 +9,21 @@ from typing import Any
 from purejaxppo.config import settings as kind
 from purejaxppo.config.declarations import Settings, setting
 from purejaxppo.config.errors import UsageError, unknown_name
-from purejaxppo.config.eval_sets import SET_FIELDS, eval_sets, params_by_dotted_name
+from purejaxppo.config.eval_sets import eval_sets, params_by_dotted_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranking import Ranking, rank_by, read_ranking
 
 SEED = kind.whole(0, 2**32 - 1)
 _COUNT = kind.optional(kind.whole(1))
-_adjustable = partial(setting, may_change=True)
+_adjustable = partial(setting, may_change=True)  # an option that may change when a run is resumed
+# A policy as text: `file.py:function`, `package.module:function`, or an object's stored name.
+_POLICY_AS_TEXT = re.compile(r".+\.py:\w+|[\w.]{2,}:[A-Za-z_]\w*|<object: .*>")
 
 
 def is_given_policy(source: Any) -> bool:
     """Whether `init_from` is a policy, a function that gives one, or the stored name of either."""
     if isinstance(source, str):
-        return bool(re.fullmatch(r".+\.py:\w+|[\w.]{2,}:[A-Za-z_]\w*|<object: .*>", source))
+        return bool(_POLICY_AS_TEXT.fullmatch(source))
     return callable(source) or hasattr(source, "act")
 
 
@@ -30,7 +32,7 @@ def is_run(source: Any) -> bool:
     return not (is_given_policy(source) or local_path(source).is_file())
 
 
-def _source(name: str, value: Any) -> Any:
+def _parse_init_from(name: str, value: Any) -> Any:
     if is_given_policy(value) and not (isinstance(value, str) and local_path(value).exists()):
         return value
     if not isinstance(value, str | os.PathLike):
@@ -38,18 +40,20 @@ def _source(name: str, value: Any) -> Any:
     return str(local_path(value).absolute())
 
 
-def _member(name: str, value: Any) -> Any:
+def _parse_member(name: str, value: Any) -> Any:
     return value if value == "best" else kind.whole(0)(name, value)
 
 
-def _names(name: str, value: Any) -> tuple[str, ...]:
+def _parse_names(name: str, value: Any) -> tuple[str, ...]:
     names = value.split(",") if isinstance(value, str) else value
-    if not (kind.is_sequence(names) and names and all(isinstance(n, str) for n in names)):
+    if not (kind.is_sequence(names) and names and all(isinstance(entry, str) for entry in names)):
         raise kind.invalid(name, value, "a list of policies' names")
     return tuple(names)
 
 
 class Options(Settings):
+    """The options of a run, such as when to evaluate. It takes keywords, and checks them."""
+
     samples: int | None = setting(
         None, _COUNT, "Draw this many points of the sweep at random, in place of its grid."
     )
@@ -111,13 +115,13 @@ class Options(Settings):
     )
     init_from: Any = setting(
         None,
-        kind.optional(_source),
+        kind.optional(_parse_init_from),
         "Start from the networks and normalisers of this run, of a policy or its file, or of the "
         "one that file.py:function makes from the trainer.",
     )
     init_member: int | str | None = setting(
         None,
-        kind.optional(_member),
+        kind.optional(_parse_member),
         "Its member to start from, or best. Without it, the one with the same seed.",
         needs="init_from",
     )
@@ -129,7 +133,7 @@ class Options(Settings):
     )
     init_policies: tuple[str, ...] | None = setting(
         None,
-        kind.optional(_names),
+        kind.optional(_parse_names),
         "The policies to take from it. Without it, all.",
         needs="init_from",
     )
@@ -154,40 +158,49 @@ class Options(Settings):
     )
 
     def __init__(self, **given: Any) -> None:
-        for name, each in OPTION_FIELDS.items():
-            vars(self)[name] = each.parse(name, given.get(name, each.default))
-        for name, each in OPTION_FIELDS.items():
-            if each.needs and vars(self)[name] != each.default and vars(self)[each.needs] is None:
-                raise UsageError(f"{name} has no effect without {each.needs}. Set that too.")
-        for name in () if self.eval_episodes else OPTION_FIELDS:
-            # Presets set eval_sampled, and their evaluation can still be turned off.
-            if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
-                raise UsageError(f"{name} has no effect with eval_episodes = 0. Drop one of them.")
-        for name in "init_member", "init_step":
-            if getattr(self, name) is not None and not is_run(self.init_from):
-                raise UsageError(f"{name} has no effect, since init_from is no run. Drop it.")
+        for name, option in OPTION_FIELDS.items():
+            vars(self)[name] = option.parse(name, given.get(name, option.default))
+        self._refuse_those_without_effect()
         if self.ranking.eval_set not in ("", *self.eval_sets):
             raise unknown_name("evaluation set in rank_by:", self.ranking.eval_set, self.eval_sets)
 
     @property
     def ranking(self) -> Ranking:
+        """`rank_by`, taken apart."""
         return read_ranking(self.rank_by)
 
     def played_in(self, eval_set: str) -> tuple[Any, Any, Any]:
         """The `env`, `env_options` and `env_params` of a set, or for "", of the main evaluation."""
         if not eval_set:
             return self.eval_env, self.eval_env_options, self.eval_env_params
-        env, env_options, env_params = map(self.eval_sets[eval_set].get, SET_FIELDS)
-        return env, env_options, env_params
+        fields = self.eval_sets[eval_set]
+        return fields.get("env"), fields["env_options"], fields["env_params"]
 
     def for_playing(self) -> "Options":
-        """Without those that concern training, its search and its logs."""
+        """A copy with the defaults for the options that concern training, search and logs."""
         return Options(**{name: getattr(self, name) for name in FOR_PLAYING})
+
+    def _refuse_those_without_effect(self) -> None:
+        for name, option in OPTION_FIELDS.items():
+            if option.needs is None or getattr(self, option.needs) is not None:
+                continue
+            if getattr(self, name) != option.default:
+                raise UsageError(f"{name} has no effect without {option.needs}. Set that too.")
+        if self.eval_episodes == 0:
+            for name in OPTION_FIELDS:
+                # Presets set eval_sampled, and their evaluation can still be turned off.
+                if name.startswith("eval_") and name != "eval_sampled" and getattr(self, name):
+                    raise UsageError(
+                        f"{name} has no effect with eval_episodes = 0. Drop one of them."
+                    )
+        for name in ("init_member", "init_step"):
+            if getattr(self, name) is not None and not is_run(self.init_from):
+                raise UsageError(f"{name} has no effect, since init_from is no run. Drop it.")
 
 
 OPTION_FIELDS = Options.declared()
 _OF_EVALUATION = [
     name for name in OPTION_FIELDS if name.startswith("eval_") and name != "eval_every"
 ]
-FOR_PLAYING = (*_OF_EVALUATION, "rank_by", "max_memory_gb")
-ADJUSTABLE = tuple(name for name, each in OPTION_FIELDS.items() if each.may_change)
+FOR_PLAYING = (*_OF_EVALUATION, "rank_by", "max_memory_gb")  # they apply to a trained run too
+ADJUSTABLE = tuple(name for name, option in OPTION_FIELDS.items() if option.may_change)

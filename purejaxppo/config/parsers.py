@@ -1,4 +1,7 @@
-"""The checks of those settings that are more than a number, a switch or a choice."""
+"""The parsers of those settings that are more than a number, a switch or a choice.
+
+Each has its setting's name. It returns the value in its standard form, or raises a `UsageError`.
+"""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +15,7 @@ from purejaxppo.config.extra import Extra
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranges import is_range, read_range
 from purejaxppo.config.references import is_object, is_reference
-from purejaxppo.config.settings import Table
+from purejaxppo.config.settings import Parser, Table
 
 ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last", "nature_cnn")
 EXTENSIONS = {
@@ -26,19 +29,23 @@ EXTENSIONS = {
     "level_replay": "purejaxppo.extensions:LevelReplay",
     "learnability": "purejaxppo.extensions:Learnability",
 }
+# The option of a built-in extension that may be a path, by the extension's name.
+_PATH_OPTIONS = {"distillation": "teacher", "amp": "demonstrations"}
 _LONGEST_DELAY = 1024
-_any_number = kind.number("a number", lambda x: x == x)
+_any_number = kind.number("a number", lambda x: ~np.isnan(x))
 
 
 def encoder(name: str, value: Any) -> Any:
+    """One encoder for the whole observation, or a table with one for each of its parts."""
     parse = kind.code(ENCODERS)
-    if isinstance(value, Mapping):
-        by_path = kind.dotted(value).items()
-        return Table({part: parse(f"{name}.{part}", entry) for part, entry in by_path})
-    return parse(name, value)
+    if not isinstance(value, Mapping):
+        return parse(name, value)
+    by_part = kind.dotted(value)
+    return Table({part: parse(f"{name}.{part}", entry) for part, entry in by_part.items()})
 
 
 def scaling(name: str, value: Any) -> Table:
+    """The rules of scaling that a stored run was trained with. Users no longer choose them."""
     if isinstance(value, str):
         raise UsageError("scaling is no setting any more: a stored run keeps its own. Drop it.")
     return kind.table(name, value)
@@ -57,6 +64,7 @@ def kernels(name: str, value: Any) -> str:
 
 
 def optimizer(name: str, value: Any) -> Any:
+    """A name, or a function from the learning rate to an optax optimiser."""
     if not (isinstance(value, str) or callable(value)):
         raise UsageError(
             f"{name} must be a name such as 'adam', or a function of the learning rate, which "
@@ -67,14 +75,18 @@ def optimizer(name: str, value: Any) -> Any:
 
 
 def policy_of(name: str, value: Any) -> Any:
+    """Each agent's policy: "separate", "shared", a table by agent, or a function of the agent."""
     if isinstance(value, Mapping):
         if not all(isinstance(policy, str) for policy in value.values()):
             raise kind.invalid(name, value, "a policy's name for each agent")
         return kind.freeze(value)
-    return kind.code(("separate", "shared"))(name, "separate" if value is None else value)
+    if value is None:
+        return "separate"
+    return kind.code(("separate", "shared"))(name, value)
 
 
 def opponent(name: str, value: Any) -> Any:
+    """The word "random", a policy, or the path of a run or of a policy's file."""
     if isinstance(value, str) and value == "random":
         return value
     if not (hasattr(value, "act") or isinstance(value, str | os.PathLike)):
@@ -83,79 +95,92 @@ def opponent(name: str, value: Any) -> Any:
 
 
 def extensions(name: str, value: Any) -> tuple[Any, ...]:
+    """One extension, a list of them, or their names with commas between, as in a flag."""
     if value is None or value == "none":
         return ()
-    is_typed_list = isinstance(value, str) and "," in value
-    entries = [x.strip() for x in value.split(",")] if is_typed_list else value
-    return tuple(map(_extension, entries if kind.is_sequence(entries) else [entries]))
+    if isinstance(value, str) and "," in value:
+        entries = [entry.strip() for entry in value.split(",")]
+    elif kind.is_sequence(value):
+        entries = value
+    else:
+        entries = [value]
+    return tuple(_extension(entry) for entry in entries)
 
 
 def schedule(name: str, value: Any) -> Table:
-    def line(path: str, entry: Any) -> Any:
-        if callable(entry) or is_reference(entry):
-            return entry
-        return _numbers(path, entry, "a list of numbers, such as [0.05, 0], or a function")
-
-    by_name = kind.dotted(kind.table(name, value)).items()
-    return Table({n: line(f"{name}.{n}", x) for n, x in by_name if not _is_unset(x)})
+    """A table with a list of points, or a function of the progress, for each scheduled name."""
+    return _parse_entries(name, kind.table(name, value), _schedule_entry)
 
 
 def randomize(name: str, value: Any) -> Any:
-    def draws(path: str, entry: Any) -> Any:
-        if isinstance(entry, str):
-            read_range(path, entry)
-            return entry
-        return _numbers(path, entry, 'a list of values, or a range such as "0.5..2"')
-
+    """A function that draws the parameters, or a table with a list or a range for each."""
     if not isinstance(value, Mapping):
         return kind.code()(name, value)
-    by_name = kind.dotted(value).items()
-    return Table({n: draws(f"{name}.{n}", x) for n, x in by_name if not _is_unset(x)}) or None
+    return _parse_entries(name, value, _randomize_entry) or None
 
 
 @kind.taking_whole_numbers
 def action_delay(name: str, value: Any) -> Any:
-    steps = kind.whole(0, _LONGEST_DELAY)
+    """A number of steps, or a list or a range from which each episode draws one."""
+    parse_steps = kind.whole(0, _LONGEST_DELAY)
     if is_range(value):
-        low, high, log, _ = read_range(name, value, whole=True)
-        if log or low < 0 or high > _LONGEST_DELAY:
+        bounds = read_range(name, value, whole=True)
+        if bounds.log or bounds.low < 0 or bounds.high > _LONGEST_DELAY:
             raise kind.invalid(name, value, f"an even range within 0..{_LONGEST_DELAY}")
         return value
     if not kind.is_sequence(value):
-        return steps(name, value)
+        return parse_steps(name, value)
     if not value:
         raise kind.invalid(name, value, "a number of steps, a list of them, or a range")
-    delays = tuple(steps(name, each) for each in value)
+    delays = tuple(parse_steps(name, delay) for delay in value)
     return delays if any(delays) else 0
 
 
 def possible_delays(value: Any) -> list[int]:
-    """What an episode draws from, given a checked `action_delay`."""
+    """The delays from which an episode draws, given a parsed `action_delay`."""
     if not isinstance(value, str):
         return np.ravel(value).tolist()
-    low, high, *_ = read_range("action_delay", value)
-    return [*range(int(low), int(high) + 1)]
+    bounds = read_range("action_delay", value)
+    return list(range(int(bounds.low), int(bounds.high) + 1))
 
 
 def obs_noise(name: str, value: Any) -> Any:
+    """One standard deviation for the whole observation, or a table with one for each part."""
     if isinstance(value, Mapping):
-        by_part = kind.dotted(value).items()
-        return Table({n: _deviation(f"{name}.{n}", x) for n, x in by_part if not _is_unset(x)})
+        return _parse_entries(name, value, _deviation)
     return _deviation(name, value)
 
 
 def extra(name: str, value: Any) -> Mapping[str, Any]:
-    if isinstance(value, Extra):
+    """A table of numbers, which extensions and users' functions read from `hyper.extra`."""
+    if isinstance(value, Extra):  # it was parsed before, and reading it here would count as a use
         return value
     if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise kind.invalid(name, value, "a table of names and numbers")
     return {key: _any_number(f"{name}.{key}", number) for key, number in value.items()}
 
 
-def has_teacher(extension: Any) -> bool:
-    """For an entry of `extensions`."""
-    is_table = isinstance(extension, Mapping)
-    return is_table and extension["name"] == "distillation" and "teacher" in extension
+def _parse_entries(name: str, table: Mapping[str, Any], parse: Parser) -> Table:
+    """Flatten `table`, and parse each entry. One that is "none" is dropped, as a flag may want."""
+    parsed = {}
+    for key, entry in kind.dotted(table).items():
+        is_none = entry is None or (isinstance(entry, str) and entry == "none")
+        if not is_none:
+            parsed[key] = parse(f"{name}.{key}", entry)
+    return Table(parsed)
+
+
+def _schedule_entry(name: str, value: Any) -> Any:
+    if callable(value) or is_reference(value):
+        return value
+    return _numbers(name, value, "a list of numbers, such as [0.05, 0], or a function")
+
+
+def _randomize_entry(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        read_range(name, value)  # only to check it
+        return value
+    return _numbers(name, value, 'a list of values, or a range such as "0.5..2"')
 
 
 def _absolute(value: Any) -> Any:
@@ -173,10 +198,9 @@ def _extension(entry: Any) -> Any:
     if "name" not in entry:
         raise kind.invalid("extensions", entry, 'a table with a name, as in {name = "rnd"}')
     options = {**entry, "name": _extension(entry["name"])}
-    if has_teacher(entry):
-        options["teacher"] = _absolute(entry["teacher"])
-    if options["name"] == "amp" and "demonstrations" in options:
-        options["demonstrations"] = _absolute(entry["demonstrations"])
+    for extension, option in _PATH_OPTIONS.items():
+        if options["name"] == extension and option in options:
+            options[option] = _absolute(options[option])
     return kind.freeze(options)
 
 
@@ -188,21 +212,23 @@ def _deviation(name: str, value: Any) -> Any:
         value = _numbers(name, value, wanted)
         lowest = np.min(value)
     else:
-        lowest = value = float(kind.non_negative(name, value))
+        value = float(kind.non_negative(name, value))
+        lowest = value
     if lowest < 0:
         raise kind.invalid(name, value, wanted)
     return value
 
 
-def _is_unset(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value == "none")
-
-
 def _numbers(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
+    """Parse a list or an array of finite numbers, which may have several axes."""
     try:
-        array = np.asarray([*map(kind.as_number, value)] if kind.is_sequence(value) else value)
+        if kind.is_sequence(value):
+            array = np.asarray([kind.as_number(entry) for entry in value])
+        else:
+            array = np.asarray(value)
     except (ValueError, TypeError):
         raise kind.invalid(name, value, wanted) from None
-    if not (array.dtype.kind in "biuf" and array.ndim and array.size and np.isfinite(array).all()):
+    is_numeric = array.dtype.kind in "biuf"  # boolean, integer, unsigned or float
+    if not (is_numeric and array.ndim > 0 and array.size > 0 and np.isfinite(array).all()):
         raise kind.invalid(name, value, wanted)
     return kind.freeze(array.tolist())

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from purejaxppo.config.errors import UsageError
 
-# `Path` has made one slash of the two by now. A single letter is a Windows drive.
+# An address such as gs://bucket. It needs only one slash, since `Path` merges the two, and at least
+# two letters, since one letter is a Windows drive.
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")
-_LONGEST_NAME, _LONGEST_PATH = 255, 4000  # bytes
+_LONGEST_NAME = 255  # bytes
+_LONGEST_PATH = 4000  # bytes
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
+    """`given` as a `Path`, with any `~` expanded. It need not exist, but it must be possible."""
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"{given!r} is not a path. Give text, or a pathlib.Path.")
     text = os.fspath(given)

@@ -1,4 +1,7 @@
-"""Running a user's Python file, which imports the modules beside it as a script would."""
+"""Running a user's Python file, which imports the modules beside it as a script would.
+
+Those modules, and any in folders below, are the file's *neighbours*.
+"""
 
 import ast
 import importlib
@@ -7,7 +10,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,51 +18,60 @@ from types import ModuleType
 
 from purejaxppo.config.errors import UsageError
 
-PREFIX = "purejaxppo_user_"
-LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-_sources: dict[Path, bytes] = {}  # each file, as it was when it last ran
-_files_of: dict[Path, dict[Path, bytes]] = {}  # the same, for each file that was named
-_imported_late: set[Path] = set()  # by a function, which goes by whatever has the name then
+PREFIX = "purejaxppo_user_"  # of the names under which users' files are in `sys.modules`
+LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+
+# These three describe what is in `sys.modules`, so like that, they belong to the whole process.
+# The content of each file, when it last ran:
+_last_content: dict[Path, bytes] = {}
+# For each file given to `run_file`, the contents that it and its neighbours had then:
+_contents_at_run: dict[Path, dict[Path, bytes]] = {}
+# The neighbours that a function imports when it is called, from whatever then has that name:
+_imported_by_functions: set[Path] = set()
 
 
 def run_file(path: Path) -> ModuleType:
-    """It runs once, and again after an edit to it or its neighbours, as a notebook needs."""
+    """Run a Python file, and return it as a module.
+
+    It runs once, and again only after an edit to it or to its neighbours, as a notebook needs.
+    """
     name = PREFIX + sha256(bytes(path)).hexdigest()[:12]
-    if name in sys.modules and all(_read(file) == seen for file, seen in _files_of[path].items()):
+    if name in sys.modules and not _is_edited(path):
         return sys.modules[name]
-    files = {file: _read(file) for file in local_files(path)}
-    neighbours = {_module_name(file, path.parent): file for file in files if file != path}
-    _make_room(neighbours, any(_sources.get(file, x) != x for file, x in files.items()))
+
+    contents = {file: _read(file) for file in local_files(path)}
+    neighbours = {_module_name(file, path.parent): file for file in contents if file != path}
+    ran_before = [file for file in contents if file in _last_content]
+    is_edited = any(_last_content[file] != contents[file] for file in ran_before)
+    _forget_stale_modules(neighbours, is_edited)
+
     spec = spec_from_file_location(name, path)
     assert spec
-    module, before = module_from_spec(spec), (list(sys.path), sys.dont_write_bytecode)
-    # A neighbour hides no library. Nor is it cached: a .pyc misses an edit within a second.
-    sys.path[:] = sorted(
-        [str(path.parent), *sys.path], key=lambda x: not x.startswith(LIBRARY_FOLDERS)
-    )
-    sys.modules[name], sys.dont_write_bytecode = module, True
+    module = module_from_spec(spec)
+    sys.modules[name] = module
     try:
-        exec(compile(files[path], path, "exec"), vars(module))
-        late = {x for file in files for x in _imported_by(file, path.parent, in_functions=True)}
-        for own in (own for own, file in neighbours.items() if file in late):
-            with suppress(Exception):  # it is for that function to fail, if it is ever called
-                importlib.import_module(own)
-                _imported_late.add(neighbours[own])
+        with _importing_from(path.parent):
+            exec(compile(contents[path], path, "exec"), vars(module))
+            _import_for_functions(path, neighbours)
     except BaseException:
         del sys.modules[name]
         raise
-    finally:
-        sys.path[:], sys.dont_write_bytecode = before
-    _sources.update(files)
-    _files_of[path] = files
+    _last_content.update(contents)
+    _contents_at_run[path] = contents
     return module
 
 
 def local_files(path: Path) -> set[Path]:
     """`path`, and all files at or below its folder that `import` statements lead to from it."""
-    found, waiting = set(), [path]
+    found = set()
+    waiting = [path]
     while waiting:
-        if (file := waiting.pop()) not in found and file.is_file():
+        file = waiting.pop()
+        if file not in found and file.is_file():
             found.add(file)
             waiting += _imported_by(file, path.parent)
     return found
@@ -67,53 +79,113 @@ def local_files(path: Path) -> set[Path]:
 
 def model_files(path: Path) -> set[Path]:
     """The XML files at or below the folder of `path`, whose names it holds as strings."""
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    except (SyntaxError, ValueError):  # running it will say so
-        return set()
     found = set()
-    for node in nodes:
+    for node in _syntax_nodes(path):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             name = Path(node.value)
             is_below = not name.is_absolute() and ".." not in name.parts
-            # Unlike `Path`, this takes text that is too long to be a path.
+            # Unlike `Path.is_file`, this takes text that is too long to be a path.
             if name.suffix == ".xml" and is_below and os.path.isfile(path.parent / name):  # noqa: PTH113
                 found.add(path.parent / name)
     return found
 
 
-def _make_room(neighbours: dict[str, Path], is_edited: bool) -> None:
-    """Forget the modules that have their names: another folder's, or these before an edit."""
+def _is_edited(path: Path) -> bool:
+    """Whether `path` or a neighbour has changed since `run_file` last ran it."""
+    return any(_read(file) != content for file, content in _contents_at_run[path].items())
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Within this, `import` finds the modules in `folder` too."""
+    old_path = list(sys.path)
+    old_dont_write_bytecode = sys.dont_write_bytecode
+    # The libraries come first, so that a neighbour called random.py hides none of them.
+    places = [str(folder), *sys.path]
+    libraries = [place for place in places if place.startswith(LIBRARY_FOLDERS)]
+    others = [place for place in places if not place.startswith(LIBRARY_FOLDERS)]
+    sys.path[:] = libraries + others
+    sys.dont_write_bytecode = True  # a .pyc file would miss an edit within the same second
+    try:
+        yield
+    finally:
+        sys.path[:] = old_path
+        sys.dont_write_bytecode = old_dont_write_bytecode
+
+
+def _import_for_functions(path: Path, neighbours: dict[str, Path]) -> None:
+    """Import the neighbours that only functions import. When those are called, it is too late."""
+    wanted: set[Path] = set()
+    for file in [path, *neighbours.values()]:
+        wanted.update(_imported_by(file, path.parent, only_in_functions=True))
     for name, file in neighbours.items():
-        holder = Path(getattr(sys.modules.get(name), "__file__", None) or file).resolve()
-        if holder != file and holder in _imported_late and _sources[holder] != _read(file):
+        if file in wanted:
+            with suppress(Exception):  # that function will fail instead, if it is ever called
+                importlib.import_module(name)
+                _imported_by_functions.add(file)
+
+
+def _forget_stale_modules(neighbours: dict[str, Path], is_edited: bool) -> None:
+    """Drop from `sys.modules` what has a neighbour's name, but is another file or an older one."""
+    for name, file in neighbours.items():
+        loaded = Path(getattr(sys.modules.get(name), "__file__", None) or file).resolve()
+        is_other_file = loaded != file
+        is_still_needed = is_other_file and loaded in _imported_by_functions
+        if is_still_needed and _last_content[loaded] != _read(file):
             raise UsageError(
-                f"A function imports {holder}, and would now get {file}, which has its name. "
+                f"A function imports {loaded}, and would now get {file}, which has its name. "
                 "Move that import to the top of its file, or use a new process."
             )
-        if (is_edited or holder != file) and not str(holder).startswith(LIBRARY_FOLDERS):
-            package = name.partition(".")[0]
-            for own in [own for own in sys.modules if own.partition(".")[0] == package]:
-                del sys.modules[own]
+        if (is_edited or is_other_file) and not str(loaded).startswith(LIBRARY_FOLDERS):
+            _forget_package(name.partition(".")[0])
     importlib.invalidate_caches()
 
 
-def _imported_by(file: Path, root: Path, in_functions: bool = False) -> Iterator[Path]:
+def _forget_package(package: str) -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] == package:
+            del sys.modules[name]
+
+
+def _imported_by(file: Path, root: Path, only_in_functions: bool = False) -> list[Path]:
+    """The files at or below `root` that the imports in `file` could mean. Not all of them exist."""
+    nodes = _syntax_nodes(file)
+    if only_in_functions:
+        functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+        nodes = []
+        for function in functions:
+            nodes += ast.walk(function)
+
+    candidates = []
+    for node in nodes:
+        for folder, name in _imported_names(node, file, root):
+            if not folder.is_relative_to(root) or name.partition(".")[0] == "purejaxppo":
+                continue
+            for part in name.split("."):  # `import a.b` runs both a and a.b
+                candidates += [folder / f"{part}.py", folder / part / "__init__.py"]
+                folder = folder / part
+    return candidates
+
+
+def _imported_names(node: ast.AST, file: Path, root: Path) -> list[tuple[Path, str]]:
+    """If `node` is an import, each dotted name in it, with the folder where its search begins."""
+    if isinstance(node, ast.Import):
+        return [(root, alias.name) for alias in node.names]
+    if not isinstance(node, ast.ImportFrom):
+        return []
+    folder = root
+    if node.level > 0:  # the number of dots in a relative import
+        folder = file.parents[min(node.level, len(file.parents)) - 1]
+    prefix = f"{node.module}." if node.module else ""
+    return [(folder, prefix + alias.name) for alias in node.names]
+
+
+def _syntax_nodes(file: Path) -> list[ast.AST]:
+    """Every node of the file's syntax tree. If it has a syntax error, running it will say so."""
     try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # running it will say so
-        return
-    if in_functions:
-        nodes = [x for node in nodes if isinstance(node, ast.FunctionDef) for x in ast.walk(node)]
-    modules = [(root, x.name) for n in nodes if isinstance(n, ast.Import) for x in n.names]
-    for node in (n for n in nodes if isinstance(n, ast.ImportFrom)):
-        base = file.parents[min(node.level, len(file.parents)) - 1] if node.level else root
-        modules += [(base, f"{node.module or ''}.{x.name}".lstrip(".")) for x in node.names]
-    for place, name in modules:
-        if place.is_relative_to(root) and name.partition(".")[0] != "purejaxppo":
-            for part in name.split("."):
-                yield from (place / f"{part}.py", place / part / "__init__.py")
-                place /= part
+        return list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):
+        return []
 
 
 def _module_name(file: Path, root: Path) -> str:

@@ -20,17 +20,29 @@ class Bounds(NamedTuple):
 
 
 def is_range(text: Any) -> bool:
+    """Whether `text` is written as a range."""
     return isinstance(text, str) and bool(_RANGE.fullmatch(text))
 
 
 def read_range(name: str, text: Any, whole: bool = False) -> Bounds:
+    """Parse a range.
+
+    Args:
+        name: The setting's name, for messages.
+        text: The range as it was written.
+        whole: The setting takes only whole numbers, so the range needs no `int:`.
+    """
     found = _RANGE.fullmatch(text) if isinstance(text, str) else None
     if not found:
         wanted = 'a list of values, or a range such as "0.1..0.3" or "log:1e-4..1e-2"'
         raise invalid(name, text, wanted)
-    low, high, log = float(found[2]), float(found[3]), "log" in found[1]
-    whole = whole or "int" in found[1]
-    if not (0 if log else -math.inf) < low < high < math.inf:
+    prefixes = found[1]
+    low = float(found[2])
+    high = float(found[3])
+    log = "log" in prefixes
+    whole = whole or "int" in prefixes
+    floor = 0 if log else -math.inf
+    if not floor < low < high < math.inf:
         raise invalid(name, text, "the lower end first, and with log, one above 0")
     if whole and not (low.is_integer() and high.is_integer()):
         raise invalid(name, text, "whole numbers at both ends")

@@ -10,23 +10,26 @@ from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.projects import run_file
 
-# What stands in a file for a value that TOML can't hold.
+# What a run's files hold in place of a Python object, which TOML can't store.
 _OBJECT = re.compile(r"<object: (.*)>")
 # A range, such as "log:1e-4..1e-2", has a colon too, but no name has two dots in a row.
 _RANGE = re.compile(r"[^:]*:[^:]*\.\.[^:]*")
+# The name in `anywhere:Name`, or the file's name in `any/folder/file.py`.
+_CODE = re.compile(r".+:(\w+)|.*?([^/\\]+\.py)")
 
 
 def is_reference(value: object) -> bool:
+    """Whether `value` is text of the form `file.py:Name` or `package.module:Name`."""
     return isinstance(value, str) and ":" in value and not _RANGE.fullmatch(value)
 
 
 def names_code(value: object) -> bool:
-    """An algorithm is named by its file alone."""
+    """Whether `value` is a reference, or a Python file's path, as for an algorithm."""
     return is_reference(value) or (isinstance(value, str) and value.endswith(".py"))
 
 
 def refuse_model_file(name: str) -> None:
-    """For a name that is given as an environment or an experiment."""
+    """Refuse a robot's model file where an environment or an experiment should be named."""
     if name.lower().endswith((".xml", ".mjcf", ".urdf")):
         raise UsageError(
             f"{name} is a robot's model, which has no observations or rewards. Write a short "
@@ -35,15 +38,19 @@ def refuse_model_file(name: str) -> None:
 
 
 def is_object(value: Any) -> bool:
+    """Whether `value` is the text `<object: Name>`, which a run stores for a Python object."""
     return isinstance(value, str) and bool(_OBJECT.fullmatch(value))
 
 
 def code_name(value: Any) -> Any:
-    """Code by its name alone, wherever it now lives. Any other value comes back as it is."""
+    """The name of code without its folder or module. Any other value comes back as it is."""
     if not isinstance(value, str):
         return value
-    found = _OBJECT.fullmatch(value) or re.fullmatch(r".+:(\w+)|.*?([^/\\]+\.py)", value)
-    return found[found.lastindex or 0] if found else value
+    if found := _OBJECT.fullmatch(value):
+        return found[1]
+    if found := _CODE.fullmatch(value):
+        return found[1] or found[2]
+    return value
 
 
 def resolve(value: Any) -> Any:
@@ -76,7 +83,8 @@ def check_options(factory: Callable[..., Any], options: Mapping[str, Any], label
     try:
         signature.bind(**options)
     except TypeError as error:
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        kinds = [parameter.kind for parameter in signature.parameters.values()]
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         for name in options:
             if name not in signature.parameters and not takes_any:
                 raise unknown_name(f"option of {label}:", name, signature.parameters) from None

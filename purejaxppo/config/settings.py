@@ -11,10 +11,13 @@ import numpy as np
 from purejaxppo.config.errors import UsageError, unknown_name
 from purejaxppo.config.references import is_reference
 
+# A parser takes a setting's name and a value. It returns the value in its standard form, or raises
+# a `UsageError` that names the setting.
 Parser = Callable[[str, Any], Any]
 
 _LARGEST_COUNT = 2**31 - 1  # JAX counts in int32
-_DEEPEST = 32
+_DEEPEST = 32  # how deep lists and tables may be nested
+_SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # as in 3e-4
 WIDEST_LAYER = 2**24
 
 
@@ -34,25 +37,33 @@ class Table(dict[str, Any]):
 
 
 def as_number(value: Any) -> Any:
-    """YAML 1.1 reads 3e-4 and 1e6 as text. Any other value comes back as it is."""
-    is_number = isinstance(value, str) and re.fullmatch(
-        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value
-    )
-    return float(value) if is_number else value
+    """Text such as "3e-4" as a float, since YAML 1.1 reads it as text. Other values stay."""
+    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value):
+        return float(value)
+    return value
+
+
+def without_arrays(value: Any) -> Any:
+    """An array as a Python number or as lists. Any other value comes back as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def is_sequence(value: Any) -> bool:
-    """A list, a tuple, or a look-alike such as Hydra's. Text and named tuples aren't."""
+    """Whether it is a list, a tuple, or the like, such as Hydra's. Text and named tuples aren't."""
     is_one_thing = isinstance(value, str | bytes) or hasattr(type(value), "_fields")
     return isinstance(value, Sequence) and not is_one_thing
 
 
-def check_depth(name: str, value: Any, room: int = _DEEPEST) -> None:
-    entries = value.values() if isinstance(value, Mapping) else value if is_sequence(value) else ()
-    for entry in entries:
-        if not room:
+def check_depth(name: str, value: Any, levels_left: int = _DEEPEST) -> None:
+    """Refuse lists or tables that are nested so deep that reading them would overflow the stack."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not is_sequence(value):
+        return
+    for entry in value:
+        if levels_left == 0:
             raise too_deep(name)
-        check_depth(name, entry, room - 1)
+        check_depth(name, entry, levels_left - 1)
 
 
 def too_deep(name: str) -> UsageError:
@@ -60,6 +71,7 @@ def too_deep(name: str) -> UsageError:
 
 
 def freeze(value: Any) -> Any:
+    """A hashable, read-only copy: each dict within becomes a `Table`, and each list a tuple."""
     if isinstance(value, Mapping):
         return Table({name: freeze(entry) for name, entry in value.items()})
     if is_sequence(value):
@@ -68,32 +80,36 @@ def freeze(value: Any) -> Any:
 
 
 def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables within tables as one, with names such as `policies.sender.lr`."""
+    """Flatten nested tables into one, with names such as `policies.sender.lr`."""
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping):
-            flat |= {f"{name}.{inner}": entry for inner, entry in dotted(value).items()}
+            for inner_name, entry in dotted(value).items():
+                flat[f"{name}.{inner_name}"] = entry
         else:
             flat[name] = value
     return flat
 
 
 def values_in(value: Any) -> list[Any]:
-    """All that its lists and tables hold, however deep."""
+    """All single values that the lists and tables in `value` hold, however deep."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if not is_sequence(value):
         return [value]
-    return [leaf for entry in value for leaf in values_in(entry)]
+    values = []
+    for entry in value:
+        values += values_in(entry)
+    return values
 
 
 def own_name(name: str) -> str:
-    """The setting that a dotted name sets: `lr`, for `policies.sender.lr` too."""
+    """A dotted name without any policy: both `lr` and `policies.sender.lr` give `lr`."""
     return name.split(".", 2)[-1] if name.startswith("policies.") else name
 
 
 def plain(value: Any) -> Any:
-    """JSON has no NaN, infinity or code: those become null, "inf" and a name."""
+    """`value` in JSON's types. NaN becomes None, infinity "inf", and code its name."""
     if isinstance(value, Mapping):
         return {key: plain(entry) for key, entry in value.items()}
     if isinstance(value, tuple) or is_sequence(value):
@@ -106,37 +122,47 @@ def plain(value: Any) -> Any:
 
 
 def invalid(name: str, value: Any, wanted: str) -> UsageError:
+    """The error for a value that the setting `name` can't take. `wanted` says what it can."""
     if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e-?\d+)?|true|false", value):
         wanted += ", without quotes"
     return UsageError(f"{name} = {value!r} is not valid: use {wanted}.")
 
 
 def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
-    """A whole number, which may be written as a float such as 1e7."""
+    """A parser of whole numbers in a range. One may be written as a float, such as 1e7."""
 
     def parse(name: str, value: Any) -> int:
         value = as_number(value)
         is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if not (is_number and minimum <= value <= maximum and float(value).is_integer()):
-            is_open = maximum >= 2**20 and not (is_number and value > maximum)
-            limit = f"of at least {minimum}" if is_open else f"{minimum} to {maximum}"
-            raise invalid(name, value, f"a whole number {limit}")
-        return int(value)
+        if is_number and minimum <= value <= maximum and float(value).is_integer():
+            return int(value)
+        # A huge maximum is mentioned only to someone who has exceeded it.
+        is_too_large = is_number and value > maximum
+        if maximum < 2**20 or is_too_large:
+            raise invalid(name, value, f"a whole number {minimum} to {maximum}")
+        raise invalid(name, value, f"a whole number of at least {minimum}")
 
     return taking_whole_numbers(parse)
 
 
 def takes_whole_numbers(parse: Parser) -> bool:
+    """Whether `taking_whole_numbers` has marked this parser."""
     return getattr(parse, "is_whole", False)
 
 
 def taking_whole_numbers(parse: Any) -> Parser:
+    """Mark a parser, so that a sweep draws only whole numbers from a range for its setting."""
     parse.is_whole = True
     return parse
 
 
 def number(wanted: str, accepts: Callable[[Any], Any]) -> Parser:
-    """A real number or an array of them. A traced value has no content to check."""
+    """A parser of a real number, or an array of them. A traced value can't be checked, and passes.
+
+    Args:
+        wanted: What is valid, for messages, as in "a number from 0 to 1".
+        accepts: From a NumPy array, it says for each element whether that is valid.
+    """
 
     def parse(name: str, value: Any) -> Any:
         import jax  # here, so that reading runs needn't wait for it
@@ -165,6 +191,7 @@ limit = number("a number above 0, or inf for no limit", lambda x: x > 0)
 
 
 def switch(name: str, value: Any) -> bool:
+    """Parse true or false."""
     if not isinstance(value, bool | np.bool_):
         raise invalid(name, value, "true or false")
     return bool(value)
@@ -172,6 +199,7 @@ def switch(name: str, value: Any) -> bool:
 
 @taking_whole_numbers
 def widths(name: str, value: Any) -> tuple[int, ...]:
+    """Parse the widths of layers, such as [64, 64]. One number stands for one layer."""
     entries = value if is_sequence(value) else [value]
     try:
         return tuple(whole(1, WIDEST_LAYER)(name, entry) for entry in entries)
@@ -180,12 +208,15 @@ def widths(name: str, value: Any) -> tuple[int, ...]:
 
 
 def table(name: str, value: Any) -> Table:
+    """Parse a table of names and values."""
     if not isinstance(value, Mapping):
         raise invalid(name, value, "a table of names and values")
     return freeze(value)
 
 
 def choice(options: Collection[str]) -> Parser:
+    """A parser of one of the names in `options`."""
+
     def parse(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in options:
             raise unknown_name(name, value, options)
@@ -195,7 +226,7 @@ def choice(options: Collection[str]) -> Parser:
 
 
 def code(options: Collection[str] = ()) -> Parser:
-    """A callable, a reference to one, or one of the built-in `options`."""
+    """A parser of a function or class, a reference to one, or one of the names in `options`."""
 
     def parse(name: str, value: Any) -> Any:
         if callable(value) or is_reference(value):
@@ -208,9 +239,11 @@ def code(options: Collection[str] = ()) -> Parser:
 
 
 def optional(parse: Parser) -> Parser:
-    """TOML has no null, so "none" stands for it."""
+    """A parser that also takes None. TOML has no null, so "none" stands for it."""
 
     def unless_none(name: str, value: Any) -> Any:
-        return None if value is None or value == "none" else parse(name, value)
+        if value is None or value == "none":
+            return None
+        return parse(name, value)
 
     return taking_whole_numbers(unless_none) if takes_whole_numbers(parse) else unless_none

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from purejaxppo.config.errors import UsageError
 
-_PAUSES = (0.02, 0.1, 0.5)  # seconds
+_PAUSES = (0.02, 0.1, 0.5)  # the seconds to wait after each failed attempt to replace a file
 
 
 class InUse(UsageError):
@@ -17,6 +17,7 @@ class InUse(UsageError):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write a run's file, as on a full disk, into a `UsageError`."""
     try:
         yield
     except OSError as error:
@@ -27,12 +28,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
+    """Write one of a run's files."""
     with writing(path):
         _replace(path, content)
 
 
 def write_output(path: Path, content: str | bytes) -> None:
-    """A file that the user asked for, and that is no part of training."""
+    """Write a file that the user has asked for, such as a table or a policy."""
     if path.is_dir():
         raise UsageError(f"{path.absolute()} is a folder. Name a file.")
     try:
@@ -42,7 +44,7 @@ def write_output(path: Path, content: str | bytes) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """It waits a moment for a reader, or a virus scanner, to let go."""
+    """Replace `target` by `source`. It waits a moment if a reader or a virus scanner holds it."""
     for pause in _PAUSES:
         try:
             source.replace(target)
@@ -53,6 +55,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def _replace(path: Path, content: str | bytes) -> None:
+    """Write a hidden file, and then rename it, so that a crash never leaves half of `path`."""
     partial = path.with_name(f".{path.name[:50]}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,9 +1,8 @@
-"""An experiment as its folder keeps it, and the check that a later use hasn't changed it."""
+"""Storing an experiment and copies of its code in a run's folder, and reading it from there."""
 
 import dataclasses
-import itertools
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from purejaxppo.experiment import files as experiment_file
 from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.files import copy_of, map_values, source_file
 from purejaxppo.experiment.plan import plan_table
+from purejaxppo.experiment.sweeps import Axis, Choice
 from purejaxppo.fingerprints.functions import is_same_code
 from purejaxppo.runs import migrate
 
@@ -24,110 +24,135 @@ _COMMENT = "Every setting, resolved. To change some, train a copy of this file, 
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    """For the folder's manifest."""
+    """Every setting of the experiment in JSON's types, for the run's manifest."""
     return settings.plain(experiment_file.storable(experiment.table()))
 
 
 def keep(experiment: Experiment, folder: Path) -> None:
+    """Write `experiment.toml` into `folder`, with copies of the code that it names."""
     table = experiment_file.storable(experiment.table())
-    _copy(_to_copy(_sources_in_use(experiment), folder))
+    _copy_code(_sources_in_use(experiment), folder)
     write_file(folder / _FILE, experiment_file.as_toml(table, _COMMENT))
 
 
 def keep_code(table: Mapping[str, Any], folder: Path) -> None:
-    """Copies of the files that `table` names."""
-    _copy(_to_copy(_sources(table), folder))
+    """Copy the Python files that `table` names into `folder`."""
+    _copy_code(_sources(table), folder)
 
 
 def has_edits(experiment: Experiment, folder: Path) -> bool:
-    return any(_to_copy(_sources_in_use(experiment), folder))
+    """Whether any of the experiment's code differs from the copy in `folder`."""
+    copies = _places_of_copies(_sources_in_use(experiment), folder)
+    return any(_is_outdated(copy, file) for copy, file in copies)
 
 
 def untrusted_code() -> UsageError:
+    """The error for a run whose own code would have to be executed, where that isn't allowed."""
     return UsageError(
         "This run names code of its own, which a replay would execute. If you trust it, "
         "add --run-code, or first write a GIF with purejaxppo video."
     )
 
 
-def _sources_in_use(experiment: Experiment) -> set[Path]:
-    unused = {source_file(original) for original in experiment.copies.values()}
-    return _sources(experiment_file.storable(experiment.table())) - unused
-
-
-def _to_copy(sources: set[Path], folder: Path) -> Iterator[tuple[Path, Path]]:
-    """The files that the folder has no equal copy of, each after its copy's place."""
-    for source in sources:
-        code = local_files(source)
-        # A copy of a robot's environment looks for its model beside itself.
-        for file in code.union(*map(model_files, code)):
-            copy = copy_of(source, folder).parent / file.relative_to(source.parent)
-            if not copy.exists() or copy.read_bytes() != file.read_bytes():
-                yield copy, file
-
-
-def _copy(pairs: Iterator[tuple[Path, Path]]) -> None:
-    for copy, file in pairs:
-        if copy.exists():  # the code that earlier steps were trained with
-            earlier = (copy.with_name(f"{copy.name}.{n}") for n in itertools.count(1))
-            write_file(next(path for path in earlier if not path.exists()), copy.read_bytes())
-        write_file(copy, file.read_bytes())
-
-
 def reopen(
     folder: Path, described: Mapping[str, Any], changes: Mapping[str, Any], run_code: bool = True
 ) -> Experiment:
-    """`changes` may extend the run, and give again the objects and code that it names.
+    """The experiment of a stored run.
 
-    An object that isn't given again stays the text `<object: Name>`, as a policy may not need it.
+    Args:
+        folder: The run's folder.
+        described: The experiment, as the run's manifest describes it.
+        changes: Settings that may extend the run, or give again the objects and code that it names.
+            An object that isn't given again stays the text `<object: Name>`, since a policy may
+            not need it. With `use_edits`, code is taken as it is now, and not from the run's copy.
+        run_code: Without this, a run that names code of the user's own is refused.
     """
-    stored, changes = experiment_file.read_file(folder / _FILE), dict(changes)
-    if not run_code and any(map(names_code, values_in(stored | {"init_from": 0}))):
+    stored = experiment_file.read_file(folder / _FILE)
+    # Reopening a run never executes the code that `init_from` names.
+    values = values_in({name: value for name, value in stored.items() if name != "init_from"})
+    if not run_code and any(names_code(value) for value in values):
         raise untrusted_code()
-    uses_edits = settings.switch("use_edits", changes.pop("use_edits", False))
-    stored = {name: x for name, x in described.items() if name == "scaling"} | stored
+
+    changes = dict(changes)
+    use_edits = settings.switch("use_edits", changes.pop("use_edits", False))
+    if "scaling" in described:
+        stored = {"scaling": described["scaling"]} | stored
     stored = migrate.with_older_defaults(stored, described)
-    edited = set() if uses_edits else _sources(stored) - _sources(experiment_file.storable(changes))
-    experiment = _with_own_copies(
-        stored, changes, {x for x in edited if _has_changed(x, folder)}, folder
-    )
-    now = fixed_settings(describe(experiment))
-    for name, before in fixed_settings(described).items():
-        was, has = (map_values(x, code_name) for x in (before, now.get(name)))
-        if name == "sweep":
-            was, has = [*was.items()], [*has.items()]  # its order numbers the members
-        # An environment may come back inside one of its library's wrappers, or outside it.
-        if was != has and not (name == "env" and is_object(before)):
-            raise UsageError(
-                f"{folder} was trained with {name} = {before!r}, which can't become "
-                f"{now.get(name)!r}. To go on with other settings, train with init_from."
-            )
-    return dataclasses.replace(experiment, use_edits=uses_edits)
+
+    edited = set()
+    if not use_edits:
+        given_again = _sources(experiment_file.storable(changes))
+        for source in _sources(stored) - given_again:
+            if _has_changed(source, folder):
+                edited.add(source)
+    experiment = _with_own_copies(stored, changes, edited, folder)
+    _refuse_changes(described, describe(experiment), folder)
+    return dataclasses.replace(experiment, use_edits=use_edits)
 
 
 def without_edits(experiment: Experiment, folder: Path) -> Experiment:
-    """With the folder's copies in place of the files that have been edited since."""
-    table = map_values(experiment.table(), lambda x: experiment_file.anchored(x, Path()))
-    edited = {x for x in _sources(table) if copy_of(x, folder).exists() and _has_changed(x, folder)}
-    return _with_own_copies(table, {}, edited, folder) if edited else experiment
+    """`experiment`, with the folder's copies in place of the files that were edited since."""
+    table = map_values(experiment.table(), lambda value: experiment_file.anchored(value, Path()))
+    edited = set()
+    for source in _sources(table):
+        if copy_of(source, folder).exists() and _has_changed(source, folder):
+            edited.add(source)
+    if not edited:
+        return experiment
+    return _with_own_copies(table, {}, edited, folder)
 
 
 def objects_of(experiment: Experiment) -> dict[str, Any]:
     """The settings that `reopen` must be given again, since no file can hold them."""
-    described = describe(experiment).items()
-    names = (name for name, x in described if any(map(is_object, values_in(x))))
-    return {name: experiment.table()[name] for name in names}
+    objects = {}
+    for name, described in describe(experiment).items():
+        if any(is_object(value) for value in values_in(described)):
+            objects[name] = experiment.table()[name]
+    return objects
 
 
 def fixed_settings(described: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
-    """Those that a run keeps for good."""
-    free = {name for name, each in (SETTINGS | OPTION_FIELDS).items() if each.may_change} - {*also}
-    own = {key: fixed_settings(x, also) for key, x in described.get("algorithms", {}).items()}
-    fixed = {n: x for n, x in described.items() if n not in free} | {"algorithms": own}
+    """Those of a run's settings that a resume may not change, and `also` these."""
+    declarations = SETTINGS | OPTION_FIELDS
+    fixed = {}
+    for name, value in described.items():
+        may_change = name in declarations and declarations[name].may_change
+        if name in also or not may_change:
+            fixed[name] = value
+    by_algorithm = described.get("algorithms", {})
+    fixed["algorithms"] = {key: fixed_settings(table, also) for key, table in by_algorithm.items()}
     # An opponent or a teacher may have moved. The run's record tells whether it is the same one.
-    for name in fixed.keys() & {"opponent", "extensions"}:
-        fixed[name] = map_values(fixed[name], _without_its_folder)
+    for name in ("opponent", "extensions"):
+        if name in fixed:
+            fixed[name] = map_values(fixed[name], _without_its_folder)
     return fixed
+
+
+def short_name(source: Any) -> str:
+    """A name for a new run's folder, from its preset, file, environment or trainer."""
+    if not isinstance(source, str | Path):
+        source = getattr(source, "env_source", source)
+    text = str(source) if isinstance(source, str | Path) else type(source).__name__
+    return Path(text.rpartition(":")[2]).stem
+
+
+def _refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    """Refuse a change in any of the `fixed_settings`. Code may move, if it keeps its name."""
+    fixed_now = fixed_settings(now)
+    for name, stored in fixed_settings(before).items():
+        # An environment may come back inside one of its library's wrappers, or outside it.
+        if name == "env" and is_object(stored):
+            continue
+        old = map_values(stored, code_name)
+        new = map_values(fixed_now.get(name), code_name)
+        if name == "sweep":  # the order of its settings decides the members' numbers
+            old = list(old.items())
+            new = list(new.items())
+        if old != new:
+            raise UsageError(
+                f"{folder} was trained with {name} = {stored!r}, which can't become "
+                f"{fixed_now.get(name)!r}. To go on with other settings, train with init_from."
+            )
 
 
 def _without_its_folder(value: Any) -> Any:
@@ -135,50 +160,97 @@ def _without_its_folder(value: Any) -> Any:
     return Path(value).name if is_path else value
 
 
+def _sources(table: Mapping[str, Any]) -> set[Path]:
+    """The Python files that `table` names, if they exist."""
+    sources = set()
+    for value in values_in(table):
+        source = source_file(value)
+        if source is not None and source.is_file():
+            sources.add(source)
+    return sources
+
+
+def _sources_in_use(experiment: Experiment) -> set[Path]:
+    """The experiment's Python files, but for those in whose place it uses the run's copies."""
+    replaced = {source_file(original) for original in experiment.copies.values()}
+    return _sources(experiment_file.storable(experiment.table())) - replaced
+
+
+def _places_of_copies(sources: set[Path], folder: Path) -> list[tuple[Path, Path]]:
+    """Pairs of a copy's path and its original's, for `sources` and for all that they import."""
+    pairs = []
+    for source in sources:
+        files = local_files(source)
+        # A copy of a robot's environment looks for its model beside itself.
+        for python_file in list(files):
+            files |= model_files(python_file)
+        copies_folder = copy_of(source, folder).parent
+        for file in files:
+            pairs.append((copies_folder / file.relative_to(source.parent), file))
+    return pairs
+
+
+def _is_outdated(copy: Path, file: Path) -> bool:
+    return not copy.exists() or copy.read_bytes() != file.read_bytes()
+
+
+def _copy_code(sources: set[Path], folder: Path) -> None:
+    for copy, file in _places_of_copies(sources, folder):
+        if not _is_outdated(copy, file):
+            continue
+        if copy.exists():  # earlier steps were trained with it, so it is kept as NAME.py.1 or so
+            write_file(_next_backup(copy), copy.read_bytes())
+        write_file(copy, file.read_bytes())
+
+
+def _next_backup(file: Path) -> Path:
+    number = 1
+    while file.with_name(f"{file.name}.{number}").exists():
+        number += 1
+    return file.with_name(f"{file.name}.{number}")
+
+
 def _has_changed(source: Path, folder: Path) -> bool:
+    """Whether `source`, or a file that it imported, is no longer the code that `folder` keeps."""
     copy = copy_of(source, folder)
-    pairs = ((source.parent / kept.relative_to(copy.parent), kept) for kept in local_files(copy))
-    return any(not (file.is_file() and is_same_code(file, kept)) for file, kept in pairs)
+    for kept in local_files(copy):
+        original = source.parent / kept.relative_to(copy.parent)
+        if not (original.is_file() and is_same_code(original, kept)):
+            return True
+    return False
 
 
 def _with_own_copies(
     stored: dict[str, Any], changes: Mapping[str, Any], edited: set[Path], folder: Path
 ) -> Experiment:
-    """A job that is requeued mustn't go on with code that was edited for the next experiment."""
-    copies = {
-        name: experiment_file.at_place(name, copy_of(source, folder))
-        for name in values_in(stored)
-        if (source := source_file(name)) in edited
-    }
+    """Plan an experiment that uses the run's copies of the `edited` files, and warn of that.
+
+    A job that is requeued mustn't go on with code that was edited for the next experiment.
+    """
+    copies = {}  # the reference to the copy, by the reference to the original
+    for value in values_in(stored):
+        source = source_file(value)
+        if source in edited:
+            copies[value] = experiment_file.at_place(value, copy_of(source, folder))
     experiment = plan_table(experiment_file.with_text_replaced(stored, copies), changes)
-    in_use = values_in(experiment.table())
-    copies = {name: copy for name, copy in copies.items() if copy in in_use}
-    if copies:
+
+    in_use = values_in(experiment.table())  # `changes` may have replaced some
+    originals = {copy: original for original, copy in copies.items() if copy in in_use}
+    if originals:
+        files = sorted({str(source_file(original)) for original in originals.values()})
         warnings.warn(
-            f"{', '.join(sorted({str(source_file(x)) for x in copies}))} or what it imports has "
+            f"{', '.join(files)} or what it imports has "
             "changed since this run began, so the run uses its own copy. To take the edit, add "
             "--use-edits or use_edits=True.",
             RuntimeWarning,
             stacklevel=3,
         )
-    originals = {copy: name for name, copy in copies.items()}
-    sweep = {  # the members keep their labels, which name the originals
-        name: [x._replace(label=originals.get(x.label, x.label)) for x in axis]
-        if isinstance(axis, list)
-        else axis
-        for name, axis in experiment.sweep.items()
-    }
+    # The members keep their labels, which name the originals.
+    sweep = {name: _relabelled(axis, originals) for name, axis in experiment.sweep.items()}
     return dataclasses.replace(experiment, sweep=sweep, copies=originals)
 
 
-def short_name(source: Any) -> str:
-    """For a new folder: the preset, file or environment."""
-    if not isinstance(source, str | Path):
-        source = getattr(source, "env_source", source)
-    text = str(source) if isinstance(source, str | Path) else type(source).__name__
-    return Path(text.rpartition(":")[2]).stem
-
-
-def _sources(table: Mapping[str, Any]) -> set[Path]:
-    named = map(source_file, values_in(table))
-    return {source for source in named if source and source.is_file()}
+def _relabelled(axis: Axis, new_labels: Mapping[str, str]) -> Axis:
+    if not isinstance(axis, list):
+        return axis
+    return [Choice(value, new_labels.get(label, label)) for value, label in axis]

@@ -18,11 +18,12 @@ from purejaxppo.config.references import code_name, is_object
 from purejaxppo.config.settings import values_in
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_FILE_REFERENCE = re.compile(r"(.+\.py)(:\w+)?")
-_NONE = "<None>"
+_FILE_REFERENCE = re.compile(r"(.+\.py)(:\w+)?")  # its groups are the file, and any `:Name`
+_NONE = "<None>"  # what a file holds for None where the word "none" might be a true value
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """The table in a TOML or YAML file. The Python files that it names get their whole paths."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         is_yaml = path.suffix.lower() in YAML_SUFFIXES
@@ -34,9 +35,7 @@ def read_file(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} isn't UTF-8 text. Save it with the encoding UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        # Escaped, the line gives away curly quotes and no-break spaces.
-        at = re.search(r"at line (\d+)", str(error))
-        line = ascii(text.split("\n")[int(at[1]) - 1]) if at else "its last line"
+        line = _faulty_line(text, error)
         raise UsageError(
             f"{path} isn't valid TOML: {error}, in {line}. Use plain spaces, straight quotes "
             "around text, / in paths, and values such as 0.5, 3e-4 and true."
@@ -44,19 +43,32 @@ def read_file(path: Path) -> dict[str, Any]:
     kind.check_depth(str(path), stored)
     if not isinstance(stored.get("env", ""), str):
         raise kind.invalid("env", stored["env"], 'an id in quotes, such as "CartPole-v1"')
-    return map_values(
-        stored, lambda value: None if value == _NONE else anchored(value, path.parent)
-    )
+
+    def restore(value: Any) -> Any:
+        return None if value == _NONE else anchored(value, path.parent)
+
+    return map_values(stored, restore)
+
+
+def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    found = re.search(r"at line (\d+)", str(error))
+    if found is None:
+        return "its last line"
+    line = text.split("\n")[int(found[1]) - 1]
+    return ascii(line)  # the escapes reveal curly quotes and no-break spaces
 
 
 def _read_yaml(text: str, path: Path) -> dict[str, Any]:
     import yaml
 
     class Loader(yaml.SafeLoader):
+        """It refuses a repeated key, of which PyYAML would silently keep the last."""
+
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             names = [key.value for key, _ in node.value]
-            for name in (name for name in names if names.count(name) > 1):
-                raise UsageError(f"{path} sets {name} twice. Remove one.")
+            for name in names:
+                if names.count(name) > 1:
+                    raise UsageError(f"{path} sets {name} twice. Remove one.")
             return super().construct_mapping(node, deep)
 
     try:
@@ -71,53 +83,83 @@ def _read_yaml(text: str, path: Path) -> dict[str, Any]:
 
 
 def storable(table: Mapping[str, Any]) -> dict[str, Any]:
-    """`table` in TOML's types, meaning the same from any working directory."""
-    # Our own settings take the word that users write; an environment's arguments may not.
-    ours: dict[str, Any] = {
-        name: "none" for name, x in table.items() if x is None and name != "env"
-    }
+    """`table` in TOML's types, with paths that mean the same from any working directory."""
+    # For our own settings, None becomes "none", as users write it. Anywhere else, as among an
+    # environment's arguments, that word might be a true value, so `_storable` writes `_NONE`.
+    changed = dict(table)
+    for name, value in table.items():
+        if value is None and name != "env":
+            changed[name] = "none"
     if "algorithms" in table:
-        ours["algorithms"] = {
-            key: {name: "none" if x is None else x for name, x in own.items()}
-            for key, own in table["algorithms"].items()
-        }
-    numbers = {"env_params": map_values(table.get("env_params", {}), _listed)}
-    return map_values({**table, **ours, **numbers}, _storable)
+        by_algorithm = table["algorithms"].items()
+        changed["algorithms"] = {key: _none_as_text(values) for key, values in by_algorithm}
+    changed["env_params"] = map_values(table.get("env_params", {}), kind.without_arrays)
+    return map_values(changed, _storable)
 
 
 def as_toml(table: Mapping[str, Any], comment: str) -> str:
+    """The text of a TOML file that holds `table`, with `comment` as its first line."""
     document = storable(table)
-    # As [[tables]], some axes would move to the end, and their order numbers the members.
+    # tomlkit would move a list of tables to the end, but the order of a sweep's settings decides
+    # the members' numbers. An inline array stays in its place.
     for name, values in document.get("sweep", {}).items():
         if isinstance(values, list):
-            document["sweep"][name] = inline = tomlkit.array()
+            inline = tomlkit.array()
             inline.extend(values)
+            document["sweep"][name] = inline
     return f"# {comment}\n{tomlkit.dumps(document)}"
 
 
 def source_file(value: Any) -> Path | None:
+    """The file in the text `file.py` or `file.py:Name`. For any other value, None."""
     found = _FILE_REFERENCE.fullmatch(value) if isinstance(value, str) else None
     return local_path(found[1]) if found else None
 
 
 def at_place(code: str, file: Path) -> str:
-    """The same code, in another file."""
+    """The reference `code`, with `file` in place of its own file, and with the same `:Name`."""
     return _FILE_REFERENCE.sub(lambda found: f"{file}{found[2] or ''}", code)
 
 
 def copy_of(source: Path, folder: Path) -> Path:
-    """Where a run keeps a Python file that it names."""
-    is_copy = re.fullmatch(r"code/[0-9a-f]{8}", "/".join(source.parent.parts[-2:]))
-    home = source.parent.name if is_copy else sha256(bytes(source.parent)).hexdigest()[:8]
-    return folder / "code" / home / source.name
+    """Where the run in `folder` keeps its copy of a Python file: code/DIGEST/NAME.py.
+
+    The digest is of the original's folder, so files that were together stay together.
+    """
+    last_two_folders = "/".join(source.parent.parts[-2:])
+    if re.fullmatch(r"code/[0-9a-f]{8}", last_two_folders):  # it is some run's copy already
+        digest = source.parent.name
+    else:
+        digest = sha256(bytes(source.parent)).hexdigest()[:8]
+    return folder / "code" / digest / source.name
+
+
+def anchored(value: Any, folder: Path) -> Any:
+    """A reference to code, with its file's whole path. Any other value comes back as it is.
+
+    The file is looked for in `folder`, then in the working directory, and then among the copies
+    that a run in `folder` keeps.
+    """
+    source = source_file(value)
+    if source is None:
+        return value
+    for place in (folder / source, source, copy_of(source, folder)):
+        if place.is_file():
+            return at_place(value, place.resolve())
+    return value
 
 
 def refuse_missing_objects(table: Mapping[str, Any]) -> None:
-    """A policy isn't missed, since a run keeps its start, its opponent and its teacher."""
+    """Refuse the text `<object: Name>` in a stored setting, where that object is needed again."""
     for name, value in table.items():
-        for entry in filter(is_object, values_in(value)):
-            is_policy = code_name(entry) in ("Policy", "JointPolicy")
-            if not (name == "init_from" or (is_policy and name != "sweep")):
+        if name == "init_from":  # a run that has begun has those weights already
+            continue
+        for entry in values_in(value):
+            if not is_object(entry):
+                continue
+            # A run keeps its opponent and its teacher as files.
+            is_kept = code_name(entry) in ("Policy", "JointPolicy") and name != "sweep"
+            if not is_kept:
                 raise UsageError(
                     f"{name} held a Python object ({code_name(entry)}), which a file can't store. "
                     f"Give it again, as in pj.resume(path, {name}=...) or "
@@ -126,6 +168,7 @@ def refuse_missing_objects(table: Mapping[str, Any]) -> None:
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each single value within nested tables and lists."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: map_values(entry, change) for key, entry in value.items()}
     if kind.is_sequence(value):
@@ -134,20 +177,26 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def with_text_replaced(table: dict[str, Any], replacements: Mapping[str, str]) -> dict[str, Any]:
+    """`table`, where each value that is a key of `replacements` has been replaced."""
+
+    def replace(value: Any) -> Any:
+        return replacements.get(value, value) if isinstance(value, str) else value
+
     if not replacements:
         return table
-    return map_values(table, lambda x: replacements.get(x, x) if isinstance(x, str) else x)
+    return map_values(table, replace)
 
 
-def _listed(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def _none_as_text(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: "none" if value is None else value for name, value in settings.items()}
 
 
 def _storable(value: Any) -> Any:
+    """One value in TOML's types. Code becomes `module:Name` if it can be imported again so."""
     if value is None:
         return _NONE
     if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
-        value = _listed(value)
+        value = kind.without_arrays(value)
     if isinstance(value, str | int | float):
         return anchored(value, Path())
     module = getattr(value, "__module__", "")
@@ -156,13 +205,3 @@ def _storable(value: Any) -> Any:
     if is_importable and getattr(sys.modules.get(module), name, None) is value:
         return f"{module}:{name}"
     return f"<object: {name}>"
-
-
-def anchored(value: Any, folder: Path) -> Any:
-    """Code that a file names is looked for beside it, as it is written, and in a run's copies."""
-    source = source_file(value)
-    if source is None:
-        return value
-    places = folder / source, source, copy_of(source, folder)
-    found = next((place for place in places if place.is_file()), None)
-    return at_place(value, found.resolve()) if found else value

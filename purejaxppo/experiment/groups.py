@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,12 +24,14 @@ from purejaxppo.trainer import declared
 from purejaxppo.trainer.layouts import Layout, layout_of
 from purejaxppo.trainer.trainer import Trainer
 
-# Each group is traced before any trains, and compiled apart.
+# Every group is traced before any trains, and each is compiled on its own.
 MOST_GROUPS = 256
 
 
 @dataclass
 class MemberGroup:
+    """Members that differ only in their seeds, hyperparameters and environment parameters."""
+
     trainer: Trainer
     members: list[Member]
     inputs: PyTree  # seeds, hyper and env_params, as host arrays [members, ...]
@@ -41,10 +43,11 @@ class MemberGroup:
         return [row_of[member] for member in members]
 
     def inputs_of(self, row: int) -> PyTree:
+        """One member's seed, `Hyper` and `env_params`."""
         return jax.tree.map(lambda x: x[row], self.inputs)
 
     def layouts(self) -> dict[str, Layout]:
-        """By policy."""
+        """The layout of each policy's network, by the policy's name."""
         return {name: layout_of(team.model) for name, team in self.trainer.teams.items()}
 
     def init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
@@ -53,11 +56,22 @@ class MemberGroup:
             return self.trainer.init(jax.random.key(seed), hyper, env_params)
 
 
+class _Program(NamedTuple):
+    """Members share a compiled program if all of this is equal."""
+
+    env: Hashable
+    config: Hashable
+    hyper_structure: Any
+
+
 class Trainers:
     """Builds each environment and each `Trainer` once, however many members use it.
 
-    `strict` is the trainers' own. `get_policy(setting, source, member)` gives the opponents and the
-    teachers that the settings name.
+    Args:
+        prng_impl: JAX's name for the random generator. Without it, JAX's default.
+        ranking: The metric that ranks the members, which a simulator on the host must then log.
+        strict: As for `Trainer`.
+        get_policy: `get_policy(setting, source, member)` loads an opponent or a teacher.
     """
 
     def __init__(
@@ -68,61 +82,82 @@ class Trainers:
         strict: bool = True,
         get_policy: Callable[..., Any] | None = None,
     ) -> None:
-        self._ranking, self._strict, self._get_policy = ranking, strict, get_policy
         self._prng_impl = prng_impl or jax.config.jax_default_prng_impl
+        self._ranking = ranking
+        self._strict = strict
+        self._get_policy = get_policy
         self._envs: dict[Hashable, Env] = {}
-        self._trainers: dict[Hashable, Trainer] = {}
+        self._trainers: dict[_Program, Trainer] = {}
 
     def group(self, members: Sequence[Member]) -> list[MemberGroup]:
-        """Build and check every trainer, so that no mistake waits for an earlier group."""
-        alike: dict[Any, list[Member]] = {}
+        """Sort `members` into groups.
+
+        Every trainer is built and checked here, so that no mistake shows only after another group
+        has trained.
+        """
+        by_program: dict[_Program, list[Member]] = {}
         for member in members:
-            env_key = _key(member.env), _key(member.env_options)
-            key = env_key, _key(vars(member.config)), jax.tree.structure(member.hyper)
-            alike.setdefault(key, []).append(member)
-        if len(alike) > MOST_GROUPS:
+            by_program.setdefault(_program_of(member), []).append(member)
+        if len(by_program) > MOST_GROUPS:
             raise UsageError(
-                f"This sweep needs {len(alike):,} compilations, and the limit is {MOST_GROUPS}. "
-                "Give fewer values to the settings that shape the program."
+                f"This sweep needs {len(by_program):,} compilations, and the limit is "
+                f"{MOST_GROUPS}. Give fewer values to the settings that shape the program."
             )
+
         groups = []
-        for key, own in alike.items():
-            if key[0] not in self._envs:
-                self._envs[key[0]] = build_env(own[0].env, own[0].env_options, self._ranking)
-            if key not in self._trainers:
-                self._trainers[key] = self._trainer(self._envs[key[0]], own[0].config)
-            inputs = [_inputs(self._trainers[key], member) for member in own]
-            stacked = jax.tree.map(lambda *xs: np.stack(xs), *inputs)
-            groups.append(MemberGroup(self._trainers[key], own, stacked, self._prng_impl))
+        for program, alike in by_program.items():
+            first = alike[0]
+            if program.env not in self._envs:
+                self._envs[program.env] = build_env(first.env, first.env_options, self._ranking)
+            if program not in self._trainers:
+                self._trainers[program] = self._build_trainer(self._envs[program.env], first.config)
+            trainer = self._trainers[program]
+            inputs = [_inputs(trainer, member) for member in alike]
+            stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *inputs)
+            groups.append(MemberGroup(trainer, alike, stacked, self._prng_impl))
         return groups
 
-    def _trainer(self, env: Env, config: Config) -> Trainer:
+    def _build_trainer(self, env: Env, config: Config) -> Trainer:
         if self._get_policy is None:
             return Trainer(env, config, strict=self._strict)
-        changes = self._with_teachers(config.given, "")
+        changes = self._load_teachers(config.given, prefix="")
         if config.policies:
-            changes["policies"] = {
-                name: {**own, **self._with_teachers(own, f"{number}-")}
-                for number, (name, own) in enumerate(config.policies.items())
-            }
+            changes["policies"] = {}
+            for number, (name, values) in enumerate(config.policies.items()):
+                loaded = self._load_teachers(values, prefix=f"{number}-")
+                changes["policies"][name] = {**values, **loaded}
         trainer = Trainer(env, config.replace(**changes), strict=self._strict)
         trainer.opponents.read = partial(self._get_policy, "opponent")
         return trainer
 
-    def _with_teachers(self, given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """The setting `extensions`, if it is given, with a policy in place of each teacher."""
+    def _load_teachers(self, given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """The setting `extensions`, if `given` has it, with a policy in place of each teacher."""
         assert self._get_policy
         entries = list(parsers.extensions("extensions", given.get("extensions")))
         for number, entry in enumerate(entries):
-            if parsers.has_teacher(entry):
-                source, member = entry["teacher"], entry.get("member", "best")
+            is_distillation = isinstance(entry, Mapping) and entry["name"] == "distillation"
+            if is_distillation and "teacher" in entry:
+                label = f"teacher-{prefix}{number}"
                 with blaming("The teacher"):
-                    teacher = self._get_policy(f"teacher-{prefix}{number}", source, member)
+                    teacher = self._get_policy(label, entry["teacher"], entry.get("member", "best"))
                 entries[number] = {**entry, "teacher": teacher}
         return {"extensions": entries} if entries else {}
 
 
+def build_env(env: Any, options: Mapping[str, Any], ranking: Ranking) -> Env:
+    """The `Env` for the settings `env` and `env_options`. It logs the metric of `ranking`."""
+    if options and not isinstance(env, str):
+        raise UsageError("env_options can't change an environment that is already built.")
+    built = make(env, **options) if isinstance(env, str) else adapt(env)
+    if isinstance(built, HostAdapter):
+        # This is [NAME] for the metrics info/NAME and info/NAME/sum, and [] for the return.
+        info_names = re.findall(r"^info/(.+?)(?:/sum)?$", ranking.metric)
+        built.numbers.make_room(info_names)
+    return built
+
+
 def check_sweep(groups: Sequence[MemberGroup]) -> None:
+    """Refuse a sweep over a setting that has no effect in any group."""
     for name in groups[0].members[0].swept:
         if not any(_has_effect(name, group) for group in groups):
             raise UsageError(
@@ -132,53 +167,69 @@ def check_sweep(groups: Sequence[MemberGroup]) -> None:
 
 
 def check_swept_extras(groups: Sequence[MemberGroup], sweep: Mapping[str, Axis]) -> None:
-    """All that a sweep could draw must lie in the ranges that extensions declare."""
+    """Check that all that a sweep could draw for `extra` is in the range that is declared."""
     for name, axis in sweep.items():
-        values = [axis.low, axis.high] if isinstance(axis, Range) else [x.value for x in axis]
+        if isinstance(axis, Range):
+            values = [axis.low, axis.high]
+        else:
+            values = [choice.value for choice in axis]
         for group in groups:
+            trainer = group.trainer
             for value in values:
-                declared.check_extra(
-                    group.trainer.teams, name, value, group.trainer.refuse, "sweep."
-                )
+                declared.check_extra(trainer.teams, name, value, trainer.refuse, "sweep.")
 
 
 def check_extras(groups: Sequence[MemberGroup]) -> None:
-    """Once they have been traced: each name in `extra` must be read in one of the groups."""
+    """Check that some group reads each name in `extra`. They must all have been traced."""
     reads = Reads()
-    reads.names = {name for group in groups for name in group.trainer.reads.names}
+    for group in groups:
+        reads.names |= group.trainer.reads.names
     for group in groups:
         reads.refuse_unread(group.trainer.extra_names(group.members[0].hyper))
 
 
-def _inputs(trainer: Trainer, member: Member) -> PyTree:
-    for name, value in spaces.named_parts(member.hyper).items():
-        if np.ndim(value):
-            raise settings.invalid(name, value, "one number, or a sweep for several")
-    declared.check_hyper(trainer.teams, member.hyper, trainer.refuse)
-    defaults = trainer.envs.default_params
-    env_params = with_parts(defaults, checked_changes("env_params", defaults, member.env_params))
-    for name in member.env_params if isinstance(trainer.envs, RandomizedVectorEnv) else ():
-        if f"env_params.{name}" not in member.swept and trainer.envs.replaces(name):  # type: ignore[attr-defined]
-            trainer.refuse(
-                f"randomize replaces env_params.{name}, which would have no effect. Drop one, or "
-                "for evaluation alone, set eval_env_params."
-            )
-    if member.env_params:
-        _check_action_space(trainer.env, env_params, member)
-    return np.uint32(member.seed), member.hyper, env_params
+def _program_of(member: Member) -> _Program:
+    return _Program(
+        env=(_hashable(member.env), _hashable(member.env_options)),
+        config=_hashable(vars(member.config)),
+        hyper_structure=jax.tree.structure(member.hyper),
+    )
 
 
-def _key(value: object) -> Hashable:
-    """Something to look `value` up by. Arrays, and modules that hold lists, go by identity."""
+def _hashable(value: object) -> Hashable:
+    """A key to look `value` up by. For an array, or a module that holds a list, it is its `id`."""
     if isinstance(value, Mapping):
-        return frozenset((name, _key(entry)) for name, entry in value.items())
+        return frozenset((name, _hashable(entry)) for name, entry in value.items())
     if type(value) is tuple:
-        return tuple(map(_key, value))
+        return tuple(_hashable(entry) for entry in value)
     try:
         hash(value)
     except TypeError:
         return id(value)
     return value
+
+
+def _inputs(trainer: Trainer, member: Member) -> PyTree:
+    """A member's seed, `Hyper` and `env_params`, checked against its trainer."""
+    for name, value in spaces.named_parts(member.hyper).items():
+        if np.ndim(value) > 0:
+            raise settings.invalid(name, value, "one number, or a sweep for several")
+    declared.check_hyper(trainer.teams, member.hyper, trainer.refuse)
+
+    envs = trainer.envs
+    changes = checked_changes("env_params", envs.default_params, member.env_params)
+    env_params = with_parts(envs.default_params, changes)
+    if isinstance(envs, RandomizedVectorEnv):
+        for name in member.env_params:
+            # `check_sweep` has its own message for a parameter that is swept.
+            if f"env_params.{name}" not in member.swept and envs.replaces(name):
+                trainer.refuse(
+                    f"randomize replaces env_params.{name}, which would have no effect. Drop one, "
+                    "or for evaluation alone, set eval_env_params."
+                )
+    if member.env_params:
+        _check_action_space(trainer.env, env_params, member)
+    return np.uint32(member.seed), member.hyper, env_params
 
 
 def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
@@ -192,25 +243,23 @@ def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
 def _has_effect(name: str, group: MemberGroup) -> bool:
     """Whether some policy of the group reads the setting with this dotted name."""
     config = group.members[0].config
-    drawn = config.randomize if isinstance(config.randomize, Mapping) else {}
-    if isinstance(config.schedule.get(name), tuple) or name in [f"env_params.{x}" for x in drawn]:
-        return False
-    if name.startswith("policies.") and name.count(".") > 1:
-        _, policy, name = name.split(".", 2)
-        return group.trainer.teams[policy].reads(name)
     hyper = group.members[0].hyper
-    return any(
-        team.reads(name)
-        for policy, team in group.trainer.teams.items()
-        if name
-        not in {*config.policies.get(policy, {}), *settings.dotted(hyper.policies.get(policy, {}))}
-    )
+    teams = group.trainer.teams
+    # A list of points replaces the setting, while a function may read it from `hyper`.
+    if isinstance(config.schedule.get(name), tuple):
+        return False
+    if isinstance(config.randomize, Mapping):
+        randomized = [f"env_params.{param}" for param in config.randomize]
+        if name in randomized:
+            return False
+    if name.startswith("policies.") and name.count(".") > 1:
+        _, policy, setting = name.split(".", 2)
+        return teams[policy].reads(setting)
 
-
-def build_env(env: Any, options: Mapping[str, Any], ranking: Ranking) -> Env:
-    if options and not isinstance(env, str):
-        raise UsageError("env_options can't change an environment that is already built.")
-    built = make(env, **options) if isinstance(env, str) else adapt(env)
-    if isinstance(built, HostAdapter):
-        built.numbers.make_room(re.findall(r"^info/(.+?)(?:/sum)?$", ranking.metric))
-    return built
+    for policy, team in teams.items():
+        own_config = config.policies.get(policy, {})
+        own_hyper = settings.dotted(hyper.policies.get(policy, {}))
+        has_own_value = name in own_config or name in own_hyper
+        if not has_own_value and team.reads(name):
+            return True
+    return False

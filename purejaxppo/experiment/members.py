@@ -13,7 +13,9 @@ ENV_SETTINGS = ("env", "env_options", "env_params")
 
 @dataclass(frozen=True)
 class Member:
-    index: int
+    """One seed with one choice of settings, which is trained as a whole."""
+
+    index: int  # its number in the run
     seed: int
     swept: dict[str, Any]  # a label for each swept value, by dotted name
     env: Any
@@ -24,42 +26,55 @@ class Member:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], swept: dict[str, Any]) -> Self:
-        """With every value checked. The caller sets `index` and `seed`."""
-        given = migrate.settings(settings)
-        if "env" not in given:
+        """Check one flat table of settings, and sort it into a member's fields.
+
+        The caller sets `index` and `seed` afterwards.
+        """
+        settings = migrate.settings(settings)  # a copy, which may be changed
+        if "env" not in settings:
             raise UsageError('No environment is named. Add one, as in env = "CartPole-v1".')
-        env, algorithm = given.pop("env"), given["algorithm"]
-        options = kind.table("env_options", given.pop("env_options", {}))
-        params = kind.dotted(kind.table("env_params", given.pop("env_params", {})))
-        static, traced = split_settings(algorithm, given)
-        config = Config(**static)
-        own = {name: split_settings(algorithm, x) for name, x in config.policies.items()}
-        config = config.replace(policies={name: fixed for name, (fixed, _) in own.items()})
-        traced["policies"] = {name: numbers for name, (_, numbers) in own.items()}
+        env = settings.pop("env")
+        env_options = kind.table("env_options", settings.pop("env_options", {}))
+        env_params = kind.dotted(kind.table("env_params", settings.pop("env_params", {})))
+
+        algorithm = settings["algorithm"]
+        for_config, for_hyper = split_settings(algorithm, settings)
+        config = Config(**for_config)
+        # Each policy's own values are split likewise, so that a sweep over its rate compiles once.
+        config_by_policy = {}
+        hyper_by_policy = {}
+        for name, values in config.policies.items():
+            config_by_policy[name], hyper_by_policy[name] = split_settings(algorithm, values)
+        config = config.replace(policies=config_by_policy)
+        for_hyper["policies"] = hyper_by_policy
+        hyper = Hyper().completed(algorithm).replace(**for_hyper)
+
         return cls(
-            0,
-            0,
-            swept,
-            env,
-            options,
-            params,
-            config,
-            Hyper().completed(algorithm).replace(**traced),
+            index=0,
+            seed=0,
+            swept=swept,
+            env=env,
+            env_options=env_options,
+            env_params=env_params,
+            config=config,
+            hyper=hyper,
         )
 
     def settings(self) -> dict[str, Any]:
-        """Every setting that its algorithm reads, resolved."""
-        values, declared = vars(self.config) | vars(self.hyper), settings_of(self.config.algorithm)
-        policies = self.config.policies.items()
-        return (
-            {name: getattr(self, name) for name in ENV_SETTINGS}
-            | {name: values[name] for name, each in declared.items() if not each.is_stored_only}
-            | {"policies": {name: {**own, **self.hyper.policies[name]} for name, own in policies}}
-        )
+        """The value of every setting that its algorithm reads, as one flat table."""
+        table = {name: getattr(self, name) for name in ENV_SETTINGS}
+        values = vars(self.config) | vars(self.hyper)
+        for name, declaration in settings_of(self.config.algorithm).items():
+            if not declaration.is_stored_only:
+                table[name] = values[name]
+        table["policies"] = {}
+        for name, policy_config in self.config.policies.items():
+            table["policies"][name] = {**policy_config, **self.hyper.policies[name]}
+        return table
 
 
 def merged(table: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
-    """`table` with a value at a dotted name. A table there is added to, and not replaced."""
+    """A copy of `table` with `value` at a dotted name. Two tables there are joined."""
     for key in reversed(name.split(".")):
         value = {key: value}
     kind.check_depth(name.partition(".")[0], value)
@@ -67,6 +82,10 @@ def merged(table: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
 
 
 def overlaid(old: Any, new: Any) -> Any:
+    """`new`. But if both are tables, at any depth, the keys that only `old` has are kept."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
-    return {**old, **{key: overlaid(old.get(key), value) for key, value in new.items()}}
+    joined = dict(old)
+    for key, value in new.items():
+        joined[key] = overlaid(old.get(key), value)
+    return joined

@@ -1,7 +1,7 @@
 """From a preset, a file, an environment or a trainer, and the user's changes, to an experiment."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from purejaxppo.config import (
     unknown_name,
 )
 from purejaxppo.config import settings as kind
+from purejaxppo.config.declarations import Setting
 from purejaxppo.config.parsers import scaling
 from purejaxppo.config.references import refuse_model_file
 from purejaxppo.experiment import sweeps
@@ -31,59 +32,70 @@ from purejaxppo.runs.directory import MANIFEST, RunDirectory
 
 
 def plan(source: Any, changes: Mapping[str, Any]) -> Experiment:
-    """`changes` holds what a file may hold, and wins over `source`."""
-    scaling("scaling", changes.get("scaling", {}))
+    """The experiment that `pj.run(source, **changes)` would train.
+
+    Args:
+        source: A preset's name, an experiment file, an environment or its id, or a trainer.
+        changes: Any settings that a file may hold. They win over those of `source`.
+    """
+    scaling("scaling", changes.get("scaling", {}))  # only to refuse what users once could set
     stored = read_source(source)
-    swept = kind.table("sweep", changes.get("sweep", {})).get("algorithm")
-    if isinstance(source, str) and source in PRESETS and (swept or "algorithm" in changes):
-        stored = read_preset(source, chosen_algorithms(changes, swept))
-    has_start = {**stored, **changes}.get("init_from") not in (None, "none")
-    if has_start and _only_hands_down(source, stored):
+    swept_algorithms = kind.table("sweep", changes.get("sweep", {})).get("algorithm")
+    is_preset = isinstance(source, str) and source in PRESETS
+    if is_preset and (swept_algorithms or "algorithm" in changes):
+        stored = read_preset(source, chosen_algorithms(changes, swept_algorithms))
+
+    init_from = changes.get("init_from", stored.get("init_from"))
+    if init_from not in (None, "none") and _has_unchosen_first_values(source, stored):
         stored = _without_first_values(stored)
-    experiment = plan_table(_without_overruled(stored, changes), changes)
+    experiment = plan_table(_without_overridden(stored, changes), changes)
     refuse_missing_objects(experiment.table())
     return experiment
 
 
 def plan_table(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
+    """The experiment of the table `stored`, as a file holds it, with `changes` laid over it."""
     kind.check_depth("A setting", changes)
-    stored, changes = migrate.experiment(stored), dict(changes)
-    if sweeps.is_list(changes.get("seeds")):
-        stored.pop("seed", None)
-    seeds = _seeds(
-        changes.pop("seeds", stored.pop("seeds", 1)), changes.pop("seed", stored.pop("seed", None))
-    )
-    options: dict[str, Any] = {}
-    for part in stored, changes:
-        for name in [name for name in part if name.partition(".")[0] in OPTION_FIELDS]:
-            options = merged(options, name, part.pop(name))
+    # The seeds, the options and the sweep are taken out of these copies, which leaves the settings.
+    stored = migrate.experiment(stored)
+    changes = dict(changes)
+    seeds = _pop_seeds(stored, changes)
+    options = _pop_options(stored, changes)
+    stored_sweep = kind.dotted(kind.table("sweep", stored.pop("sweep", {})))
+    new_sweep = kind.dotted(kind.table("sweep", changes.pop("sweep", {})))
 
-    old, new = (kind.dotted(kind.table("sweep", x.pop("sweep", {}))) for x in (stored, changes))
-    fixed = kind.dotted(changes).keys()
-    written = {name: values for name, values in old.items() if name not in fixed} | new
-    chosen = chosen_algorithms(stored | changes, written.get("algorithm"))
+    # A setting that is given a value now is no longer swept.
+    changed_names = kind.dotted(changes).keys()
+    written_sweep = {name: x for name, x in stored_sweep.items() if name not in changed_names}
+    written_sweep |= new_sweep
+
+    chosen = chosen_algorithms(stored | changes, written_sweep.get("algorithm"))
     if "algorithms" in stored:
-        stored["algorithms"] = _with_changes(stored["algorithms"], changes, new, chosen)
+        stored["algorithms"] = _change_each_algorithm(
+            stored["algorithms"], changes, new_sweep, chosen
+        )
     settings: dict[str, Any] = {}
     for name, value in [*stored.items(), *changes.items()]:
         settings = merged(settings, name, value)
 
-    sweep = sweeps.read_sweep(
-        written, {n: x for each in chosen for n, x in settings_of(each).items()}
-    )
-    for name, axis in sweep.items():
-        values = sweeps.as_written(axis) if isinstance(axis, list) else [None]
-        for clash in fixed & {inner for value in values for inner in kind.dotted({name: value})}:
-            raise UsageError(f"{clash} is both set and swept. Drop one of the two.")
+    declarations: dict[str, Setting] = {}
+    for algorithm in chosen:
+        declarations |= settings_of(algorithm)
+    sweep = sweeps.read_sweep(written_sweep, declarations)
+    _refuse_set_and_swept(changed_names, sweep)
+
     experiment = Experiment(settings, sweep, seeds, Options(**options))
-    for name in (name for name in [*stored, *changes] if not name.startswith("algorithms")):
-        experiment.check_name(name)
+    for name in [*stored, *changes]:
+        if not name.startswith("algorithms"):
+            experiment.check_name(name)
     experiment.check()
     return experiment
 
 
 def read_source(source: Any) -> dict[str, Any]:
-    if isinstance(config := getattr(source, "config", None), Config):  # a trainer
+    """The table of settings that a `source`, as `plan` takes it, stands for."""
+    config = getattr(source, "config", None)
+    if isinstance(config, Config):  # a trainer
         return {"env": source.env_source} | config.given
     if hasattr(type(source), "np_random"):  # one of Gymnasium's simulators, or a vector of them
         return {"env": source, "num_envs": getattr(source, "num_envs", 1)}
@@ -93,86 +105,126 @@ def read_source(source: Any) -> dict[str, Any]:
     refuse_model_file(name)
     if name in PRESETS:
         return read_file(PRESETS[name])
-    # Unlike `Path`, these take text that is too long to be a path.
-    is_named_so = ".toml" in name.lower() or name.lower().endswith(YAML_SUFFIXES)
-    if is_named_so or (os.path.isfile(name) and not name.endswith(".py")):  # noqa: PTH113
+    has_suffix = ".toml" in name.lower() or name.lower().endswith(YAML_SUFFIXES)
+    # Unlike `Path.is_file`, `os.path.isfile` takes text that is too long to be a path.
+    if has_suffix or (os.path.isfile(name) and not name.endswith(".py")):  # noqa: PTH113
         return read_file(local_path(name))
     if os.path.isfile(Path(name, "experiment.toml")):  # noqa: PTH113
         raise UsageError(f"{name} is a run. Use resume, or train {Path(name, 'experiment.toml')}.")
-    # Every environment id has one of these marks.
-    if not set(name) & set("-/:.") and get_close_matches(name.lower(), PRESETS):
+    may_be_an_id = any(mark in name for mark in "-/:.")  # every environment's id has one of these
+    if not may_be_an_id and get_close_matches(name.lower(), PRESETS):
         raise unknown_name("preset", name, PRESETS)
     return {"env": name}
 
 
-def _only_hands_down(source: Any, stored: Mapping[str, Any]) -> bool:
-    """A preset, or a run's file of all its settings, says nothing of what the user wants now."""
+def _has_unchosen_first_values(source: Any, stored: Mapping[str, Any]) -> bool:
+    """Whether `source` holds first values, such as `initial_std`, that the user didn't choose.
+
+    A preset does, and so does a run's own `experiment.toml`, which spells out every default.
+    """
     if not isinstance(source, str | os.PathLike):
         return False
     folder = Path(source).parent
-    if Path(source).name != "experiment.toml" or not (folder / MANIFEST).is_file():
+    is_of_a_run = Path(source).name == "experiment.toml" and (folder / MANIFEST).is_file()
+    if not is_of_a_run:
         return source in PRESETS
-    # With `init_from`, a run stores only those that were given. Older formats stored all.
-    return stored.get("init_from", "none") == "none" or RunDirectory(folder).record(0) is None
+    if stored.get("init_from", "none") == "none":
+        return True
+    # A run with `init_from` stores only the first values that were given, unless its format is old.
+    return RunDirectory(folder).record(0) is None
 
 
 def _without_first_values(stored: dict[str, Any]) -> dict[str, Any]:
-    """Without settings such as `initial_std`, which would undo what `init_from` has learned."""
-    swept = kind.dotted(stored.get("sweep", {})).get("algorithm")
-    names = set()
-    for algorithm in chosen_algorithms(stored, swept):
-        names |= {name for name, each in settings_of(algorithm).items() if each.is_first_value}
-    kept = {name: value for name, value in stored.items() if name not in names}
+    """Drop settings such as `initial_std`, which would undo what `init_from` has learned."""
+    swept_algorithms = kind.dotted(stored.get("sweep", {})).get("algorithm")
+    first_values = set()
+    for algorithm in chosen_algorithms(stored, swept_algorithms):
+        for name, declaration in settings_of(algorithm).items():
+            if declaration.is_first_value:
+                first_values.add(name)
+
+    def without_them(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in table.items() if name not in first_values}
+
+    kept = without_them(stored)
     if "algorithms" in kept:
-        kept["algorithms"] = {
-            key: {name: value for name, value in own.items() if name not in names}
-            for key, own in kept["algorithms"].items()
-        }
+        kept["algorithms"] = {key: without_them(table) for key, table in kept["algorithms"].items()}
     return kept
 
 
-def _without_overruled(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that is given wins over another way in which a file or a preset sets it."""
-    given = {*kind.dotted(changes), *kind.dotted(kind.table("sweep", changes.get("sweep", {})))}
-    for name in list(given):
+def _without_overridden(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what would defeat a change. So a given `lr` drops a preset's schedule of it."""
+    changed = set(kind.dotted(changes))
+    changed.update(kind.dotted(kind.table("sweep", changes.get("sweep", {}))))
+    for name in list(changed):
         if name.startswith("env_options."):  # some libraries take a parameter as an option too
-            given.add(name.replace("env_options.", "env_params.", 1))
+            changed.add(name.replace("env_options.", "env_params.", 1))
+
+    # With its table's prefix, each key is the dotted name of what it sets.
+    prefixes = {"schedule": "", "env_params": "env_params.", "randomize": "env_params."}
     stored = dict(stored)
-    for table, prefix in (
-        ("schedule", ""),
-        ("env_params", "env_params."),
-        ("randomize", "env_params."),
-    ):
+    for table, prefix in prefixes.items():
         if not isinstance(stored.get(table), Mapping):
             continue
+        entries = kind.dotted(stored[table])
         kept = {}
-        for name, value in kind.dotted(stored[table]).items():
-            may_read_it = callable(value) or is_reference(value)  # a function may, through `hyper`
-            if prefix + name not in given or may_read_it:
+        for name, value in entries.items():
+            # A function stays, since it may read the changed value from `hyper`.
+            is_function = callable(value) or is_reference(value)
+            if prefix + name not in changed or is_function:
                 kept[name] = value
-        if len(kept) < len(kind.dotted(stored[table])):
+        if len(kept) < len(entries):
             stored[table] = kept
     return stored
 
 
-def _with_changes(stored: Any, changes: Mapping[str, Any], swept: Any, chosen: list[str]) -> Any:
-    """A change for all algorithms wins over the value that was stored for one."""
-    by_key: dict[str, Any] = {
-        key: kind.table(f"algorithms.{key}", x)
-        for key, x in kind.table("algorithms", stored).items()
-    }
-    if "algorithm" in (*changes, *swept):
-        by_key = {key: x for key, x in by_key.items() if key in map(algorithms.table_key, chosen)}
-    for name, value in changes.items():
-        for key in (key for key, own in by_key.items() if name.partition(".")[0] in own):
-            by_key[key] = merged(by_key[key], name, value)
-    return by_key
-
-
-def _seeds(seeds: Any, first: Any) -> list[int]:
+def _pop_seeds(stored: dict[str, Any], changes: dict[str, Any]) -> list[int]:
+    """Take `seeds` and `seed` out of both tables. `seeds` is a list, or a count from `seed` on."""
+    if sweeps.is_list(changes.get("seeds")):
+        stored.pop("seed", None)
+    seeds = changes.pop("seeds", stored.pop("seeds", 1))
+    first = changes.pop("seed", stored.pop("seed", None))
     if not sweeps.is_list(seeds):
         start = SEED("seed", 0 if first is None else first)
-        seeds = range(start, start + kind.whole(1, MOST_MEMBERS)("seeds", seeds))
+        count = kind.whole(1, MOST_MEMBERS)("seeds", seeds)
+        seeds = range(start, start + count)
     elif first is not None:
         raise UsageError(f"seed = {first!r} has no effect beside a list of seeds. Drop one.")
     return [SEED("seed", seed) for seed in sweeps.distinct("seeds", seeds)]
+
+
+def _pop_options(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Take the run's `Options` out of both tables. Those in `changes` win."""
+    options: dict[str, Any] = {}
+    for table in (stored, changes):
+        for name in list(table):
+            if name.partition(".")[0] in OPTION_FIELDS:
+                options = merged(options, name, table.pop(name))
+    return options
+
+
+def _change_each_algorithm(
+    stored: Any, changes: Mapping[str, Any], new_sweep: Mapping[str, Any], chosen: list[str]
+) -> dict[str, Any]:
+    """The table `algorithms`, where a change for all wins over the value stored for one."""
+    by_key: dict[str, Any] = {}
+    for key, table in kind.table("algorithms", stored).items():
+        by_key[key] = kind.table(f"algorithms.{key}", table)
+    if "algorithm" in changes or "algorithm" in new_sweep:
+        chosen_keys = [algorithms.table_key(algorithm) for algorithm in chosen]
+        by_key = {key: table for key, table in by_key.items() if key in chosen_keys}
+    for name, value in changes.items():
+        for key, table in by_key.items():
+            if name.partition(".")[0] in table:
+                by_key[key] = merged(table, name, value)
+    return by_key
+
+
+def _refuse_set_and_swept(set_names: Collection[str], sweep: Mapping[str, sweeps.Axis]) -> None:
+    for name, axis in sweep.items():
+        values = sweeps.as_written(axis) if isinstance(axis, list) else [axis.text]
+        for value in values:
+            # A swept value may be a table, and then it sweeps each name within it.
+            for swept_name in kind.dotted({name: value}):
+                if swept_name in set_names:
+                    raise UsageError(f"{swept_name} is both set and swept. Drop one of the two.")

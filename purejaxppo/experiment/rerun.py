@@ -1,7 +1,7 @@
-"""An experiment that is given again for the folder that it began in, as by a requeued job."""
+"""Continuing a run whose whole command is given again, as when a cluster requeues its job."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,7 @@ from purejaxppo.config.references import code_name
 from purejaxppo.config.settings import plain, values_in
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.experiment import Experiment
-from purejaxppo.experiment.files import (
-    copy_of,
-    source_file,
-    storable,
-    with_text_replaced,
-)
+from purejaxppo.experiment.files import copy_of, source_file, storable, with_text_replaced
 from purejaxppo.runs import migrate
 
 _MOST_DIFFERENCES = 5
@@ -30,59 +25,90 @@ def continued(
     use_edits: bool,
     also_fixed: Collection[str] = (),
 ) -> Experiment:
-    """`planned`, if it differs from the folder's only in what a resume may change."""
-    if "scaling" in described:  # no setting, but the rules that its weights were trained with
-        settings = planned.settings | {"scaling": described["scaling"]}
-        planned = dataclasses.replace(planned, settings=settings)
-    settings = migrate.with_older_defaults(planned.settings, described)
+    """The experiment to go on with, if `planned` differs only in what a resume may change.
+
+    Args:
+        planned: The experiment that is given now.
+        folder: The run's folder.
+        described: The experiment that began there, as its manifest describes it.
+        use_edits: Take the user's code as it is now, and not the run's copies of it.
+        also_fixed: Settings that a resume may usually change, but not here.
+    """
+    settings = planned.settings
+    if "scaling" in described:  # users can't set it, so the run's own rules stay
+        settings = settings | {"scaling": described["scaling"]}
+    settings = migrate.with_older_defaults(settings, described)
     planned = dataclasses.replace(planned, settings=settings)
+
     now = definition.describe(planned)
     before = with_text_replaced(dict(described), _moved_code(described, now, folder))
     # What an older format doesn't record had its default.
-    declared = (planned.declared | OPTION_FIELDS).items()
-    before = plain(storable({name: x.default for name, x in declared})) | before
-    refuse_differences(folder, [*_differences(before, now, also_fixed)])
+    declarations = planned.declared | OPTION_FIELDS
+    defaults = {name: declaration.default for name, declaration in declarations.items()}
+    before = plain(storable(defaults)) | before
+    refuse_differences(folder, _differences(before, now, also_fixed))
+
     if use_edits:
         return dataclasses.replace(planned, use_edits=True)
     return definition.without_edits(planned, folder)
 
 
 def refuse_differences(folder: Path, differences: list[Difference]) -> None:
-    if differences:
-        shown = [f"{name} is {was!r} there, and {has!r} here" for name, was, has in differences]
-        if len(shown) > _MOST_DIFFERENCES:
-            shown[_MOST_DIFFERENCES:] = [f"and {len(shown) - _MOST_DIFFERENCES} more differ"]
-        raise UsageError(
-            f"{folder} holds another experiment: {'; '.join(shown)}. Choose another out, or give "
-            "its settings."
-        )
+    """Raise a `UsageError` that lists the first few `differences`, if there are any."""
+    if not differences:
+        return
+    shown = []
+    for name, stored, given in differences[:_MOST_DIFFERENCES]:
+        shown.append(f"{name} is {stored!r} there, and {given!r} here")
+    if len(differences) > _MOST_DIFFERENCES:
+        shown.append(f"and {len(differences) - _MOST_DIFFERENCES} more differ")
+    raise UsageError(
+        f"{folder} holds another experiment: {'; '.join(shown)}. Choose another out, or give "
+        "its settings."
+    )
 
 
 def _differences(
     before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str]
-) -> Iterator[Difference]:
-    """Those that explain the others come first."""
-    old, new = (definition.fixed_settings(x, also_fixed) for x in (before, now))
-    for name in sorted(new, key=lambda name: name not in ("env", "algorithm", "sweep")):
-        # The order of a sweep numbers the members.
-        is_reordered = name == "sweep" and [*old[name]] != [*new[name]]
+) -> list[Difference]:
+    old = definition.fixed_settings(before, also_fixed)
+    new = definition.fixed_settings(now, also_fixed)
+    # These three are listed first, since a change in one of them often explains the others.
+    main_names = [name for name in new if name in ("env", "algorithm", "sweep")]
+    other_names = [name for name in new if name not in main_names]
+    differences = []
+    for name in main_names + other_names:
+        # The order of a sweep's settings decides the members' numbers.
+        is_reordered = name == "sweep" and list(old[name]) != list(new[name])
         if old.get(name) != new[name] or is_reordered:
-            yield name, old.get(name), new[name]
+            differences.append((name, old.get(name), new[name]))
+    return differences
 
 
 def _moved_code(before: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> dict[str, str]:
-    """Each new place by the old one. A namesake elsewhere is the same code only if it reads so."""
+    """The new reference for each old one whose file has moved.
 
-    def files_in(table: Mapping[str, Any]) -> dict[str, Path]:
-        return {name: file for name in values_in(table) if (file := source_file(name))}
+    A file of the same name in another folder counts only if it equals the run's copy.
+    """
+    old_files = _files_by_reference(before)
+    new_files = _files_by_reference(now)
+    moved = {}
+    for old in old_files.keys() - new_files.keys():
+        copy = copy_of(old_files[old], folder)
+        for new in new_files.keys() - old_files.keys():
+            if code_name(old) == code_name(new) and _have_same_content(copy, new_files[new]):
+                moved[old] = new
+    return moved
 
-    def are_equal(copy: Path, file: Path) -> bool:
-        return copy.is_file() and file.is_file() and copy.read_bytes() == file.read_bytes()
 
-    old, new = files_in(before), files_in(now)
-    return {
-        was: has
-        for was in old.keys() - new.keys()
-        for has in new.keys() - old.keys()
-        if code_name(was) == code_name(has) and are_equal(copy_of(old[was], folder), new[has])
-    }
+def _files_by_reference(table: Mapping[str, Any]) -> dict[str, Path]:
+    files = {}
+    for value in values_in(table):
+        file = source_file(value)
+        if file is not None:
+            files[value] = file
+    return files
+
+
+def _have_same_content(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and first.read_bytes() == second.read_bytes()
