@@ -1,4 +1,4 @@
-"""A digest of text and arrays, which is one entry of a fingerprint."""
+"""A digest of text and arrays, which becomes one entry of a fingerprint."""
 
 from hashlib import sha256
 from typing import Any
@@ -7,15 +7,22 @@ import numpy as np
 
 
 class Digest:
+    """Add text and arrays to it, and then ask for its `entry`. The order of adding matters."""
+
     def __init__(self) -> None:
         self._hash = sha256()
-        self._sum, self._count = 0.0, 0
+        self._float_sum = 0.0
+        self._float_count = 0
 
     def add_text(self, text: str) -> None:
+        """The length goes in first, so that "ab" and "c" don't give the same as "a" and "bc"."""
         self._hash.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
 
     def add_array(self, array: np.ndarray) -> None:
-        """Floats count as float32, since processors may round a float64's last digit otherwise."""
+        """Hash an array's shape and its numbers, whatever the width of their dtype.
+
+        Floats are hashed as float32, since processors may differ in the last digit of a float64.
+        """
         self.add_text(str(array.shape))
         if array.dtype.kind == "f":
             with np.errstate(over="ignore"):
@@ -25,19 +32,25 @@ class Digest:
         self._hash.update(array.tobytes())
 
     def add_rounded_array(self, array: np.ndarray) -> None:
-        """For floats that JAX may have computed, whose rounding differs by version and device."""
+        """Add floats that JAX may have computed, whose rounding differs by version and device.
+
+        The finite ones go into a weighted sum, which can be compared with a tolerance.
+        """
         values = array.astype(np.float64).ravel()
         is_finite = np.isfinite(values)
         self.add_text(str(array.shape))
         self.add_array(values[~is_finite].astype(str))
-        # Unequal weights show where each value stands. arcsinh keeps a large value's error small.
-        places = np.arange(self._count, self._count + len(values))
-        weights = 0.5 + (places * np.sqrt(2)) % 1
-        self._sum += float(weights @ np.arcsinh(np.where(is_finite, values, 0.0)))
-        self._count += len(values)
+        # Each position has another weight, so that swapping two values changes the sum.
+        positions = np.arange(self._float_count, self._float_count + len(values))
+        weights = 0.5 + (positions * np.sqrt(2)) % 1
+        # arcsinh grows like a logarithm, so a large value's rounding adds only a small error.
+        compressed = np.arcsinh(np.where(is_finite, values, 0.0))
+        self._float_sum += float(weights @ compressed)
+        self._float_count += len(values)
 
     def entry(self) -> Any:
+        """The digest as text, or as a dict if any floats were summed. See `comparing.py`."""
         digest = self._hash.hexdigest()[:16]
-        if self._count == 0:
+        if self._float_count == 0:
             return digest
-        return {"digest": digest, "sum": self._sum, "count": self._count}
+        return {"digest": digest, "sum": self._float_sum, "count": self._float_count}

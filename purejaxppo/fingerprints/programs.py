@@ -1,6 +1,7 @@
-"""The fingerprint of a traced JAX program. It shows all that the program computes and reads."""
+"""The fingerprint of a traced JAX program, which shows all that the program computes and reads."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,69 +10,80 @@ from jax.extend import core
 
 from purejaxppo.fingerprints.digests import Digest
 
-# What these compute isn't in the program.
-_CALLS_OUT = re.compile("pure_callback|io_callback|ffi_call|pallas_call")
+# These primitives call code outside JAX, so a jaxpr doesn't show what they compute.
+_EXTERNAL_CALLS = ("pure_callback", "io_callback", "ffi_call", "pallas_call")
 
 
-class _NotSelfContained(Exception):
-    pass
+class _ExternalCallError(Exception):
+    """The program has one of the `_EXTERNAL_CALLS`."""
 
 
 def program_fingerprint(*programs: core.ClosedJaxpr) -> dict[str, Any] | None:
-    """Digests of the `operations` and of their `constants`. None if a program calls out of JAX."""
-    operations, constants = Digest(), Digest()
-    operations.add_text(jax.__version__)
+    """One entry for the programs' `operations`, and one for their `constants`.
+
+    The result is None if a program calls code outside JAX.
+    """
+    hasher = _ProgramHasher()
     try:
         for program in programs:
-            _add_program(program, operations, constants)
-    except _NotSelfContained:
+            hasher.add_program(program)
+    except _ExternalCallError:
         return None
-    return {"operations": operations.entry(), "constants": constants.entry()}
+    return {"operations": hasher.operations.entry(), "constants": hasher.constants.entry()}
 
 
-def _add_program(program: Any, operations: Digest, constants: Digest) -> None:
-    for constant in getattr(program, "consts", ()):
-        _add_constant(constant, constants)
-    jaxpr = getattr(program, "jaxpr", program)
-    numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+class _ProgramHasher:
+    """Goes through jaxprs, and adds their structure and their numbers to two separate digests."""
 
-    def add_operands(operands: Any) -> None:
+    def __init__(self) -> None:
+        self.operations = Digest()
+        self.constants = Digest()
+        # Programs are only comparable if the same version of JAX traced them.
+        self.operations.add_text(jax.__version__)
+
+    def add_program(self, program: Any) -> None:
+        """Add a `Jaxpr` or a `ClosedJaxpr`."""
+        for constant in getattr(program, "consts", ()):
+            self._add_constant(constant)
+        jaxpr = getattr(program, "jaxpr", program)
+        # Variables have no names, so they are numbered in the order of their definitions.
+        numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in _EXTERNAL_CALLS:
+                raise _ExternalCallError
+            self.operations.add_text(equation.primitive.name)
+            self._add_operands(equation.invars, numbers)
+            for name, parameter in sorted(equation.params.items()):
+                if name != "name":  # Renaming a function changes nothing that it computes.
+                    self._add_parameter(parameter)
+            for variable in equation.outvars:
+                numbers[variable] = len(numbers)
+        self._add_operands(jaxpr.outvars, numbers)
+
+    def _add_operands(self, operands: Sequence[Any], numbers: dict[Any, int]) -> None:
         for operand in operands:
             if isinstance(operand, core.Literal):
-                _add_constant(operand.val, constants)
-                operations.add_text(operand.aval.str_short())
+                self._add_constant(operand.val)
+                self.operations.add_text(operand.aval.str_short())
             else:
-                operations.add_text(str(numbers[operand]))
+                self.operations.add_text(str(numbers[operand]))
 
-    for equation in jaxpr.eqns:
-        if _CALLS_OUT.fullmatch(equation.primitive.name):
-            raise _NotSelfContained
-        operations.add_text(equation.primitive.name)
-        add_operands(equation.invars)
-        for name, parameter in sorted(equation.params.items()):
-            if name != "name":
-                _add_parameter(parameter, operations, constants)
-        for variable in equation.outvars:
-            numbers[variable] = len(numbers)
-    add_operands(jaxpr.outvars)
+    def _add_parameter(self, parameter: Any) -> None:
+        if isinstance(parameter, core.Jaxpr | core.ClosedJaxpr):
+            self.add_program(parameter)
+        elif isinstance(parameter, tuple | list):
+            self.operations.add_text(str(len(parameter)))
+            for element in parameter:
+                self._add_parameter(element)
+        else:
+            without_addresses = re.sub("0x[0-9a-f]+", "", repr(parameter))
+            self.operations.add_text(without_addresses)
 
-
-def _add_parameter(parameter: Any, operations: Digest, constants: Digest) -> None:
-    if isinstance(parameter, core.Jaxpr | core.ClosedJaxpr):
-        _add_program(parameter, operations, constants)
-    elif isinstance(parameter, tuple | list):
-        operations.add_text(str(len(parameter)))
-        for each in parameter:
-            _add_parameter(each, operations, constants)
-    else:
-        operations.add_text(re.sub("0x[0-9a-f]+", "", repr(parameter)))
-
-
-def _add_constant(constant: Any, constants: Digest) -> None:
-    if jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
-        constant = jax.random.key_data(constant)
-    array = np.asarray(constant)
-    if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(array.dtype, np.floating):
-        constants.add_rounded_array(array)
-    else:
-        constants.add_array(array)
+    def _add_constant(self, constant: Any) -> None:
+        if jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+        array = np.asarray(constant)
+        if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(array.dtype, np.floating):
+            self.constants.add_rounded_array(array)
+        else:
+            self.constants.add_array(array)

@@ -12,40 +12,51 @@ from purejaxppo.config.settings import is_sequence, values_in
 from purejaxppo.fingerprints.comparing import Fingerprint
 from purejaxppo.fingerprints.objects import fingerprint_of, name_of
 
+# The functions of an algorithm's file that a trained policy needs, and those that training needs.
 FOR_ACTING = ("heads", "interpret")
 FOR_TRAINING = (*FOR_ACTING, "init", "act", "learn")
 
 
 def holds_code(value: Any) -> bool:
-    """Whether it is more than numbers and words, in lists and tables."""
-    return any(map(_is_code, values_in(value)))
+    """Whether a setting's value holds or names code, and not only numbers and plain text."""
+    return any(_is_code(item) for item in values_in(value))
 
 
 def setting_fingerprint(value: Any) -> Fingerprint:
-    loaded = _loaded(value)
-    names = [name_of(each) for each in values_in(loaded) if _is_code(each)]
+    """The fingerprint of a setting's value. Its name lists the functions and objects in it."""
+    loaded = _load_references(value)
+    names = [name_of(item) for item in values_in(loaded) if _is_code(item)]
     return fingerprint_of(loaded) | {"name": ", ".join(names)}
 
 
 def algorithm_fingerprint(file: str, module: ModuleType, functions: Collection[str]) -> Fingerprint:
-    """Of a user's file. Its charts and its help texts don't count."""
-    found = fingerprint_of(tuple(getattr(module, name) for name in functions))
-    return found | {"name": Path(file).name}
+    """The fingerprint of an algorithm in a user's file.
+
+    Only what the `functions` lead to counts, so the file's charts and help texts may change.
+
+    Args:
+        file: The file's path.
+        module: The file, once it is imported.
+        functions: The names of its functions that count: `FOR_ACTING` or `FOR_TRAINING`.
+    """
+    fingerprint = fingerprint_of(tuple(getattr(module, name) for name in functions))
+    return fingerprint | {"name": Path(file).name}
 
 
 def _is_code(value: Any) -> bool:
     return names_code(value) or not isinstance(value, str | int | float | None)
 
 
-def _loaded(value: Any) -> Any:
-    """With the objects in place of the text that names them."""
+def _load_references(value: Any) -> Any:
+    """The value, with each reference such as "losses.py:huber" replaced by what it names."""
     if isinstance(value, Mapping):
-        return {name: _loaded(entry) for name, entry in value.items()}
+        return {name: _load_references(item) for name, item in value.items()}
     if is_sequence(value):
-        return tuple(map(_loaded, value))
+        return tuple(_load_references(item) for item in value)
     if is_object(value) or not is_reference(value):
         return value
-    # An argument of the user's own may be any text with a colon. Code in use is loaded by now.
+    # Other text may have a colon too. A real reference names a file that exists, or a module that
+    # has been imported by now.
     source = value.rpartition(":")[0]
     exists = local_path(source).is_file() if source.endswith(".py") else source in sys.modules
     return resolve(value) if exists else value
