@@ -23,36 +23,54 @@ from purejaxppo.networks.distributions import (
     key_noise,
 )
 
-_NEAR_A_BOUND = 0.001  # in half-widths, since a squashed action never quite reaches one
+# A squashed action never quite reaches a bound, so within this many half-widths counts as at it.
+_NEAR_A_BOUND = 0.001
 
 
 class ActionDistribution(struct.PyTreeNode):
-    """π(· | s): every element of every part of the action is independent of the others."""
+    """The policy π(· | s) in a batch of states [...].
 
-    parts: tuple[Any, ...]  # one of those in distributions.py for each
+    An action may have several parts, as in a Dict, and each part may have several elements. All
+    elements are independent, so log-probabilities, entropies and KLs are sums over them.
+
+    Attributes:
+        parts: A distribution for each part: a `Categorical`, `Normal`, `TanhNormal` or `Beta`.
+    """
+
+    parts: tuple[Any, ...]
     space: "ActionSpace" = struct.field(pytree_node=False)
 
     def sample(self, noise: list[jax.Array]) -> PyTree:
         """An action, from the noise of `ActionSpace.noise`. Box parts aren't clipped yet."""
-        pairs = zip(self.parts, noise, strict=True)
-        return self.space.unflatten([part.sample(own) for part, own in pairs])
+        samples = []
+        for part, part_noise in zip(self.parts, noise, strict=True):
+            samples.append(part.sample(part_noise))
+        return self.space.unflatten(samples)
 
     def mode(self) -> PyTree:
+        """The action of a deterministic policy: the likeliest choice, or a Gaussian's centre."""
         return self.space.unflatten([part.mode() for part in self.parts])
 
     def log_prob(self, action: PyTree) -> jax.Array:
-        pairs = zip(self.parts, self.space.flatten(action), strict=True)
-        return _total([part.log_prob(elements) for part, elements in pairs])
+        """log π(action | s) in each state, [...]."""
+        log_probs = []
+        for part, elements in zip(self.parts, self.space.flatten(action), strict=True):
+            log_probs.append(part.log_prob(elements))
+        return _sum_over_elements(log_probs)
 
     def entropy(self) -> jax.Array:
-        return _total([part.entropy() for part in self.parts])
+        """−E[log π(a | s)] in each state, [...]."""
+        return _sum_over_elements([part.entropy() for part in self.parts])
 
     def kl_divergence(self, other: Self) -> jax.Array:
-        """The exact KL(self ‖ other)."""
-        return _total([p.kl_divergence(q) for p, q in zip(self.parts, other.parts, strict=True)])
+        """The exact KL(self ‖ other) in each state, [...]."""
+        divergences = []
+        for part, other_part in zip(self.parts, other.parts, strict=True):
+            divergences.append(part.kl_divergence(other_part))
+        return _sum_over_elements(divergences)
 
     def distance_beyond_bounds(self) -> jax.Array | float:
-        """The distance from the Gaussians' means to their Box, in half-widths.
+        """How far the Gaussians' means lie outside their Box, in half-widths of the Box, [...].
 
         It is 0 within the Box, and for the distributions that can't leave it.
         """
@@ -62,113 +80,152 @@ class ActionDistribution(struct.PyTreeNode):
                 low, high, half_width = _limits(box, part.mean.shape)
                 beyond = jax.nn.relu(part.mean - high) + jax.nn.relu(low - part.mean)
                 distances.append(beyond / half_width)
-        return _total(distances) if distances else 0.0
+        return _sum_over_elements(distances) if distances else 0.0
 
 
 class ActionSpace:
-    """An action space as the network sees it: a row of logits and means, part after part.
+    """An action space as the network sees it. An algorithm gets one as `learner.actions`.
 
-    `kind` is the distribution of Box parts. With `initial_std`, the outputs hold deviations too.
+    The actor's head gives one vector, with the outputs of each part after those of the part before.
+    A discrete element takes a logit for each choice. An element of a Box takes a mean, or two
+    outputs if it has a Beta distribution or a deviation that depends on the state.
+
+    Args:
+        tree: The action space, as a pytree of parts.
+        kind: The distribution of Box parts: "normal", "tanh_normal" or "beta".
+        initial_std: If it is given, the deviation depends on the state, and starts near this.
+
+    Attributes:
+        num_outputs: The width that the actor's head needs.
+        num_stds: The length of the learned vector `log_std`, which doesn't depend on the state.
+        has_box: Whether any part is a Box.
+        has_choices: Whether any part is discrete.
     """
 
     def __init__(
         self, tree: PyTree, kind: str = "normal", initial_std: float | None = None
     ) -> None:
-        self.tree, self.kind, self._initial_std = tree, kind, initial_std
+        self.tree = tree
+        self.kind = kind
+        self._initial_std = initial_std
         self.parts, self.structure = jax.tree.flatten(tree)
+
         boxes = [part for part in self.parts if isinstance(part, Box)]
-        self.has_box, self.has_std = bool(boxes), bool(boxes) and kind != "beta"
+        self.has_box = len(boxes) > 0
         self.has_choices = len(boxes) < len(self.parts)
-        a_box_element = 2 if kind == "beta" or initial_std else 1
-        self.sizes = [
-            output_size(part) * (a_box_element if isinstance(part, Box) else 1)
-            for part in self.parts
-        ]
+        self.has_std = self.has_box and kind != "beta"
+        # The outputs of a plain space are nothing but logits and the means of unsquashed Gaussians.
+        self.is_plain = not self.has_box or (kind == "normal" and not initial_std)
+
+        has_two_outputs_per_element = kind == "beta" or bool(initial_std)
+        self.sizes: list[int] = []  # how many outputs each part takes
+        self.num_stds = 0
+        for part in self.parts:
+            size = output_size(part)
+            if isinstance(part, Box) and has_two_outputs_per_element:
+                size *= 2
+            elif isinstance(part, Box):
+                self.num_stds += size
+            self.sizes.append(size)
         self.num_outputs = sum(self.sizes)
-        self.num_stds = sum(map(output_size, boxes)) if a_box_element == 1 else 0
-        self.is_plain = not boxes or (kind == "normal" and not initial_std)
-        for part in boxes if kind != "normal" else ():
-            if not np.array_equal(spaces.finite_range(part), spaces.bounds(part)):
-                raise UsageError(
-                    f"distribution = {kind!r} needs finite bounds, each low below its high, but "
-                    f"the action is {part}. Bound it, or train PPO with 'normal'."
-                )
+
+        if kind != "normal":
+            for box in boxes:
+                _check_bounded(box, kind)
 
     def distribution(
         self, outputs: jax.Array, log_std: jax.Array, mask: PyTree = None
     ) -> ActionDistribution:
-        """From `outputs` [..., num_outputs], `log_std` [num_stds] and an `action_mask`."""
+        """The policy that the actor's outputs stand for.
+
+        Args:
+            outputs: Those of the actor's head, [..., num_outputs].
+            log_std: The logarithm of each Gaussian's standard deviation, [num_stds].
+            mask: The observation's `action_mask`, if it has one.
+        """
         masks = self.part_masks(mask, outputs.shape[:-1])
-        chunks = jnp.split(outputs, np.cumsum(self.sizes)[:-1], axis=-1)
+        outputs_by_part = _split(outputs, self.sizes)
         parts: list[Any] = []
-        for part, chunk, allowed in zip(self.parts, chunks, masks, strict=True):
+        for part, part_outputs, allowed in zip(self.parts, outputs_by_part, masks, strict=True):
             if isinstance(part, Box):
-                own, log_std = jnp.split(log_std, [chunk.shape[-1] if self.num_stds else 0])
-                parts.append(self._over_box(part, chunk, own))
+                # Each Box takes its entries from the front of `log_std`, and leaves the rest.
+                count = part_outputs.shape[-1] if self.num_stds else 0
+                part_log_std, log_std = jnp.split(log_std, [count])
+                parts.append(self._over_box(part, part_outputs, part_log_std))
             else:
-                parts.append(_categorical(part, chunk, allowed))
+                parts.append(_categorical(part, part_outputs, allowed))
         return ActionDistribution(tuple(parts), self)
 
     def noise(self, key: jax.Array, leading: tuple[int, ...]) -> list[jax.Array]:
-        """The randomness of sampling. It doesn't depend on the policy, so it is drawn in bulk."""
-        drawn = []
-        for part, own_key in zip(self.parts, consecutive_keys(key, len(self.parts)), strict=True):
+        """The random numbers with which a distribution samples actions [*leading, ...].
+
+        They don't depend on the policy, so a whole rollout's can be drawn before it begins.
+        """
+        noise = []
+        for part, part_key in zip(self.parts, consecutive_keys(key, len(self.parts)), strict=True):
             shape = (*leading, math.prod(part.shape))
             if isinstance(part, Box) and self.kind == "beta":
-                drawn.append(key_noise(own_key, shape))
+                noise.append(key_noise(part_key, shape))
             elif isinstance(part, Box):
-                drawn.append(jax.random.normal(own_key, shape, jnp.float32))
+                noise.append(jax.random.normal(part_key, shape, jnp.float32))
             else:
-                widest = int(spaces.choice_counts(part).max())
-                drawn.append(jax.random.gumbel(own_key, (*shape, widest), jnp.float32))
-        return drawn
+                most_choices = int(spaces.choice_counts(part).max())
+                noise.append(jax.random.gumbel(part_key, (*shape, most_choices), jnp.float32))
+        return noise
 
     def flatten(self, action: PyTree) -> list[jax.Array]:
-        """Each part as [..., elements], with choices counted from 0."""
+        """Each part of an action as an array [..., elements], with choices counted from 0."""
         flat = []
         for part, value in zip(self.parts, jax.tree.leaves(action), strict=True):
-            value = value.reshape(*value.shape[: value.ndim - len(part.shape)], -1)
-            is_box = isinstance(part, Box)
-            flat.append(value if is_box else value.astype(jnp.int32) - _lowest(part, value))
+            leading = value.shape[: value.ndim - len(part.shape)]
+            value = value.reshape(*leading, -1)
+            if not isinstance(part, Box):
+                value = value.astype(jnp.int32) - _lowest_choice(part, value.shape)
+            flat.append(value)
         return flat
 
     def unflatten(self, flat: list[jax.Array]) -> PyTree:
+        """Undo `flatten`, which gives an action in the containers and shapes of its space."""
         values = []
         for part, value in zip(self.parts, flat, strict=True):
             if not isinstance(part, Box):
-                value = (value + _lowest(part, value)).astype(spaces.dtype_of(part))
+                value = (value + _lowest_choice(part, value.shape)).astype(spaces.dtype_of(part))
             values.append(value.reshape(value.shape[:-1] + part.shape))
         return jax.tree.unflatten(self.structure, values)
 
     def as_vectors(self, action: PyTree) -> jax.Array:
-        """The action that the environment gets, as a network's input."""
+        """Turn actions into vectors [..., n] that a network can read, such as a critic's.
+
+        A choice becomes one-hot. A Box is clipped, and scaled so that its bounds are at ±1.
+        """
         vectors = []
         for part, value in zip(self.parts, self.flatten(self.clip(action)), strict=True):
             if isinstance(part, Box):
-                centre, half = (
-                    jnp.broadcast_to(x, value.shape) for x in centre_and_half_width(part)
-                )
-                vectors.append((value - centre) / half)
+                centre, half_width = _centre_and_half_width_in(part, value.shape)
+                vectors.append((value - centre) / half_width)
             else:
-                counts = enumerate(spaces.choice_counts(part))
-                vectors += [jax.nn.one_hot(value[..., i], n, dtype=jnp.float32) for i, n in counts]
+                for element, choices in enumerate(spaces.choice_counts(part)):
+                    vectors.append(jax.nn.one_hot(value[..., element], choices, dtype=jnp.float32))
         return jnp.concatenate(vectors, axis=-1)
 
     def from_vectors(self, vectors: jax.Array) -> PyTree:
-        """The action for `vectors` [..., elements] with the bounds at ±1. All parts are Boxes."""
-        sizes, flat = [output_size(part) for part in self.parts], []
-        chunks = jnp.split(vectors, np.cumsum(sizes)[:-1], axis=-1)
-        for part, chunk in zip(self.parts, chunks, strict=True):
-            centre, half = (jnp.broadcast_to(x, chunk.shape) for x in centre_and_half_width(part))
-            flat.append(centre + half * chunk)
+        """Turn vectors [..., elements] with the bounds at ±1 into actions of Box parts alone."""
+        sizes = [output_size(part) for part in self.parts]
+        flat = []
+        for part, values in zip(self.parts, _split(vectors, sizes), strict=True):
+            centre, half_width = _centre_and_half_width_in(part, values.shape)
+            flat.append(centre + half_width * values)
         return self.unflatten(flat)
 
     def chosen(self, outputs: jax.Array, action: PyTree) -> jax.Array:
-        """Of `outputs` [..., num_outputs], the sum of those that a discrete action picks."""
+        """Pick the output of a discrete action from `outputs` [..., num_outputs], as for Q(s, a).
+
+        For an action of several elements, it gives the sum of their outputs. The result is [...].
+        """
         return sum_last(outputs * self.as_vectors(action))
 
     def clip(self, action: PyTree) -> PyTree:
-        """The action as the environment gets it."""
+        """The action as the environment gets it, with each Box part clipped to its bounds."""
         return jax.tree.map(_clip, self.tree, action)
 
     def share_at_bounds(self, action: PyTree) -> jax.Array | None:
@@ -182,77 +239,124 @@ class ActionSpace:
                 low, high, half_width = _limits(part, value.shape)
                 margin = _NEAR_A_BOUND * half_width
                 flags.append((value <= low + margin) | (value >= high - margin))
-        return jnp.concatenate(flags, axis=-1).mean(-1, dtype=jnp.float32) if flags else None
+        if not flags:
+            return None
+        return jnp.concatenate(flags, axis=-1).mean(-1, dtype=jnp.float32)
 
     def part_masks(self, mask: PyTree, leading: tuple[int, ...]) -> list[jax.Array | None]:
-        """For each part, its flags [..., outputs] from an `action_mask`, or None."""
-        return _share_out(self.tree, mask, leading, f"obs.{spaces.MASK_KEY}")
+        """Split an `action_mask` into flags [*leading, choices], or None, for each part."""
+        return _split_mask(self.tree, mask, leading, f"obs.{spaces.MASK_KEY}")
 
     def nothing_allowed(self, mask: PyTree, leading: tuple[int, ...]) -> jax.Array:
-        """Where a mask forbids every choice of some element."""
-        empty = jnp.zeros(leading, bool)
+        """Flags [*leading] for where a mask forbids every choice of some element."""
+        is_stuck = jnp.zeros(leading, bool)
         for part, allowed in zip(self.parts, self.part_masks(mask, leading), strict=True):
             if allowed is not None:
-                empty |= (~_by_element(part, allowed).any(-1)).any(-1)
-        return empty
+                has_a_choice = _by_element(part, allowed).any(-1)  # [*leading, elements]
+                is_stuck |= (~has_a_choice).any(-1)
+        return is_stuck
 
     def _over_box(self, part: Box, outputs: jax.Array, log_std: jax.Array) -> Any:
-        shape = *outputs.shape[:-1], output_size(part)
-        centre, half_width = (jnp.broadcast_to(x, shape) for x in centre_and_half_width(part))
+        """The distribution of one Box part, from its own outputs and its entries of `log_std`."""
+        shape = (*outputs.shape[:-1], output_size(part))
+        centre, half_width = _centre_and_half_width_in(part, shape)
         if self.kind == "beta":
             alpha, beta = jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1)
             return Beta(alpha, beta, centre, half_width)
+
+        mean = outputs
         if self._initial_std:
-            outputs, change = jnp.split(outputs, 2, axis=-1)
-            start, (low, high) = math.log(self._initial_std), LOG_STD_RANGE
-            log_std = jnp.clip(start + change, min(low, start - 1), max(high, start + 1))
+            mean, log_std_change = jnp.split(outputs, 2, axis=-1)
+            initial = math.log(self._initial_std)
+            # The range is widened if need be, so that the deviation can move both ways at first.
+            low = min(LOG_STD_RANGE[0], initial - 1)
+            high = max(LOG_STD_RANGE[1], initial + 1)
+            log_std = jnp.clip(initial + log_std_change, low, high)
         std = jnp.broadcast_to(jnp.exp(log_std), shape)
         if self.kind == "tanh_normal":
-            return TanhNormal(Normal(outputs, std), centre, half_width)
-        return Normal(mean=centre + half_width * outputs, std=half_width * std)
+            return TanhNormal(Normal(mean, std), centre, half_width)
+        return Normal(mean=centre + half_width * mean, std=half_width * std)
 
 
 def output_size(part: Any) -> int:
-    return math.prod(part.shape) if isinstance(part, Box) else int(spaces.choice_counts(part).sum())
-
-
-def _lowest(part: Any, like: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(spaces.bounds(part)[0].ravel().astype(np.int32), like.shape)
-
-
-def _total(terms: list[jax.Array]) -> jax.Array:
-    return sum_last(jnp.concatenate(terms, axis=-1))
+    """The number of a Box's elements, or of all the choices of a discrete part's elements."""
+    if isinstance(part, Box):
+        return math.prod(part.shape)
+    return int(spaces.choice_counts(part).sum())
 
 
 def centre_and_half_width(part: Box) -> tuple[np.ndarray, np.ndarray]:
-    """Outputs of −1 and 1 are the bounds, so that any Box is as easy to learn as [−1, 1]."""
-    low, high = (bound.ravel().astype(np.float32) for bound in spaces.finite_range(part))
+    """The middle of each element's range, and its distance to the bounds, each [elements].
+
+    An action is centre + half-width · output, so that any Box is as easy to learn as [−1, 1].
+    """
+    low, high = spaces.finite_range(part)
+    low = low.ravel().astype(np.float32)
+    high = high.ravel().astype(np.float32)
     return (low + high) / 2, (high - low) / 2
 
 
-def _limits(part: Box, shape: tuple[int, ...]) -> list[jax.Array]:
+def _centre_and_half_width_in(part: Box, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    centre, half_width = centre_and_half_width(part)
+    return jnp.broadcast_to(centre, shape), jnp.broadcast_to(half_width, shape)
+
+
+def _limits(part: Box, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each element's lower bound, upper bound and half-width, in `shape` [..., elements]."""
-    low, high = (bound.ravel().astype(np.float32) for bound in spaces.bounds(part))
-    return [jnp.broadcast_to(x, shape) for x in (low, high, centre_and_half_width(part)[1])]
+    low, high = spaces.bounds(part)
+    _, half_width = centre_and_half_width(part)
+    return (
+        jnp.broadcast_to(low.ravel().astype(np.float32), shape),
+        jnp.broadcast_to(high.ravel().astype(np.float32), shape),
+        jnp.broadcast_to(half_width, shape),
+    )
+
+
+def _check_bounded(part: Box, kind: str) -> None:
+    if not np.array_equal(spaces.finite_range(part), spaces.bounds(part)):
+        raise UsageError(
+            f"distribution = {kind!r} needs finite bounds, each low below its high, but "
+            f"the action is {part}. Bound it, or train PPO with 'normal'."
+        )
+
+
+def _lowest_choice(part: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The number that each element's choices start at, in `shape` [..., elements]."""
+    low, _ = spaces.bounds(part)
+    return jnp.broadcast_to(low.ravel().astype(np.int32), shape)
+
+
+def _split(x: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    """Cut the last axis into pieces of these sizes."""
+    return jnp.split(x, np.cumsum(sizes)[:-1], axis=-1)
+
+
+def _sum_over_elements(terms_by_part: list[jax.Array]) -> jax.Array:
+    return sum_last(jnp.concatenate(terms_by_part, axis=-1))
 
 
 def _categorical(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Categorical:
     logits = _by_element(part, outputs)
     if allowed is not None:
         allowed = _by_element(part, allowed)
-        # Something must be chosen: a mask that allows nothing is ignored, and counted elsewhere.
+        # Something must be chosen, so a mask that allows nothing is ignored here. The trainer
+        # counts such masks with `nothing_allowed`.
         allowed |= ~allowed.any(-1, keepdims=True)
         logits = jnp.where(allowed, logits, FORBIDDEN_LOGIT)
     return Categorical(logits)
 
 
 def _by_element(part: Any, flat: jax.Array) -> jax.Array:
-    """Logits or flags [..., all choices] as [..., elements, most choices]. Padding is forbidden."""
+    """Turn logits or flags [..., all choices] into [..., elements, most choices].
+
+    An element with fewer choices than the others is padded with forbidden ones.
+    """
     counts = spaces.choice_counts(part)
     if counts.min() == counts.max():
         return flat.reshape(*flat.shape[:-1], len(counts), counts[0])
-    exists = np.arange(counts.max()) < counts[:, None]
-    padded = flat[..., np.cumsum(exists).reshape(exists.shape) - 1]
+    exists = np.arange(counts.max()) < counts[:, None]  # [elements, most choices]
+    index_in_flat = np.cumsum(exists).reshape(exists.shape) - 1
+    padded = flat[..., index_in_flat]
     is_choice = jnp.broadcast_to(exists, padded.shape)
     if flat.dtype == bool:
         return padded & is_choice  # onnxruntime has no `where` for flags
@@ -262,31 +366,43 @@ def _by_element(part: Any, flat: jax.Array) -> jax.Array:
 def _clip(part: Any, value: jax.Array) -> jax.Array:
     if not isinstance(part, Box):
         return value
-    value = value if spaces.is_real(part) else jnp.round(value)
-    low, high = (bound.astype(np.float32) for bound in spaces.bounds(part))
-    # As float32, a bound such as 0.3 may lie just outside a float64 Box.
+    if not spaces.is_real(part):
+        value = jnp.round(value)
+    low = part.low.astype(np.float32)
+    high = part.high.astype(np.float32)
+    # As float32, a bound such as 0.3 may lie just outside a float64 Box, so it is moved inwards.
     low = np.where(low < part.low, np.nextafter(low, high), low)
     high = np.where(high > part.high, np.nextafter(high, low), high)
-    bounds = (jnp.broadcast_to(x, value.shape) for x in (low, high))
-    return jnp.clip(value, *bounds).astype(spaces.dtype_of(part))
+    value = jnp.clip(value, jnp.broadcast_to(low, value.shape), jnp.broadcast_to(high, value.shape))
+    return value.astype(spaces.dtype_of(part))
 
 
-def _share_out(tree: PyTree, mask: PyTree, leading: tuple[int, ...], path: str) -> list[Any]:
+def _split_mask(tree: PyTree, mask: PyTree, leading: tuple[int, ...], path: str) -> list[Any]:
+    """Give each part of the action space `tree` its flags. `path` names the mask in messages."""
     parts = jax.tree.leaves(tree)
     if mask is None:
         return [None] * len(parts)
-    if isinstance(tree, dict) and isinstance(mask, dict):
-        for key in mask.keys() - tree.keys():
-            raise unknown_name(f"action part in {path}:", key, tree)
-        shares = (_share_out(tree[k], mask.get(k), leading, f"{path}.{k}") for k in sorted(tree))
-        return [flags for share in shares for flags in share]
 
-    flags = jnp.concatenate([x.reshape(*leading, -1) != 0 for x in jax.tree.leaves(mask)], axis=-1)
+    # A Dict of masks goes with a Dict of actions by name, and may leave parts out.
+    if isinstance(tree, dict) and isinstance(mask, dict):
+        for name in mask:
+            if name not in tree:
+                raise unknown_name(f"action part in {path}:", name, tree)
+        masks = []
+        for name in sorted(tree):
+            masks += _split_mask(tree[name], mask.get(name), leading, f"{path}.{name}")
+        return masks
+
+    # Any other mask holds the flags of all discrete parts, one part after another.
+    pieces = [piece.reshape(*leading, -1) != 0 for piece in jax.tree.leaves(mask)]
+    flags = jnp.concatenate(pieces, axis=-1)
     sizes = [0 if isinstance(part, Box) else output_size(part) for part in parts]
     if flags.shape[-1] != sum(sizes):
         raise UsageError(
             f"{path} has {flags.shape[-1]} flags, but needs {sum(sizes)}: one for each choice of "
             f"each discrete element of {tree}."
         )
-    chunks = jnp.split(flags, np.cumsum(sizes)[:-1], axis=-1)
-    return [chunk if size else None for chunk, size in zip(chunks, sizes, strict=True)]
+    masks = []
+    for part_flags, size in zip(_split(flags, sizes), sizes, strict=True):
+        masks.append(part_flags if size > 0 else None)
+    return masks

@@ -1,4 +1,4 @@
-"""Our action distributions as distrax's. This module is imported on first use, as it is slow."""
+"""Our action distributions as distrax's. distrax is slow to import, so this loads on first use."""
 
 from typing import Any
 
@@ -11,42 +11,50 @@ from purejaxppo.networks.own_distribution import OwnDistribution
 
 
 class Bounded(distrax.Transformed):
-    """Unlike distrax's own, it has a mode, an entropy and a finite `log_prob` at its bounds."""
+    """A distribution within a Box, with a mode, an entropy and a finite `log_prob` at its bounds.
 
-    def __init__(self, own: TanhNormal | Beta) -> None:
-        if isinstance(own, Beta):
-            stretch = distrax.ScalarAffine(own.centre - own.half_width, 2 * own.half_width)
-            super().__init__(distrax.Beta(own.alpha, own.beta), stretch)
+    distrax's own `Transformed` lacks those three, so they come from our distribution.
+    """
+
+    def __init__(self, ours: TanhNormal | Beta) -> None:
+        if isinstance(ours, Beta):
+            stretch = distrax.ScalarAffine(ours.centre - ours.half_width, 2 * ours.half_width)
+            super().__init__(distrax.Beta(ours.alpha, ours.beta), stretch)
         else:
-            squash = [distrax.ScalarAffine(own.centre, own.half_width), distrax.Tanh()]
-            super().__init__(distrax.Normal(*own.base), distrax.Chain(squash))
-        self._own = own
+            squash = [distrax.ScalarAffine(ours.centre, ours.half_width), distrax.Tanh()]
+            super().__init__(distrax.Normal(ours.base.mean, ours.base.std), distrax.Chain(squash))
+        self._ours = ours
 
     def log_prob(self, value: Any) -> jax.Array:
-        return self._own.log_prob(jnp.asarray(value))
+        return self._ours.log_prob(jnp.asarray(value))
 
     def entropy(self, input_hint: Any = None) -> jax.Array:
-        return self._own.entropy()
+        return self._ours.entropy()
 
     def mode(self) -> jax.Array:
-        return self._own.mode()
+        return self._ours.mode()
 
 
 def as_distrax(distribution: Any) -> Any:
-    """For one observation. Several parts make a `Joint`, and choices count from 0."""
+    """Convert the policy in one state. Several parts make a `Joint`, and choices count from 0."""
     space = distribution.space
     if isinstance(distribution, OwnDistribution):
         return space.function(distribution.outputs)
-    pairs = zip(distribution.parts, space.parts, strict=True)
-    tree = jax.tree.unflatten(space.structure, [_part(own, part.shape) for own, part in pairs])
+    parts = []
+    for ours, part in zip(distribution.parts, space.parts, strict=True):
+        parts.append(_convert_part(ours, part.shape))
+    tree = jax.tree.unflatten(space.structure, parts)
     return distrax.Joint(tree) if isinstance(tree, dict | tuple) else tree
 
 
-def _part(own: Any, shape: tuple[int, ...]) -> Any:
-    own = jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), own)
+def _convert_part(ours: Any, shape: tuple[int, ...]) -> Any:
+    # Our parameters have one axis of elements, which becomes the part's own shape.
+    ours = jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), ours)
     elements: Any
-    if isinstance(own, Categorical):
-        elements = distrax.Categorical(logits=own.logits)
+    if isinstance(ours, Categorical):
+        elements = distrax.Categorical(logits=ours.logits)
+    elif isinstance(ours, Normal):
+        elements = distrax.Normal(ours.mean, ours.std)
     else:
-        elements = distrax.Normal(*own) if isinstance(own, Normal) else Bounded(own)
+        elements = Bounded(ours)
     return distrax.Independent(elements, len(shape)) if shape else elements

@@ -15,14 +15,15 @@ from purejaxppo.networks.custom import NnxModule, apply_custom, as_linen
 
 
 class CellMemory(nn.Module):
-    """Runs a cell along the steps.
+    """A memory layer that runs the user's recurrent cell along the steps, as those of memory.py do.
 
-    A cell's first carry needn't be zeros, so the carry also says whether the cell has begun.
+    The rest of the code takes zeros for a new episode's carry, but a cell's first carry needn't be
+    zeros. So the carry also has a flag `has_begun`, and where that is 0 the cell starts anew.
     """
 
-    build: Callable[[int], nn.Module]  # from the width of its input
-    initial_carry: Callable[[], PyTree]  # for one row
-    label: str
+    build: Callable[[int], nn.Module]  # makes the cell, given the width of its input
+    initial_carry: Callable[[], PyTree]  # the cell's first carry, for one row
+    label: str  # its name in messages
 
     @nn.nowrap
     def blank_carry(self, rows: int) -> PyTree:
@@ -33,12 +34,16 @@ class CellMemory(nn.Module):
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
         def step(_: nn.Module, carry: PyTree, x: jax.Array, first: jax.Array) -> PyTree:
-            own = select(first | (carry["has_begun"] == 0), self.initial_carry(), carry["cell"])
+            starts_anew = first | (carry["has_begun"] == 0)
+            before = select(starts_anew, self.initial_carry(), carry["cell"])
             with blaming(f"The memory {self.label}"):
-                new, output = apply_custom(self.build(x.shape[-1]), own, x, name="cell")
-                new = jax.tree.map(lambda a, b: b.reshape(a.shape).astype(a.dtype), own, new)
+                after, output = apply_custom(self.build(x.shape[-1]), before, x, name="cell")
+                # A scan's carry must keep its shapes and dtypes.
+                after = jax.tree.map(
+                    lambda old, new: new.reshape(old.shape).astype(old.dtype), before, after
+                )
                 output = output.reshape(len(x), -1).astype(jnp.float32)
-            return {"cell": new, "has_begun": jnp.ones_like(carry["has_begun"])}, output
+            return {"cell": after, "has_begun": jnp.ones_like(carry["has_begun"])}, output
 
         along_steps = nn.scan(
             step, variable_broadcast=True, split_rngs={"params": False}, in_axes=1, out_axes=1
@@ -47,47 +52,65 @@ class CellMemory(nn.Module):
 
 
 def cell_memory(source: Any, size: int, options: Mapping[str, Any]) -> CellMemory:
-    """From a cell, or its class. A class gets `size` as `features` or `hidden_features`."""
+    """Make a memory layer of a cell.
+
+    Args:
+        source: The setting `memory`: a cell, its class, or text that names either.
+        size: `memory_size`, which a class gets as `features` or `hidden_features`.
+        options: `memory_options`, which are further arguments of a class.
+    """
     from flax import nnx
 
     source = resolve(source)
     label = getattr(source, "__name__", type(source).__name__)
     if isinstance(source, type) and issubclass(source, nnx.Module):
-        sizes = {"in_features": size, "hidden_features": size}
-        check_options(partial(source.__init__, None), {**sizes, **options, "rngs": None}, "memory")
-        make: Any = partial(source, **{**sizes, **options})
-
-        def build(width: int) -> nn.Module:
-            return NnxModule(partial(make, in_features=width), label)
-
-        def initial() -> PyTree:
-            return make(rngs=nnx.Rngs(0)).initialize_carry((1, size), nnx.Rngs(0))
-
-        return _checked(CellMemory(build, initial, label))
-
-    if not isinstance(source, nn.Module | nnx.Module):
+        memory = _from_nnx_class(source, size, options, label)
+    elif isinstance(source, nn.Module | nnx.Module):
+        if options:
+            raise UsageError("memory_options need a class, but memory is already built.")
+        memory = _from_cell(source, size, label)
+    else:
         if "features" in inspect.signature(source).parameters:
             options = {"features": size, **options}
         check_options(source, options, "memory")
-        source = source(**options)
-    elif options:
-        raise UsageError("memory_options need a class, but memory is already built.")
-    if not hasattr(source, "initialize_carry"):
+        memory = _from_cell(source(**options), size, label)
+    _check_carry(memory)
+    return memory
+
+
+def _from_nnx_class(cls: Any, size: int, options: Mapping[str, Any], label: str) -> CellMemory:
+    """An NNX cell is told its input's width when it is made, so it is made once that is known."""
+    from flax import nnx
+
+    arguments = {"in_features": size, "hidden_features": size, **options}
+    check_options(partial(cls.__init__, None), {**arguments, "rngs": None}, "memory")
+    make_cell = partial(cls, **arguments)
+
+    def build(width: int) -> nn.Module:
+        return NnxModule(partial(make_cell, in_features=width), label)
+
+    def initial_carry() -> PyTree:
+        return make_cell(rngs=nnx.Rngs(0)).initialize_carry((1, size), nnx.Rngs(0))
+
+    return CellMemory(build, initial_carry, label)
+
+
+def _from_cell(cell: Any, size: int, label: str) -> CellMemory:
+    from flax import nnx
+
+    if not hasattr(cell, "initialize_carry"):
         raise UsageError(f"memory must be a Flax RNNCellBase, but {label} has no initialize_carry.")
-    cell, is_nnx = as_linen(source, {}, "memory"), isinstance(source, nnx.Module)
-    initialize = source.initialize_carry
+    linen_cell = as_linen(cell, {}, "memory")
 
-    def start() -> PyTree:
-        return (
-            initialize((1, size), nnx.Rngs(0))
-            if is_nnx
-            else initialize(jax.random.key(0), (1, size))
-        )
+    def initial_carry() -> PyTree:
+        if isinstance(cell, nnx.Module):
+            return cell.initialize_carry((1, size), nnx.Rngs(0))  # type: ignore[attr-defined]
+        return cell.initialize_carry(jax.random.key(0), (1, size))
 
-    return _checked(CellMemory(lambda width: cell, start, label))
+    return CellMemory(lambda width: linen_cell, initial_carry, label)
 
 
-def _checked(memory: CellMemory) -> CellMemory:
+def _check_carry(memory: CellMemory) -> None:
     with blaming(f"The memory {memory.label}"):
         shapes = [x.shape for x in jax.tree.leaves(jax.eval_shape(memory.initial_carry))]
     if any(shape[:1] != (1,) for shape in shapes):
@@ -95,4 +118,3 @@ def _checked(memory: CellMemory) -> CellMemory:
             f"The memory {memory.label} gave a carry of shapes {shapes} for a batch of 1. "
             "Each array must begin with the batch."
         )
-    return memory

@@ -1,4 +1,4 @@
-"""Users' own Flax modules, Linen or NNX, made to look alike."""
+"""Users' own Flax modules. Flax has two interfaces, and an NNX module is wrapped as a Linen one."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,10 +15,10 @@ _OTHER_LIBRARIES = {"equinox": "Equinox", "haiku": "Haiku", "keras": "Keras", "t
 
 
 class NnxModule(nn.Module):
-    """Keeps an NNX module's parameters where Linen keeps its own."""
+    """A Linen module that runs an NNX module, and stores its parameters under the name `nnx`."""
 
-    build: Callable[..., Any]
-    label: str
+    build: Callable[..., Any]  # `build(rngs=...)` makes the NNX module
+    label: str  # its name in messages
 
     @nn.compact
     def __call__(self, *inputs: PyTree) -> Any:
@@ -26,20 +26,29 @@ class NnxModule(nn.Module):
 
         def parameters(key: jax.Array) -> PyTree:
             module = self.build(rngs=nnx.Rngs(key))
-            for _, part in nnx.iter_graph(module):
-                is_dropout = isinstance(part, nnx.Dropout) and not part.deterministic
-                if is_dropout or (isinstance(part, nnx.BatchNorm) and not part.use_running_average):
-                    raise _not_a_function(type(part).__name__)
+            for _, layer in nnx.iter_graph(module):
+                is_random = isinstance(layer, nnx.Dropout) and not layer.deterministic
+                reads_batch = isinstance(layer, nnx.BatchNorm) and not layer.use_running_average
+                if is_random or reads_batch:
+                    raise _not_a_function(type(layer).__name__)
             return nnx.to_pure_dict(nnx.state(module, nnx.Param))
 
-        # The compiler drops this copy's initial values, which nothing reads.
+        # A new module is built, and its parameters are replaced by the stored ones. Nothing reads
+        # its initial values, so the compiler drops the work of making them.
         graph, learned, *rest = nnx.split(self.build(rngs=nnx.Rngs(0)), nnx.Param, ...)
         nnx.replace_by_pure_dict(learned, self.param("nnx", parameters))
-        return nnx.merge(graph, learned, *rest)(*inputs)
+        module = nnx.merge(graph, learned, *rest)
+        return module(*inputs)
 
 
 def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module:
-    """A module from an instance, or from a class or function and its `options`."""
+    """Turn the value of a setting such as `network` into a Linen module.
+
+    Args:
+        source: A Linen or NNX module, a class or function that makes one, or text that names those.
+        options: The arguments of that class or function.
+        setting: The setting's name, for messages.
+    """
     from flax import nnx
 
     source = resolve(source)
@@ -73,12 +82,14 @@ def apply_custom(module: nn.Module, *inputs: PyTree, name: str) -> Any:
         result = copy(*inputs)
     except flax.errors.InvalidRngError as error:
         raise _not_a_function("random numbers") from error
-    for collection in copy.variables.keys() - {"params"}:
-        raise _not_a_function(collection)
+    for collection in copy.variables:
+        if collection != "params":  # such as the `batch_stats` of BatchNorm
+            raise _not_a_function(collection)
     return result
 
 
 def as_features(result: Any, batch: int, setting: str) -> jax.Array:
+    """Check what the user's module in `setting` returned, and flatten it to float32 [batch, n]."""
     if not isinstance(result, jax.Array) or result.ndim < 2 or len(result) != batch:
         raise UsageError(
             f"{setting} must return features of shape ({batch}, n) for a batch of {batch} "
@@ -90,7 +101,8 @@ def as_features(result: Any, batch: int, setting: str) -> jax.Array:
 def _refuse_other_libraries(source: Any, setting: str) -> None:
     kind = source if isinstance(source, type) else type(source)
     for base in kind.__mro__:
-        if (library := base.__module__.partition(".")[0]) in _OTHER_LIBRARIES:
+        library = base.__module__.partition(".")[0]
+        if library in _OTHER_LIBRARIES:
             raise UsageError(
                 f"{setting} is a module of {_OTHER_LIBRARIES[library]}, but it must be one of "
                 "Flax: a flax.linen.Module or a flax.nnx.Module, as an instance or as its class."

@@ -27,93 +27,147 @@ from purejaxppo.networks.scaling import (
 
 
 class Encoder(nn.Module):
-    """Encodes each part and concatenates. `plan` has a built-in name or a module for each."""
+    """Encodes each part of a batch of observations, and joins the features into [batch, n].
+
+    Attributes:
+        parts: The space of each part.
+        plan: For each part, the name of a built-in encoder, or a module of the user's.
+        scalings: How each part is scaled.
+        dtype: What convolutions compute in.
+        is_balanced: Whether to weight each part by 1/√width, so that a wide one doesn't dominate
+            the next layer.
+    """
 
     parts: tuple[Any, ...]
     plan: tuple[Any, ...]
     scalings: tuple[Scaling, ...]
     dtype: DTypeLike = jnp.float32
-    is_balanced: bool = False  # each part has its say, whatever its width
+    is_balanced: bool = False
 
     @nn.compact
     def __call__(self, obs: PyTree) -> jax.Array:
-        parts = zip(self.parts, jax.tree.leaves(obs), self.plan, self.scalings, strict=True)
         features = []
-        for i, (part, value, choice, scaling) in enumerate(parts):
-            if isinstance(choice, nn.Module):
-                encoded = apply_custom(choice, value, name=f"part_{i}")
-                features.append(as_features(encoded, len(value), "encoder"))
-            elif choice == "one_hot":
-                features.append(_one_hot(part, value))
-            elif choice == "flatten":
-                features.append(_divided(value, scaling).reshape(len(value), -1))
-            elif choice == "nature_cnn":
-                nature = NatureCNN(has_channels_first(part.shape), self.dtype, name=f"part_{i}")
-                features.append(nature(_divided(value, scaling).reshape(len(value), *part.shape)))
-            else:
-                cnn = ConvNet(choice == "cnn_channels_first", self.dtype, name=f"part_{i}")
-                features.append(cnn(_divided(value, scaling).reshape(len(value), *part.shape)))
+        by_part = zip(self.parts, self.plan, self.scalings, jax.tree.leaves(obs), strict=True)
+        for i, (part, choice, scaling, value) in enumerate(by_part):
+            features.append(self._encode(part, choice, scaling, value, name=f"part_{i}"))
         if self.is_balanced and len(features) > 1:
-            in_use = [
-                math.prod(part.shape) if choice == "one_hot" else x.shape[1]
-                for part, choice, x in zip(self.parts, self.plan, features, strict=True)
-            ]
-            features = [
-                x * weight for x, weight in zip(features, part_weights(in_use), strict=True)
-            ]
+            features = self._balanced(features)
         return jnp.concatenate(features, axis=-1)
 
+    @nn.nowrap
+    def _encode(
+        self, part: Any, choice: Any, scaling: Scaling, value: jax.Array, name: str
+    ) -> jax.Array:
+        batch = len(value)
+        if isinstance(choice, nn.Module):
+            return as_features(apply_custom(choice, value, name=name), batch, "encoder")
+        if choice == "one_hot":
+            return _one_hot(part, value)
 
-def plan_encoders(tree: PyTree, wishes: Any, config: NetworkConfig) -> dict[str, Any]:
-    """An encoder for each part, by path. `wishes` is None, one name for all, or some by path."""
+        value = _divided(value, scaling)
+        if choice == "flatten":
+            return value.reshape(batch, -1)
+        images = value.reshape(batch, *part.shape)
+        if choice == "nature_cnn":
+            return NatureCNN(has_channels_first(part.shape), self.dtype, name=name)(images)
+        return ConvNet(choice == "cnn_channels_first", self.dtype, name=name)(images)
+
+    @nn.nowrap
+    def _balanced(self, features: list[jax.Array]) -> list[jax.Array]:
+        widths = []
+        for part, choice, part_features in zip(self.parts, self.plan, features, strict=True):
+            if choice == "one_hot":
+                widths.append(math.prod(part.shape))  # each element sets just one feature
+            else:
+                widths.append(part_features.shape[1])
+        weights = part_weights(widths)
+        return [x * weight for x, weight in zip(features, weights, strict=True)]
+
+
+def plan_encoders(tree: PyTree, requested: Any, config: NetworkConfig) -> dict[str, Any]:
+    """Choose an encoder for each part of an observation space.
+
+    Args:
+        tree: The space, as a pytree of parts.
+        requested: None for the defaults, one encoder for all parts, or a dict of some by path.
+        config: The network's settings.
+
+    Returns:
+        By each part's dotted path, the name of a built-in encoder or a module of the user's.
+    """
     parts = {path: as_read(part, config) for path, part in spaces.named_parts(tree).items()}
-    options = config.encoder_options
-    if not isinstance(wishes, Mapping):
-        wishes = dict.fromkeys(parts, wishes)
-    for path in wishes.keys() - parts.keys():
-        raise unknown_name("observation part in encoder:", path, filter(None, parts))
-    return {path: _choose(path, part, wishes.get(path), options) for path, part in parts.items()}
+    if not isinstance(requested, Mapping):
+        requested = dict.fromkeys(parts, requested)
+    for path in requested:
+        if path not in parts:
+            # An observation that is a single array has the path "", which is no name to suggest.
+            names = [name for name in parts if name]
+            raise unknown_name("observation part in encoder:", path, names)
+
+    plan = {}
+    for path, part in parts.items():
+        plan[path] = _choose(path, part, requested.get(path), config.encoder_options)
+    return plan
 
 
-def _choose(path: str, part: Any, wish: Any, options: Mapping[str, Any]) -> Any:
-    if wish is None:
-        is_categorical = isinstance(part, Discrete | MultiDiscrete)
-        wish = "one_hot" if is_categorical else "cnn" if is_image(part) else "flatten"
-    if not isinstance(wish, str) or ":" in wish:
-        return as_linen(wish, options, "encoder")
-    countable = not spaces.is_real(part) and np.array_equal(
-        spaces.finite_range(part), spaces.bounds(part)
-    )
-    if (wish == "one_hot" and isinstance(part, Box) and not countable) or (
-        wish.startswith("cnn") and len(part.shape) < 2
-    ):
+def _choose(path: str, part: Any, choice: Any, options: Mapping[str, Any]) -> Any:
+    if choice is None:
+        choice = _default_encoder(part)
+    if not isinstance(choice, str) or ":" in choice:  # a module, or text such as file.py:Module
+        return as_linen(choice, options, "encoder")
+    _check_can_read(choice, part, path or "the observation")
+    if choice == "cnn":
+        channels_first = not isinstance(part, spaces.Grid) and has_channels_first(part.shape)
+        return "cnn_channels_first" if channels_first else "cnn_channels_last"
+    return choice
+
+
+def _default_encoder(part: Any) -> str:
+    if isinstance(part, Discrete | MultiDiscrete):
+        return "one_hot"
+    if is_image(part):
+        return "cnn"
+    return "flatten"
+
+
+def _check_can_read(encoder: str, part: Any, label: str) -> None:
+    can_read = True
+    if encoder == "one_hot" and isinstance(part, Box):
+        is_bounded = np.array_equal(spaces.finite_range(part), spaces.bounds(part))
+        can_read = is_bounded and not spaces.is_real(part)
+    elif encoder.startswith("cnn"):
+        can_read = len(part.shape) >= 2
+    if not can_read:
         raise UsageError(
-            f"encoder {wish!r} can't read {path or 'the observation'}, which is {part}. "
+            f"encoder {encoder!r} can't read {label}, which is {part}. "
             "one_hot needs bounded whole numbers, and a CNN at least two axes."
         )
-    if wish == "nature_cnn" and (len(part.shape) < 2 or shorter_side(part.shape) < SMALLEST_SIDE):
+    if encoder == "nature_cnn" and (
+        len(part.shape) < 2 or shorter_side(part.shape) < SMALLEST_SIDE
+    ):
         raise UsageError(
             f"encoder 'nature_cnn' needs pictures with sides of at least {SMALLEST_SIDE}, but "
-            f"{path or 'the observation'} is {part}."
+            f"{label} is {part}."
         )
-    if wish == "cnn":
-        is_first = not isinstance(part, spaces.Grid) and has_channels_first(part.shape)
-        return "cnn_channels_first" if is_first else "cnn_channels_last"
-    return wish
 
 
 def _one_hot(part: Any, value: jax.Array) -> jax.Array:
+    """The one-hot vectors of all the part's elements, side by side: [batch, all choices]."""
     counts = spaces.choice_counts(part)
-    lowest = spaces.bounds(part)[0].ravel()
+    lowest, _ = spaces.bounds(part)
+    # Feature i is 1 where element number `element[i]` has the value `category[i]`.
     element = np.repeat(np.arange(len(counts)), counts)
-    category = np.concatenate([low + np.arange(n) for low, n in zip(lowest, counts, strict=True)])
-    return (value.reshape(len(value), -1)[:, element] == category[None]).astype(jnp.float32)
+    ranges = [low + np.arange(count) for low, count in zip(lowest.ravel(), counts, strict=True)]
+    category = np.concatenate(ranges)
+    elements = value.reshape(len(value), -1)
+    return (elements[:, element] == category[None]).astype(jnp.float32)
 
 
 def _divided(value: jax.Array, scaling: Scaling) -> jax.Array:
-    value, divisor = value.astype(jnp.float32), np.float32(scaling.divisor)
+    value = value.astype(jnp.float32)
+    divisor: Any = np.float32(scaling.divisor)
     if np.all(divisor == 1):
         return value
-    return value / jnp.broadcast_to(
-        divisor.reshape(value.shape[1:] if divisor.ndim else ()), value.shape
-    )
+    if divisor.ndim > 0:
+        divisor = divisor.reshape(value.shape[1:])
+    return value / jnp.broadcast_to(divisor, value.shape)

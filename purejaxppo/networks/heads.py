@@ -9,15 +9,15 @@ from flax import struct
 
 
 class Head(NamedTuple):
-    """A layer at the end of the network. Its parameters stand under `NAME_head`.
+    """A layer at the end of the network. In `params`, the head NAME is called `NAME_head`.
 
     The head named `actor` gives the action's distribution, and comes with its `log_std`.
 
     Attributes:
         size: How many numbers it gives for each sample.
         trunk: The layers that it reads: `"actor"`, or `"critic"`, which is a network of its own.
-        gain: Of a linear head's orthogonal first weights.
-        is_value: Its outputs are in units of scaled reward.
+        gain: The scale of a linear head's initial weights, which are orthogonal.
+        is_value: Whether its outputs are values, in units of scaled reward.
         module: A Flax module in place of the linear layer, which the algorithm calls as often as it
             likes. `heads[NAME]` is then a function: `heads[NAME](x)` gives `module(features, x)`.
         inputs: The width of that `x`.
@@ -44,4 +44,5 @@ class BoundHead(struct.PyTreeNode):
         """From `x` [..., inputs], with the samples' leading axes, to [..., size]."""
         leading = self.features.shape[:-1]
         features = self.features.reshape(-1, self.features.shape[-1])
-        return self.apply(features, x.reshape(len(features), -1)).reshape(*leading, -1)
+        outputs = self.apply(features, x.reshape(len(features), -1))
+        return outputs.reshape(*leading, -1)

@@ -15,97 +15,137 @@ from purejaxppo.networks.actions import ActionSpace, output_size
 from purejaxppo.networks.distributions import FORBIDDEN_LOGIT, as_key, key_noise
 
 _SAMPLES = 16  # for an entropy or a KL that has no formula
-_INSIDE = 1e-6  # of the Box's width
+_MARGIN = 1e-6  # an action at a bound is moved inwards by this share of the Box's width
 
 
 class OwnDistribution(struct.PyTreeNode):
-    """As `ActionDistribution`. The user's function sees one sample's outputs at a time."""
+    """The policy in a batch of states, with the methods of `ActionDistribution`.
 
-    outputs: jax.Array
+    The user's function makes a distrax distribution from one state's outputs. So each method is
+    written for one such distribution, and `_in_each_state` maps it over the batch.
+    """
+
+    outputs: jax.Array  # those of the actor's head, [..., num_outputs]
     space: "OwnActionSpace" = struct.field(pytree_node=False)
 
     def sample(self, noise: list[jax.Array]) -> PyTree:
-        return self._each(lambda own, data: self._action(own.sample(seed=as_key(data))), noise[0])
+        def sample(distribution: Any, key_data: jax.Array) -> PyTree:
+            return self._as_action(distribution.sample(seed=as_key(key_data)))
+
+        return self._in_each_state(sample, noise[0])
 
     def mode(self) -> PyTree:
-        return self._each(lambda own: self._action(_mode(own)))
+        return self._in_each_state(lambda distribution: self._as_action(_mode(distribution)))
 
     def log_prob(self, action: PyTree) -> jax.Array:
-        return self._each(self._log_prob, action)
+        return self._in_each_state(self._log_prob, action)
 
     def entropy(self) -> jax.Array:
-        def entropy(own: Any) -> jax.Array:
-            try:
-                return _total(own.entropy())
-            except NotImplementedError:
-                return self._mean_of(own, lambda action: -self._log_prob(own, action))
+        """By the distribution's own formula, or else estimated from samples."""
 
-        return self._each(entropy)
+        def entropy(distribution: Any) -> jax.Array:
+            def surprise(action: PyTree) -> jax.Array:
+                return -self._log_prob(distribution, action)
+
+            try:
+                return _total(distribution.entropy())
+            except NotImplementedError:
+                return self._expectation(distribution, surprise)
+
+        return self._in_each_state(entropy)
 
     def kl_divergence(self, other: Self) -> jax.Array:
-        def kl(own: Any, outputs: jax.Array) -> jax.Array:
-            new = self.space.function(outputs)
-            try:
-                return _total(own.kl_divergence(new))
-            except NotImplementedError:
-                return self._mean_of(
-                    own, lambda a: _kl_term(*(self._log_prob(x, a) for x in (own, new)))
-                )
+        """By the distribution's own formula, or else estimated from samples."""
 
-        return self._each(kl, other.outputs)
+        def kl(old: Any, other_outputs: jax.Array) -> jax.Array:
+            new = self.space.function(other_outputs)
+
+            def estimate(action: PyTree) -> jax.Array:
+                return _kl_estimate(self._log_prob(old, action), self._log_prob(new, action))
+
+            try:
+                return _total(old.kl_divergence(new))
+            except NotImplementedError:
+                return self._expectation(old, estimate)
+
+        return self._in_each_state(kl, other.outputs)
 
     def distance_beyond_bounds(self) -> float:
+        """It is 0, since nothing is known of the user's distribution."""
         return 0.0
 
-    def _each(self, method: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        def one(outputs: jax.Array, *arguments: PyTree) -> PyTree:
+    def _in_each_state(self, method: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """Call `method(distribution, *arguments)` for each state of the batch."""
+
+        def in_one_state(outputs: jax.Array, *arguments: PyTree) -> PyTree:
             return method(self.space.function(outputs), *arguments)
 
-        mapped: Callable[..., PyTree] = one
-        for _ in self.outputs.shape[:-1]:
+        mapped: Callable[..., PyTree] = in_one_state
+        for _ in range(self.outputs.ndim - 1):
             mapped = jax.vmap(mapped)
         with blaming(f"The distribution {self.space.label}"):
             return mapped(self.outputs, *arguments)
 
-    def _action(self, value: PyTree) -> PyTree:
-        """A value of the distribution, in the action's own containers, shapes and dtypes."""
-        leaves, parts = jax.tree.leaves(value), self.space.parts
-        if [x.size for x in leaves] != [np.prod(part.shape) for part in parts]:
+    def _as_action(self, value: PyTree) -> PyTree:
+        """Put a value of the distribution into the action's own containers, shapes and dtypes."""
+        leaves = jax.tree.leaves(value)
+        if [leaf.size for leaf in leaves] != [np.prod(part.shape) for part in self.space.parts]:
             raise UsageError(
                 f"from {self.outputs.shape[-1]} outputs it gives values of shape "
-                f"{[x.shape for x in leaves]}, but the action is {self.space.tree}. Change the "
-                "function, or set distribution_outputs."
+                f"{[leaf.shape for leaf in leaves]}, but the action is {self.space.tree}. Change "
+                "the function, or set distribution_outputs."
             )
-        flat = [x.ravel().astype(jnp.float32) for x in leaves]
-        return self.space.unflatten(flat)
+        return self.space.unflatten([leaf.ravel().astype(jnp.float32) for leaf in leaves])
 
-    def _log_prob(self, own: Any, action: PyTree) -> jax.Array:
-        like = jax.eval_shape(lambda: own.sample(seed=jax.random.key(0)))
-        triples = zip(
-            self.space.parts, self.space.flatten(action), jax.tree.leaves(like), strict=True
-        )
-        value = [_inside(part, x).reshape(y.shape).astype(y.dtype) for part, x, y in triples]
-        return _total(own.log_prob(jax.tree.unflatten(jax.tree.structure(like), value)))
+    def _log_prob(self, distribution: Any, action: PyTree) -> jax.Array:
+        # The distribution expects a value in the containers, shapes and dtypes of its own samples.
+        example = jax.eval_shape(lambda: distribution.sample(seed=jax.random.key(0)))
+        example_leaves, structure = jax.tree.flatten(example)
+        flat = self.space.flatten(action)
+        leaves = []
+        for part, elements, like in zip(self.space.parts, flat, example_leaves, strict=True):
+            leaves.append(_away_from_bounds(part, elements).reshape(like.shape).astype(like.dtype))
+        return _total(distribution.log_prob(jax.tree.unflatten(structure, leaves)))
 
-    def _mean_of(self, own: Any, term: Callable[[PyTree], jax.Array]) -> jax.Array:
-        """Over samples whose key comes from the distribution, so that no two share their error."""
-        bits = (jax.lax.stop_gradient(x).astype(jnp.float32) for x in jax.tree.leaves(_mode(own)))
-        seed = sum(jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in bits)
+    def _expectation(self, distribution: Any, term: Callable[[PyTree], jax.Array]) -> jax.Array:
+        """The mean of `term(action)` over a few actions drawn from the distribution."""
+        # No random key is at hand. The bits of the distribution's mode serve as a seed, so that
+        # different states draw different samples, and their errors average out.
+        seed: Any = 0
+        for leaf in jax.tree.leaves(_mode(distribution)):
+            leaf = jax.lax.stop_gradient(leaf).astype(jnp.float32)
+            seed += jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum()
+
+        def sampled_term(key: jax.Array) -> jax.Array:
+            return term(self._as_action(distribution.sample(seed=key)))
+
         keys = jax.random.split(jax.random.key(seed), _SAMPLES)
-        return jax.vmap(lambda key: term(self._action(own.sample(seed=key))))(keys).mean()
+        return jax.vmap(sampled_term)(keys).mean()
 
 
 class OwnActionSpace(ActionSpace):
-    """`function` maps outputs [num_outputs] to a distribution over the whole action."""
+    """An action space whose distribution comes from the user's function.
+
+    Args:
+        tree: The action space, as a pytree of parts.
+        function: From one state's outputs [num_outputs] to a distrax distribution over the action.
+        outputs: How many outputs the function takes. Without it, two for each element of a Box are
+            tried first, and then one.
+    """
 
     def __init__(self, tree: PyTree, function: Callable[..., Any], outputs: int | None) -> None:
         super().__init__(tree)
-        self.function, self.label = function, getattr(function, "__name__", repr(function))
-        self.num_stds, self.has_std, self.is_plain = 0, False, False
-        usual = self.num_outputs
-        doubled = usual + sum(output_size(x) for x in self.parts if isinstance(x, Box))
+        self.function = function
+        self.label = getattr(function, "__name__", repr(function))
+        self.num_stds = 0
+        self.has_std = False
+        self.is_plain = False
+
+        box_elements = sum(output_size(part) for part in self.parts if isinstance(part, Box))
+        widths = [outputs] if outputs else [self.num_outputs + box_elements, self.num_outputs]
         errors = []
-        for self.num_outputs in [outputs] if outputs else [doubled, usual]:
+        for width in widths:
+            self.num_outputs = width
             try:
                 jax.eval_shape(self._try_every_method)
                 return
@@ -120,9 +160,11 @@ class OwnActionSpace(ActionSpace):
                     f"With an action_mask, the distribution {self.label} needs discrete actions "
                     "and one output for each choice, which the mask can forbid."
                 )
-            masks = zip(self.part_masks(mask, outputs.shape[:-1]), self.sizes, strict=True)
-            everything = jnp.ones_like(outputs, bool)
-            allowed = [everything[..., :size] if x is None else x for x, size in masks]
+            masks = self.part_masks(mask, outputs.shape[:-1])
+            all_allowed = jnp.ones_like(outputs, bool)
+            allowed = []
+            for flags, size in zip(masks, self.sizes, strict=True):
+                allowed.append(all_allowed[..., :size] if flags is None else flags)
             outputs = jnp.where(jnp.concatenate(allowed, axis=-1), outputs, FORBIDDEN_LOGIT)
         return OwnDistribution(outputs, self)
 
@@ -130,34 +172,43 @@ class OwnActionSpace(ActionSpace):
         return [key_noise(key, leading)]
 
     def _try_every_method(self) -> PyTree:
-        own = OwnDistribution(jnp.zeros(self.num_outputs, jnp.float32), self)
-        action = own.sample(self.noise(jax.random.key(0), ()))
-        return own.mode(), own.log_prob(action), own.entropy(), own.kl_divergence(own)
+        policy = OwnDistribution(jnp.zeros(self.num_outputs, jnp.float32), self)
+        action = policy.sample(self.noise(jax.random.key(0), ()))
+        return (
+            policy.mode(),
+            policy.log_prob(action),
+            policy.entropy(),
+            policy.kl_divergence(policy),
+        )
 
 
-def _mode(own: Any) -> PyTree:
+def _mode(distribution: Any) -> PyTree:
     """The mode, or else the inner distribution's mode transformed, or else the mean."""
     try:
-        return own.mode()
+        return distribution.mode()
     except NotImplementedError:
-        if not hasattr(own, "distribution"):
-            return own.mean()
-        inner = _mode(own.distribution)
-        return own.bijector.forward(inner) if hasattr(own, "bijector") else inner
+        if not hasattr(distribution, "distribution"):
+            return distribution.mean()
+        inner_mode = _mode(distribution.distribution)
+        if hasattr(distribution, "bijector"):
+            return distribution.bijector.forward(inner_mode)
+        return inner_mode
 
 
-def _inside(part: Any, value: jax.Array) -> jax.Array:
-    """A squashed sample may round to a bound, where distrax's density is NaN."""
+def _away_from_bounds(part: Any, value: jax.Array) -> jax.Array:
+    """Move a value inwards from a bound, to which a sample may round. The density there is NaN."""
     if not isinstance(part, Box):
         return value
-    low, high = (x.ravel().astype(np.float32) for x in spaces.finite_range(part))
-    margin = _INSIDE * (high - low)
-    is_near = (value >= low) & (value <= high)
-    return jnp.where(is_near, jnp.clip(value, low + margin, high - margin), value)
+    low, high = spaces.finite_range(part)
+    low = low.ravel().astype(np.float32)
+    high = high.ravel().astype(np.float32)
+    margin = _MARGIN * (high - low)
+    is_within = (value >= low) & (value <= high)
+    return jnp.where(is_within, jnp.clip(value, low + margin, high - margin), value)
 
 
-def _kl_term(old_log_prob: jax.Array, log_prob: jax.Array) -> jax.Array:
-    """Its mean under the old distribution is the KL, and it is never below 0."""
+def _kl_estimate(old_log_prob: jax.Array, log_prob: jax.Array) -> jax.Array:
+    """r − 1 − log r, of the probability ratio r. Its mean under the old policy is the KL."""
     return jnp.expm1(log_prob - old_log_prob) - (log_prob - old_log_prob)
 
 

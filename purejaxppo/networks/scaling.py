@@ -12,24 +12,41 @@ from purejaxppo.environments import spaces
 
 _SMALLEST_IMAGE_SIDE = 5
 LARGEST_GRID_SIDE = 12  # beyond it, an image's elements are pixels and not cells
-_FEATURES_OF_A_PART = 16  # what each counts as, unless all are narrower
+_REFERENCE_WIDTH = 16  # see `part_weights`
 _PIXEL_RANGES = ((0, 255), (0, 1), (-1, 1))
 
 
 class ScalingRules(NamedTuple):
-    """The defaults are today's. A stored run has its own, so that its policy acts as it did."""
+    """The rules of scaling that have changed between releases.
 
-    balances_parts: bool = True  # each part has its say, whatever its width
-    reads_stacks: bool = True  # (84, 84, 3, 4) is an image
-    reads_grids: bool = True  # so is a `Grid`, however few its rows
-    standardises_counts: bool = True  # or else a part's largest bound divides it
-    guards_constants: bool = True  # an input that has never varied isn't amplified
-    resolution: float = 1e-6  # a spread below this share of the mean is float32's rounding
+    A new run takes the defaults. A stored run keeps the rules that it trained with, so that its
+    policy acts as it did.
+
+    Attributes:
+        balances_parts: Each part's features are weighted by `part_weights`.
+        reads_stacks: A shape such as (84, 84, 3, 4) is an image, with colours and frames last.
+        reads_grids: A `Grid` is an image, however few rows it has.
+        standardises_counts: Whole numbers are standardised, unless they are flags or pixels.
+            Without this rule, a part's largest bound divides them.
+        guards_constants: An input that has never varied isn't divided by its tiny deviation.
+        resolution: A deviation below this share of the mean is taken for float32's rounding.
+        least_variance: This is added to a variance, so that a deviation is never 0.
+        least_share_of_return: Rewards are divided by at least this share of the mean return.
+    """
+
+    balances_parts: bool = True
+    reads_stacks: bool = True
+    reads_grids: bool = True
+    standardises_counts: bool = True
+    guards_constants: bool = True
+    resolution: float = 1e-6
     least_variance: float = 1e-30
-    least_share_of_return: float = 0.2  # of the mean return, as the divisor of rewards
+    least_share_of_return: float = 0.2
 
 
 class Scaling(NamedTuple):
+    """How one part of an observation is scaled."""
+
     is_standardised: bool = False  # each element, by its running mean and deviation
     divisor: float | np.ndarray = 1.0  # for all elements, or for each
 
@@ -42,55 +59,78 @@ class Scaling(NamedTuple):
 
 
 def choose_scaling(part: Any, encoder: Any, config: NetworkConfig) -> Scaling:
-    """`encoder` is a built-in one's name, or a user's module."""
+    """Decide how to scale one part of an observation.
+
+    Args:
+        part: The part's space.
+        encoder: What reads it: the name of a built-in encoder, or a module of the user's.
+        config: The network's settings.
+    """
     part = as_read(part, config)
-    is_real_vector = spaces.is_real(part) and not is_image(part)
-    if is_real_vector or encoder == "one_hot" or not isinstance(encoder, str):
-        # A user's module may look whole numbers up, or scale pixels itself.
-        return Scaling(is_real_vector and config.normalize_obs)
-    bounds = np.abs(spaces.finite_range(part)).max(0)
+    if spaces.is_real(part) and not is_image(part):
+        return Scaling(is_standardised=config.normalize_obs)
+    if encoder == "one_hot" or not isinstance(encoder, str):
+        # A user's module may look whole numbers up in a table, or scale pixels itself.
+        return Scaling()
+
+    largest_values = np.abs(spaces.finite_range(part)).max(0)  # for each element
     if not ScalingRules(**config.scaling).standardises_counts:
-        return Scaling(divisor=float(bounds.max()))
+        return Scaling(divisor=float(largest_values.max()))
     if config.normalize_obs and not (_holds_flags(part) or _holds_pixels(part)):
         return Scaling(is_standardised=True)
-    return Scaling(divisor=float(bounds.max()) if bounds.min() == bounds.max() else bounds)
+    if largest_values.min() == largest_values.max():
+        return Scaling(divisor=float(largest_values.max()))
+    return Scaling(divisor=largest_values)
 
 
 def part_weights(widths: Sequence[int]) -> list[float]:
-    """Factors on the features of parts that are read together, given how many each has in use.
+    """A factor for the features of each part, given how many features each has in use.
 
-    A layer hears each feature alike, so a wide part would drown out a narrow one.
+    Each part is weighted by 1/√width, or a wide one would dominate the first layer. Every part then
+    counts as much as `_REFERENCE_WIDTH` features, or as the widest part if that is narrower.
     """
-    each = min(max(widths), _FEATURES_OF_A_PART)
-    return [math.sqrt(each / width) for width in widths]
+    reference = min(max(widths), _REFERENCE_WIDTH)
+    return [math.sqrt(reference / width) for width in widths]
 
 
 def as_read(part: Any, config: NetworkConfig) -> Any:
-    """The part as the encoders take it."""
+    """A part's space as the encoders read it. A stack of colour images becomes one `Grid`."""
     rules = ScalingRules(**config.scaling)
     if isinstance(part, spaces.Grid) and not rules.reads_grids:
         return Box(part.low, part.high)
     if rules.reads_stacks and isinstance(part, Box) and _has_stack_last(part.shape):
-        low, high = (bound.reshape(*part.shape[:2], -1) for bound in (part.low, part.high))
+        height, width = part.shape[:2]
+        low = part.low.reshape(height, width, -1)
+        high = part.high.reshape(height, width, -1)
         return spaces.Grid(low, high, dtype=low.dtype.type)
     return part
 
 
 def _has_stack_last(shape: tuple[int, ...]) -> bool:
-    """Height and width, and then both colours and frames, as in (84, 84, 3, 4)."""
-    return len(shape) == 4 and min(shape[:2]) > max(*shape[2:], _SMALLEST_IMAGE_SIDE - 1)
+    """Whether a shape is height and width, and then colours and frames, as (84, 84, 3, 4) is."""
+    if len(shape) != 4:
+        return False
+    side = min(shape[:2])
+    return side >= _SMALLEST_IMAGE_SIDE and side > max(shape[2:])
 
 
 def is_image(part: Any) -> bool:
+    """Whether a part is an image, which a convolutional network reads by default."""
     if isinstance(part, spaces.Grid):
         return True
-    if not isinstance(part, Box) or len(part.shape) < (2 if part.dtype == np.uint8 else 3):
+    if not isinstance(part, Box):
         return False
-    return shorter_side(part.shape) >= _SMALLEST_IMAGE_SIDE
+    # Two axes of bytes are a grey image, but two axes of other numbers are a table.
+    fewest_axes = 2 if part.dtype == np.uint8 else 3
+    return len(part.shape) >= fewest_axes and shorter_side(part.shape) >= _SMALLEST_IMAGE_SIDE
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """Two equal neighbouring axes are the sides; failing that, the shorter end is the channels."""
+    """Whether an image's shape ends in (channels, height, width).
+
+    Two neighbouring axes of equal length are taken for the sides. If there are none, the shorter of
+    the first and the last axis is taken for the channels.
+    """
     if len(shape) < 3:
         return False
     first, middle, last = shape[-3:]
@@ -98,17 +138,21 @@ def has_channels_first(shape: tuple[int, ...]) -> bool:
 
 
 def shorter_side(shape: tuple[int, ...]) -> int:
-    return min(shape[-2:] if len(shape) == 2 or has_channels_first(shape) else shape[-3:-1])
+    """The smaller of an image's height and width."""
+    if len(shape) == 2 or has_channels_first(shape):
+        return min(shape[-2:])
+    return min(shape[-3:-1])
 
 
 def _holds_flags(part: Any) -> bool:
+    """Whether a part holds only whole numbers from −1 to 1, which need no scaling."""
     low, high = spaces.bounds(part)
     is_whole = isinstance(part, spaces.Flags) or not spaces.is_real(part)
     return is_whole and low.min() >= -1 and high.max() <= 1
 
 
 def _holds_pixels(part: Any) -> bool:
-    """A large image's pixels share one scale, which its filters rely on."""
-    if not (is_image(part) and shorter_side(part.shape) > LARGEST_GRID_SIDE):
+    """Whether a part is a large image with a usual range. Its pixels must keep a common scale."""
+    if not is_image(part) or shorter_side(part.shape) <= LARGEST_GRID_SIDE:
         return False
     return any((part.low == low).all() and (part.high == high).all() for low, high in _PIXEL_RANGES)

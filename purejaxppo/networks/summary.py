@@ -1,4 +1,4 @@
-"""A model in words."""
+"""A description of a model in words: how it reads, what layers it has, and how it acts."""
 
 from typing import Any
 
@@ -10,41 +10,71 @@ from purejaxppo.environments import spaces
 from purejaxppo.networks.custom import NnxModule
 from purejaxppo.networks.encoders import Encoder
 from purejaxppo.networks.model import Model
-from purejaxppo.networks.network import has_critic_shape
+from purejaxppo.networks.own_distribution import OwnActionSpace
 from purejaxppo.networks.scaling import Scaling, as_read
 
 _OVER_A_BOX = {"normal": "Gaussian, clipped", "tanh_normal": "Gaussian, squashed", "beta": "Beta"}
 
 
 def describe_model(model: Model) -> str:
-    config, inputs = model.config, model.spaces
-    lines = []
-    for audience, tree in ("", inputs.actor), (", critic only", inputs.critic):
-        for path, part in spaces.named_parts(tree).items():
-            scaling = "" if model.plan[path] == "one_hot" else f"{model.scaling(path)}, "
-            reader = _encoder(as_read(part, config), model.plan[path])
-            lines.append(f"{_name('obs', path)}: {_space(part)} -> {scaling}{reader}{audience}")
-    if inputs.mask is not None:
-        lines.append(f"obs.{spaces.MASK_KEY}: masks actions")
+    """A line for each part of the observation and of the action, and lines for the layers."""
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes))
+    lines = _observation_lines(model) + _layer_lines(model) + _action_lines(model)
+    lines.append(f"parameters: {parameters:,}")
+    return "\n".join(lines)
 
+
+def _observation_lines(model: Model) -> list[str]:
+    lines = []
+    for path, part in spaces.named_parts(model.spaces.actor).items():
+        lines.append(_part_line(model, path, part))
+    for path, part in spaces.named_parts(model.spaces.critic).items():
+        lines.append(f"{_part_line(model, path, part)}, critic only")
+    if model.spaces.mask is not None:
+        lines.append(f"obs.{spaces.MASK_KEY}: masks actions")
+    return lines
+
+
+def _part_line(model: Model, path: str, part: Any) -> str:
+    reading = _encoder(as_read(part, model.config), model.plan[path])
+    if model.plan[path] != "one_hot":
+        reading = f"{model.scaling(path)}, {reading}"
+    return f"{_name('obs', path)}: {_space(part)} -> {reading}"
+
+
+def _layer_lines(model: Model) -> list[str]:
+    config = model.config
     layers = [f"dense {list(config.hidden)}"] if config.network is None else ["the network"]
     if model.memory:
         layers.append(getattr(model.memory, "label", f"{config.memory} {config.memory_size}"))
-    has_both = model.network.has_two_trunks and "critic_head" in model.param_shapes
-    owners = f"actor and critic ({'separate' if has_both else 'shared'})"
-    has_critic = any(head.trunk == "critic" for head in model.heads.values())
-    lines.append(f"{owners if has_critic else 'network'}: {', '.join(layers)}")
-    if has_critic_shape(config):
-        own = (
-            "its network" if config.critic_hidden is None else f"dense {list(config.critic_hidden)}"
-        )
-        lines.append(f"the critic's own layers: {own}")
-    for path, part in spaces.named_parts(model.actions.tree).items():
-        kind = _OVER_A_BOX[model.actions.kind] if isinstance(part, Box) else "categorical"
-        kind = getattr(model.actions, "label", kind)
+
+    if not any(head.trunk == "critic" for head in model.heads.values()):
+        owner = "network"
+    elif model.network.has_two_trunks and "critic_head" in model.param_shapes:
+        owner = "actor and critic (separate)"
+    else:
+        owner = "actor and critic (shared)"
+    lines = [f"{owner}: {', '.join(layers)}"]
+
+    if config.critic_hidden is not None:
+        lines.append(f"the critic's own layers: dense {list(config.critic_hidden)}")
+    elif config.critic_network is not None:
+        lines.append("the critic's own layers: its network")
+    return lines
+
+
+def _action_lines(model: Model) -> list[str]:
+    actions = model.actions
+    lines = []
+    for path, part in spaces.named_parts(actions.tree).items():
+        if isinstance(actions, OwnActionSpace):
+            kind = actions.label
+        elif isinstance(part, Box):
+            kind = _OVER_A_BOX[actions.kind]
+        else:
+            kind = "categorical"
         lines.append(f"{_name('action', path)}: {_space(part)} <- {kind}")
-    lines.append(f"parameters: {sum(x.size for x in jax.tree.leaves(model.param_shapes)):,}")
-    return "\n".join(lines)
+    return lines
 
 
 def _name(root: str, path: str) -> str:
