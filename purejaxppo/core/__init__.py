@@ -1,8 +1,12 @@
-"""What algorithms are made of. An algorithm's file needs these names and those of `networks`.
+"""The parts that algorithms are made of. An algorithm needs only these and those of `networks`.
 
-A *row* is one agent in one environment. A *member* is one whole training run, such as one seed of a
-sweep: members are added by `vmap`, so nothing here sees more than one. `axis_name` matters only
-where a member's environments are split over devices, and is otherwise empty.
+The docstrings here use three terms:
+
+- A *row* is one agent in one environment. A rollout's arrays have the shape [steps, rows, ...].
+- A *member* is one seed with one choice of settings. `vmap` trains several members at once, so
+  the code here is written for one.
+- `axis_name` names the devices that a member's environments are split over, so that a mean can
+  include all of them. On one device it is empty, and you can ignore it.
 """
 
 from purejaxppo.config import Config, Hyper, NetworkConfig, PyTree, UsageError

@@ -36,7 +36,8 @@ def save_episodes(path: str | os.PathLike[str], episodes: Any) -> Path:
     Returns:
         The file's path.
     """
-    file, content = local_path(path), io.BytesIO()
+    file = local_path(path)
+    content = io.BytesIO()
     arrays: dict[str, Any] = as_table(episodes)
     np.savez_compressed(content, **arrays)
     write_output(file, content.getvalue())
@@ -55,8 +56,9 @@ def load_episodes(source: Any) -> list[Episode]:
     """
     table = as_table(source)
     stops = np.flatnonzero(table["terminated"] | table["truncated"]) + 1
+    starts = [0, *stops[:-1]]
     episodes = []
-    for start, stop in zip([0, *stops[:-1]], stops, strict=True):
+    for start, stop in zip(starts, stops, strict=True):
         episode: Episode = {}
         for name, values in table.items():
             field, _, part = name.partition(".")
@@ -69,7 +71,10 @@ def load_episodes(source: Any) -> list[Episode]:
 
 
 def as_table(source: Any) -> Table:
-    """From all that `load_episodes` takes. It has both endings, and the last step has one."""
+    """Turn any source that `load_episodes` takes into a checked table.
+
+    The table always has `terminated` and `truncated`, and one of them is true at its last step.
+    """
     if isinstance(source, str | os.PathLike):
         return _from_arrays(_read(local_path(source)), str(source))
     if isinstance(source, Mapping):
@@ -83,7 +88,10 @@ def as_table(source: Any) -> Table:
     for number, episode in enumerate(source):
         tables.append(_from_episode(episode, f"episode {number}"))
         _check_alike(tables[0], tables[-1], number)
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    joined = {}
+    for name in tables[0]:
+        joined[name] = np.concatenate([table[name] for table in tables])
+    return joined
 
 
 def _read(path: Path) -> Table:
@@ -112,8 +120,9 @@ def _read_array(stored: Any, name: str, path: Path) -> np.ndarray:
 
 
 def _from_arrays(arrays: Mapping[str, Any], where: str) -> Table:
+    """The table of a dict that holds many episodes. `where` names the dict in messages."""
     table = _checked(arrays, where)
-    if not table.keys() & _ENDINGS:
+    if "terminated" not in table and "truncated" not in table:
         raise UsageError(
             f"Nothing in {where} says where episodes end. Add terminated or truncated, with a flag "
             "for each step. Or give a list with a dict for each episode, as pj.save_episodes takes."
@@ -122,6 +131,7 @@ def _from_arrays(arrays: Mapping[str, Any], where: str) -> Table:
 
 
 def _from_episode(episode: Any, where: str) -> Table:
+    """The table of a dict that holds one episode, which may end only at its last step."""
     if not isinstance(episode, Mapping):
         kind = type(episode).__name__
         raise UsageError(f"{where} must be a dict of arrays, such as obs and action, not a {kind}.")
@@ -136,11 +146,12 @@ def _from_episode(episode: Any, where: str) -> Table:
 
 
 def _checked(arrays: Mapping[str, Any], where: str) -> Table:
-    """Arrays of numbers, under known names, and all as long."""
+    """Check that all arrays hold numbers, have known names and are equally long."""
     table = {}
     for name, values in _by_path(arrays).items():
         field, _, part = name.partition(".")
-        if field not in (_FIELDS_WITH_PARTS if part else _FIELDS):
+        allowed_fields = _FIELDS_WITH_PARTS if part else _FIELDS
+        if field not in allowed_fields:
             raise UsageError(
                 f"{name} in {where} is none of {', '.join(_FIELDS)}. Rename it, or leave it out. "
                 "A part of a Dict is named as obs.PART is, and an array of your own as info.NAME."
@@ -163,17 +174,17 @@ def _checked(arrays: Mapping[str, Any], where: str) -> Table:
 
 
 def _by_path(tree: Mapping[Any, Any]) -> dict[str, Any]:
-    """Dicts and tuples hold the parts of a space. A list holds steps."""
-    found = {}
+    """Flatten nested dicts and tuples to dotted names. A list holds steps, so it stays whole."""
+    by_path = {}
     for name, value in tree.items():
         if isinstance(value, tuple):
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
             for path, part in _by_path(value).items():
-                found[f"{name}.{path}"] = part
+                by_path[f"{name}.{path}"] = part
         else:
-            found[str(name)] = value
-    return found
+            by_path[str(name)] = value
+    return by_path
 
 
 def _as_array(values: Any, label: str) -> np.ndarray:
@@ -181,7 +192,7 @@ def _as_array(values: Any, label: str) -> np.ndarray:
         array = np.asarray(values)
     except ValueError:
         raise UsageError(f"{label} has steps of unequal shapes.") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf":  # booleans, signed and unsigned integers, and floats
         raise UsageError(
             f"{label} has dtype {array.dtype}, but must hold numbers. For a Dict, give one dict "
             "with an array [steps, ...] for each part."
@@ -192,8 +203,10 @@ def _as_array(values: Any, label: str) -> np.ndarray:
 
 
 def _with_endings(table: Table, where: str) -> Table:
-    """Data that stops without an ending was cut short there."""
-    table, steps = dict(table), len(next(iter(table.values())))
+    """Give the table both kinds of ending as flags. A last step with no ending is truncated."""
+    table = dict(table)
+    any_array = next(iter(table.values()))
+    steps = len(any_array)
     for name in _ENDINGS:
         flags = table.get(name, np.zeros(steps))
         if flags.size != steps:
@@ -210,6 +223,7 @@ def _with_endings(table: Table, where: str) -> Table:
 
 
 def _check_alike(first: Table, other: Table, number: int) -> None:
+    """Check that episode `number` has the same arrays as the first, with steps of one shape."""
     for name in sorted(first.keys() | other.keys()):
         if name not in first or name not in other:
             raise UsageError(f"{name} is in only one of the episodes 0 and {number}.")

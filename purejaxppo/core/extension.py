@@ -1,4 +1,4 @@
-"""What an extension is given."""
+"""The arguments that an extension's methods get: `Spaces`, `Minibatch` and `Context`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -63,12 +63,12 @@ class Minibatch(NamedTuple):
 
     @property
     def advantage(self) -> Any:
-        """With any `added_advantage`. It is None in an algorithm that has no advantages."""
+        """Each sample's advantage with any `added_advantage`, or None if the algorithm has none."""
         return getattr(self.samples, "advantage", None)
 
     @property
     def target(self) -> Any:
-        """What the critic is trained towards, or None."""
+        """What the critic is trained towards, or None if the algorithm's samples lack it."""
         return getattr(self.samples, "target", None)
 
 
@@ -79,7 +79,7 @@ class Context:
     Attributes:
         key: A random key, for this call alone.
         hyper: The policy's hyperparameters, as scheduled and annealed, with yours in `hyper.extra`.
-        progress: 0 in the first iteration, and 1 in the last. It never goes back.
+        progress: 0 in the first iteration, and 1 in the last. It never decreases.
         metrics: The scores of the episodes that ended in this rollout: `episodes` counts them, and
             `episode_return`, `episode_length`, `info/NAME` and `info/NAME/sum` are means, or NaN
             if none ended. It is empty in the methods that come before the rollout.
@@ -96,20 +96,20 @@ class Context:
     spaces: Any = field(default=None, repr=False)
 
     def apply(self, obs: PyTree, params: PyTree = None) -> Outputs:
-        """The network's outputs on any observations, each as an episode's first.
+        """Run the network on observations. A memory starts empty, as at an episode's first step.
 
-        In `loss`, gradients flow through it.
+        In an extension's `loss`, gradients flow through this call.
 
         Args:
             obs: Raw observations, with any leading axes.
-            params: The network's parameters, by layer. Without them, the present ones.
+            params: The network's parameters, by layer. Without them, it uses the present ones.
         """
         return self._learner.apply(self._state, obs, params)
 
     def mean(self, x: jax.Array, where: jax.Array | None = None) -> jax.Array:
-        """The mean on all of the member's devices together, or 0 of nothing.
+        """The mean of `x` over all of the member's devices.
 
-        Samples that aren't finite are left out.
+        Samples that aren't finite are left out. If no sample is left, the result is 0.
 
         Args:
             x: An array, of which each device holds its own environments' share.
@@ -117,25 +117,29 @@ class Context:
                 true. Without them, it is over all of `x`.
         """
         x = jnp.asarray(x, jnp.float32)
-        where = jnp.ones_like(x, bool) if where is None else where
-        where &= jnp.isfinite(x).reshape(*where.shape, -1).all(-1)
-        return moments(x, where, self._learner.axis_name)[1]
+        if where is None:
+            where = jnp.ones_like(x, bool)
+        is_finite = jnp.isfinite(x).reshape(*where.shape, -1).all(-1)
+        _, mean, _ = moments(x, where & is_finite, self._learner.axis_name)
+        return mean
 
     def sum(self, x: PyTree) -> PyTree:
-        """The sum of each device's `x`, in the same shape. It is for counts."""
+        """Add up the `x` of all devices, element by element. Use it for counts."""
         return jax.lax.psum(x, self._learner.axis_name)
 
     def gather(self, x: PyTree) -> PyTree:
-        """Each device's `x`, joined along the first axis, so that all can keep the same state."""
+        """Join the `x` of all devices along the first axis, so that all can keep one state."""
         axis_name = self._learner.axis_name
         return jax.lax.all_gather(x, axis_name, tiled=True) if axis_name else x
 
     def play(self, levels: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
-        """In `choose_levels`: one episode on each level, with sampled actions and no learning.
+        """Play one episode on each level, with sampled actions and no learning.
+
+        Only an extension's `choose_levels` may call it.
 
         Args:
             levels: The seeds of `reset`, as uint32 [episodes].
-            key: For the actions and the steps.
+            key: The random key for the actions and the steps.
 
         Returns:
             `episode_return`, `info/NAME` and `info/NAME/sum`, each [episodes].
@@ -145,22 +149,22 @@ class Context:
         return self._play(levels, key)
 
     def scale_rewards(self, rewards: jax.Array) -> jax.Array:
-        """Raw rewards in the units of `rollout.value`."""
+        """Scale raw rewards as the algorithm does, to the units of `rollout.value`."""
         return self._learner.scale_rewards(self._state, rewards, self.hyper)
 
     def unscale_values(self, values: jax.Array) -> jax.Array:
-        """Values in the units of raw reward, which stay the same as training goes on."""
+        """Convert values to the units of raw reward, which stay the same as training goes on."""
         return values * self._learner.reward_scale(self._state)
 
     def newest_obs(self, obs: PyTree) -> PyTree:
-        """A rollout's `obs` without its history, as `Policy.act` takes it."""
+        """Drop the history from a rollout's `obs`, which leaves what `Policy.act` takes."""
         history = self._learner.model.history
         return history.newest(obs) if history else obs
 
     def flatten_obs(self, obs: PyTree) -> jax.Array:
-        """What the actor sees of `obs`, scaled as for the actor, as vectors [..., obs_size]."""
+        """Turn the actor's part of raw observations into normalised vectors [..., obs_size]."""
         return self._learner.flatten_obs(self._state, obs)
 
     def flatten_action(self, action: PyTree) -> jax.Array:
-        """Vectors [..., action_size], with choices one-hot and a Box's bounds at ±1."""
+        """Turn actions into vectors [..., action_size]: choices one-hot, and bounds at ±1."""
         return self._learner.actions.as_vectors(action)

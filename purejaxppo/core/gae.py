@@ -26,7 +26,7 @@ def gae(
         A[t] = δ[t] + γλ · A[t+1] · (neither terminated[t] nor truncated[t])
 
     So a truncated step bootstraps from V', and a terminated one doesn't. Both end the sum.
-    A δ that isn't finite spoils its own step alone: the step before bootstraps.
+    If a δ isn't finite, only that step's advantage is lost: the sum of the steps before it ends.
 
     Args:
         rewards: r. Like the next four, it has shape [steps, ...].
@@ -40,23 +40,44 @@ def gae(
     Returns:
         The advantages A, and the critic's targets A + V.
     """
-    rewards, values, next_values = (jnp.asarray(x) * 1.0 for x in (rewards, values, next_values))
-    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+    # Multiplying by 1.0 turns integers into floats, and leaves a float's precision as it is.
+    rewards = jnp.asarray(rewards) * 1.0
+    values = jnp.asarray(values) * 1.0
+    next_values = jnp.asarray(next_values) * 1.0
+    terminated = jnp.asarray(terminated, bool)
+    truncated = jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
 
     deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
-    is_sound = jnp.isfinite(deltas)
-    cut = terminated | truncated | ~is_sound
-    sums = discounted_sums(jnp.where(is_sound, deltas, 0.0), gamma * gae_lambda, cut, reverse=True)
-    advantages = jnp.where(is_sound, sums, deltas)
+    is_finite = jnp.isfinite(deltas)
+    ends_sum = terminated | truncated | ~is_finite
+    finite_deltas = jnp.where(is_finite, deltas, 0.0)
+    sums = discounted_sums(finite_deltas, gamma * gae_lambda, ends_sum, reverse=True)
+    advantages = jnp.where(is_finite, sums, deltas)
     return advantages, advantages + values
 
 
 def lambda_returns(rollout: Rollout, gamma: Number, trace_decay: Number) -> tuple[jax.Array, ...]:
-    """`gae` on a rollout, with λ = `trace_decay`: advantages and targets [steps, rows].
+    """Apply `gae` to a rollout. Its targets are the λ-returns (Sutton and Barto 2018, chapter 12).
 
-    An invalid step gets r = V and is terminated, so its δ is 0, and the step before bootstraps.
+    Args:
+        rollout: The experience, with its `value` and `next_value`.
+        gamma: The discount γ.
+        trace_decay: λ.
+
+    Returns:
+        The advantages and the targets, each [steps, rows].
     """
+    # An invalid step counts as terminated with the reward V. Its δ is then 0, and the step before
+    # it bootstraps from its own V'.
     rewards = jnp.where(rollout.valid, rollout.reward, rollout.value)
-    values, ends = (rollout.value, rollout.next_value), rollout.terminated | ~rollout.valid
-    return gae(rewards, *values, ends, rollout.truncated, gamma=gamma, gae_lambda=trace_decay)
+    terminated = rollout.terminated | ~rollout.valid
+    return gae(
+        rewards,
+        rollout.value,
+        rollout.next_value,
+        terminated,
+        rollout.truncated,
+        gamma=gamma,
+        gae_lambda=trace_decay,
+    )

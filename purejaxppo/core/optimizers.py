@@ -16,9 +16,9 @@ from purejaxppo.environments.spaces import named_parts
 
 MakeOptimizer = Callable[[Number], optax.GradientTransformation]
 
-# As in Stable-Baselines3 and CleanRL; optax's own default is 1e-8.
+# Stable-Baselines3 and CleanRL use this value, where optax's default is 1e-8.
 _ADAM_EPSILON = 1e-5
-# Too small to change a step. It keeps a meta-gradient finite where a gradient is exactly 0.
+# This is too small to change a step. It keeps a meta-gradient finite where a gradient is exactly 0.
 _ADAM_ROOT_EPSILON = 1e-30
 # These divide each step by the gradient's running size plus ε. They all get Adam's ε, so that a
 # sweep over them compares the methods and not optax's defaults.
@@ -52,31 +52,44 @@ _ELEMENTWISE = ("adam", "adamw", "rmsprop", "sgd")
 
 
 def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTransformation:
-    """The optimiser for parameters like `params`, laid end to end in one vector.
+    """An optimiser whose parameters, gradients and updates are each one flat vector.
 
-    It is rebuilt around a traced rate at each update, so no rate hides in its state.
+    Each update builds it anew with that update's learning rate, so its state holds no rate.
+
+    Args:
+        choice: The setting `optimizer`: a name from optax, or a function of the learning rate.
+        params: Parameters in the structure that the vector stands for.
+        lr: The learning rate, which may be traced.
     """
-    inner = _find(choice)(lr)
+    make_optimizer = _find(choice)
+    inner = make_optimizer(lr)
     if choice in _ELEMENTWISE:
         return inner
     if _is_ensemble(params):
         inner = _for_each_network(inner)
     _, unravel = ravel_pytree(optax.tree.zeros_like(params))
 
+    def init(params: Any) -> optax.OptState:
+        return inner.init(unravel(params))
+
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates, state = inner.update(unravel(grads), state, unravel(params))
-        return ravel_pytree(updates)[0], state
+        vector, _ = ravel_pytree(updates)
+        return vector, state
 
-    return optax.GradientTransformation(lambda params: inner.init(unravel(params)), update)
+    return optax.GradientTransformation(init, update)
 
 
 def check_optimizer(choice: Any, shapes: PyTree) -> None:
+    """Refuse an optimiser that `flat_optimizer` can't run on parameters of these shapes."""
     make = _find(choice)
     if choice in _ELEMENTWISE:
         return
     params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    state, other = (make(lr).init(params) for lr in (1.0, 0.5))
-    if not all(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.all(a == b), state, other))):
+    state = make(1.0).init(params)
+    state_at_other_rate = make(0.5).init(params)
+    are_equal = jax.tree.map(lambda a, b: jnp.all(a == b), state, state_at_other_rate)
+    if not jax.tree.all(are_equal):
         raise UsageError(
             "optimizer keeps the learning rate in its state, where lr and its schedule can't "
             "reach it. Leave out inject_hyperparams: the rate is traced already."
@@ -107,7 +120,7 @@ class EnsembleState(NamedTuple):
 
 
 def _for_each_network(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`inner` for each network of an ensemble, so that it sees kernels as matrices."""
+    """Run `inner` on each network of an ensemble by itself, so that it sees kernels as matrices."""
 
     def init(params: PyTree) -> EnsembleState:
         return EnsembleState(jax.vmap(inner.init)(params), jnp.array(False))
@@ -123,7 +136,7 @@ def _for_each_network(inner: optax.GradientTransformation) -> optax.GradientTran
 
 
 def _find(choice: Any) -> MakeOptimizer:
-    """A function of the user's own is taken as it is."""
+    """The function from a learning rate to the optimiser that the setting names."""
     make = _by_name(choice) if isinstance(choice, str) else choice
     if not isinstance(make(1.0), optax.GradientTransformation):
         raise UsageError(f"optimizer = {choice!r} must return an optax GradientTransformation.")
@@ -133,7 +146,7 @@ def _find(choice: Any) -> MakeOptimizer:
 def _by_name(name: str) -> MakeOptimizer:
     offered = vars(optax.contrib) | vars(optax)
     if name not in offered or not _needs_only_a_rate(offered[name]):
-        known = [each for each, make in offered.items() if _needs_only_a_rate(make)]
+        known = [other for other, make in offered.items() if _needs_only_a_rate(make)]
         raise unknown_name("optimizer", name, known)
     make = offered[name]
     if name not in _ADAM_FAMILY:
@@ -148,5 +161,8 @@ def _needs_only_a_rate(function: Any) -> bool:
     if not (inspect.isfunction(function) or isinstance(function, partial)):
         return False
     parameters = inspect.signature(function).parameters
-    required = {name for name, each in parameters.items() if each.default is each.empty}
+    required = set()
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty:
+            required.add(name)
     return list(parameters)[:1] == ["learning_rate"] and required <= {"learning_rate"}

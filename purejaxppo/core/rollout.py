@@ -20,18 +20,18 @@ from purejaxppo.networks import ActionDistribution
 
 
 class Decision(NamedTuple):
-    """The policy's half of a step."""
+    """The policy's half of a step: what it saw, and what it did. Each leaf is [rows, ...]."""
 
     obs: Observation
-    carry: PyTree  # the recurrent state before the step, or empty
-    next_carry: PyTree
-    distribution: ActionDistribution | None
+    carry: PyTree  # the memory before the step, which is empty without a recurrent network
+    next_carry: PyTree  # the memory after it
+    distribution: ActionDistribution | None  # None if the policy has no `log_prob`
     action: PyTree
     value: jax.Array | None  # None where the critic can wait until the rollout is over
 
 
 class Feedback(NamedTuple):
-    """The environment's half of a step."""
+    """The environment's half of a step: what the action led to. Each leaf is [rows, ...]."""
 
     next_obs: Observation  # the true final one where an episode ends, and not the next start
     reward: jax.Array
@@ -39,7 +39,7 @@ class Feedback(NamedTuple):
     truncated: jax.Array  # the episode was stopped, as by a time limit, but could have gone on
     valid: jax.Array  # false where there is nothing to learn from, as for an agent that has left
     info: dict[str, jax.Array]  # the environment's own metrics
-    level: jax.Array | None = None
+    level: jax.Array | None = None  # the seed of the episode's `reset`, if an extension chose it
     noiseless_obs: PyTree = None  # what the policy acted on, before `obs_noise`
 
 
@@ -50,16 +50,18 @@ class TrainingEnvs(Protocol):
     rows: dict[str, int]  # environments × the agents that follow the policy
 
     def draw(self, keys: jax.Array) -> Any:
-        """From keys [steps, 2], the randomness of each step and of its restarts."""
+        """Draw the random numbers of all steps and of their restarts, from keys [steps, 2]."""
 
     def kernel_rows(self, env_state: Any) -> PyTree:
-        """Its arrays with a row for each environment, or none if a kernel can't step those."""
+        """The state's arrays that have a row for each environment, if a kernel can step them."""
 
-    def observe(self, env_state: Any) -> dict[str, Observation]: ...
+    def observe(self, env_state: Any) -> dict[str, Observation]:
+        """What each policy sees now."""
 
     def step(
         self, env_state: Any, decisions: dict[str, Decision], randomness: Any
-    ) -> tuple[Any, dict[str, Feedback]]: ...
+    ) -> tuple[Any, dict[str, Feedback]]:
+        """Take the policies' actions, with one step's share of what `draw` gave."""
 
 
 class Rollout(struct.PyTreeNode):
@@ -79,13 +81,13 @@ class Rollout(struct.PyTreeNode):
         first: The step begins an episode.
         log_prob: The log-probability of `action`. None if the policy gives none.
         value: The value of `obs`, in units of scaled reward. None if the algorithm has none.
-        next_value: Its value of `next_obs`. It is meaningless where `terminated`.
+        next_value: The value of `next_obs`. It is meaningless where `terminated`.
         info: What the environment gave as `TimeStep.info`, by name.
         level: The seed of the episode's `reset`. It is None unless an extension chooses those.
         noiseless_obs: `obs` without its noise and history. It is None unless the run has
             `obs_noise`, and an extension's class has `READS_NOISELESS_OBS = True`.
-        added_advantage: Zeros, to which an extension with a critic of its own can add. It joins
-            the advantages after GAE, and leaves the critic's targets alone. Where rewards are
+        added_advantage: Zeros, to which an extension with a critic of its own can add. It is added
+            to the advantages after GAE, and leaves the critic's targets alone. Where rewards are
             scaled up, so is it. It is None in an algorithm that has no advantages.
         extra: Arrays that extensions add, by name, to find them again in `minibatch.extra`.
     """
@@ -101,9 +103,9 @@ class Rollout(struct.PyTreeNode):
     log_prob: jax.Array
     value: jax.Array
     next_value: jax.Array
-    distribution: ActionDistribution  # that the action was drawn from
-    carry: PyTree
-    joint_obs: PyTree
+    distribution: ActionDistribution  # the one that the action was drawn from
+    carry: PyTree  # the memory before the step
+    joint_obs: PyTree  # all agents' observations for a central critic, or None
     info: dict[str, jax.Array] = struct.field(default_factory=dict)
     level: PyTree = None
     added_advantage: PyTree = None
@@ -120,96 +122,140 @@ def collect_rollout(
     start: tuple[Any, dict[str, PyTree]],
     key: jax.Array,
 ) -> tuple[tuple[Any, dict[str, PyTree]], dict[str, Decision], dict[str, Feedback]]:
-    """Go on from `start`, which is the environments' state and each policy's memory.
+    """Let the policies act in all environments for `rollout_steps` steps.
 
-    Returns where it has stopped, and by policy, the record. Its leaves are [steps, rows, ...].
+    Args:
+        learners: The policies, by name. A task with one agent has one.
+        states: What each has learned.
+        hypers: The hyperparameters of each.
+        envs: The environments.
+        start: The environments' state and each policy's memory, as the last rollout left them.
+        key: The random key for the actions and the environments.
+
+    Returns:
+        The `start` of the next rollout, each policy's decisions, and the feedback on them. The
+        leaves of the last two are [steps, rows, ...].
     """
-    keys, env_keys = rollout_keys(key, len(learners), envs.rollout_steps)
+    start_env_state, start_memories = start
+    action_keys, env_keys = rollout_keys(key, len(learners), envs.rollout_steps)
     env_randomness = envs.draw(env_keys)
 
-    def step(carry: Any, xs: Any) -> tuple[Any, Any]:
-        (env_state, memories), (noise, randomness) = carry, xs
-        obs, memories, decisions = envs.observe(env_state), dict(memories), {}
+    def step(carry: Any, random_numbers: Any) -> tuple[Any, Any]:
+        env_state, memories = carry
+        noise, randomness = random_numbers
+        obs = envs.observe(env_state)
+
+        next_memories = {}
+        decisions = {}
         for name, learner in learners.items():
-            own = states[name], hypers[name], memories[name], obs[name], noise[name]
-            decide = partial(_decide, learner, *own)
-            memories[name], decisions[name] = over_rows("acting", decide, obs[name])
+            decide = partial(
+                _decide, learner, states[name], hypers[name], memories[name], obs[name], noise[name]
+            )
+            # `over_rows` calls a function, as one fast kernel where it can.
+            next_memories[name], decisions[name] = over_rows("acting", decide, obs[name])
+
         env_state, feedback = envs.step(env_state, decisions, randomness)
-        return (env_state, memories), (decisions, feedback)
+        return (env_state, next_memories), (decisions, feedback)
 
     def all_steps() -> tuple[Any, Any]:
-        action_noise = {
-            name: _action_noise(learner, keys[i], envs.rollout_steps, envs.rows[name])
-            for i, (name, learner) in enumerate(learners.items())
-        }
-        return lean_scan(step, start, (action_noise, env_randomness))
+        noise = {}
+        for i, (name, learner) in enumerate(learners.items()):
+            noise[name] = _action_noise(
+                learner, action_keys[i], envs.rollout_steps, envs.rows[name]
+            )
+        return lean_scan(step, start, (noise, env_randomness))
 
-    end, (decisions, feedback) = over_rows("the rollout", all_steps, envs.kernel_rows(start[0]))
-    for name, own in decisions.items():  # a transformer's steps record only what they add
-        before, after = learners[name].model.replayed(start[1][name], own.carry, own.next_carry)
-        decisions[name] = own._replace(carry=before, next_carry=after)
+    env_rows = envs.kernel_rows(start_env_state)
+    end, (decisions, feedback) = over_rows("the rollout", all_steps, env_rows)
+
+    # A transformer's step records only the newest entry of its memory, so the rest is put back.
+    for name, decision in decisions.items():
+        model = learners[name].model
+        before, after = model.replayed(start_memories[name], decision.carry, decision.next_carry)
+        decisions[name] = decision._replace(carry=before, next_carry=after)
     return end, decisions, feedback
 
 
 def rollout_keys(key: jax.Array, policies: int, steps: int) -> tuple[jax.Array, jax.Array]:
-    """One for each policy's actions, and the environments' keys [steps, 2]."""
+    """Split `key` into keys for the actions [policies], and for the environments [steps, 2]."""
     keys = jax.random.split(key, policies + 2 * steps)
     return keys[:policies], keys[policies:].reshape(steps, 2)
 
 
 def _action_noise(learner: Learner, key: jax.Array, steps: int, rows: int) -> PyTree:
     """The noise of a rollout's actions [steps, rows, ...]. Each draw lasts for `noise_steps`."""
-    held = min(learner.config.noise_steps, steps)
-    noise = learner.actions.noise(key, (math.ceil(steps / held), rows))
-    if held == 1:
+    steps_per_draw = min(learner.config.noise_steps, steps)
+    draws = math.ceil(steps / steps_per_draw)
+    noise = learner.actions.noise(key, (draws, rows))
+    if steps_per_draw == 1:
         return noise
-    return jax.tree.map(lambda x: jnp.repeat(x, held, axis=0)[:steps], noise)
+    return jax.tree.map(lambda x: jnp.repeat(x, steps_per_draw, axis=0)[:steps], noise)
 
 
 def _decide(
     learner: Learner, state: LearnerState, hyper: Hyper, carry: PyTree, obs: Observation, noise: Any
 ) -> tuple[PyTree, Decision]:
+    """Run the network on one step and sample the actions. Returns the next memory too."""
     model = learner.model
     outputs = forward(model, state.params, state.obs_stats, carry, obs)
     distribution = learner.act(learner, outputs, hyper)
     if not hasattr(distribution, "sample"):
         raise UsageError(f"{place_of(learner.act)} must return a distribution over actions.")
-    # A recurrent critic must keep up, and one that shares the actor's layers costs nothing more.
-    value = outputs.value if model.memory or not model.network.has_two_trunks else None
-    before, after = map(model.recorded, (carry, outputs.carry))
-    action = distribution.sample(noise)
-    # A policy that can only be sampled, such as a flow, leaves nothing to record but its action.
-    recorded = distribution if hasattr(distribution, "log_prob") else None
-    return outputs.carry, Decision(obs, before, after, recorded, action, value)
+
+    # A recurrent critic must run at every step, and one that shares the actor's layers costs
+    # nothing more. Any other critic runs later, on the whole rollout at once, in `add_values`.
+    keeps_value = model.memory or not model.network.has_two_trunks
+    decision = Decision(
+        obs=obs,
+        carry=model.recorded(carry),
+        next_carry=model.recorded(outputs.carry),
+        # A policy that can only be sampled, such as a flow, has no distribution to record.
+        distribution=distribution if hasattr(distribution, "log_prob") else None,
+        action=distribution.sample(noise),
+        value=outputs.value if keeps_value else None,
+    )
+    return outputs.carry, decision
 
 
 def add_values(
     learner: Learner, state: LearnerState, decisions: Decision, feedback: Feedback
 ) -> Rollout:
-    """Join the two halves, with V(obs) and V(next_obs) for every step."""
+    """Join a policy's decisions and their feedback into a `Rollout`, with V(obs) and V(next_obs).
+
+    Every leaf is [steps, rows, ...]. `map_rows` applies a function to all those steps and rows.
+    """
 
     def critic(inputs: tuple[PyTree, Observation]) -> jax.Array:
-        return forward(learner.model, state.params, state.obs_stats, *inputs).value
+        carry, obs = inputs
+        return forward(learner.model, state.params, state.obs_stats, carry, obs).value
 
     def critic_where_needed(inputs: tuple[jax.Array, Any]) -> jax.Array:
-        needed, seen = inputs
+        needed, critic_inputs = inputs
         zeros = jnp.zeros(len(needed), jnp.float32)
-        return only_if_any(needed, lambda: jnp.where(needed, critic(seen), zeros), zeros)
+        return only_if_any(needed, lambda: jnp.where(needed, critic(critic_inputs), zeros), zeros)
 
-    value, next_value, parts = decisions.value, None, learner.config.minibatches
+    value: Any = decisions.value
     if value is None and learner.model.network.has_two_trunks:
-        value = map_rows("the values", critic, (decisions.carry, decisions.obs), parts)
+        before = (decisions.carry, decisions.obs)
+        value = map_rows("the values", critic, before, parts=learner.config.minibatches)
 
     # Within an episode, V(next_obs) is the next step's value. After a truncation the next step is
     # a new episode's, and after the last step there is none: there, ask for the value of the true
     # next observation. `gae` bootstraps from it.
+    next_value: Any = None
     if value is not None:
         has_no_successor = feedback.truncated.at[-1].set(True)
-        after = has_no_successor, (decisions.next_carry, feedback.next_obs)
-        final_value = map_rows("the values", critic_where_needed, after, len(value))
+        after = (decisions.next_carry, feedback.next_obs)
+        final_value = map_rows(
+            "the values", critic_where_needed, (has_no_successor, after), parts=len(value)
+        )
         next_value = jnp.where(has_no_successor, final_value, jnp.roll(value, -1, axis=0))
 
     distribution: Any = decisions.distribution
+    log_prob: Any = None
+    if distribution is not None:
+        log_prob = distribution.log_prob(decisions.action)
+
     return Rollout(
         obs=decisions.obs.own,
         action=decisions.action,
@@ -219,9 +265,9 @@ def add_values(
         truncated=feedback.truncated,
         valid=feedback.valid,
         first=decisions.obs.first,
-        log_prob=None if distribution is None else distribution.log_prob(decisions.action),  # type: ignore[arg-type]
-        value=value,  # type: ignore[arg-type]
-        next_value=next_value,  # type: ignore[arg-type]
+        log_prob=log_prob,
+        value=value,
+        next_value=next_value,
         distribution=distribution,
         carry=decisions.carry,
         joint_obs=decisions.obs.joint,

@@ -8,12 +8,16 @@ from purejaxppo.config import PyTree
 
 
 class Transition(NamedTuple):
-    """Fields of a `Rollout`. Observations and rewards are raw, since their normalisers move.
+    """A step from `obs` to `next_obs`, from a `ReplayBuffer` or a `Simulator`.
+
+    The fields mean what those of a `Rollout` do. Observations and rewards are raw, because the
+    statistics that normalise them change during training.
 
     Attributes:
-        next_obs: The true final observation at a time limit, from which a target bootstraps.
+        next_obs: At a time limit it is the episode's final observation, for a target to bootstrap
+            from, and not the next episode's first.
         valid: Give a transition no weight unless this is true.
-        truncated: None from a `ReplayBuffer` of single steps, which needn't know it.
+        truncated: It is None from a `ReplayBuffer` of single steps, which doesn't store it.
         steps: From a `ReplayBuffer`, how many steps lie between `obs` and `next_obs`.
     """
 
@@ -41,7 +45,7 @@ class Simulator(Protocol):
     start: PyTree
 
     def states(self) -> PyTree:
-        """The state before each step of the rollout, stacked. It plays those steps again."""
+        """Play the rollout again, and return the state before each step, stacked [steps, ...]."""
 
     def observe(self, state: PyTree) -> PyTree:
         """The observations [rows, ...], as `learner.apply` takes them."""

@@ -15,14 +15,23 @@ Metrics = dict[str, Any]  # by name: a number, or one for each sample
 
 
 class LearnerState(struct.PyTreeNode):
-    """What one policy has learned."""
+    """What one policy has learned.
+
+    Attributes:
+        params: The network's parameters, by layer.
+        opt_state: The state of their optimiser.
+        obs_stats: The running mean and variance of each standardised part of the observation.
+        return_stats: Those of the discounted return, by which rewards are scaled.
+        algorithm: Whatever the algorithm's `init` gave, such as a target network or a buffer.
+        extensions: Each extension's state, by name. Their parameters are in `params`.
+    """
 
     params: PyTree
     opt_state: optax.OptState
-    obs_stats: Inputs  # of `Moments`
-    return_stats: Moments  # of the discounted return, for scaling rewards
-    algorithm: PyTree  # whatever its `init` gave, such as a target network or a replay buffer
-    extensions: dict[str, PyTree]  # each one's state, but for its parameters, which are in `params`
+    obs_stats: Inputs
+    return_stats: Moments
+    algorithm: PyTree
+    extensions: dict[str, PyTree]
 
 
 class TrainState(struct.PyTreeNode):

@@ -1,7 +1,6 @@
 """One gradient step, with the guard against numbers that aren't finite."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -28,22 +27,23 @@ def gradient_step(
     opt_state: optax.OptState,
     hyper: Hyper,
 ) -> tuple[PyTree, optax.OptState, Metrics]:
-    """One step of the optimiser at the rate `hyper.lr`, with the gradient's norm clipped.
+    """Take one step of the optimiser at the rate `hyper.lr`, with the gradient's norm clipped.
 
     A step whose gradient or metrics aren't finite is dropped.
 
     Args:
-        learner: The policy, whose `optimizer` it uses.
-        loss: From `params` to one number, and a dict of metrics.
+        learner: The policy, whose setting `optimizer` it uses.
+        loss: `loss(params)` returns one number to minimise, and a dict of metrics.
         params: Any pytree of float32 arrays.
         opt_state: From `learner.init_optimizer(params)`, or `state.opt_state` for `state.params`.
         hyper: The hyperparameters.
 
     Returns:
-        The new parameters and state, and the metrics with `grad_norm` and `lost_share`, which is 1
-        for a dropped step.
+        The new parameters, the new `opt_state`, and the metrics. Those include `grad_norm`, and
+        `lost_share`, which is 1 for a dropped step and otherwise 0.
     """
-    vector, unravel = as_vector(params), ravel_pytree(params)[1]
+    vector = as_vector(params)
+    _, unravel = ravel_pytree(params)
     grads, metrics = over_rows("the gradient", lambda: grad_with_aux(loss)(params), rows=None)
     grads, metrics = jax.lax.pmean((as_vector(grads), metrics), learner.axis_name)
     metrics = metrics | {"grad_norm": norm(grads)}
@@ -55,15 +55,30 @@ def gradient_step(
 def train_if(
     is_due: jax.Array, train: Callable[[], tuple[LearnerState, Metrics]], state: LearnerState
 ) -> tuple[LearnerState, Metrics]:
-    """`train()` where it is due, and otherwise `state`, with NaN for each metric.
+    """Train only if a condition holds, such as that a replay buffer is full enough.
 
-    Under `vmap`, `jax.lax.cond` would always do the work. This waits until a member needs it.
+    Under `vmap`, a plain `jax.lax.cond` would always run `train`. This skips it until at least one
+    member is due.
+
+    Args:
+        is_due: The condition, as one flag.
+        train: Takes no arguments, and returns the new state and its metrics.
+        state: The state to keep if training isn't due.
+
+    Returns:
+        The result of `train()`, or else `state` with NaN for each metric.
     """
-    train = jax.jit(train)  # so that it is traced once
-    metrics = jax.eval_shape(train)[1]
-    idle = state, {name: ratio_or_nan(jnp.zeros((), x.dtype), 0) for name, x in metrics.items()}
-    chosen = partial(jax.tree.map, lambda new, old: jnp.where(is_due, new, old))
-    return jax.lax.cond(any_row(is_due), lambda: chosen(train(), idle), lambda: idle)
+    train = jax.jit(train)  # so that it is traced once, though it is used twice
+    _, metric_shapes = jax.eval_shape(train)
+    no_metrics = {}
+    for name, shape in metric_shapes.items():
+        no_metrics[name] = ratio_or_nan(jnp.zeros((), shape.dtype), count=0)
+    untrained = (state, no_metrics)
+
+    def train_due_members() -> tuple[LearnerState, Metrics]:
+        return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), train(), untrained)
+
+    return jax.lax.cond(any_row(is_due), train_due_members, lambda: untrained)
 
 
 def descend(
@@ -75,16 +90,29 @@ def descend(
     metrics: Metrics,
     is_wanted: Any = True,
 ) -> tuple[jax.Array, optax.OptState, jax.Array]:
-    """On parameters as one vector. Also says whether the gradient and the metrics were finite.
+    """Clip the gradient's norm to `hyper.max_grad_norm`, and take one step of the optimiser.
 
-    A compiled loop can't break, so a step that mustn't be taken is computed and dropped.
+    Args:
+        optimizer: From `flat_optimizer`.
+        hyper: The hyperparameters.
+        params: All parameters as one vector.
+        opt_state: The optimiser's state.
+        grads: Their gradient, as a vector of the same length.
+        metrics: The loss's metrics, with `grad_norm`. If any isn't finite, the step is dropped.
+        is_wanted: If it is false, the step is dropped too.
+
+    Returns:
+        The new `params`, the new `opt_state`, and whether the metrics were finite.
     """
     is_finite = jnp.isfinite(sum(metrics.values())) | is_debugging()
 
     def step() -> tuple[jax.Array, optax.OptState]:
         clipped = grads * jnp.minimum(1.0, hyper.max_grad_norm / metrics["grad_norm"])
-        updates, moved = optimizer.update(clipped, opt_state, params)
-        after, before = (params + updates, moved), (params, opt_state)
+        updates, new_opt_state = optimizer.update(clipped, opt_state, params)
+        after = (params + updates, new_opt_state)
+        before = (params, opt_state)
+        # A compiled loop can't break, so a step that mustn't be taken is computed and dropped.
         return optax.tree.where(is_wanted & is_finite, after, before)
 
-    return *over_rows("the optimiser", step, rows=params), is_finite
+    new_params, new_opt_state = over_rows("the optimiser", step, rows=params)
+    return new_params, new_opt_state, is_finite
