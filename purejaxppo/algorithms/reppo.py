@@ -1,8 +1,15 @@
 """Relative Entropy Pathwise Policy Optimization. Voelcker et al. 2025, arXiv:2507.11019.
 
-It is on-policy, as PPO is, but has no ratio and no advantage. A critic learns Q(s, a) from fresh
-experience, and the actor climbs that critic's gradient, as in SAC, within a limit on its KL. Each
-function is pure, and sees one policy of one seed. See docs/reppo.md.
+REPPO is on-policy, as PPO is, but has no probability ratio and no advantage. A critic learns
+Q(s, a) from fresh experience, and the actor follows that critic's gradient, as in SAC. A limit on
+the KL divergence keeps the actor near the policy that collected the experience. Two weights adapt
+as it trains: α, of the entropy, and β, of the KL.
+
+The critic is a classifier. It gives a probability to each of `bins` fixed values, and Q is their
+mean. Its actions have the Box's bounds at ±1.
+
+In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each function
+is pure, and sees one policy of one seed. See docs/reppo.md.
 """
 
 import math
@@ -16,15 +23,15 @@ from purejaxppo import core
 from purejaxppo.core import Config, Hyper, Learner, LearnerState, Metrics, PyTree, Rollout
 from purejaxppo.networks import MLP, ActionDistribution, ActionSpace, Head, Normal, Outputs
 
-# The critic's bins are even in arcsinh(value): fine near 0, and wide enough for any scaled return.
-LARGEST_VALUE = 20.0
-SMOOTHING = 0.75  # the deviation of a target's histogram, in bins
-LEAST_STD = 0.1
-# Until a sparse task's first reward, α and β only fall. Near 0, noise would steer the actor.
+LARGEST_VALUE = 20.0  # the critic's bins reach from minus this to plus this, in scaled reward
+SMOOTHING = 0.75  # the standard deviation of a target's histogram, in bins
+LEAST_STD = 0.1  # this is added to the standard deviation of the policy's Gaussian
+# Until a sparse task's first reward, α and β only fall. If they came near 0, the critic's noise
+# alone would steer the actor.
 LEAST_ALPHA = 5e-4
 LEAST_BETA = 1e-2
-LARGEST_LOG_WEIGHT = 10.0
-WEIGHTS_LR = 1e-2
+LARGEST_LOG_WEIGHT = 10.0  # the upper bound of log α and log β
+WEIGHTS_LR = 1e-2  # their learning rate
 
 
 def heads(config: Config, actions: ActionSpace) -> dict[str, Head]:
@@ -44,7 +51,8 @@ def interpret(
     policy = actions.distribution(heads["actor"], heads["log_std"], mask)
     parts = []
     for part in policy.parts:
-        parts.append(part._replace(base=Normal(part.base.mean, part.base.std + LEAST_STD)))
+        widened = Normal(part.base.mean, part.base.std + LEAST_STD)
+        parts.append(part._replace(base=widened))
     return policy.replace(parts=tuple(parts)), None
 
 
@@ -55,26 +63,28 @@ class Trained(NamedTuple):
     log_alpha: jax.Array  # α weighs the entropy
     log_beta: jax.Array  # β weighs the KL, where it is beyond its limit
     critic_opt_state: PyTree
-    weights_opt_state: PyTree
+    weights_opt_state: PyTree  # of the pair (log α, log β)
 
 
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> Trained:
     """The first `state.algorithm`: a new critic, α and β."""
-    config, obs = learner.config, learner.blank_obs((1,))
-    features = learner.flatten_obs(state, obs, for_critic=True)
-    inputs = jnp.zeros((1, features.shape[1] + learner.actions.num_outputs // 2))
-    critic = MLP(config, config.bins, gain=0.01).init(key, inputs)
-    weights = (
-        jnp.float32(math.log(config.initial_alpha)),
-        jnp.float32(math.log(config.initial_beta)),
-    )
+    config = learner.config
+    features = learner.flatten_obs(state, learner.blank_obs((1,)), for_critic=True)
+    inputs = jnp.zeros((1, features.shape[1] + action_elements(learner)))
+    critic = MLP(config, outputs=config.bins, gain=0.01).init(key, inputs)
+    log_alpha = jnp.float32(math.log(config.initial_alpha))
+    log_beta = jnp.float32(math.log(config.initial_beta))
     return Trained(
-        critic, *weights, learner.init_optimizer(critic), learner.init_optimizer(weights)
+        critic=critic,
+        log_alpha=log_alpha,
+        log_beta=log_beta,
+        critic_opt_state=learner.init_optimizer(critic),
+        weights_opt_state=learner.init_optimizer((log_alpha, log_beta)),
     )
 
 
 def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> ActionDistribution:
-    """What training draws its actions from."""
+    """The distribution that a rollout draws its actions from. REPPO explores by its own policy."""
     return outputs.distribution
 
 
@@ -83,20 +93,20 @@ class Sample(NamedTuple):
 
     features: jax.Array  # the observation, as the critic reads it
     action: jax.Array
-    old_policy: Normal  # before the squashing
-    target: jax.Array
+    old_policy: Normal  # the rollout's Gaussian, before tanh squashes it
+    target: jax.Array  # the return G, from `soft_returns`
 
 
 def learn(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: jax.Array
 ) -> tuple[LearnerState, Metrics]:
-    """From a rollout [steps, rows] to the next actor and critic. Algorithm 1 of the paper."""
+    """Train the critic and the actor on a rollout [steps, rows]. Algorithm 1 of the paper."""
     target_key, update_key = jax.random.split(key)
     samples = Sample(
-        learner.flatten_obs(state, rollout.obs, for_critic=True),
-        learner.actions.as_vectors(rollout.action),
-        gaussian_of(rollout.distribution),
-        soft_returns(learner, state, rollout, hyper, target_key),
+        features=learner.flatten_obs(state, rollout.obs, for_critic=True),
+        action=learner.actions.as_vectors(rollout.action),
+        old_policy=gaussian_of(rollout.distribution),
+        target=soft_returns(learner, state, rollout, hyper, target_key),
     )
 
     def update_once(state: LearnerState, batch: core.Batch) -> tuple[LearnerState, Metrics]:
@@ -108,41 +118,59 @@ def learn(
 def soft_returns(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: jax.Array
 ) -> jax.Array:
-    """The critic's targets, with a′ ~ π(· | s′). At a time limit it bootstraps from Q alone.
+    """The critic's targets [steps, rows]: λ-returns of the reward plus an entropy bonus.
 
-    G[t] = r[t] + γ · (−α log π(a′|s′) + (1 − λ) · Q(s′, a′) + λ · G[t+1])
+        G[t] = r[t] + γ · (−α log π(a′|s′) + (1 − λ) · Q(s′, a′) + λ · G[t+1])
+
+    s′ is the next observation, and a′ ~ π(· | s′). After a termination, G[t] = r[t]. At a time
+    limit and at the rollout's last step, Q(s′, a′) takes the place of G[t+1].
     """
-    own: Trained = state.algorithm
-    next_action, log_prob = draw(learner.apply(state, rollout.next_obs).distribution, key)
-    features = learner.flatten_obs(state, rollout.next_obs, for_critic=True)
-    next_value = q_value(critic_logits(learner.config, own.critic, features, next_action))
-    bonus = jnp.where(rollout.terminated, 0.0, -hyper.gamma * jnp.exp(own.log_alpha) * log_prob)
-    soft = rollout.replace(
-        reward=learner.scale_rewards(state, rollout.reward, hyper) + bonus,
-        value=jnp.roll(next_value, 1, axis=0),  # a step's own value cancels out of its target
+    trained: Trained = state.algorithm
+    next_policy = learner.apply(state, rollout.next_obs).distribution
+    next_action, next_log_prob = draw(next_policy, key)
+    next_features = learner.flatten_obs(state, rollout.next_obs, for_critic=True)
+    next_value = q_value(critic_logits(learner.config, trained.critic, next_features, next_action))
+
+    entropy_bonus = -hyper.gamma * jnp.exp(trained.log_alpha) * next_log_prob
+    entropy_bonus = jnp.where(rollout.terminated, 0.0, entropy_bonus)
+    soft_rollout = rollout.replace(
+        reward=learner.scale_rewards(state, rollout.reward, hyper) + entropy_bonus,
+        # Each step's value is the `next_value` of the step before. That is wrong at a first step,
+        # but does no harm there, since a step's own value cancels out of its target.
+        value=jnp.roll(next_value, 1, axis=0),
         next_value=next_value,
     )
-    return core.lambda_returns(soft, hyper.gamma, hyper.q_lambda)[1]
+    _, targets = core.lambda_returns(soft_rollout, hyper.gamma, hyper.q_lambda)
+    return targets
 
 
 def update(
     learner: Learner, state: LearnerState, batch: core.Batch, hyper: Hyper
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step each for the critic, the actor, and α with β."""
-    config, own = learner.config, state.algorithm
-    alpha, beta = jnp.exp(own.log_alpha), jnp.exp(own.log_beta)
+    """Take three gradient steps on a minibatch: for the critic, for the actor, and for α and β.
 
+    The critic's and the actor's losses give a number for each sample [windows, steps], and `batch`
+    averages those.
+    """
+    config = learner.config
+    trained: Trained = state.algorithm
+    alpha = jnp.exp(trained.log_alpha)
+    beta = jnp.exp(trained.log_beta)
+
+    # 1. The critic learns to predict the bins that the return falls into.
     def critic_loss(critic: PyTree, outputs: Outputs, sample: Sample, hyper: Hyper) -> Any:
         """The cross-entropy to the target's histogram (HL-Gauss, Farebrother et al. 2024)."""
         logits = critic_logits(config, critic, sample.features, sample.action)
-        loss = -(histogram(sample.target, config.bins) * jax.nn.log_softmax(logits)).sum(-1)
+        target_probs = histogram(sample.target, config.bins)
+        loss = -(target_probs * jax.nn.log_softmax(logits)).sum(-1)
         return loss, {"critic_loss": loss, "q_value": q_value(logits)}
 
-    for_critic = hyper if hyper.critic_lr is None else hyper.replace(lr=hyper.critic_lr)
-    critic, critic_opt_state, of_critic = batch.train_own(
-        state, critic_loss, own.critic, own.critic_opt_state, for_critic
+    critic_hyper = hyper if hyper.critic_lr is None else hyper.replace(lr=hyper.critic_lr)
+    critic, critic_opt_state, critic_metrics = batch.train_own(
+        state, critic_loss, trained.critic, trained.critic_opt_state, critic_hyper
     )
 
+    # 2. The actor follows the new critic. In a state where it has moved too far, it moves back.
     def actor_loss(params: PyTree, outputs: Outputs, sample: Sample, hyper: Hyper) -> Any:
         """α log π(a|s) − Q(s, a) with a ~ π reparameterised, or β · KL beyond the KL's limit."""
         action, log_prob = draw(outputs.distribution, batch.key)
@@ -151,69 +179,95 @@ def update(
         loss = jnp.where(kl < hyper.kl_limit, alpha * log_prob - q, beta * kl)
         return loss, {"actor_loss": loss, "entropy": -log_prob, "kl": kl}
 
-    state, of_actor = batch.train_network(state, actor_loss, hyper)
+    state, actor_metrics = batch.train_network(state, actor_loss, hyper)
 
+    # 3. α rises while the entropy is below its target, and β while the KL is above its limit.
     def weights_loss(weights: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Metrics]:
-        """α rises while the entropy is below its target, and β while the KL is above its limit."""
+        """log α · (entropy − its target) + log β · (the KL's limit − KL)."""
         log_alpha, log_beta = weights
-        target_entropy = hyper.target_entropy * (learner.actions.num_outputs // 2)
-        loss = log_alpha * (of_actor["entropy"] - target_entropy)
-        return loss + log_beta * (hyper.kl_limit - of_actor["kl"]), {}
+        target_entropy = hyper.target_entropy * action_elements(learner)
+        alpha_loss = log_alpha * (actor_metrics["entropy"] - target_entropy)
+        beta_loss = log_beta * (hyper.kl_limit - actor_metrics["kl"])
+        return alpha_loss + beta_loss, {}
 
-    weights, weights_opt_state, _ = core.gradient_step(
+    (log_alpha, log_beta), weights_opt_state, _ = core.gradient_step(
         learner,
         weights_loss,
-        (own.log_alpha, own.log_beta),
-        own.weights_opt_state,
+        (trained.log_alpha, trained.log_beta),
+        trained.weights_opt_state,
         hyper.replace(lr=WEIGHTS_LR),
     )
-    log_alpha = jnp.clip(weights[0], math.log(LEAST_ALPHA), LARGEST_LOG_WEIGHT)
-    log_beta = jnp.clip(weights[1], math.log(LEAST_BETA), LARGEST_LOG_WEIGHT)
+    log_alpha = jnp.clip(log_alpha, math.log(LEAST_ALPHA), LARGEST_LOG_WEIGHT)
+    log_beta = jnp.clip(log_beta, math.log(LEAST_BETA), LARGEST_LOG_WEIGHT)
 
     trained = Trained(critic, log_alpha, log_beta, critic_opt_state, weights_opt_state)
-    lost_share = jnp.maximum(of_critic["lost_share"], of_actor["lost_share"])
-    metrics = of_critic | of_actor | {"alpha": alpha, "beta": beta, "lost_share": lost_share}
+    lost_share = jnp.maximum(critic_metrics["lost_share"], actor_metrics["lost_share"])
+    metrics = critic_metrics | actor_metrics
+    metrics |= {"alpha": alpha, "beta": beta, "lost_share": lost_share}
     return state.replace(algorithm=trained), metrics
 
 
+def action_elements(learner: Learner) -> int:
+    """How many numbers an action has. The actor gives two outputs for each of them."""
+    return learner.actions.num_outputs // 2
+
+
 def gaussian_of(policy: ActionDistribution) -> Normal:
-    """The Gaussians of all of an action's parts, side by side."""
+    """The policy's Gaussian before tanh, with all the action's parts joined: [..., elements]."""
     gaussians = [part.base for part in policy.parts]
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs, -1), *gaussians)
+    return Normal(
+        mean=jnp.concatenate([part.mean for part in gaussians], axis=-1),
+        std=jnp.concatenate([part.std for part in gaussians], axis=-1),
+    )
 
 
 def draw(policy: ActionDistribution, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """a = tanh(u), and log π(a) = log N(u) − log(1 − tanh²u), in a form that doesn't round to 0."""
+    """Sample actions so that gradients reach the actor through them.
+
+        u = mean + std · noise,   a = tanh(u),   log π(a) = Σ log N(u) − log(1 − tanh²u)
+
+    Returns:
+        The actions a [..., elements], and log π(a) [...].
+    """
     gaussian = gaussian_of(policy)
     u = gaussian.sample(jax.random.normal(key, gaussian.mean.shape, jnp.float32))
+    # This equals log(1 − tanh²u), and stays finite where tanh(u) rounds to ±1.
     log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
     return jnp.tanh(u), (gaussian.log_prob(u) - log_slope).sum(-1)
 
 
 def critic_logits(config: Config, critic: PyTree, features: jax.Array, action: jax.Array) -> Any:
-    return MLP(config, config.bins).apply(critic, jnp.concatenate([features, action], -1))
+    """The critic's logits [..., bins], for observations [..., n] and actions [..., elements]."""
+    inputs = jnp.concatenate([features, action], axis=-1)
+    return MLP(config, outputs=config.bins).apply(critic, inputs)
 
 
 def bin_centres(bins: int) -> np.ndarray:
-    """In arcsinh(value)."""
+    """arcsinh of the value that each bin stands for, [bins].
+
+    These are evenly spaced, so the values themselves are dense near 0 and sparse far from it.
+    """
     return np.linspace(-1, 1, bins, dtype=np.float32) * np.float32(math.asinh(LARGEST_VALUE))
 
 
 def q_value(logits: jax.Array) -> jax.Array:
-    return (jax.nn.softmax(logits) * np.sinh(bin_centres(logits.shape[-1]))).sum(-1)
+    """Q = Σ p(bin) · value(bin), from the critic's logits [..., bins]."""
+    bin_values = np.sinh(bin_centres(logits.shape[-1]))
+    return (jax.nn.softmax(logits) * bin_values).sum(-1)
 
 
 def histogram(target: jax.Array, bins: int) -> jax.Array:
-    """A Gaussian around each target, at the bins' centres, [..., bins]."""
+    """Spread each target [...] over the bins around it, as Gaussian probabilities [..., bins]."""
     centres = bin_centres(bins)
-    place = jnp.clip(jnp.arcsinh(target), centres[0], centres[-1])
-    distance = (centres - place[..., None]) / (SMOOTHING * (centres[1] - centres[0]))
+    bin_width = centres[1] - centres[0]
+    position = jnp.clip(jnp.arcsinh(target), centres[0], centres[-1])
+    distance = (centres - position[..., None]) / (SMOOTHING * bin_width)
     return jax.nn.softmax(-0.5 * distance**2)
 
 
-FAMILY = "reppo"  # whose presets it takes
+FAMILY = "reppo"  # a copy of this file that keeps this name gets REPPO's presets
 
-# For shared settings, where it wants others.
+# Its defaults for the settings that all algorithms share, where they differ from the usual ones.
 DEFAULTS = {
     "num_envs": 512,
     "rollout_steps": 32,
@@ -228,15 +282,27 @@ DEFAULTS = {
     "state_dependent_std": True,
 }
 
-# What it would ignore, and so refuses. Its bins need scaled rewards.
+# The shared settings and the features that it would ignore. A run that asks for one is refused.
 LACKS = (
-    *("shared", "central_critic", "distribution", "distribution_outputs", "state_dependent_std"),
-    *("memory", "memory_size", "memory_options", "window", "normalize_reward", "added_advantage"),
+    "shared",
+    "central_critic",
+    "distribution",
+    "distribution_outputs",
+    "state_dependent_std",
+    "memory",
+    "memory_size",
+    "memory_options",
+    "window",
+    "normalize_reward",  # it must stay on, since the bins' range is fixed
+    "added_advantage",
 )
 
-# What `init_from` hands down of `state.algorithm`, unless the setting beside it is given.
+# The parts of `state.algorithm` that `init_from` copies from the earlier run. Where a setting is
+# named beside a part, giving that setting makes the part start anew.
 INHERITED = {"critic": None, "log_alpha": "initial_alpha", "log_beta": "initial_beta"}
-SAME_ON_ALL_DEVICES = True  # only gradient steps change `state.algorithm`
+
+# Only gradient steps change `state.algorithm`, and all devices take the same ones.
+SAME_ON_ALL_DEVICES = True
 
 # Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.
 SETTINGS = {
@@ -260,12 +326,13 @@ SETTINGS = {
     ),
     "target_entropy": core.hyperparameter(
         -0.5,
+        # No distribution on [−1, 1] has more entropy than the uniform one, which has log 2.
         core.number("a number below log 2", lambda x: (x > -math.inf) & (x < math.log(2))),
         "The entropy that the temperature aims for, for each element of the action.",
     ),
 }
 
-# What the report draws, and which curves it takes for trouble.
+# The metrics that the report draws.
 CHARTS = {
     "critic_loss": {"title": "Critic's loss"},
     "q_value": {"title": "Q-value"},
@@ -273,4 +340,5 @@ CHARTS = {
     "kl": {"title": "KL of an update"},
     "alpha": {"title": "Temperature", "log": True},
 }
+# The shapes of those curves that the report warns about. See ppo.py for examples.
 SIGNS: list[Any] = []
