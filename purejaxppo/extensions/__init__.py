@@ -1,6 +1,13 @@
 """The extensions that come with purejaxppo, and the types that any extension is given.
 
-Each uses the public API alone, so a copy of its file is a start for your own.
+An extension is a class whose methods the trainer calls at fixed points: `init` once, `on_rollout`
+before the algorithm learns from a rollout, and `loss` in each gradient step. `env_params` and
+`choose_levels` set up the environments. See docs/extending.md.
+
+Two keys of an extension's state are special. `state["params"]` is trained with the network, by the
+extension's `loss`. `state["rows"]` is kept for each row, that is, each agent in each environment.
+
+Each extension here uses only the public API, so a copy of its file is a start for your own.
 """
 
 from purejaxppo.core.extension import Context, Minibatch, Spaces

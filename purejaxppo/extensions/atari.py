@@ -1,4 +1,4 @@
-"""How DQN (Mnih et al. 2015) learns from Atari games, and PPO after it."""
+"""Reward clipping and episodic lives, as DQN (Mnih et al. 2015) and PPO use them on Atari games."""
 
 from typing import Any
 
@@ -28,12 +28,14 @@ class Atari:
         return {"rows": jnp.zeros(())}  # the lives that the last rollout ended with
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        """Replace each reward by its sign, and mark each lost life as a termination."""
         rollout = rollout.replace(reward=jnp.sign(rollout.reward))
         if not self.end_at_lives:
             return state, rollout, {}
         lives = rollout.info["lives"].astype(jnp.float32)
-        lost = (lives < jnp.concatenate([state["rows"][None], lives[:-1]])) & ~rollout.first
+        lives_before = jnp.concatenate([state["rows"][None], lives[:-1]])
+        lost_life = (lives < lives_before) & ~rollout.first
         rollout = rollout.replace(
-            terminated=rollout.terminated | lost, truncated=rollout.truncated & ~lost
+            terminated=rollout.terminated | lost_life, truncated=rollout.truncated & ~lost_life
         )
         return {"rows": lives[-1]}, rollout, {}

@@ -18,11 +18,13 @@ from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Distillation:
-    """Adds the cross-entropy from a teacher's actions to the student's, on the student's states.
+    """Teaches the policy to act as a trained teacher would, in the states that the policy visits.
 
-    `extra.distillation_coef` is its weight, which is usually scheduled down to 0. It is
-    estimated from an action that the teacher samples, so their networks may differ in any way.
-    The teacher gets the present observation, without the student's `obs_noise` and `history`.
+        loss = −distillation_coef · log π(a | s),   where the teacher samples a
+
+    That is the cross-entropy from the teacher to the student. `extra.distillation_coef` is usually
+    scheduled down to 0. Only the teacher's action is needed, so the two networks may differ in any
+    way. The teacher gets the present observation, without the student's `obs_noise` and `history`.
 
     Args:
         teacher: A run's folder, a policy's file, or a `Policy`, for the same actions.
@@ -43,19 +45,23 @@ class Distillation:
     def __init__(
         self, teacher: Any, member: int | str = "best", reads: Mapping[str, str] | str | None = None
     ) -> None:
-        self.teacher, self.reads = teacher, reads
+        self.teacher = teacher
+        self.reads = reads
         names = reads.values() if isinstance(reads, Mapping) else [reads]
         if reads is not None and not all(isinstance(name, str) for name in names):
             raise pj.UsageError(
                 f'reads must be a table of names, such as {{hidden = "critic"}}, not {reads!r}.'
             )
         if isinstance(teacher, str | os.PathLike):
-            is_file = Path(teacher).expanduser().is_file()
-            self.teacher = pj.load_policy(teacher) if is_file else pj.load(teacher).policy(member)
+            if Path(teacher).expanduser().is_file():
+                self.teacher = pj.load_policy(teacher)
+            else:
+                self.teacher = pj.load(teacher).policy(member)
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        """Check that the teacher fits this run. The state holds it, and its memory in each row."""
         teacher = self.teacher
-        if not isinstance(teacher, pj.Policy):
+        if not isinstance(teacher, pj.Policy):  # a run of several policies gives them by name
             teacher = teacher[spaces.policy]
         if not _fits(teacher.action_space, spaces.action):
             raise pj.UsageError(
@@ -67,9 +73,10 @@ class Distillation:
         return {"teacher": teacher, "rows": jax.tree.map(jnp.zeros_like, carry)}
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        """Ask the teacher for its action at each step, and keep those for `loss`."""
         teacher = state["teacher"]
 
-        def advise(carry: Any, step: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, Any]:
+        def teacher_step(carry: Any, step: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, Any]:
             obs, first, key = step
             carry = jax.tree.map(lambda x: jnp.where(first, jnp.zeros_like(x), x), carry)
             action, carry = teacher.act(self._for_teacher(teacher, obs), carry, key)
@@ -79,18 +86,23 @@ class Distillation:
         if obs is None:  # the run has no noise
             obs = context.newest_obs(rollout.obs)
         keys = jax.random.split(context.key, rollout.first.shape)
-        carry, actions = jax.lax.scan(jax.vmap(advise), state["rows"], (obs, rollout.first, keys))
+        step_all_rows = jax.vmap(teacher_step)
+        carry, actions = jax.lax.scan(step_all_rows, state["rows"], (obs, rollout.first, keys))
         return state | {"rows": carry}, rollout.replace(extra={"teacher": actions}), {}
 
     def loss(
         self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
     ) -> tuple[Any, ...]:
+        """The weighted cross-entropy of each sample, [samples]."""
         cross_entropy = -outputs.distribution.log_prob(minibatch.extra["teacher"])
         weight = context.hyper.extra["distillation_coef"]
         return weight * cross_entropy, {"distillation/cross_entropy": cross_entropy}
 
     def _sources(self, teacher_space: gymnasium.Space) -> dict[str, str]:
-        """For each part that the teacher acts on, its name here. "" is a whole observation."""
+        """Map each part that the teacher reads to its name in this run's observation.
+
+        The name "" stands for a whole observation.
+        """
         if not isinstance(teacher_space, gymnasium.spaces.Dict):
             if isinstance(self.reads, Mapping):
                 raise pj.UsageError(
@@ -111,36 +123,40 @@ class Distillation:
         return sources
 
     def _for_teacher(self, teacher: pj.Policy, obs: Any) -> Any:
+        """Rearrange this run's observation into the one that the teacher expects."""
         parts = _named_parts(obs)
         sources = self._sources(teacher.observation_space)
         if "" in sources:
             return parts[sources[""]]
         return {name: parts[source] for name, source in sources.items()}
 
-    def _check_parts(self, teacher_space: gymnasium.Space, own_space: gymnasium.Space) -> None:
-        theirs, own = _named_parts(teacher_space), _named_parts(own_space)
+    def _check_parts(self, teacher_space: gymnasium.Space, student_space: gymnasium.Space) -> None:
+        teacher_parts = _named_parts(teacher_space)
+        student_parts = _named_parts(student_space)
         sources = self._sources(teacher_space)
-        if "action_mask" in own and "action_mask" not in sources:
+        if "action_mask" in student_parts and "action_mask" not in sources:
             raise pj.UsageError("the teacher reads no action_mask, so it may choose illegally.")
         for name, source in sources.items():
             wanted = f"part {name!r}" if name else "observation"
             found = f"part {source!r}" if source else "observation"
-            if source not in own:
+            if source not in student_parts:
+                names = [other for other in student_parts if other]
                 raise pj.UsageError(
                     f"the teacher reads its {wanted} from this run's {found}, but the parts here "
-                    f"are {[x for x in own if x]}. Name the right one in reads."
+                    f"are {names}. Name the right one in reads."
                 )
-            if not _fits(theirs[name], own[source]):
+            if not _fits(teacher_parts[name], student_parts[source]):
                 raise pj.UsageError(
-                    f"the teacher's {wanted} is {theirs[name]}, but this run's {found} is "
-                    f"{own[source]}. Name one that fits in reads."
+                    f"the teacher's {wanted} is {teacher_parts[name]}, but this run's {found} is "
+                    f"{student_parts[source]}. Name one that fits in reads."
                 )
 
 
 def _named_parts(obs: Any) -> dict[str, Any]:
-    """An observation or its space under "", and all within its Dicts under their dotted names."""
+    """The parts of an observation or its space by dotted name. The empty name is the whole."""
     if not isinstance(obs, Mapping):
-        return {"": obs, "observed": obs}  # its name where an adapter puts more beside it
+        # A teacher whose adapter put more parts beside this array knows it as "observed".
+        return {"": obs, "observed": obs}
     parts: dict[str, Any] = {"": obs}
     waiting = list(obs.items())
     while waiting:
@@ -151,12 +167,16 @@ def _named_parts(obs: Any) -> dict[str, Any]:
     return parts
 
 
-def _fits(theirs: Any, own: Any) -> bool:
-    """Whether two spaces are the same, but for the bounds of their Boxes."""
-    if isinstance(theirs, gymnasium.spaces.Box):
-        return isinstance(own, gymnasium.spaces.Box) and theirs.shape == own.shape
-    if isinstance(theirs, gymnasium.spaces.Dict) and isinstance(own, gymnasium.spaces.Dict):
-        return set(theirs) == set(own) and all(_fits(theirs[key], own[key]) for key in theirs)
-    if isinstance(theirs, gymnasium.spaces.Tuple) and isinstance(own, gymnasium.spaces.Tuple):
-        return len(theirs) == len(own) and all(map(_fits, theirs, own))
-    return bool(theirs == own)
+def _fits(teacher: Any, student: Any) -> bool:
+    """Whether the teacher's space and the student's are the same, apart from a Box's bounds."""
+    if isinstance(teacher, gymnasium.spaces.Box):
+        return isinstance(student, gymnasium.spaces.Box) and teacher.shape == student.shape
+    if isinstance(teacher, gymnasium.spaces.Dict) and isinstance(student, gymnasium.spaces.Dict):
+        if set(teacher) != set(student):
+            return False
+        return all(_fits(teacher[name], student[name]) for name in teacher)
+    if isinstance(teacher, gymnasium.spaces.Tuple) and isinstance(student, gymnasium.spaces.Tuple):
+        if len(teacher) != len(student):
+            return False
+        return all(_fits(teacher[i], student[i]) for i in range(len(teacher)))
+    return bool(teacher == student)

@@ -1,5 +1,6 @@
 """Sampling for learnability (Rutherford et al. 2024, arXiv:2408.15099)."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -17,9 +18,10 @@ _finite = core.number("a finite number", lambda x: abs(x) < jnp.inf)
 class Learnability:
     """Trains on the levels that the policy sometimes solves, but not always.
 
-    Every so often the policy plays new levels, and those with the highest p(1 − p) are kept, where
-    p is its rate of success. The share `extra.learnability_share` of the environments play
-    those, and the rest play new ones. The episodes of that search don't count in `total_steps`.
+    A level is the seed of an episode's `reset`. Every so often the policy plays new levels, and
+    those with the highest learnability p(1 − p) are kept, where p is its rate of success. The share
+    `extra.learnability_share` of the environments then train on those, and the rest on new ones.
+    The episodes of that search don't count in `total_steps`.
 
     Args:
         capacity: How many levels are kept.
@@ -49,7 +51,8 @@ class Learnability:
         self.candidates = core.whole(1)("candidates", candidates)
         self.attempts = core.whole(2)("attempts", attempts)
         self.every = core.whole(1)("every", every)
-        self.metric, self.threshold = metric, _finite("threshold", threshold)
+        self.metric = metric
+        self.threshold = _finite("threshold", threshold)
         if self.candidates * self.attempts > _MOST_EPISODES:
             raise pj.UsageError(
                 f"candidates × attempts = {self.candidates:,} × {self.attempts:,} episodes in each "
@@ -66,16 +69,21 @@ class Learnability:
         return {"levels": levels, "learnability": jnp.zeros(self.capacity), "iteration": 0}
 
     def choose_levels(self, state: Any, new: jax.Array, context: Context) -> tuple[Any, ...]:
+        """Search if that is due, and put kept levels in the place of some `new` ones."""
         search_key, choice_key = jax.random.split(context.key)
-        # It runs once or never. Under `vmap`, a branch would search at every iteration.
-        # So would a loop whose body ignores its counter, which the compiler moves out of it.
-        searches = (state["iteration"] % self.every == 0).astype(jnp.int32)
-        kept = state["levels"], state["learnability"]
-        levels, learnability = jax.lax.fori_loop(
-            0, searches, lambda i, _: self._search(jax.random.fold_in(search_key, i), context), kept
-        )
 
-        envs, share = new.shape[1], context.hyper.extra["learnability_share"]
+        def search(i: jax.Array, kept: Any) -> tuple[jax.Array, jax.Array]:
+            # The key depends on the counter, or the compiler would move the search out of the loop.
+            return self._search(jax.random.fold_in(search_key, i), context)
+
+        # A loop that runs once or never serves as an `if`. Under `vmap`, `jax.lax.cond` would
+        # compute both branches, and so search in every iteration.
+        is_due = state["iteration"] % self.every == 0
+        kept = (state["levels"], state["learnability"])
+        levels, learnability = jax.lax.fori_loop(0, is_due.astype(jnp.int32), search, kept)
+
+        envs = new.shape[1]
+        share = context.hyper.extra["learnability_share"]
         plays_kept = jnp.arange(envs)[None] + 0.5 < share * envs
         chosen = jnp.where(plays_kept, jax.random.choice(choice_key, levels, new.shape), new)
         state = {
@@ -86,10 +94,13 @@ class Learnability:
         return state, chosen, {"learnability/kept": learnability.mean()}
 
     def _search(self, key: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
+        """Try new levels. Returns the most learnable ones and their p(1 − p), each [capacity]."""
         level_key, play_key = jax.random.split(key)
-        own_share = -(-self.candidates // context.sum(1))  # each device tries some
-        batches = -(-own_share // _MOST_AT_ONCE)
-        levels = jax.random.bits(level_key, (batches, -(-own_share // batches)), jnp.uint32)
+        devices = context.sum(1)
+        candidates_per_device = math.ceil(self.candidates / devices)
+        batches = math.ceil(candidates_per_device / _MOST_AT_ONCE)
+        batch_size = math.ceil(candidates_per_device / batches)
+        levels = jax.random.bits(level_key, (batches, batch_size), jnp.uint32)
 
         def succeeds(batch: jax.Array, key: jax.Array) -> jax.Array:
             scores = context.play(batch, key)
@@ -97,8 +108,8 @@ class Learnability:
                 raise pj.UsageError(f"metric is {self.metric!r}, but there are {list(scores)}.")
             return scores[self.metric] > self.threshold
 
-        def rate_of_success(given: tuple[jax.Array, jax.Array]) -> jax.Array:
-            batch, keys = given
+        def rate_of_success(batch_and_keys: tuple[jax.Array, jax.Array]) -> jax.Array:
+            batch, keys = batch_and_keys
             return jax.lax.map(lambda key: succeeds(batch, key), keys).mean(0)
 
         keys = jax.random.split(play_key, (batches, self.attempts))

@@ -13,7 +13,9 @@ from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class Prediction:
-    """Trains the actor's features, with the action, to predict what the step will give.
+    """Adds a head that predicts what a step will give, from the actor's features and the action.
+
+    Its mean squared error trains the actor's layers too, so they learn even while rewards are rare.
 
     Args:
         target: `"next_obs"`, `"reward"`, or `"info/NAME"` for a number or array in `info`.
@@ -27,9 +29,11 @@ class Prediction:
     }
 
     def __init__(self, target: str = "next_obs", hidden: int = 64) -> None:
-        self.target, self.hidden = target, core.whole(1, 2**14)("hidden", hidden)
+        self.target = target
+        self.hidden = core.whole(1, 2**14)("hidden", hidden)
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        """The parameters of a new head, which is as wide as the target."""
         sizes = {"next_obs": spaces.obs_size, "reward": 1}
         sizes |= {f"info/{name}": math.prod(shape) for name, shape in spaces.info.items()}
         if self.target not in sizes:
@@ -44,6 +48,7 @@ class Prediction:
     def loss(
         self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
     ) -> tuple[Any, ...]:
+        """prediction_coef · the mean squared error of each sample, [samples]."""
         targets = {"next_obs": context.flatten_obs(minibatch.next_obs), "reward": minibatch.reward}
         targets |= {f"info/{name}": value for name, value in minibatch.info.items()}
         target = targets[self.target].reshape(len(minibatch.valid), -1)

@@ -12,10 +12,15 @@ from purejaxppo.core import Context, Minibatch, Outputs, Spaces
 
 
 class RND:
-    """A bonus for reaching observations on which a predictor hasn't learned a random network.
+    """An exploration bonus for reaching observations that have seldom been seen.
 
-    The bonus has a critic of its own, and its return goes on through the ends of episodes, so that
-    reaching a goal doesn't forfeit it. It is scaled by that return's standard deviation.
+    A predictor f̂ learns to copy a fixed random network f. It does that worst on unfamiliar
+    observations, so its error serves as the bonus:
+
+        bonus = mean((f̂(s′) − f(s′))²) / the standard deviation of that error's discounted sum
+
+    The bonus has a critic of its own, and its advantage is added to the reward's. Its return goes
+    on through the ends of episodes, so that reaching a goal doesn't forfeit it.
 
     Args:
         hidden: The width of its networks.
@@ -32,8 +37,9 @@ class RND:
     }
 
     def __init__(self, hidden: int = 64, outputs: int = 32) -> None:
-        width = core.whole(1, 2**14)
-        hidden, outputs = width("hidden", hidden), width("outputs", outputs)
+        check_width = core.whole(1, 2**14)
+        hidden = check_width("hidden", hidden)
+        outputs = check_width("outputs", outputs)
         self.target = nn.Sequential([nn.Dense(hidden), nn.relu, nn.Dense(outputs)])
         self.predictor = nn.Sequential(
             [nn.Dense(hidden), nn.relu, nn.Dense(hidden), nn.relu, nn.Dense(outputs)]
@@ -43,57 +49,85 @@ class RND:
         )
 
     def init(self, key: jax.Array, spaces: Spaces) -> dict[str, Any]:
+        """Three new networks. The predictor and the critic are trained, and the target is not."""
         target_key, predictor_key, critic_key = jax.random.split(key, 3)
         obs = jnp.zeros((1, spaces.obs_size))
+        predictor = self.predictor.init(predictor_key, obs)
+        critic = self.critic.init(critic_key, obs)
         return {
-            "params": {
-                **self.predictor.init(predictor_key, obs),
-                "critic": self.critic.init(critic_key, obs),
-            },
+            # Stored runs have the predictor's parameters under this second "params".
+            "params": {"params": predictor["params"], "critic": critic},
             "target": self.target.init(target_key, obs),
             "rows": 0.0,  # the discounted sum of the errors so far
             "moments": jnp.zeros(3),  # of those sums: the rollouts seen, the mean, the mean square
         }
 
     def on_rollout(self, state: Any, rollout: pj.Rollout, context: Context) -> tuple[Any, ...]:
+        """Add the bonus's advantages to the rollout, and keep its critic's targets for `loss`."""
         if rollout.added_advantage is None:
             raise pj.UsageError(
                 "it adds to PPO's advantage, which this algorithm lacks. Use PPO, or add a bonus "
                 "to the reward with an extension of your own."
             )
-        hyper, gamma = context.hyper, context.hyper.extra["rnd_gamma"]
+        hyper = context.hyper
         error = self._error(state, context.flatten_obs(rollout.next_obs))
         error = jnp.where(rollout.valid, error, 0.0)
-        rows, sums = jax.lax.scan(lambda total, x: (gamma * total + x,) * 2, state["rows"], error)
-        seen = state["moments"][0] + 1
-        latest = jnp.stack([context.mean(sums), context.mean(sums**2)])
-        mean, square = state["moments"][1:] + (latest - state["moments"][1:]) / seen
-        bonus = error / jnp.sqrt(jnp.maximum(square - mean**2, 1e-4 * square) + 1e-20)
+        state, scale = self._update_scale(state, error, context)
+        bonus = error / scale
 
-        # The next step's observation, which after an ending is the next episode's first.
+        # The bonus's return ignores the ends of episodes. So a step leads to the next step's
+        # observation, which after an ending is the next episode's first.
         value = self._value(state, rollout.obs, context)
-        last = self._value(state, jax.tree.map(lambda x: x[-1:], rollout.next_obs), context)
+        last_next_obs = jax.tree.map(lambda x: x[-1:], rollout.next_obs)
+        last_next_value = self._value(state, last_next_obs, context)
         never = jnp.zeros_like(rollout.valid)
         advantage, target = pj.gae(
-            bonus, value, jnp.concatenate([value[1:], last]), never, never,
-            gamma=gamma, gae_lambda=hyper.gae_lambda,
-        )  # fmt: skip
-        added = rollout.added_advantage + hyper.extra["rnd_bonus"] * advantage
-        rollout = rollout.replace(added_advantage=added, extra={"rnd": target})
-        state = state | {"rows": rows, "moments": jnp.stack([seen, mean, square])}
+            rewards=bonus,
+            values=value,
+            next_values=jnp.concatenate([value[1:], last_next_value]),
+            terminated=never,
+            truncated=never,
+            gamma=hyper.extra["rnd_gamma"],
+            gae_lambda=hyper.gae_lambda,
+        )
+        added_advantage = rollout.added_advantage + hyper.extra["rnd_bonus"] * advantage
+        rollout = rollout.replace(added_advantage=added_advantage, extra={"rnd": target})
         return state, rollout, {"rnd/bonus": bonus}
 
     def loss(
         self, state: Any, outputs: Outputs, minibatch: Minibatch, context: Context
     ) -> tuple[Any, ...]:
+        """The predictor's error + value_coef · ½(V − target)² of the critic, for each sample."""
         error = self._error(state, context.flatten_obs(minibatch.next_obs))
-        value_loss = (
-            0.5 * (self._value(state, minibatch.obs, context) - minibatch.extra["rnd"]) ** 2
-        )
+        value = self._value(state, minibatch.obs, context)
+        value_loss = 0.5 * (value - minibatch.extra["rnd"]) ** 2
         total = error + context.hyper.value_coef * value_loss
         return total, {"rnd/loss": error, "rnd/value_loss": value_loss}
 
+    def _update_scale(
+        self, state: Any, error: jax.Array, context: Context
+    ) -> tuple[Any, jax.Array]:
+        """Track the discounted sums of `error` [steps, rows], and give their standard deviation."""
+        gamma = context.hyper.extra["rnd_gamma"]
+
+        def accumulate(total: jax.Array, step_error: jax.Array) -> tuple[jax.Array, jax.Array]:
+            total = gamma * total + step_error
+            return total, total
+
+        last_sums, sums = jax.lax.scan(accumulate, state["rows"], error)
+
+        # Each rollout counts equally in the running mean and mean square.
+        rollouts = state["moments"][0] + 1
+        latest = jnp.stack([context.mean(sums), context.mean(sums**2)])
+        before = state["moments"][1:]
+        mean, square = before + (latest - before) / rollouts
+        # The lower limit keeps the bonus from exploding where the sums hardly vary.
+        variance = jnp.maximum(square - mean**2, 1e-4 * square)
+        state = state | {"rows": last_sums, "moments": jnp.stack([rollouts, mean, square])}
+        return state, jnp.sqrt(variance + 1e-20)
+
     def _error(self, state: Any, obs: jax.Array) -> jax.Array:
+        """The predictor's mean squared error [...] on flattened observations [..., n]."""
         predicted: Any = self.predictor.apply({"params": state["params"]["params"]}, obs)
         return jnp.mean((predicted - self.target.apply(state["target"], obs)) ** 2, axis=-1)
 
