@@ -68,7 +68,7 @@ def reopen(
         run_code: Without this, a run that names code of the user's own is refused.
     """
     stored = experiment_file.read_file(folder / _FILE)
-    # Reopening a run never executes the code that `init_from` names.
+    # Playing a stored run doesn't execute the code that `init_from` names.
     values = values_in({name: value for name, value in stored.items() if name != "init_from"})
     if not run_code and any(names_code(value) for value in values):
         raise untrusted_code()

@@ -152,7 +152,7 @@ def anchored(value: Any, folder: Path) -> Any:
 def refuse_missing_objects(table: Mapping[str, Any]) -> None:
     """Refuse the text `<object: Name>` in a stored setting, where that object is needed again."""
     for name, value in table.items():
-        if name == "init_from":  # a run that has begun has those weights already
+        if name == "init_from":  # a run keeps the weights that it starts from
             continue
         for entry in values_in(value):
             if not is_object(entry):

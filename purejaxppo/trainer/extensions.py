@@ -200,7 +200,7 @@ class Extensions:
         self, name: str, method: str, context: Context, state: LearnerState, *arguments: Any
     ) -> Any:
         """Call `method(its own state, *arguments, context)` of one extension."""
-        # The key follows from the names, so that adding an extension changes no other one's keys.
+        # The key follows from the names, and so doesn't depend on which other extensions there are.
         key = jax.random.fold_in(context.key, zlib.crc32(f"{name}.{method}".encode()) >> 1)
         context = dataclasses.replace(context, key=key, spaces=self._spaces, _state=state)
         arguments = answers.copy_containers((extension_state.read(state, name), *arguments))

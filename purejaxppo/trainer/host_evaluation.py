@@ -39,8 +39,8 @@ def scores_in_rounds(
     if not max_steps and not envs.env.has_time_limit:
         max_steps = LONGEST_EPISODE
     bar = _ProgressBar(envs, rounds * width)
-    # This number depends on the weights, so under `vmap` there is one for each member. The host's
-    # callbacks take it, and so are called for each member even if all share the key.
+    # This number depends on the weights, so under `vmap` there is one for each member. From it
+    # the host learns how many members need simulators, even if they all share one key.
     weights = [leaf for leaf in jax.tree.leaves(learners) if leaf.size > 0]
     member = sum(leaf.ravel()[0].astype(jnp.float32) for leaf in weights)
 

@@ -147,8 +147,8 @@ def _checked_learn(
     for name, old_value in vars(state).items():
         new_value = getattr(new_state, name)
         fields[name] = answers.checked_like(owner, f"state.{name}", old_value, new_value)
-    # An edited algorithm may have computed something from one device's rows alone. The tests show
-    # that the built-in ones don't, so those are spared the traffic between devices.
+    # An edited algorithm may have computed something from one device's rows alone. The built-in
+    # ones are written not to, so those are spared the traffic between devices.
     if learner.axis_name and team.config.algorithm not in algorithms.BUILT_IN:
         trained = {name: fields[name] for name in ("params", "opt_state", "algorithm")}
         fields |= answers.synchronised(trained, learner.axis_name)
