@@ -1,1 +1,1 @@
-"""Running many members: placement on devices, compiled programs and the host's loop."""
+"""Training many members: their placement on devices, compiled programs, and the host's loop."""

@@ -1,4 +1,4 @@
-"""While a run trains: keeping each member's first call that gave a NaN, for `purejaxppo debug`."""
+"""Saving each member's first call of the environment that gave a NaN, for `purejaxppo debug`."""
 
 import operator
 from collections.abc import Sequence
@@ -18,47 +18,65 @@ from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.runs.directory import RunDirectory
 
-# Each costs a rollout, and members that fail together seldom fail for different reasons.
-_MOST_MEMBERS = 20
+# Each search costs a rollout, and members that fail together seldom fail for different reasons.
+_MAX_MEMBERS_SEARCHED = 20
 
 
 class BadCallKeeper:
-    """For one batch of members. It costs nothing until one of them loses a step."""
+    """Watches one batch of members. It costs nothing until one of them loses a step to a NaN.
+
+    It then plays that member's rollout again to find the call, and saves it in the run's folder.
+    """
 
     def __init__(self, directory: RunDirectory, programs: Programs, members: Sequence[int]) -> None:
-        self._directory, self._programs, self._members = directory, programs, members
-        self._seen: set[int] = set()
+        self._directory = directory
+        self._programs = programs
+        self._members = members
+        self._searched_rows: set[int] = set()
 
     def keep_new(self, batch: MemberBatch, metrics: Arrays, first_iteration: int) -> None:
-        """After a chunk that began at `first_iteration`, with `metrics` [members, iterations]."""
+        """Save the call of each member that lost its first step in the chunk that has just ended.
+
+        Args:
+            batch: The members, just after that chunk.
+            metrics: The chunk's metrics, each of shape [members, iterations].
+            first_iteration: The iteration at which the chunk began.
+        """
         trainer = self._programs.trainer
         if not can_replay(trainer.envs):
             return
-        lost = np.sum([metrics[f"{x}nonfinite_steps"] for x in trainer.metric_prefixes], axis=0)
-        rows = [row for row in np.flatnonzero(lost.any(axis=1)).tolist() if row not in self._seen]
-        rows = rows[: _MOST_MEMBERS - len(self._seen)]
-        if not rows:
+        by_policy = [metrics[f"{prefix}nonfinite_steps"] for prefix in trainer.metric_prefixes]
+        lost_steps = np.sum(by_policy, axis=0)
+        failing_rows = np.flatnonzero(lost_steps.any(axis=1)).tolist()
+        new_rows = [row for row in failing_rows if row not in self._searched_rows]
+        new_rows = new_rows[: _MAX_MEMBERS_SEARCHED - len(self._searched_rows)]
+        if not new_rows:
             return
-        self._seen.update(rows)
-        # Every process takes part in gathering.
-        states = jax.tree.map(
-            lambda x: processes.gather(without_key_type(x)), batch.before_nonfinite
-        )
-        for row in rows:
-            member = self._members[row]
-            if processes.is_writer() and self._directory.bad_calls.description(member) is None:
-                own = jax.tree.map(operator.itemgetter(row), states)
-                iteration = first_iteration + int(np.flatnonzero(lost[row])[0])
-                self._keep(member, iteration, with_types(own, batch.before_nonfinite))
+        self._searched_rows.update(new_rows)
 
-    def _keep(self, member: int, iteration: int, state: TrainState) -> None:
+        # Every process must take part in gathering, though only the first one writes.
+        states = jax.tree.map(
+            lambda leaf: processes.gather(without_key_type(leaf)), batch.before_nonfinite
+        )
+        if not processes.is_writer():
+            return
+        for row in new_rows:
+            member = self._members[row]
+            if self._directory.bad_calls.description(member) is not None:
+                continue  # An earlier launch has saved its first one.
+            state = jax.tree.map(operator.itemgetter(row), states)
+            iteration = first_iteration + int(np.flatnonzero(lost_steps[row])[0])
+            self._find_and_save(member, iteration, with_types(state, batch.before_nonfinite))
+
+    def _find_and_save(self, member: int, iteration: int, state: TrainState) -> None:
         with jax.default_prng_impl(self._directory.prng_impl):
             call = self._search(state)
         description: dict[str, Any] = {"iteration": iteration, "method": None, "field": None}
         arguments = {}
         if call is not None:
             description |= {"method": call.method, "field": call.field}
-            arguments = {name: np.asarray(x) for name, x in named_parts(call.arguments).items()}
+            for name, argument in named_parts(call.arguments).items():
+                arguments[name] = np.asarray(argument)
         self._directory.bad_calls.save(member, description, arguments)
 
     @cached_property

@@ -12,42 +12,65 @@ from purejaxppo.core.state import TrainState
 from purejaxppo.environments import spaces
 from purejaxppo.environments.host.callback import interruptibly, own_errors
 from purejaxppo.runner import processes, transfer
-from purejaxppo.runner.placement import MOST_ITERATIONS_A_CALL
+from purejaxppo.runner.placement import MAX_CHUNK_ITERATIONS
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runs.checkpoints import Arrays, StateArrays
 
-# Long enough to hide the host's work, and short enough for the bar and for Ctrl-C.
+# A chunk is the iterations that one call of the compiled program trains. It should take about this
+# long: enough to hide the host's work, and little enough for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.5
-_PATIENCE = 3  # a member has diverged while its last so many iterations are mostly lost
+# An iteration fails if more than half of it is lost to NaNs. A member counts as diverged while
+# this many of its latest iterations have all failed.
+_PATIENCE = 3
 
 
 class MemberBatch:
-    """Begins at the start of training, or with `saved`, where `arrays` left off.
+    """Members of one group that train at once.
 
-    `host_stats` and `best` hold host arrays [members, ...], and are saved with the state.
+    Args:
+        programs: The group's compiled programs.
+        inputs: What `init` takes, with a row for each member of the whole group.
+        rows: The rows of `inputs` that belong to this batch.
+        saved: What `arrays` returned, to continue from. If it holds only some parts, such as the
+            weights, the others come from `init`. Without it, training begins at the start.
+
+    Attributes:
+        state: The members' `TrainState`, on the devices.
+        host_stats: NumPy arrays [members, ...] that the host updates. Checkpoints include them.
+        best: The arrays [members, ...] of each member's best policy so far. They are saved too.
+        before_nonfinite: Each member's state just before it first lost a step to a NaN in the
+            latest chunk. It means nothing for a member that lost none.
     """
 
     @own_errors()
     def __init__(
         self, programs: Programs, inputs: PyTree, rows: Sequence[int], saved: Arrays | None = None
     ) -> None:
-        self.programs, self.size, self._chunk = programs, len(rows), 1
-        self._compiled, self.began = programs.compiled, time.perf_counter()
+        self.programs = programs
+        self.size = len(rows)
+        self.start_time = time.perf_counter()
+        self._chunk_iterations = 1
         self.host_stats = {
             "diverged": np.zeros(self.size, bool),
-            "is_failing": np.zeros(self.size, bool),  # its last iteration was mostly lost
-            "patience": np.ones(self.size, np.int32),  # a bad first iteration is all there is
+            "is_failing": np.zeros(self.size, bool),  # Whether its latest iteration failed.
+            # This begins at 1, so a member whose very first iteration fails has diverged.
+            "patience": np.ones(self.size, np.int32),
             "seconds": np.zeros(self.size),
         }
         self.best: Arrays = {}
-        self.state: PyTree = None
-        # Of the last chunk: each member's state before it first lost a step to a NaN, if it did.
         self.before_nonfinite: PyTree = None
+        self.state: PyTree = None
+
+        # Simulators on the host can't be saved, so they always need `init` to start them.
         if saved and "state.key" in saved and not programs.trainer.envs.on_host:
-            self.state = transfer.place(transfer.under("state", saved), programs.abstract_state)
+            saved_state = transfer.under("state", saved)
+            self.state = transfer.place(saved_state, programs.abstract_state)
         else:
-            own = {name: x[list(rows)] for name, x in spaces.named_parts(inputs).items()}
-            self.state = self._compiled["init"](*transfer.place(own, programs.inputs))
+            batch_inputs = {}
+            for name, values in spaces.named_parts(inputs).items():
+                batch_inputs[name] = values[list(rows)]
+            init = programs.compiled["init"]
+            self.state = init(*transfer.place(batch_inputs, programs.inputs))
             if saved:
                 self._overwrite_state(range(self.size), saved)
         if saved:
@@ -55,32 +78,37 @@ class MemberBatch:
             self.best = transfer.under("best", saved)
 
     def restore(self, rows: Sequence[int], saved: StateArrays) -> None:
-        """These members go on from `saved`, which has a row for each."""
+        """Make the members in these `rows` continue from `saved`, which has a row for each."""
         self._overwrite_state(rows, saved)
         for name, values in transfer.under("host", saved).items():
             if name in self.host_stats:
                 self.host_stats[name][list(rows)] = values
 
     def _overwrite_state(self, rows: Sequence[int], saved: StateArrays) -> None:
-        structure, parts = jax.tree.structure(self.state), spaces.named_parts(self.state)
-        self.state = None  # so that each old array is freed as it is replaced
+        structure = jax.tree.structure(self.state)
+        parts = spaces.named_parts(self.state)
+        self.state = None  # Now each old array is freed as soon as it is replaced in `parts`.
         for name, values in transfer.under("state", saved).items():
-            is_by_env = name.partition(".")[0] in TrainState.BY_ENV
-            if is_by_env and self.programs.trainer.envs.on_host:
-                continue  # its simulators weren't saved, so episodes begin anew
-            if name in parts and parts[name].size:
+            field = name.partition(".")[0]
+            if field in TrainState.BY_ENV and self.programs.trainer.envs.on_host:
+                continue  # The simulators weren't saved, so their episodes start again.
+            if name in parts and parts[name].size > 0:
                 parts[name] = transfer.overwritten(parts[name], values, rows, self.size)
         self.state = jax.tree.unflatten(structure, parts.values())
 
     def close(self) -> None:
-        """Free the devices, and any simulators, for the next batch."""
-        self.state = self.before_nonfinite = None
+        """Free the devices' memory, and any simulators, for the next batch."""
+        self.state = None
+        self.before_nonfinite = None
         self.programs.trainer.envs.release_all()
         for evaluation in self.programs.evaluations.values():
             evaluation.envs.release_all()
 
     def arrays(self) -> StateArrays:
-        """For a checkpoint. Save them at once: the large ones are still on the devices."""
+        """All that a checkpoint holds, as arrays [members, ...] by name.
+
+        Save them before training any further, since the large ones are still on the devices.
+        """
         return (
             transfer.with_prefix("state", transfer.fetch_state(self.state, self.size))
             | transfer.with_prefix("host", self.host_stats)
@@ -88,66 +116,111 @@ class MemberBatch:
         )
 
     def policy_arrays(self) -> Arrays:
-        """Those that playing reads."""
+        """Only those of the arrays that a trained policy needs in order to play."""
         playing = transfer.for_playing(self.state)
         return transfer.with_prefix("state", transfer.fetch(playing, self.size))
 
     @own_errors()
     def train_chunk(self, most: int) -> Arrays:
-        """Train for a moment, up to `most` iterations. Each metric is [members, iterations]."""
-        count, started = min(self._chunk, most), time.perf_counter()
-        self.before_nonfinite = None  # frees it
-        state, metrics, self.before_nonfinite = self._compiled["advance"](
-            self.state, np.int32(count)
-        )
-        found = {name: x[:, :count] for name, x in transfer.fetch(metrics, self.size).items()}
-        self.state, trainer = state, self.programs.trainer
-        lost = np.max([found[f"{prefix}lost_share"] for prefix in trainer.metric_prefixes], axis=0)
-        for is_mostly_lost in (lost > 0.5).T:
-            patience = np.where(is_mostly_lost, self.host_stats["patience"] - 1, _PATIENCE)
+        """Train for about `_CHUNK_SECONDS`, but for no more than `most` iterations.
+
+        Returns:
+            The metrics, each of shape [members, iterations].
+        """
+        iterations = min(self._chunk_iterations, most)
+        start_time = time.perf_counter()
+        self.before_nonfinite = None  # This frees its memory before the next one is made.
+        advance = self.programs.compiled["advance"]
+        state, device_metrics, self.before_nonfinite = advance(self.state, np.int32(iterations))
+        metrics = {}
+        for name, values in transfer.fetch(device_metrics, self.size).items():
+            metrics[name] = values[:, :iterations]
+        # JAX runs the program in the background, so an error in it may show only in `fetch`. The
+        # new state is therefore taken only now.
+        self.state = state
+
+        self._track_divergence(metrics)
+        metrics = self.programs.trainer.envs.renamed(metrics)
+        self._resize_chunk(iterations, time.perf_counter() - start_time)
+        return metrics
+
+    def _track_divergence(self, metrics: Arrays) -> None:
+        prefixes = self.programs.trainer.metric_prefixes
+        # This is the share of the worst policy, with shape [members, iterations].
+        lost_share = np.max([metrics[f"{prefix}lost_share"] for prefix in prefixes], axis=0)
+        for iteration in range(lost_share.shape[1]):
+            is_failing = lost_share[:, iteration] > 0.5
+            patience = np.where(is_failing, self.host_stats["patience"] - 1, _PATIENCE)
             self.host_stats |= {
                 "patience": patience.clip(0).astype(np.int32),
-                "is_failing": is_mostly_lost,
+                "is_failing": is_failing,
                 "diverged": patience <= 0,
             }
-        found = trainer.envs.renamed(found)
-        fitting = round(count * _CHUNK_SECONDS / (time.perf_counter() - started))
-        [self._chunk] = processes.highest([min(max(fitting, 1), MOST_ITERATIONS_A_CALL)])
-        return found
+
+    def _resize_chunk(self, iterations: int, seconds: float) -> None:
+        """Choose the next chunk's length, given that the last `iterations` took `seconds`."""
+        ideal = round(iterations * _CHUNK_SECONDS / seconds)
+        allowed = min(max(ideal, 1), MAX_CHUNK_ITERATIONS)
+        self._chunk_iterations = processes.all_reduce_max(allowed)
 
     def train(self, iterations: int) -> None:
-        """Without a log, for a trial or a timing."""
+        """Train for exactly this many iterations and drop the metrics, for a trial or a timing."""
         while iterations:
-            iterations -= next(iter(self.train_chunk(iterations).values())).shape[1]
+            iterations -= count_iterations(self.train_chunk(iterations))
 
     def evaluate(self) -> Arrays:
+        """The columns [members] of all evaluations of the current policies."""
         return evaluate(self.programs, self.state, self.size)
 
     def scores(self) -> np.ndarray:
-        """What `rank_by` goes by [members], from that evaluation alone. Higher is better."""
+        """Each member's score by `rank_by`, with the sign that makes higher better."""
         ranking = self.programs.options.ranking
-        found = _evaluate_set(self.programs, ranking.eval_set, self.state, self.size, seed=0)
-        return ranking.sign * found[ranking.eval_metric]
+        columns = _evaluate_set(self.programs, ranking.eval_set, self.state, self.size, seed=0)
+        return ranking.sign * columns[ranking.eval_metric]
 
     def keep_best(self, scores: Arrays, steps: int) -> None:
-        """Remember the policies whose `scores` [members] from `evaluate` are their best yet."""
+        """Remember the current policy of each member whose score is its best so far.
+
+        Args:
+            scores: What `evaluate` returned.
+            steps: How many steps the members have trained.
+        """
         ranking = self.programs.options.ranking
-        best = self.host_stats.get(f"best_{ranking.eval_metric}", np.full(self.size, np.nan))
-        better = (ranking.sign * (scores[ranking.eval_metric] - best) > 0) | np.isnan(best)
-        if not better.any():
+        metric = ranking.eval_metric
+        best_score = self.host_stats.get(f"best_{metric}", np.full(self.size, np.nan))
+        gain = ranking.sign * (scores[metric] - best_score)
+        is_better = (gain > 0) | np.isnan(best_score)
+        if not is_better.any():
             return
-        now = transfer.fetch(transfer.learner_parts(self.state.learners), self.size)
-        self.best = self.best or now
-        for name, array in now.items():
-            self.best[name][better] = array[better]
-        found = {name: scores[name].astype(float) for name in ("eval_return", ranking.eval_metric)}
-        for name, values in (found | {"steps": np.full(self.size, steps)}).items():
-            before = self.host_stats.get(f"best_{name}", values)
-            self.host_stats[f"best_{name}"] = np.where(better, values, before)
+
+        policies = transfer.fetch(transfer.learner_parts(self.state.learners), self.size)
+        if not self.best:
+            self.best = policies
+        for name, array in policies.items():
+            self.best[name][is_better] = array[is_better]
+
+        results = {
+            "eval_return": scores["eval_return"].astype(float),
+            metric: scores[metric].astype(float),
+            "steps": np.full(self.size, steps),
+        }
+        for name, values in results.items():
+            previous = self.host_stats.get(f"best_{name}", values)
+            self.host_stats[f"best_{name}"] = np.where(is_better, values, previous)
+
+
+def count_iterations(metrics: Arrays) -> int:
+    """The length of a chunk, from its `metrics` [members, iterations]."""
+    any_metric = next(iter(metrics.values()))
+    return any_metric.shape[1]
 
 
 def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> Arrays:
-    """The columns of all evaluations [members], with NaN for any score that isn't finite."""
+    """Play every evaluation with the first `members` policies in `state`.
+
+    Returns:
+        The columns of all evaluations, each of shape [members]. A score that isn't finite is NaN.
+    """
     columns: Arrays = {}
     for eval_set in programs.evaluations:
         columns |= _evaluate_set(programs, eval_set, state, members, seed)
@@ -161,12 +234,11 @@ def _evaluate_set(
     evaluation = programs.evaluations[eval_set]
     program = programs.compiled[f"evaluate{eval_set}"]
     play = partial(program, transfer.for_playing(state), np.uint32(seed))
-    found = transfer.fetch(
-        interruptibly(play) if programs.trainer.envs.on_host else play(), members
-    )
-    scores = {
-        name: np.where(np.isfinite(found[name]), found[name], np.float32("nan"))
-        for name in evaluation.names
-    }
-    shares = {name: found[name] for name in evaluation.shares if found[name].any()}
-    return evaluation.envs.renamed(scores) | shares
+    on_devices = interruptibly(play) if programs.trainer.envs.on_host else play()
+    results = transfer.fetch(on_devices, members)
+
+    scores = {}
+    for name in evaluation.names:
+        scores[name] = np.where(np.isfinite(results[name]), results[name], np.float32("nan"))
+    nonzero_shares = {name: results[name] for name in evaluation.shares if results[name].any()}
+    return evaluation.envs.renamed(scores) | nonzero_shares

@@ -1,10 +1,10 @@
-"""Timing an experiment on this machine, with each choice of the settings that are for speed."""
+"""`purejaxppo benchmark`: timing an experiment with each choice of the settings for speed."""
 
 import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -13,91 +13,131 @@ from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
 from purejaxppo.kernels.rows import COMPILED
 from purejaxppo.runner import devices
-from purejaxppo.runner.batch import MemberBatch
+from purejaxppo.runner.batch import MemberBatch, count_iterations
 from purejaxppo.runner.programs import Programs
 
-_TURNS = 3
-_LEAST_GAIN = 1.05  # of bfloat16, which changes what is learned, and so mustn't win by noise
+_REPEATS = 3
+# bfloat16 changes what is learned, so it must be this much faster to win, and not just lucky.
+_MIN_BFLOAT16_GAIN = 1.05
 
-Compiled = list[tuple[MemberGroup, Programs]]
+CompiledGroups = list[tuple[MemberGroup, Programs]]
 
 
 def benchmark(experiment: Experiment, say: Callable[[str], None]) -> dict[str, Any]:
-    """Each choice's speed or refusal, fastest first, and the settings that won."""
-    trainers, available = Trainers(), devices.choose()
+    """Compile and time the experiment with each choice. `say` receives notes on the progress.
+
+    Returns:
+        A dict. `device` describes the hardware. `choices` has each choice's settings and its speed
+        or refusal, fastest first. `compiled` and `declined` say which functions became kernels.
+        `best` has the settings that won.
+    """
+    trainers = Trainers()
+    available = devices.choose()
     groups = trainers.group(experiment.members)
     check_sweep(groups)
     options = Options(eval_episodes=0, max_memory_gb=experiment.options.max_memory_gb)
 
-    rows, compiled = [], dict[int, Compiled]()
-    for i, choice in enumerate(_choices(experiment, groups[0], available[0].platform)):
+    rows: list[dict[str, Any]] = []
+    compiled: dict[int, CompiledGroups] = {}  # The key is the choice's index in `rows`.
+    for index, choice in enumerate(_choices(experiment, groups[0], available[0].platform)):
         say(f"Compiling with {as_flags(choice)}")
-        rows.append({"settings": choice, "steps_per_second": 0.0})
-        changed = dataclasses.replace(experiment, settings=experiment.settings | choice)
+        row: dict[str, Any] = {"settings": choice, "steps_per_second": 0.0}
+        rows.append(row)
+        variant = dataclasses.replace(experiment, settings=experiment.settings | choice)
         try:
-            compiled[i] = [
-                (group, Programs(group, options, available=available).fitted(len(group.members)))
-                for group in trainers.group(changed.members)
-            ]
-            rows[i]["compile_seconds"] = sum(each.compile_seconds for _, each in compiled[i])
+            compiled[index] = _compile(trainers.group(variant.members), options, available)
         except UsageError as error:
-            rows[i]["refused"] = str(error)
+            row["refused"] = str(error)
+        else:
+            seconds = [programs.compile_seconds for _, programs in compiled[index]]
+            row["compile_seconds"] = sum(seconds)
     if not compiled:
         raise UsageError(rows[0]["refused"])
-    # They take turns, so that a machine's changing load falls on all alike.
-    turns = [{i: _speed(each) for i, each in compiled.items()} for _ in range(_TURNS)]
-    for i in compiled:
-        rows[i]["steps_per_second"] = statistics.median(turn[i] for turn in turns)
 
-    outcomes = set()
-    for each in compiled.values():
-        for _, programs in each:
-            outcomes |= programs.kernels
+    # The choices take turns, so that a change in the machine's load affects them all alike.
+    speeds: dict[int, list[float]] = {index: [] for index in compiled}
+    for _ in range(_REPEATS):
+        for index, compiled_groups in compiled.items():
+            speeds[index].append(_speed(compiled_groups))
+    for index in compiled:
+        rows[index]["steps_per_second"] = statistics.median(speeds[index])
 
-    def merit(row: Mapping[str, Any]) -> float:
-        is_rounded = row["settings"].get("compute_dtype") == "bfloat16"
-        return row["steps_per_second"] / (_LEAST_GAIN if is_rounded else 1)
-
+    outcomes = _kernel_outcomes(compiled.values())
+    _, first_programs = compiled[min(compiled)][0]
     return {
-        "device": devices.describe(next(iter(compiled.values()))[0][1].placement.devices),
+        "device": devices.describe(first_programs.placement.devices),
         "choices": sorted(rows, key=lambda row: -row["steps_per_second"]),
         "compiled": sorted({name for name, outcome in outcomes if outcome == COMPILED}),
-        "declined": sorted(pair for pair in outcomes if pair[1] != COMPILED),
-        "best": max(rows, key=merit)["settings"],
+        "declined": sorted((name, outcome) for name, outcome in outcomes if outcome != COMPILED),
+        "best": max(rows, key=_speed_for_ranking)["settings"],
     }
 
 
 def as_flags(settings: Mapping[str, str]) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {x}" for name, x in settings.items())
+    """The settings as the command's flags, such as `--compute-dtype float32`."""
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
 
 
 def _choices(experiment: Experiment, group: MemberGroup, platform: str) -> list[dict[str, str]]:
-    """Those that give different programs here. A setting that is swept stays swept."""
-    plain = {"kernels": "plain", "compute_dtype": "float32"}
-    candidates = [plain, plain | {"compute_dtype": "bfloat16"}]
+    """The combinations of settings that give different programs on this platform."""
     if platform == "cpu":
-        layouts = ["auto"] if group.trainer.envs.on_host else ["auto", "vmap"]
-        compiled = [plain | {"kernels": "auto", "physics": physics} for physics in layouts]
-        candidates = compiled + [choice | {"physics": "auto"} for choice in candidates]
+        candidates = [{"kernels": "auto", "compute_dtype": "float32", "physics": "auto"}]
+        if not group.trainer.envs.on_host:
+            candidates.append({"kernels": "auto", "compute_dtype": "float32", "physics": "vmap"})
+        candidates.append({"kernels": "plain", "compute_dtype": "float32", "physics": "auto"})
+        candidates.append({"kernels": "plain", "compute_dtype": "bfloat16", "physics": "auto"})
+    else:
+        candidates = [
+            {"kernels": "plain", "compute_dtype": "float32"},
+            {"kernels": "plain", "compute_dtype": "bfloat16"},
+        ]
+
     choices = []
     for candidate in candidates:
-        choice = {name: x for name, x in candidate.items() if name not in experiment.sweep}
+        # A setting that the experiment sweeps stays swept, which can make two candidates equal.
+        choice = {name: value for name, value in candidate.items() if name not in experiment.sweep}
         if choice not in choices:
             choices.append(choice)
     return choices
 
 
-def _speed(compiled: Compiled) -> float:
+def _compile(groups: Iterable[MemberGroup], options: Options, available: Any) -> CompiledGroups:
+    compiled = []
+    for group in groups:
+        programs = Programs(group, options, available=available)
+        compiled.append((group, programs.fitted(len(group.members))))
+    return compiled
+
+
+def _kernel_outcomes(compiled_choices: Iterable[CompiledGroups]) -> set[tuple[str, str]]:
+    outcomes = set()
+    for compiled_groups in compiled_choices:
+        for _, programs in compiled_groups:
+            outcomes |= programs.kernels
+    return outcomes
+
+
+def _speed(compiled: CompiledGroups) -> float:
     """Steps a second over the whole experiment, from about a second of each group's training."""
-    steps = seconds = 0.0
+    total_steps = 0.0
+    total_seconds = 0.0
     for group, programs in compiled:
-        config, members = group.trainer.config, len(group.members)
+        config = group.trainer.config
         with closing(MemberBatch(programs, group.inputs, range(programs.size))) as batch:
-            batch.train_chunk(config.iterations)  # a first call is slower, and sizes the next
-            started = time.perf_counter()
-            chunks = [batch.train_chunk(config.iterations) for _ in range(2)]
-            taken = time.perf_counter() - started
-        iterations = sum(next(iter(metrics.values())).shape[1] for metrics in chunks)
-        seconds += taken / iterations * config.iterations * math.ceil(members / programs.size)
-        steps += members * config.iterations * config.batch_steps
-    return steps / seconds
+            # The first chunk isn't timed. It is slower, and it sets the length of the next.
+            batch.train_chunk(config.iterations)
+            start_time = time.perf_counter()
+            iterations = 0
+            for _ in range(2):
+                iterations += count_iterations(batch.train_chunk(config.iterations))
+            seconds_per_iteration = (time.perf_counter() - start_time) / iterations
+        batches = math.ceil(len(group.members) / programs.size)
+        total_seconds += seconds_per_iteration * config.iterations * batches
+        total_steps += len(group.members) * config.iterations * config.batch_steps
+    return total_steps / total_seconds
+
+
+def _speed_for_ranking(row: Mapping[str, Any]) -> float:
+    if row["settings"].get("compute_dtype") == "bfloat16":
+        return row["steps_per_second"] / _MIN_BFLOAT16_GAIN
+    return row["steps_per_second"]

@@ -1,4 +1,4 @@
-"""The cache of compiled programs: JAX's own, kept small and free of damaged entries."""
+"""JAX's cache of compiled programs, turned on, kept small, and cleared of damaged entries."""
 
 import os
 import re
@@ -13,88 +13,106 @@ import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 _MOST_BYTES = 2**30
-_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
-_FOLDER = "jax_compilation_cache_dir"
-# By setting: JAX's default, and our value.
+_UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
+_FOLDER_SETTING = "jax_compilation_cache_dir"
+# For each of JAX's settings that is changed: JAX's default, and the value that replaces it.
 _SETTINGS = {
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.1),
-    # XLA would keep a GPU's autotuning there too, and ends the run if it can't write.
+    # XLA would keep a GPU's autotuning results there too, and ends the run if it can't write them.
     "jax_persistent_cache_enable_xla_caches": ("xla_gpu_per_fusion_autotune_cache_dir", "none"),
 }
 
 
 def turn_on() -> dict[str, Any]:
-    """Change those of JAX's settings that the user hasn't, and return their former values.
+    """Turn the cache on, but leave alone each of JAX's settings that the user has changed.
 
-    A folder that the user names is theirs to keep small.
+    The size is limited only in the default folder, and not in one that the user names.
+
+    Returns:
+        The previous value of each setting that was changed.
     """
-    former: dict[str, Any] = {}
+    previous: dict[str, Any] = {}
     if not jax.config.values["jax_enable_compilation_cache"]:
-        return former
-    for name, (default, ours) in _SETTINGS.items():
+        return previous
+    for name, (default, replacement) in _SETTINGS.items():
         if jax.config.values[name] == default and name.upper() not in os.environ:
-            former[name] = default
-            jax.config.update(name, ours)
+            previous[name] = default
+            jax.config.update(name, replacement)
     if _folder() is None:
         folder = platformdirs.user_cache_path("purejaxppo") / "compiled"
-        with suppress(OSError):  # a home may be read-only, or another command may be pruning too
+        # The home folder may be read-only, or another process may be pruning at the same time.
+        with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
-                former[_FOLDER] = None
-                jax.config.update(_FOLDER, str(folder))
-                reset_cache()  # JAX decides once whether it has a cache, and may have already
+                previous[_FOLDER_SETTING] = None
+                jax.config.update(_FOLDER_SETTING, str(folder))
+                reset_cache()  # JAX may already have decided that it has no cache.
                 _prune(folder)
-    return former
+    return previous
 
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """The command's cache, for one call in a user's program. Afterwards JAX is as it was."""
-    show = warnings.showwarning
+    """Turn the cache on for one call from a user's program, and then restore JAX's settings."""
+    show_warning = warnings.showwarning
 
     def evict_or_show(message: Warning | str, *details: Any) -> None:
         if not evict_corrupt_entry(str(message)):
-            show(message, *details)
+            show_warning(message, *details)
 
-    former = turn_on()
+    previous = turn_on()
     try:
         with warnings.catch_warnings():
             # A user who ignores warnings would otherwise keep a damaged entry for ever.
-            warnings.filterwarnings("always", _UNREADABLE.pattern)
+            warnings.filterwarnings("always", _UNREADABLE_ENTRY.pattern)
             warnings.showwarning = evict_or_show  # type: ignore[assignment]
             yield
     finally:
-        for name, value in former.items():
+        for name, value in previous.items():
             jax.config.update(name, value)
-        if _FOLDER in former:
-            reset_cache()  # or JAX would keep our folder, and ignore one that the user names later
+        if _FOLDER_SETTING in previous:
+            reset_cache()  # Otherwise JAX would keep this folder, even if the user names another.
 
 
 def evict_corrupt_entry(warning: str) -> bool:
-    """JAX warns of a damaged entry each time, and never replaces it. It will once it is gone.
+    """If `warning` is JAX's about a damaged entry, delete that entry and return True.
 
-    The warning names only the program, so all entries of that name go.
+    JAX never replaces a damaged entry, and warns of it each time. The warning names only the
+    program, so all entries with that name are deleted.
     """
-    found, folder = _UNREADABLE.match(warning), _folder()
-    entries = list(Path(folder).glob(f"{found[1]}-*-cache")) if found and folder else []
-    with suppress(OSError):
+    match = _UNREADABLE_ENTRY.match(warning)
+    folder = _folder()
+    if not match or not folder:
+        return False
+    program_name = match[1]
+    entries = list(Path(folder).glob(f"{program_name}-*-cache"))
+    try:
         for entry in entries:
             entry.unlink(missing_ok=True)
-        return bool(entries)
-    return False
+    except OSError:
+        return False
+    return len(entries) > 0
 
 
 def _folder() -> str | None:
-    return jax.config.values[_FOLDER]
+    return jax.config.values[_FOLDER_SETTING]
 
 
 def _prune(folder: Path) -> None:
-    """JAX's own limit takes a lock for every read, and lists the folder for every write."""
-    entries = {path: path.stat() for path in [*folder.glob("*-cache"), *folder.glob("*-kernel")]}
-    total = 0
-    for path in sorted(
-        entries, key=lambda path: -max(entries[path].st_atime, entries[path].st_mtime)
-    ):
-        total += entries[path].st_size
-        if total > _MOST_BYTES:
+    """Keep the most recently used entries that fit in `_MOST_BYTES`, and delete the others.
+
+    JAX has a limit of its own, `jax_compilation_cache_max_size`, but it doesn't count the CPU
+    kernels that are stored here too. It also locks the folder for every read, and lists the whole
+    folder for every write.
+    """
+    entries = [*folder.glob("*-cache"), *folder.glob("*-kernel")]
+    stats = {path: path.stat() for path in entries}
+
+    def last_use(path: Path) -> float:
+        return max(stats[path].st_atime, stats[path].st_mtime)
+
+    total_bytes = 0
+    for path in sorted(entries, key=last_use, reverse=True):
+        total_bytes += stats[path].st_size
+        if total_bytes > _MOST_BYTES:
             path.unlink()

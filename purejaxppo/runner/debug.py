@@ -1,6 +1,5 @@
-"""`purejaxppo debug`: what a run knows of its first NaN or infinity, and playing that again."""
+"""`purejaxppo debug`: finding a run's first NaN or infinity, and playing that step again."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from purejaxppo.kernels.keys import with_types
 from purejaxppo.runner.evaluation import evaluation_key
 from purejaxppo.runner.saved import SavedMembers
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.runs.warnings import Event, logged_events
+from purejaxppo.runs.warnings import Problem, logged_problems
 from purejaxppo.trainer.evaluation import Player, Scores
 
 _CANT_REPLAY = (
@@ -25,85 +24,100 @@ _CANT_REPLAY = (
 
 
 def debug(directory: RunDirectory, saved: SavedMembers, member: int | None) -> Diagnosis:
-    """Explain the earliest such number of `member`, or without one, of the whole run."""
+    """Explain the earliest NaN or infinity of one `member`, or with None, of the whole run.
+
+    Training is searched first, and then the main evaluation.
+    """
     members = range(directory.size) if member is None else [member]
-    events = [x for x in logged_events(directory) if x.member in members and x.is_nonfinite]
+    problems = []
+    for problem in logged_problems(directory):
+        if problem.member in members and problem.is_nonfinite:
+            problems.append(problem)
+
     with jax.default_prng_impl(directory.prng_impl):
-        if events:
-            # Within an iteration, the rollout comes before the update.
-            first = min(events, key=lambda x: (x.iteration, x.metric == "discarded", x.member))
+        if problems:
+            first = min(problems, key=_order_in_time)
             if first.metric == "discarded":
-                return _of_update(directory, first)
-            return _of_rollout(directory, saved, first)
-        for number in members:
-            if directory.outcome(number).get("eval_nonfinite_share"):
-                return _of_evaluation(directory, saved, number)
+                return _diagnose_update(directory, first)
+            return _diagnose_rollout(directory, saved, first)
+        for candidate in members:
+            if directory.outcome(candidate).get("eval_nonfinite_share"):
+                return _diagnose_evaluation(directory, saved, candidate)
     who = "This run" if member is None else f"Member {member}"
     return Diagnosis(f"{who} has met no NaN or infinity, in training or in its main evaluation.")
 
 
-def _of_update(directory: RunDirectory, event: Event) -> Diagnosis:
+def _order_in_time(problem: Problem) -> tuple[int, bool, int]:
+    """Within an iteration, the rollout comes before the update."""
+    is_in_update = problem.metric == "discarded"
+    return problem.iteration, is_in_update, problem.member
+
+
+def _diagnose_update(directory: RunDirectory, problem: Problem) -> Diagnosis:
     text = (
-        f"{_who(directory, event.member)}, iteration {event.iteration}: the update made a NaN or "
-        "an infinity, and was skipped. Until then, the environment had given only finite numbers."
+        f"{_member_name(directory, problem.member)}, iteration {problem.iteration}: the update "
+        "made a NaN or an infinity, and was skipped. Until then, the environment had given only "
+        "finite numbers."
     )
-    if names := list(_nonfinite_metrics(directory, event)):
+    names = _nonfinite_metrics(directory, problem)
+    if names:
         text += f"\nThese metrics weren't finite there: {', '.join(names)}."
     text += (
         "\nLower lr, and look for huge observations or rewards. If the loss or the network is your "
         "own, look for a log, a square root or a division at 0, whose gradient isn't finite."
     )
-    return Diagnosis(text, "update", event.member)
+    return Diagnosis(text, "update", problem.member)
 
 
-def _nonfinite_metrics(directory: RunDirectory, event: Event) -> Iterator[str]:
+def _nonfinite_metrics(directory: RunDirectory, problem: Problem) -> list[str]:
+    """The names of the metrics that weren't finite in the problem's iteration."""
     table = directory.metric_files.read()
     assert table is not None
-    row = np.flatnonzero(table["member"].to_numpy() == event.member)[event.iteration]
-    for name, value in table.slice(row, 1).to_pylist()[0].items():
-        # These have no value in an iteration without an ended episode, or without an evaluation.
-        may_be_missing = any(x in name for x in ("episode_", "info/", "eval_"))
+    rows_of_member = np.flatnonzero(table["member"].to_numpy() == problem.member)
+    [row] = table.slice(rows_of_member[problem.iteration], 1).to_pylist()
+    names = []
+    for name, value in row.items():
+        # These are NaN in any iteration in which no episode ended, or which had no evaluation.
+        may_be_missing = "episode_" in name or "info/" in name or "eval_" in name
         if isinstance(value, float) and not np.isfinite(value) and not may_be_missing:
-            yield name
+            names.append(name)
+    return names
 
 
-def _of_rollout(directory: RunDirectory, saved: SavedMembers, event: Event) -> Diagnosis:
-    member, kept = event.member, directory.bad_calls.description(event.member)
-    when = f"{_who(directory, member)}, iteration {event.iteration}"
+def _diagnose_rollout(directory: RunDirectory, saved: SavedMembers, problem: Problem) -> Diagnosis:
+    member = problem.member
+    stored_call = directory.bad_calls.description(member)
+    who = _member_name(directory, member)
     trainer = saved.trainer(member)
-    if kept is not None and kept["method"] is not None:
-        when = f"{_who(directory, member)}, iteration {kept['iteration']}"
-        call = BadCall(kept["method"], kept["field"], {})
-        return _played_again(
-            trainer.envs, call, directory.bad_calls.arguments(member), member, when
-        )
+    if stored_call is not None and stored_call["method"] is not None:
+        when = f"{who}, iteration {stored_call['iteration']}"
+        call = BadCall(stored_call["method"], stored_call["field"], {})
+        return _replay_call(trainer.envs, call, directory.bad_calls.arguments(member), member, when)
 
-    text = f"{when}: a step was lost to a NaN or an infinity.\n"
-    own = directory.settings_of(member)
+    text = f"{who}, iteration {problem.iteration}: a step was lost to a NaN or an infinity.\n"
     if not can_replay(trainer.envs):
         return Diagnosis(text + _CANT_REPLAY, member=member)
-    if kept is None:
+    if stored_call is None:
         seed = directory.labels["seed"][member]
-        advice = (
-            f"The run hasn't kept that step. Train seed {seed} again by itself, and debug that."
-        )
-        return Diagnosis(text + advice, member=member)
-    if own.get("extensions") or own.get("postprocess") or own.get("policies"):
-        cause = "Played again, the environment gave none. So an extension or postprocess made it."
-        return Diagnosis(text + cause, "extension", member)
-    return Diagnosis(
-        text + "Played again, it was finite, so it depends on rounding.", member=member
-    )
+        text += f"The run hasn't kept that step. Train seed {seed} again by itself, and debug that."
+        return Diagnosis(text, member=member)
+    settings = directory.settings_of(member)
+    if settings.get("extensions") or settings.get("postprocess") or settings.get("policies"):
+        text += "Played again, the environment gave none. So an extension or postprocess made it."
+        return Diagnosis(text, "extension", member)
+    text += "Played again, it was finite, so it depends on rounding."
+    return Diagnosis(text, member=member)
 
 
-def _of_evaluation(directory: RunDirectory, saved: SavedMembers, member: int) -> Diagnosis:
-    when = f"{_who(directory, member)}, evaluation"
+def _diagnose_evaluation(directory: RunDirectory, saved: SavedMembers, member: int) -> Diagnosis:
+    when = f"{_member_name(directory, member)}, evaluation"
     trainer, state, _ = saved.state(member, best=False)
     evaluation = saved.evaluation(member)
     text = f"{when}: an episode gave a NaN or an infinity.\n"
     if not can_replay(evaluation.envs):
         return Diagnosis(text + _CANT_REPLAY, member=member)
-    params, key = evaluation.params(state), evaluation_key(state, np.uint32(0))
+    params = evaluation.params(state)
+    key = evaluation_key(state, np.uint32(0))
 
     def play(envs: VectorEnv) -> Scores:
         player = Player(envs, trainer.teams, evaluation.greedy)
@@ -112,25 +126,27 @@ def _of_evaluation(directory: RunDirectory, saved: SavedMembers, member: int) ->
     call = search_evaluation(evaluation.envs, play, params)
     if call is None:
         return Diagnosis(text + "Played again, the environment gave none.", member=member)
-    return _played_again(evaluation.envs, call, named_parts(call.arguments), member, when)
+    return _replay_call(evaluation.envs, call, named_parts(call.arguments), member, when)
 
 
-def _played_again(
+def _replay_call(
     envs: VectorEnv, call: BadCall, arrays: dict[str, Any], member: int, when: str
 ) -> Diagnosis:
-    """`arrays` are the call's arguments, as plain arrays by their dotted names."""
+    """Diagnose one call. `arrays` are its arguments, as plain arrays by their dotted names."""
     assert isinstance(envs, JaxVectorEnv)
-    key, actions, params = envs.argument_types()
-    types = {"key": key, "params": params}
+    key_type, action_types, param_types = envs.argument_types()
+    types = {"key": key_type, "params": param_types}
     if call.method == "step":
-        types |= {"state": envs.state_types, "actions": actions}
-    if missing := sorted(named_parts(types).keys() - arrays.keys()):
+        types |= {"state": envs.state_types, "actions": action_types}
+    names = named_parts(types).keys()
+    missing = sorted(names - arrays.keys())
+    if missing:
         raise UsageError(
             f"The environment now takes {missing[0]}, which the kept step doesn't have."
         )
-    plain = jax.tree.unflatten(jax.tree.structure(types), [arrays[x] for x in named_parts(types)])
-    return diagnose(envs, call._replace(arguments=with_types(plain, types)), member, when)
+    arguments = jax.tree.unflatten(jax.tree.structure(types), [arrays[name] for name in names])
+    return diagnose(envs, call._replace(arguments=with_types(arguments, types)), member, when)
 
 
-def _who(directory: RunDirectory, member: int) -> str:
+def _member_name(directory: RunDirectory, member: int) -> str:
     return f"Member {member} (seed {directory.labels['seed'][member]})"

@@ -1,4 +1,4 @@
-"""A run's opponents and teachers. It keeps each as a policy's file, so that it can be moved."""
+"""The trained policies that a run is given, as opponents or as teachers."""
 
 from pathlib import Path
 from typing import Any
@@ -19,46 +19,70 @@ AnyPolicy = Policy | JointPolicy
 
 
 class GivenPolicies:
-    """Without `run_code`, a policy that needs code of the user's own is refused."""
+    """Loads those policies, and keeps a copy of each in the run's folder, under `given/`.
+
+    With the copies, the run can be moved, and no longer depends on where they came from.
+
+    Args:
+        folder: The run's folder.
+        run_code: If False, a policy that needs the user's own code is refused.
+    """
 
     def __init__(self, folder: Path, run_code: bool = True) -> None:
-        self._folder, self._run_code = folder, run_code
-        self._read: dict[Path, AnyPolicy] = {}  # by the file that keeps each
+        self._folder = folder
+        self._run_code = run_code
+        self._loaded: dict[Path, AnyPolicy] = {}  # The key is the path of the policy's copy.
 
     def get(self, setting: str, source: Any, member: int | str = "best") -> Any:
-        """The policy that `source` stands for: a run's folder, a file, or a policy itself."""
-        is_text = isinstance(source, str)
-        # Of an object, the run's settings keep no more than the name of its class.
-        text = source if is_text else f"<object: {type(source).__name__}>"
-        file = self._folder / "given" / f"{setting}-{digest_of(f'{text} {member}')[:8]}.npz"
-        if not is_text:
+        """The policy that `source` stands for. It comes from the run's copy, if there is one.
+
+        Args:
+            setting: The setting that names it, such as `opponent`.
+            source: The path of a run or of a policy's file. Any other object is returned as it is.
+            member: Which member, if `source` is a run.
+        """
+        copy = self._path_of_copy(setting, source, member)
+        if not isinstance(source, str):
             if isinstance(source, AnyPolicy):
-                self._read[file] = source
+                self._loaded[copy] = source
             return source
-        if file not in self._read:
-            is_kept = file.exists() and not (_holds_objects(file) and not is_object(source))
-            self._read[file] = self._kept(file) if is_kept else self._new(setting, source, member)
-        return self._read[file]
+        if copy not in self._loaded:
+            # If the policy was built from Python objects, only its source can name them again. So
+            # its copy is used only when the source was an object too, and is gone.
+            if copy.exists() and (not _needs_objects(copy) or is_object(source)):
+                self._loaded[copy] = self._load_copy(copy)
+            else:
+                self._loaded[copy] = self._load_source(setting, source, member)
+        return self._loaded[copy]
 
     def keep(self) -> None:
-        """Write those that have been asked for, with copies of the files of code that they name."""
-        for file, policy in self._read.items():
-            if not file.exists():
-                policy.save(file)
-                definition.keep_code(read_policy(file).own_code(), self._folder)
+        """Write a copy of each policy that `get` has returned, and of the code that it names."""
+        for copy, policy in self._loaded.items():
+            if not copy.exists():
+                policy.save(copy)
+                definition.keep_code(read_policy(copy).own_code(), self._folder)
 
-    def _kept(self, file: Path) -> AnyPolicy:
-        stored = read_policy(file)
+    def _path_of_copy(self, setting: str, source: Any, member: int | str) -> Path:
+        # A run's settings store an object as this text, so a resumed run finds the same path.
+        text = source if isinstance(source, str) else f"<object: {type(source).__name__}>"
+        digest = digest_of(f"{text} {member}")[:8]
+        return self._folder / "given" / f"{setting}-{digest}.npz"
+
+    def _load_copy(self, copy: Path) -> AnyPolicy:
+        stored = read_policy(copy)
         code = stored.own_code()
         if any(code.values()) and not self._run_code:
             raise definition.untrusted_code()
-        return build_policies(stored, map_values(code, self._own_copy))
+        return build_policies(stored, map_values(code, self._point_to_copied_code))
 
-    def _own_copy(self, value: Any) -> Any:
-        source = source_file(value)
-        return value if source is None else at_place(value, copy_of(source, self._folder))
+    def _point_to_copied_code(self, value: Any) -> Any:
+        """If `value` names a file of code, make it name the run's copy of that file."""
+        file = source_file(value)
+        if file is None:
+            return value
+        return at_place(value, copy_of(file, self._folder))
 
-    def _new(self, setting: str, source: str, member: int | str) -> AnyPolicy:
+    def _load_source(self, setting: str, source: str, member: int | str) -> AnyPolicy:
         if is_object(source):
             raise UsageError(f"{setting} was a Python object, and wasn't kept. Give it again.")
         if Path(source).is_file():
@@ -71,6 +95,7 @@ class GivenPolicies:
         return policies.policy(run.choose(member), best=False, step=None)
 
 
-def _holds_objects(file: Path) -> bool:
-    """Then only its source knows how to name them."""
-    return any(map(is_object, values_in(read_policy(file).own_code())))
+def _needs_objects(policy_file: Path) -> bool:
+    """Whether the policy's network or algorithm was given as a Python object, and not by name."""
+    code = read_policy(policy_file).own_code()
+    return any(is_object(value) for value in values_in(code))

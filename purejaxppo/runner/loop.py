@@ -1,4 +1,4 @@
-"""The host's loop: one batch, trained in chunks, with all that happens between them."""
+"""The host's loop. It trains one batch in chunks, and logs, evaluates and saves between them."""
 
 import copy
 import signal
@@ -17,7 +17,7 @@ from purejaxppo.config import UsageError
 from purejaxppo.config.eval_sets import is_share
 from purejaxppo.runner import interrupts, processes
 from purejaxppo.runner.bad_calls import BadCallKeeper
-from purejaxppo.runner.batch import MemberBatch
+from purejaxppo.runner.batch import MemberBatch, count_iterations
 from purejaxppo.runner.programs import Programs
 from purejaxppo.runner.progress import Progress
 from purejaxppo.runner.recorder import Recorder
@@ -32,17 +32,29 @@ Callback = Callable[["pd.DataFrame"], object]
 
 
 def column_types(programs: Programs, scheduler: Scheduler | None) -> dict[str, DTypeLike]:
-    """What the loop logs for these programs."""
+    """The name and dtype of each metric that the loop logs for these programs."""
     types = programs.trainer.envs.renamed(programs.metric_types)
-    for evaluation in programs.evaluations.values() if programs.options.eval_every else ():
-        types |= evaluation.envs.renamed(dict.fromkeys(evaluation.names, np.float32))
+    if programs.options.eval_every:
+        for evaluation in programs.evaluations.values():
+            types |= evaluation.envs.renamed(dict.fromkeys(evaluation.names, np.float32))
     if scheduler:
         types |= scheduler.column_types
     return types | {"seconds": np.float32}
 
 
 class Loop:
-    """Only `iteration` decides what is computed, so the clock never changes a result."""
+    """Trains one batch to its end, or until a signal, an error or the callback stops it.
+
+    The clock decides how long chunks are and when checkpoints are saved. Only the iteration
+    decides what is computed, so the clock never changes a result.
+
+    Args:
+        batch: The members' state.
+        members: Their numbers in the run.
+        iteration: How many iterations they have trained already.
+        recorder: What writes to the run's folder.
+        scheduler: What changes the members between chunks, if anything does.
+    """
 
     def __init__(
         self,
@@ -52,159 +64,232 @@ class Loop:
         recorder: Recorder,
         scheduler: Scheduler | None,
     ) -> None:
-        self._batch, self._members, self._recorder = batch, members, recorder
-        self._config, self._options = batch.programs.trainer.config, batch.programs.options
+        self._batch = batch
+        self._members = members
+        self._recorder = recorder
         self._scheduler = scheduler
+        self._config = batch.programs.trainer.config
+        self._options = batch.programs.options
         self._bad_calls = BadCallKeeper(recorder.directory, batch.programs, members)
-        self._iteration = self._logged_iteration = self._saved_iteration = iteration
-        self._saved_at = self._logged_at = batch.began
+        self._iteration = iteration
+        self._logged_iteration = iteration
+        self._saved_iteration = iteration
+        self._logged_at = batch.start_time
+        self._saved_at = batch.start_time
 
     def train(self, progress: Progress, callback: Callback | None) -> None:
-        programs = self._batch.programs
-        for evaluation in programs.evaluations.values():
+        """Train, and then evaluate. After a signal or an error, save if possible, and raise."""
+        for evaluation in self._batch.programs.evaluations.values():
             evaluation.envs.show_progress = progress.is_shown
-        with interrupts.held_back() as signals:
+        with interrupts.deferred() as signals:
             try:
                 self._train_until_stopped(progress, callback, signals)
             except BaseException:
-                # Processes can save only together, and a second Ctrl-C doesn't wait.
-                if (
-                    self._can_save
-                    and not processes.are_several()
-                    and signal.SIGINT not in signals[1:]
-                ):
-                    with suppress(UsageError):  # the disk may be what failed
-                        self._save()
-                        self._say_how_to_resume(progress)
-                if not signals:  # or else one has reached the simulators' processes too
+                self._save_after_error(progress, signals)
+                # After a signal, the error is dropped, and `deferred` raises the signal instead.
+                # The likely cause of the error is that the signal also ended a simulator's process.
+                if not signals:
                     raise
             else:
                 if signals:
                     self._say_how_to_resume(progress)
-        programs.trainer.envs.release_all()  # so that only evaluation's simulators are open
-        # Having an `eval_return`, even an empty one, is what marks a member as finished.
-        outcomes = self._outcomes(self._batch.evaluate())
-        outcomes.setdefault("eval_return", np.full(self._batch.size, np.nan))
-        with processes.together():
-            self._recorder.summarise(self._members, outcomes, 0, 0.0)
+        self._evaluate_and_finish()
 
     def _train_until_stopped(
         self, progress: Progress, callback: Callback | None, signals: list[int]
     ) -> None:
-        stopped, failure = False, None
-        while self._iteration < self._config.iterations and not stopped:
-            rows = self._train_chunk(progress)
-            is_due = time.perf_counter() - self._saved_at >= self._options.checkpoint_seconds
-            if processes.highest([is_due])[0] or self._iteration == self._config.iterations:
+        should_stop = False
+        callback_error = None
+        while self._iteration < self._config.iterations and not should_stop:
+            rows = self._run_chunk(progress)
+
+            is_save_due = time.perf_counter() - self._saved_at >= self._options.checkpoint_seconds
+            if processes.all_reduce_max(is_save_due) or self._is_at_end:
                 self._save()
+
             try:
                 if callback and rows:
-                    stopped = _asks_to_stop(callback(rows.drop(["seconds"]).to_pandas()))
+                    answer = callback(rows.drop(["seconds"]).to_pandas())
+                    should_stop = _asks_to_stop(answer)
             except Exception as error:
-                stopped, failure = True, error
-            agreed = processes.highest([stopped, max(signals, default=0)])
-            signals += [agreed[1]] if agreed[1] and not signals else []
-            stopped = any(agreed)
+                # It is raised only after all processes have stopped and saved.
+                should_stop = True
+                callback_error = error
+
+            # If any process has a reason to stop, all stop after this same chunk.
+            any_stops, any_signal = processes.all_reduce_max_each(
+                [should_stop, max(signals, default=0)]
+            )
+            if any_signal and not signals:
+                signals.append(any_signal)
+            should_stop = bool(any_stops or any_signal)
+
         self._save()
-        with processes.together():
-            if failure:
-                raise failure
+        with processes.synchronized():
+            if callback_error:
+                raise callback_error
 
-    @property
-    def _can_save(self) -> bool:
-        """A program that failed on the device may have used up the state that it was given."""
-        if self._batch.state is None:
-            return False
-        is_whole = not any(x.is_deleted() for x in jax.tree.leaves(self._batch.state))
-        return is_whole and self._iteration == self._logged_iteration > 0
+    def _evaluate_and_finish(self) -> None:
+        # Training's simulators are closed first, so that only evaluation's are open.
+        self._batch.programs.trainer.envs.release_all()
+        outcomes = self._outcomes(self._batch.evaluate())
+        # An `eval_return` in the summary marks a member as finished, even if it is NaN.
+        outcomes.setdefault("eval_return", np.full(self._batch.size, np.nan))
+        with processes.synchronized():
+            self._recorder.summarise(self._members, outcomes, new_steps=0, seconds=0.0)
 
-    def _say_how_to_resume(self, progress: Progress) -> None:
-        if processes.is_writer():
-            progress.close()
-            command = how_to_resume(self._recorder.directory.path)
-            with suppress(OSError):  # the terminal may have hung up
-                print(f"Saved. Go on with: {command}", file=sys.stderr, flush=True)
+    def _run_chunk(self, progress: Progress) -> pa.Table | None:
+        """Train one chunk, keep and evaluate its policies if that is due, and log its metrics.
 
-    def _train_chunk(self, progress: Progress) -> pa.Table | None:
-        batch, options, start = self._batch, self._options, self._iteration
-        periods = [n for n in (options.eval_every, options.keep_every) if n]
-        state, host_stats = batch.state, copy.deepcopy(batch.host_stats)
-        try:
-            if self._scheduler:
-                self._scheduler.before_chunk(batch, start)
-                periods.append(self._scheduler.every)
-                # Only after a simulator's failure is there any use for the state before a round.
-                if batch.state is not state and not batch.programs.trainer.envs.on_host:
-                    state = None  # frees it
-            left = min([self._config.iterations - start, *(n - start % n for n in periods)])
-            metrics = batch.train_chunk(left)
-        except BaseException:
-            batch.state, batch.host_stats = state, host_stats
-            raise
-        count = next(iter(metrics.values())).shape[1]
-        self._iteration += count
-        steps = np.arange(start + 1, start + count + 1, dtype=np.int64) * self._config.batch_steps
+        Returns:
+            The rows that were logged, or None in a process that doesn't write.
+        """
+        batch = self._batch
+        start = self._iteration
+        metrics = self._train_chunk_or_roll_back()
+        self._iteration += count_iterations(metrics)
+        steps = np.arange(start + 1, self._iteration + 1, dtype=np.int64) * self._config.batch_steps
 
         self._bad_calls.keep_new(batch, metrics, start)
         if self._scheduler:
             metrics |= self._scheduler.after_chunk(batch, metrics)
-        # Before the rows, without which no checkpoint is saved: so none passes a missing policy.
-        if self._is_due(options.keep_every):
+        # Policies are kept before the rows are logged, and no checkpoint is saved without its
+        # rows. So a run never resumes from beyond a policy that it failed to keep.
+        if self._is_due(self._options.keep_every):
             policies = batch.policy_arrays()
-            with processes.together():
+            with processes.synchronized():
                 self._recorder.keep(self._members, int(steps[-1]), policies)
         try:
-            if self._is_due(options.eval_every):
-                returns = batch.evaluate()
-                batch.keep_best(returns, steps[-1])
-                for name in (name for name in returns if not is_share(name)):
-                    metrics[name] = np.full((batch.size, count), np.nan, np.float32)
-                    metrics[name][:, -1] = returns[name]
+            if self._is_due(self._options.eval_every):
+                metrics |= self._evaluate_during_training(steps)
         except BaseException:
+            # The chunk itself succeeded. With its rows logged, it can still be saved.
             if not processes.are_several():
                 self._log(steps, metrics, progress)
             raise
         return self._log(steps, metrics, progress)
 
+    def _train_chunk_or_roll_back(self) -> Arrays:
+        """Return the chunk's metrics. If it fails, put back the batch's state from before it."""
+        batch = self._batch
+        state_before = batch.state
+        stats_before = copy.deepcopy(batch.host_stats)
+        try:
+            if self._scheduler:
+                self._scheduler.before_chunk(batch, self._iteration)
+                # If the scheduler has replaced the state, the old one is needed only in case a
+                # simulator on the host fails. Otherwise its memory is freed now.
+                if batch.state is not state_before and not batch.programs.trainer.envs.on_host:
+                    state_before = None
+            return batch.train_chunk(self._iterations_until_next_pause())
+        except BaseException:
+            batch.state = state_before
+            batch.host_stats = stats_before
+            raise
+
+    def _iterations_until_next_pause(self) -> int:
+        """A chunk must end when training does, and whenever something periodic is due."""
+        periods = [self._options.eval_every, self._options.keep_every]
+        if self._scheduler:
+            periods.append(self._scheduler.every)
+        iterations = self._config.iterations - self._iteration
+        for period in periods:
+            if period:
+                iterations = min(iterations, period - self._iteration % period)
+        return iterations
+
+    def _evaluate_during_training(self, steps: np.ndarray) -> Arrays:
+        """Columns [members, iterations] that are NaN except in the chunk's last iteration."""
+        scores = self._batch.evaluate()
+        self._batch.keep_best(scores, steps[-1])
+        columns = {}
+        for name, values in scores.items():
+            if not is_share(name):
+                columns[name] = np.full((self._batch.size, len(steps)), np.nan, np.float32)
+                columns[name][:, -1] = values
+        return columns
+
+    @property
+    def _is_at_end(self) -> bool:
+        return self._iteration == self._config.iterations
+
     def _is_due(self, every: int | None) -> bool:
-        is_last = self._iteration == self._config.iterations
-        return every is not None and (is_last or self._iteration % every == 0)
+        if every is None:
+            return False
+        return self._is_at_end or self._iteration % every == 0
 
     def _log(self, steps: np.ndarray, metrics: Arrays, progress: Progress) -> pa.Table | None:
-        batch, count = self._batch, len(steps)
+        """Add the column `seconds`, update the progress bar, and hand the rows to the recorder."""
+        batch = self._batch
+        iterations = len(steps)
         now = time.perf_counter()
-        elapsed = np.arange(1, count + 1) / count * (now - self._logged_at)
+        # Only the whole chunk was timed, so its time is spread evenly over its iterations.
+        elapsed = np.arange(1, iterations + 1) / iterations * (now - self._logged_at)
         seconds = batch.host_stats["seconds"][:, None] + elapsed
-        batch.host_stats["seconds"], self._logged_at = seconds[:, -1], now
-        progress.update(batch.size * count * self._config.batch_steps, elapsed[-1], metrics)
+        batch.host_stats["seconds"] = seconds[:, -1]
+        self._logged_at = now
+        progress.update(batch.size * iterations * self._config.batch_steps, elapsed[-1], metrics)
         metrics["seconds"] = seconds.astype(np.float32)
         self._logged_iteration = self._iteration
-        with processes.together():
+        with processes.synchronized():
             return self._recorder.add(self._members, steps, metrics)
 
     def _save(self) -> None:
+        """Write a checkpoint and then the summary, unless this iteration has been saved."""
         if self._iteration == self._saved_iteration:
             return
-        checkpoint, outcomes = Checkpoint(self._iteration, self._batch.arrays()), self._outcomes({})
-        iterations = self._iteration - self._saved_iteration
-        steps = self._batch.size * iterations * self._config.batch_steps
-        with processes.together():
+        checkpoint = Checkpoint(self._iteration, self._batch.arrays())
+        outcomes = self._outcomes({})
+        new_iterations = self._iteration - self._saved_iteration
+        new_steps = self._batch.size * new_iterations * self._config.batch_steps
+        with processes.synchronized():
             self._recorder.save(self._members, checkpoint)
             now = time.perf_counter()
-            self._recorder.summarise(self._members, outcomes, steps, now - self._saved_at)
-        self._saved_iteration, self._saved_at = self._iteration, now
+            self._recorder.summarise(self._members, outcomes, new_steps, now - self._saved_at)
+        self._saved_iteration = self._iteration
+        self._saved_at = now
 
-    def _outcomes(self, returns: Arrays) -> Arrays:
+    def _save_after_error(self, progress: Progress, signals: list[int]) -> None:
+        if not self._has_state_to_save():
+            return
+        if processes.are_several():
+            return  # They can only save together, and the others may not know of the error.
+        if signal.SIGINT in signals[1:]:
+            return  # A second Ctrl-C means that the user doesn't want to wait.
+        with suppress(UsageError):  # The disk may be what failed.
+            self._save()
+            self._say_how_to_resume(progress)
+
+    def _has_state_to_save(self) -> bool:
+        """Whether the state is intact, has trained, and has all its rows of metrics logged."""
+        if self._batch.state is None:
+            return False
+        # The state is donated to the compiled program, so one that fails may have deleted it.
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._batch.state)):
+            return False
+        return self._iteration > 0 and self._iteration == self._logged_iteration
+
+    def _say_how_to_resume(self, progress: Progress) -> None:
+        if processes.is_writer():
+            progress.close()
+            command = how_to_resume(self._recorder.directory.path)
+            with suppress(OSError):  # The terminal may have been closed.
+                print(f"Saved. Go on with: {command}", file=sys.stderr, flush=True)
+
+    def _outcomes(self, scores: Arrays) -> Arrays:
+        """The summary's columns [members]. `scores` are the final evaluation's, or empty."""
         stats = self._batch.host_stats
-        return {
-            "steps": np.full(self._batch.size, self._iteration * self._config.batch_steps),
-            **returns,
-            "diverged": stats["diverged"] | np.isnan(returns.get("eval_return", 0.0)),
-            **{name: stats[name] for name in sorted(stats) if name.startswith("best_")},
-            **(self._scheduler.summary(self._batch) if self._scheduler else {}),
-        }
+        outcomes = {"steps": np.full(self._batch.size, self._iteration * self._config.batch_steps)}
+        outcomes |= scores
+        outcomes["diverged"] = stats["diverged"] | np.isnan(scores.get("eval_return", 0.0))
+        for name in sorted(stats):
+            if name.startswith("best_"):
+                outcomes[name] = stats[name]
+        if self._scheduler:
+            outcomes |= self._scheduler.summary(self._batch)
+        return outcomes
 
 
 def _asks_to_stop(answer: object) -> bool:
-    """Only true itself: a logger's callback may well return something else."""
+    """Only True itself stops training, since a callback that logs may well return other things."""
     return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -7,16 +7,23 @@ from collections.abc import Mapping
 import numpy as np
 from tqdm import tqdm
 
-_LAYOUT = "{percentage:3.0f}%|{bar}| {desc}"
-_MOST_POLICIES_SHOWN = 2
+_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}"
+_MAX_POLICIES_SHOWN = 2
 
 
 def is_watched() -> bool:
+    """Whether a person is likely to see the output, in a terminal or a notebook."""
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
 class Progress:
-    """Return, speed and time left. By default it shows in a terminal or a notebook alone."""
+    """A bar with the latest return, the speed and the time left.
+
+    Args:
+        total_steps: The steps of the whole run, summed over its members.
+        done: How many of those were trained before this launch.
+        show: Whether to draw the bar. None draws it in a terminal or a notebook.
+    """
 
     def __init__(self, total_steps: int, done: int, show: bool | None) -> None:
         if show is None:
@@ -24,30 +31,41 @@ class Progress:
         self.is_shown = show
         columns, rows = shutil.get_terminal_size()
         self._bar = tqdm(
-            total=total_steps, initial=done, disable=not show, bar_format=_LAYOUT,
-            ncols=columns - 1, nrows=rows,
-        )  # fmt: skip
-        self._steps, self._seconds = 0, 0.0
+            total=total_steps,
+            initial=done,
+            disable=not show,
+            bar_format=_BAR_FORMAT,
+            ncols=columns - 1,
+            nrows=rows,
+        )
+        # The speed is measured over this launch alone.
+        self._timed_steps = 0
+        self._timed_seconds = 0.0
         self._returns: dict[str, float] = {}
 
     def say(self, text: str) -> None:
+        """Show `text` beside the bar."""
         self._bar.set_description_str(text)
 
     def update(self, steps: int, seconds: float, metrics: Mapping[str, np.ndarray]) -> None:
-        """`metrics` are [members, iterations], from the latest `steps`, which took `seconds`."""
-        for name, returns in metrics.items():
-            if name.endswith("episode_return") and np.isfinite(returns).any():
-                self._returns[name.replace("episode_return", "return")] = np.nanmean(returns)
+        """Add a chunk of `steps` that took `seconds`, with its `metrics` [members, iterations]."""
+        for name, values in metrics.items():
+            if name.endswith("episode_return") and np.isfinite(values).any():
+                self._returns[name.replace("episode_return", "return")] = np.nanmean(values)
         if self._bar.disable:
             return
         self._bar.n += steps
-        self._steps, self._seconds = self._steps + steps, self._seconds + seconds
-        speed = self._steps / self._seconds
-        left = (self._bar.total - self._bar.n) / speed
-        shown = list(self._returns.items())[:_MOST_POLICIES_SHOWN]
-        parts = [f"{name} {value:.4g}" for name, value in shown]
-        parts += [f"{tqdm.format_sizeof(speed)} steps/s", f"{tqdm.format_interval(left)} left"]
-        self.say(", ".join(parts))
+        self._timed_steps += steps
+        self._timed_seconds += seconds
+        speed = self._timed_steps / self._timed_seconds
+        seconds_left = (self._bar.total - self._bar.n) / speed
+
+        shown_returns = list(self._returns.items())[:_MAX_POLICIES_SHOWN]
+        texts = [f"{name} {value:.4g}" for name, value in shown_returns]
+        texts.append(f"{tqdm.format_sizeof(speed)} steps/s")
+        texts.append(f"{tqdm.format_interval(seconds_left)} left")
+        self.say(", ".join(texts))
 
     def close(self) -> None:
+        """End the bar's line. It is safe to call this twice."""
         self._bar.close()

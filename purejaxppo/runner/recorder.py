@@ -1,4 +1,4 @@
-"""Everything that training writes. On any host but the first, it writes nothing."""
+"""Everything that training writes to a run's folder and to tracking services."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,29 +20,38 @@ from purejaxppo.runs.directory import RunDirectory
 if TYPE_CHECKING:
     from purejaxppo.runs.tensorboard import TensorBoardLogs
 
-# How far a reader of a live run may lag.
+# Rows of metrics are written this often, so a reader of a live run lags by about this much.
 _FLUSH_SECONDS = 2.0
 
 
 class Recorder:
-    """Rows and policies reach the disk before their checkpoint, and that before its summary.
+    """Writes metrics, kept policies, checkpoints and the summary, in the first process only.
 
-    So wherever a process is killed, dropping those beyond the checkpoint restores order.
+    Metrics and policies reach the disk before the checkpoint of their iteration, and the
+    checkpoint does before the summary. So wherever a process is killed, the folder becomes
+    consistent again once all that lies beyond the last checkpoint is dropped.
+
+    Args:
+        directory: The run's folder.
+        options: The run's options, which say where else the metrics go.
+        types: The dtype of every metric of every group.
     """
 
     def __init__(
         self, directory: RunDirectory, options: Options, types: Mapping[str, DTypeLike]
     ) -> None:
-        """`types` has the dtype of every metric of every group."""
-        self.directory, self._options, self._writes = directory, options, processes.is_writer()
+        self.directory = directory
+        self._options = options
+        self._is_writer = processes.is_writer()
         self._labels = pa.table(directory.labels)
-        self._columns = {
-            name: (f"current_{name}" if name in directory.labels else name, pa.from_numpy_dtype(x))
-            for name, x in types.items()
-        }
+        self._fields: dict[str, pa.Field] = {}  # For each metric, its column's name and type.
+        for name, dtype in types.items():
+            # A swept setting, such as `lr`, may already have a column with the metric's name.
+            column = f"current_{name}" if name in directory.labels else name
+            self._fields[name] = pa.field(column, pa.from_numpy_dtype(dtype))
         self._tensorboard: TensorBoardLogs | None = None
         self._trackers: list[Tracking] = []
-        self._flushed = time.perf_counter()
+        self._flushed_at = time.perf_counter()
 
     def begin(
         self,
@@ -51,18 +60,28 @@ class Recorder:
         compile_seconds: float,
         devices: Sequence[Any],
     ) -> None:
-        """Go back to the checkpoints, which are at `steps` [members]."""
-        if not self._writes:
+        """Record this launch, and drop all that an earlier one wrote beyond its checkpoints.
+
+        Args:
+            steps: The steps at each member's checkpoint, or 0 without one, with shape [members].
+            unfinished: The members that this launch will train.
+            compile_seconds: How long this launch took to compile.
+            devices: The devices that it has.
+        """
+        if not self._is_writer:
             return
-        directory, summary = self.directory, self.directory.summary
+        directory = self.directory
         if unfinished:
             directory.manifest["launches"].append(machine.describe_launch(devices))
             directory.save_manifest()
+
+        summary = directory.summary
         for member in unfinished:
             summary["members"][member] = {"steps": int(steps[member]), "diverged": False}
         summary["finished"] = not unfinished
         summary["compile_seconds"] += compile_seconds
         directory.save_summary()
+
         directory.metric_files.rewind(steps)
         directory.policies.rewind(steps)
         directory.checkpoints.set_damaged_aside()
@@ -75,58 +94,86 @@ class Recorder:
 
     @contextmanager
     def tracking(self, members: Sequence[Member]) -> Iterator[None]:
-        """While these members train, their rows also go to the services that the options name."""
-        with ExitStack() as opened:
-            services = trackers.chosen(self._options) if self._writes else []
-            self._trackers = [
-                opened.enter_context(closing(Tracking(name, self.directory, members)))
-                for name in services
-            ]
+        """Within the block, these members' rows also go to W&B or MLflow, if the options say so."""
+        with ExitStack() as stack:
+            self._trackers = []
+            if self._is_writer:
+                for service in trackers.enabled_services(self._options):
+                    tracker = Tracking(service, self.directory, members)
+                    self._trackers.append(stack.enter_context(closing(tracker)))
             yield
 
     def add(self, members: Sequence[int], steps: np.ndarray, metrics: Arrays) -> pa.Table | None:
-        """Log `metrics` [members, iterations] at `steps` [iterations], and give their rows."""
-        if not self._writes:
+        """Log one chunk.
+
+        Args:
+            members: The members' numbers.
+            steps: The steps trained by the end of each iteration, with shape [iterations].
+            metrics: The values, each of shape [members, iterations].
+
+        Returns:
+            A row for each member and iteration, or None in a process that doesn't write.
+        """
+        if not self._is_writer:
             return None
-        rows = self._labels.take(np.repeat(members, len(steps)))
-        rows = rows.add_column(2, "step", pa.array(np.tile(steps, len(members))))
-        late = sorted(metrics.keys() - self._columns.keys())  # a simulator's own numbers
-        self._columns |= {name: (name, pa.float32()) for name in late}
-        for name, (column, kind) in self._columns.items():
-            values = metrics[name].ravel() if name in metrics else pa.nulls(len(rows), kind)
-            rows = rows.append_column(column, pa.array(values, kind))
+        rows = self._as_rows(members, steps, metrics)
         self.directory.metric_files.add(rows)
         if self._tensorboard:
             self._tensorboard.add(rows)
         for tracker in self._trackers:
             tracker.add(rows)
-        if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
+        if time.perf_counter() - self._flushed_at > _FLUSH_SECONDS:
             self._flush()
         return rows
 
     def keep(self, members: Sequence[int], step: int, policies: Arrays) -> None:
-        if self._writes:
+        """Write the `policies` [members, ...] that `keep_every` asks for at this `step`."""
+        if self._is_writer:
             self.directory.policies.save(members, step, policies)
 
     def save(self, members: Sequence[int], checkpoint: Checkpoint) -> None:
-        if self._writes:
+        """Write the rows that are still in memory, and then the checkpoint."""
+        if self._is_writer:
             self._flush()
             self.directory.checkpoints.save(members, checkpoint)
 
     def summarise(
         self, members: Sequence[int], outcomes: Arrays, new_steps: int, seconds: float
     ) -> None:
-        if not self._writes:
+        """Replace these members' rows in the summary, and write it.
+
+        Args:
+            members: The members' numbers.
+            outcomes: The summary's columns, each of shape [members].
+            new_steps: The steps that they have trained, in all, since the last call.
+            seconds: How long that took.
+        """
+        if not self._is_writer:
             return
         summary = self.directory.summary
         for row, member in enumerate(members):
-            own = {name: values[row].item() for name, values in outcomes.items()}
-            summary["members"][member] = settings.plain(own)
+            outcome = {name: values[row].item() for name, values in outcomes.items()}
+            summary["members"][member] = settings.plain(outcome)
         summary["timed_steps"] += new_steps
         summary["train_seconds"] += seconds
-        summary["finished"] = all("eval_return" in each for each in summary["members"])
+        summary["finished"] = all("eval_return" in outcome for outcome in summary["members"])
         self.directory.save_summary()
+
+    def _as_rows(self, members: Sequence[int], steps: np.ndarray, metrics: Arrays) -> pa.Table:
+        rows = self._labels.take(np.repeat(members, len(steps)))
+        # `step` is the third column, after `member` and `seed`.
+        rows = rows.add_column(2, "step", pa.array(np.tile(steps, len(members))))
+        # A simulator on the host may begin to report a new number in `info` at any time.
+        for name in sorted(metrics.keys() - self._fields.keys()):
+            self._fields[name] = pa.field(name, pa.float32())
+        for name, field in self._fields.items():
+            if name in metrics:
+                values = pa.array(metrics[name].ravel(), field.type)
+            else:
+                values = pa.nulls(len(rows), field.type)
+            rows = rows.append_column(field, values)
+        return rows
 
     def _flush(self) -> None:
         self.directory.metric_files.flush()
-        self._flushed = time.perf_counter()
+        self._flushed_at = time.perf_counter()

@@ -1,8 +1,13 @@
 """What a run records of each group of members, and the check that nothing has changed since.
 
-A record has the group's `members`, the `fingerprints` of its environments and of the user's code by
-setting, its `networks` by policy, `is_joint` for several agents, and each member's
-`seconds_per_step`.
+A fingerprint is a set of digests of an environment or of the user's code, which changes when they
+do. A group's record is a dict in the manifest, with these keys:
+
+- `members`: the numbers of its members.
+- `fingerprints`: the fingerprint of each setting that holds an environment or the user's code.
+- `networks`: a description of each policy's network.
+- `is_joint`: whether the environment has several agents.
+- `seconds_per_step`: for each member, the simulated time of one step, if that is known.
 """
 
 import json
@@ -32,137 +37,188 @@ from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.layouts import differences as layout_differences
 from purejaxppo.trainer.policy_description import describe_network
 
-Fingerprints = dict[str, Fingerprint]  # by setting
-_MOST_DIFFERENCES = 5
-_PERIOD_DRAWS = 16
-_UNRECORDED = "unrecorded"  # stands for what trained the steps of an older format
+Fingerprints = dict[str, Fingerprint]  # The key is the setting's name.
+_MAX_DIFFERENCES_LISTED = 5
+_RANDOMIZED_DRAWS = 16  # This many draws are tried, to see if `randomize` changes a step's time.
+_UNRECORDED = "unrecorded"  # This stands for the code that trained a run of an older format.
 
 
 class Fingerprinter:
-    """It looks at each environment once, however many groups use it."""
+    """Takes fingerprints, and examines each environment only once, however many groups use it."""
 
     def __init__(self) -> None:
-        self._by_env: dict[int, tuple[Any, Fingerprint]] = {}
+        # The key is the environment's id. The environment is kept too, so that its id isn't reused.
+        self._cache: dict[int, tuple[Any, Fingerprint]] = {}
 
     def of_training(self, group: MemberGroup) -> Fingerprints:
+        """The fingerprints of the group's environment, and of the user's code in its settings."""
         return {"env": self._of_env(group.trainer.fixed_envs)} | code_fingerprints(group)
 
     def of_evaluations(self, evaluations: Mapping[str, Evaluation]) -> Fingerprints:
-        found = {}
+        """The fingerprint of each evaluation's environment, where that isn't training's."""
+        fingerprints = {}
         for name, evaluation in evaluations.items():
             if evaluation.is_rebuilt:
                 setting = f"eval_sets.{name}" if name else "eval_env"
-                found[setting] = self._of_env(evaluation.envs)
-        return found
+                fingerprints[setting] = self._of_env(evaluation.envs)
+        return fingerprints
 
     def _of_env(self, envs: VectorEnv) -> Fingerprint:
-        if id(envs.env) not in self._by_env:
-            self._by_env[id(envs.env)] = envs.env, environment_fingerprint(envs)
-        return self._by_env[id(envs.env)][1]
+        if id(envs.env) not in self._cache:
+            self._cache[id(envs.env)] = (envs.env, environment_fingerprint(envs))
+        _, fingerprint = self._cache[id(envs.env)]
+        return fingerprint
 
 
 def code_fingerprints(group: MemberGroup) -> Fingerprints:
-    """Of each setting that holds code of the user's own, a trained policy, or a file's data."""
-    trainer, found = group.trainer, {}
+    """The fingerprint of each setting that holds the user's code, a policy, or a file's data."""
+    trainer = group.trainer
+    fingerprints = {}
     values = dict(vars(trainer.config))
-    algorithm, opponent = values.pop("algorithm"), values.pop("opponent")
+
+    algorithm = values.pop("algorithm")
     if algorithm not in algorithms.BUILT_IN:
-        found["algorithm"] = algorithm_fingerprint(
-            algorithm, algorithms.load(algorithm), FOR_TRAINING
-        )
+        module = algorithms.load(algorithm)
+        fingerprints["algorithm"] = algorithm_fingerprint(algorithm, module, FOR_TRAINING)
+    opponent = values.pop("opponent")
     if opponent != "random":
-        found["opponent"] = setting_fingerprint(trainer.opponents.fixed_policy)
-    for policy, own in values.pop("policies").items():
-        values |= {f"policies.{policy}.{name}": value for name, value in own.items()}
+        fingerprints["opponent"] = setting_fingerprint(trainer.opponents.fixed_policy)
+
+    settings_by_policy = values.pop("policies")
+    for policy, policy_settings in settings_by_policy.items():
+        for name, value in policy_settings.items():
+            values[f"policies.{policy}.{name}"] = value
     for name, value in values.items():
         if holds_code(value):
-            found[name] = setting_fingerprint(value)
+            fingerprints[name] = setting_fingerprint(value)
+
     for policy, team in trainer.teams.items():
         for name, data in team.extensions.data.items():
-            own = found.setdefault("extensions", {"name": "", "code": {}, "data": {}})
-            own["data"][f"{name} of {policy}" if len(trainer.teams) > 1 else name] = entry_of(data)
-    return found
+            label = f"{name} of {policy}" if len(trainer.teams) > 1 else name
+            fingerprints.setdefault("extensions", {"name": "", "code": {}, "data": {}})
+            fingerprints["extensions"]["data"][label] = entry_of(data)
+    return fingerprints
 
 
 def check_unchanged(folder: Path, stored: Fingerprints | None, now: Fingerprints) -> None:
-    """A run or a study of an older format has no record, and passes."""
-    stored = stored or {}
+    """Raise a `UsageError` if a setting's fingerprint differs from the one in the record.
+
+    A run or a study of an older format has no record. Then `stored` is None, and it passes.
+    """
+    if not stored:
+        return
     for setting in sorted(stored.keys() & now.keys()):
-        found = differences(stored[setting] | {"earlier": []}, now[setting])
-        if not found:
+        changes = _changes_since(stored[setting], now[setting])
+        if not changes:
             continue
-        if len(found) > _MOST_DIFFERENCES:
-            found[_MOST_DIFFERENCES:] = [f"{len(found) - _MOST_DIFFERENCES} more"]
+        left_out = len(changes) - _MAX_DIFFERENCES_LISTED
+        if left_out > 0:
+            changes = [*changes[:_MAX_DIFFERENCES_LISTED], f"{left_out} more"]
         is_task = setting in ("env", "eval_env") or setting.startswith("eval_sets.")
         what = f"The task has changed: {setting}" if is_task else setting
         raise UsageError(
             f"{what} isn't what {folder} was trained with. What differs: "
-            f"{', '.join(found)}. Restore it, or start a new run in another folder. To use this "
+            f"{', '.join(changes)}. Restore it, or start a new run in another folder. To use this "
             "run with the change, add --use-edits, or use_edits=True in pj.resume or pj.load."
         )
 
 
 def check_layouts(directory: RunDirectory, group: MemberGroup) -> None:
-    """Even an edit that the user takes mustn't change what the weights mean."""
-    now = group.layouts()
-    for name, old in (directory.layouts(group.members[0].index) or {}).items():
-        for part, was, has in layout_differences(old, now.get(name, old)):
+    """Raise a `UsageError` if a network's inputs or outputs stand for something else than before.
+
+    `use_edits` doesn't lift this check, since the stored weights would lose their meaning.
+    """
+    current_layouts = group.layouts()
+    stored_layouts = directory.layouts(group.members[0].index) or {}
+    for policy, stored in stored_layouts.items():
+        changes = list(layout_differences(stored, current_layouts.get(policy, stored)))
+        if changes:
+            part, before, now = changes[0]
             raise UsageError(
-                f"The run doesn't fit the code as it is now: {part} was {str(was)[:200]}, and is "
-                f"{str(has)[:200]}. Restore the spaces that it was trained with."
+                f"The run doesn't fit the code as it is now: {part} was {str(before)[:200]}, and "
+                f"is {str(now)[:200]}. Restore the spaces that it was trained with."
             )
 
 
 def without_counters(group: MemberGroup, before: Fingerprints) -> Fingerprints:
-    """`before` is from before the group was traced, which shows what counts or caches its calls."""
-    steady = dict(before)
+    """The fingerprints from `before` the group was traced, without the data that tracing changed.
+
+    Such data, like a count of calls or a cache, would make unchanged code look edited.
+    """
+    fingerprints = dict(before)
     for setting, after in code_fingerprints(group).items():
-        steady[setting] = without_changing_data(before[setting], after)
-    return steady
+        fingerprints[setting] = without_changing_data(before[setting], after)
+    return fingerprints
 
 
 def make_record(
     directory: RunDirectory, group: MemberGroup, before: Fingerprints, has_trained: bool
 ) -> dict[str, Any]:
+    """The record that this launch stores for a group.
+
+    Args:
+        directory: The run, which may hold a record from an earlier launch.
+        group: The group, after it has been traced.
+        before: Its fingerprints from before it was traced.
+        has_trained: Whether there was an earlier launch.
+    """
     fingerprints = without_counters(group, before)
     if has_trained:
         stored = directory.fingerprints(group.members[0].index)
-        fingerprints = {name: _continued(stored, name, now) for name, now in fingerprints.items()}
+        for setting, current in fingerprints.items():
+            fingerprints[setting] = _with_history(stored, setting, current)
     return networks_record(group) | {"fingerprints": fingerprints}
 
 
 def networks_record(group: MemberGroup) -> dict[str, Any]:
-    """The part of a record that its policies are built from."""
-    trainer, networks = group.trainer, {}
-    for name, team in trainer.teams.items():
+    """A record without its fingerprints. That is enough to build the group's policies."""
+    networks = {}
+    for name, team in group.trainer.teams.items():
         networks[name] = describe_network(team.model, team.agents, team.config.normalize_reward)
     return {
         "members": [member.index for member in group.members],
-        "is_joint": trainer.envs.is_multi_agent,
+        "is_joint": group.trainer.envs.is_multi_agent,
         "networks": networks,
-        "seconds_per_step": _periods(group),
+        "seconds_per_step": _seconds_per_step_by_member(group),
     }
 
 
-def _periods(group: MemberGroup) -> list[float | None]:
-    """Each member's, at the end of any schedule. One that `randomize` draws has no single value."""
-    trainer, periods = group.trainer, []
+def _seconds_per_step_by_member(group: MemberGroup) -> list[float | None]:
+    """Each member's value at the end of any schedule. It is None if `randomize` varies it."""
+    trainer = group.trainer
+    seconds = []
     for row in range(len(group.members)):
         _, hyper, params = group.inputs_of(row)
         params = trainer.schedule.final_params(params, hyper.completed(trainer.config.algorithm))
-        periods.append(seconds_per_step(trainer.env, params))
-    if periods[-1] is not None and isinstance(trainer.envs, RandomizedVectorEnv):
-        for seed in jnp.arange(2 * _PERIOD_DRAWS, dtype=jnp.uint32).reshape(-1, 2):
-            if seconds_per_step(trainer.env, trainer.envs.drawn(seed, params)) != periods[-1]:
-                return [None] * len(periods)
-    return periods
+        seconds.append(seconds_per_step(trainer.env, params))
+
+    # All members randomise the same parameters, so it is enough to try the last one's.
+    if seconds[-1] is not None and isinstance(trainer.envs, RandomizedVectorEnv):
+        seeds = jnp.arange(2 * _RANDOMIZED_DRAWS, dtype=jnp.uint32).reshape(-1, 2)
+        for seed in seeds:
+            drawn_params = trainer.envs.drawn(seed, params)
+            if seconds_per_step(trainer.env, drawn_params) != seconds[-1]:
+                return [None] * len(seconds)
+    return seconds
 
 
-def _continued(stored: Fingerprints | None, setting: str, now: Fingerprint) -> Fingerprint:
-    """A run that has trained with two versions is like no run that has trained with one."""
+def _with_history(stored: Fingerprints | None, setting: str, current: Fingerprint) -> Fingerprint:
+    """The fingerprint to record on resuming. Its list `earlier` names the versions before it.
+
+    That list keeps a run whose code was edited half-way from looking like a run that had the new
+    code all along.
+    """
     if stored is None:
-        return now | {"earlier": [_UNRECORDED]} if now["code"] else now
-    old = stored.get(setting, now)
-    if not differences(old | {"earlier": []}, now):
-        return old
-    return now | {"earlier": [*old.get("earlier", []), digest_of(json.dumps(old))]}
+        if current["code"]:
+            return current | {"earlier": [_UNRECORDED]}
+        return current
+    previous = stored.get(setting, current)
+    if not _changes_since(previous, current):
+        return previous
+    earlier = [*previous.get("earlier", []), digest_of(json.dumps(previous))]
+    return current | {"earlier": earlier}
+
+
+def _changes_since(stored: Fingerprint, current: Fingerprint) -> list[str]:
+    """What differs between the two, apart from the stored one's list of earlier versions."""
+    return differences(stored | {"earlier": []}, current)

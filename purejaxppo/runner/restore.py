@@ -1,9 +1,8 @@
-"""Fitting a checkpoint to the state of today's code, which may have gained parts since."""
+"""Fitting a checkpoint to the current `TrainState`, which may have gained parts since then."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax
-import numpy as np
 
 from purejaxppo.config import PyTree, UsageError
 from purejaxppo.core.state import TrainState
@@ -12,66 +11,83 @@ from purejaxppo.experiment.groups import MemberGroup
 from purejaxppo.kernels.keys import without_key_type
 from purejaxppo.runner import transfer
 from purejaxppo.runs import migrate
-from purejaxppo.runs.checkpoints import Arrays
+from purejaxppo.runs.checkpoints import Arrays, stack_members
 from purejaxppo.trainer.policy import POLICY_PARTS
 
 
 def complete(
     arrays: Arrays, abstract_state: TrainState, group: MemberGroup, rows: Sequence[int]
 ) -> Arrays:
-    """A checkpoint's `arrays` for these `rows` of the group, with all that the state needs.
+    """Add to a checkpoint each part of the state that it lacks, with its value from `init`.
 
-    A part that is newer than the checkpoint gets its value from `init`. A part of another shape
-    is refused, and so is a missing one that only training could have made.
+    Args:
+        arrays: The checkpoint's arrays, each [members, ...].
+        abstract_state: The shapes of the state that is needed, each [slots, ...].
+        group: The members' group.
+        rows: Each member's row in that group.
+
+    Raises:
+        UsageError: If a part has the wrong shape, or if one is missing that only training could
+            have made, such as a network's weights.
     """
-    stored, essential = transfer.under("state", arrays), _essential(abstract_state)
-    missing = []
-    params = {name: named_parts(own.params) for name, own in abstract_state.learners.items()}
-    for policy, parts in params.items():
-        prefix = f"learners.{policy}."
-        # An extension of ours may have gained parameters since.
-        new = [
-            n for n in parts if n.startswith("extensions.") and f"{prefix}params.{n}" not in stored
-        ]
-        if new:
-            essential = [name for name in essential if not name.endswith(tuple(new))]
-            opt_state = {n: x for n, x in stored.items() if n.startswith(f"{prefix}opt_state.")}
-            stored |= migrate.with_room_for(new, parts, opt_state)
+    stored = transfer.under("state", arrays)
+    essential = _essential_parts(abstract_state)
+    for policy, learner in abstract_state.learners.items():
+        # A built-in extension may have gained parameters since. They start from `init`, and the
+        # optimiser's state gets zeros for them.
+        params = named_parts(learner.params)
+        stored_params = transfer.under(f"learners.{policy}.params", stored)
+        new_params = []
+        for name in params:
+            if name.startswith("extensions.") and name not in stored_params:
+                new_params.append(name)
+        if new_params:
+            essential = [name for name in essential if not name.endswith(tuple(new_params))]
+            prefix = f"learners.{policy}.opt_state."
+            opt_state = {name: array for name, array in stored.items() if name.startswith(prefix)}
+            stored |= migrate.with_room_for(new_params, params, opt_state)
     arrays = arrays | transfer.with_prefix("state", stored)
-    for name, like in named_parts(abstract_state).items():
-        # On the host, episodes begin anew.
-        if not like.size or (group.trainer.envs.on_host and name.startswith("episodes.")):
+
+    missing = []
+    for name, expected in named_parts(abstract_state).items():
+        if expected.size == 0:
             continue
-        needed = jax.eval_shape(without_key_type, like).shape[1:]
-        found = stored[name].shape[1:] if name in stored else None
-        if found is None and name not in essential:
+        if group.trainer.envs.on_host and name.startswith("episodes."):
+            continue  # The simulators weren't saved, so their episodes start again.
+        needed_shape = jax.eval_shape(without_key_type, expected).shape[1:]
+        stored_shape = stored[name].shape[1:] if name in stored else None
+        if stored_shape is None and name not in essential:
             missing.append(name)
-        elif found != needed:
+        elif stored_shape != needed_shape:
             raise UsageError(
-                f"The checkpoint doesn't fit the code as it is now: {name} needs shape {needed}, "
-                f"but has {found}. Restore the environment and network that it was trained with."
+                f"The checkpoint doesn't fit the code as it is now: {name} needs shape "
+                f"{needed_shape}, but has {stored_shape}. Restore the environment and network "
+                "that it was trained with."
             )
     if not missing:
         return arrays
     return arrays | transfer.with_prefix("state", _initial_values(missing, group, rows))
 
 
-def _essential(state: TrainState) -> Collection[str]:
-    """The parts that no default can stand in for."""
+def _essential_parts(state: TrainState) -> list[str]:
+    """The names of the parts that their values from `init` can't replace."""
     parts = transfer.learner_parts(state.learners, (*POLICY_PARTS, "opt_state"))
     parts |= {"key": state.key, "iteration": state.iteration, "carries": state.carries}
     if state.episodes is not None:
         parts["episodes"] = {"env_state": state.episodes.env_state, "obs": state.episodes.obs}
-    # An older checkpoint lacks a teacher's view, which the next step writes anew.
+    # Older checkpoints lack the observation without noise that a teacher sees. That does no harm,
+    # since the next step writes it again.
     return [name for name in named_parts(parts) if ".kept.noiseless_obs." not in name]
 
 
 def _initial_values(names: Sequence[str], group: MemberGroup, rows: Sequence[int]) -> Arrays:
+    """The named parts [members, ...] of the state that `init` gives these `rows` of the group."""
+
     @jax.jit
-    def initial(inputs: PyTree) -> dict[str, jax.Array]:
+    def initial_parts(inputs: PyTree) -> dict[str, jax.Array]:
         parts = named_parts(group.init(*inputs))
         return {name: without_key_type(parts[name]) for name in names}
 
-    each = [jax.device_get(initial(group.inputs_of(row))) for row in rows]
-    group.trainer.envs.release_all()  # `init` has opened a host environment's simulators
-    return {name: np.stack([values[name] for values in each]) for name in names}
+    parts_by_member = [jax.device_get(initial_parts(group.inputs_of(row))) for row in rows]
+    group.trainer.envs.release_all()  # On the host, `init` has opened simulators.
+    return stack_members(parts_by_member)

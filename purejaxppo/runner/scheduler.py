@@ -1,4 +1,4 @@
-"""How a search takes part in training, which knows no search of its own."""
+"""The interface through which a search, such as population-based training, joins the loop."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,19 +11,19 @@ from purejaxppo.runs.checkpoints import Arrays
 
 
 class Scheduler(Population, Protocol):
-    """Changes members between chunks, as population-based training does. All train at once.
+    """Changes members between chunks of training. With one, all members train in one batch.
 
-    What it must remember across a resume goes in the batch's host statistics.
+    What it must remember after a resume goes into the batch's `host_stats`, which are saved.
     """
 
-    every: int  # chunks end at the multiples of this many iterations
-    column_types: Mapping[str, DTypeLike]  # of what `after_chunk` gives
+    every: int  # A chunk always ends at each multiple of this many iterations.
+    column_types: Mapping[str, DTypeLike]  # The dtype of each column that `after_chunk` returns.
 
     def before_chunk(self, batch: MemberBatch, iteration: int) -> None:
-        """May replace the batch's state."""
+        """Called before the chunk that begins at `iteration`. It may replace `batch.state`."""
 
     def after_chunk(self, batch: MemberBatch, metrics: Arrays) -> Arrays:
-        """More columns of metrics [members, iterations]."""
+        """Return more columns for the chunk's `metrics`, each of shape [members, iterations]."""
 
     def summary(self, batch: MemberBatch) -> Arrays:
-        """More columns of the run's summary [members]."""
+        """Return more columns for the run's summary, each of shape [members]."""

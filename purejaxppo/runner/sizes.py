@@ -1,8 +1,8 @@
-"""How much memory a traced program needs at the least, and which settings make it so much."""
+"""The sizes of the arrays in a traced program, and the settings that make them large."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxprs_in_params
@@ -10,73 +10,102 @@ from jax.extend.core import jaxprs_in_params
 from purejaxppo.config import Config, Options, UsageError, settings_of
 from purejaxppo.config.options import OPTION_FIELDS
 
-# An iteration can't be stopped or saved half-way, and it keeps the metrics of each update.
-MOST_UPDATES = 2**20
-# XLA may compute other operations' arrays in passing, but it stores what these read and give.
-_STORING = ("scan", "while", "dot_general", "conv_general_dilated", "ffi_call")
+# An iteration can't be stopped or saved half-way, and it stores the metrics of each update.
+_MAX_UPDATES_PER_ITERATION = 2**20
+# XLA may fuse other operations and never store their arrays. It does store the inputs and the
+# outputs of these.
+_UNFUSED_PRIMITIVES = ("scan", "while", "dot_general", "conv_general_dilated", "ffi_call")
+
+
+class _IntegerSetting(NamedTuple):
+    name: str
+    value: int
+    default: int
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.value:,}"
 
 
 def count_bytes(arrays: Iterable[Any]) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+    """The total size of these arrays. Each needs only a `shape` and a `dtype`."""
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def in_gigabytes(size: float) -> str:
-    return f"{size / 1e9:.3g} GB" if size < 1e11 else f"{size / 1e9:,.0f} GB"
+    """A number of bytes as text, such as "0.41 GB" or "1,200 GB"."""
+    gigabytes = size / 1e9
+    return f"{gigabytes:.3g} GB" if gigabytes < 100 else f"{gigabytes:,.0f} GB"
 
 
 def stored_arrays(jaxpr: Any) -> Iterator[Any]:
-    """The shapes of the arrays that running it is sure to store, though not all at once."""
+    """Yield the shape and dtype of each array that the program is sure to store at some time."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _STORING:
+        if equation.primitive.name in _UNFUSED_PRIMITIVES:
             for variable in (*equation.invars, *equation.outvars):
                 if isinstance(variable.aval, jax.core.ShapedArray):
                     yield variable.aval
-        for inner in jaxprs_in_params(equation.params):
-            yield from stored_arrays(inner)
+        for inner_jaxpr in jaxprs_in_params(equation.params):
+            yield from stored_arrays(inner_jaxpr)
 
 
 def refuse_too_many_updates(config: Config) -> None:
-    if config.epochs * config.minibatches > MOST_UPDATES:
+    """Raise a `UsageError` if one iteration would take an unreasonable number of gradient steps."""
+    updates = config.epochs * config.minibatches
+    if updates > _MAX_UPDATES_PER_ITERATION:
         raise UsageError(
-            f"epochs × minibatches = {config.epochs * config.minibatches:,} updates in each "
-            f"iteration, and the limit is {MOST_UPDATES:,}. Lower either."
+            f"epochs × minibatches = {updates:,} updates in each iteration, and the limit is "
+            f"{_MAX_UPDATES_PER_ITERATION:,}. Lower either."
         )
 
 
 def settings_behind(
     arrays: Sequence[Any], configs: Sequence[Config], options: Options
 ) -> list[str]:
-    """As `name = value`: those that the shapes of the largest `arrays` are multiples of.
+    """The settings that are likely to have made the largest `arrays` large, as `name = value`.
 
-    Where the user has raised some above their defaults, it names only those, the most raised first.
+    A setting is a suspect if the user has raised it above its default, and an axis of such an
+    array equals it or is a multiple of it. The one raised most comes first. Without any suspect,
+    the result is the settings that equal the longest axis.
     """
-    largest = max(count_bytes([x]) for x in arrays)
-    lengths = {length for x in arrays if count_bytes([x]) > largest / 10 for length in x.shape}
-    counts = [("eval_episodes", options.eval_episodes, OPTION_FIELDS["eval_episodes"].default)]
+    largest = max(count_bytes([array]) for array in arrays)
+    axis_lengths = set()
+    for array in arrays:
+        if count_bytes([array]) > largest / 10:
+            axis_lengths.update(array.shape)
+
+    settings = _integer_settings(configs, options)
+    # An axis that equals no setting may be a product, such as num_envs × rollout_steps.
+    products = axis_lengths - {setting.value for setting in settings}
+    times_default: dict[str, float] = {}
+    for setting in settings:
+        is_factor = setting.value > 1 and any(length % setting.value == 0 for length in products)
+        if setting.value > setting.default and (setting.value in axis_lengths or is_factor):
+            times_default[str(setting)] = setting.value / max(setting.default, 1)
+    if times_default:
+        return sorted(times_default, key=lambda text: times_default[text], reverse=True)
+    longest = max(axis_lengths, default=0)
+    return sorted({str(setting) for setting in settings if setting.value == longest})
+
+
+def _integer_settings(configs: Sequence[Config], options: Options) -> list[_IntegerSetting]:
+    """Every whole number in the settings that could be the length of an axis."""
+    default_episodes = OPTION_FIELDS["eval_episodes"].default
+    settings = [_IntegerSetting("eval_episodes", options.eval_episodes, default_episodes)]
     for config in configs:
         for name, declared in settings_of(config.algorithm).items():
             if not declared.is_traced and name not in ("total_steps", "policies"):
-                counts.extend(_counts(name, getattr(config, name), declared.default))
-
-    unexplained = lengths - {value for _, value, _ in counts}
-    raised: dict[str, float] = {}
-    for name, value, default in counts:
-        is_factor = value > 1 and any(length % value == 0 for length in unexplained)
-        if value > default and (value in lengths or is_factor):
-            raised[f"{name} = {value:,}"] = value / max(default, 1)
-    if raised:
-        return sorted(raised, key=raised.__getitem__, reverse=True)
-    longest = max(lengths, default=0)
-    return sorted({f"{name} = {value:,}" for name, value, _ in counts if value == longest})
+                settings.extend(_integers_in(name, getattr(config, name), declared.default))
+    return settings
 
 
-def _counts(name: str, value: Any, default: Any) -> Iterator[tuple[str, int, int]]:
-    """The whole numbers in a setting, which may be a list or a table, each with its default."""
+def _integers_in(name: str, value: Any, default: Any) -> Iterator[_IntegerSetting]:
+    """The whole numbers in one setting, whose value may also be a tuple or a table of them."""
     if isinstance(value, Mapping):
         for key, entry in value.items():
-            yield from _counts(f"{name}.{key}", entry, None)
+            yield from _integers_in(f"{name}.{key}", entry, None)
     elif isinstance(value, tuple):
+        default_entry = default[0] if default else None
         for entry in value:
-            yield from _counts(name, entry, default[0] if default else None)
-    elif type(value) is int:
-        yield name, value, default if type(default) is int else 1
+            yield from _integers_in(name, entry, default_entry)
+    elif type(value) is int:  # `isinstance` would also accept True and False.
+        yield _IntegerSetting(name, value, default if type(default) is int else 1)

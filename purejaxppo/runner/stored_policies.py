@@ -1,4 +1,4 @@
-"""A member's policy, from a run's manifest and those of its arrays that the policy needs."""
+"""A member's policy, built from a run's manifest and arrays, without building its environment."""
 
 import dataclasses
 import re
@@ -18,41 +18,56 @@ from purejaxppo.trainer.loading import build_policies
 from purejaxppo.trainer.policy import POLICY_PARTS, JointPolicy, Policy
 from purejaxppo.trainer.policy_file import StoredPolicy
 
-_LEARNER_FIELD = re.compile(rf"\.({'|'.join(x.name for x in dataclasses.fields(LearnerState))})\.")
+_LEARNER_FIELDS = [field.name for field in dataclasses.fields(LearnerState)]
+# This finds the name of such a field between two dots, as in `.params.`.
+_LEARNER_FIELD_PATTERN = re.compile(rf"\.({'|'.join(_LEARNER_FIELDS)})\.")
 
 
 class StoredPolicies:
-    """`experiment` is called only for a network or an algorithm of the user's own, which then runs.
+    """Builds the policies of a run's members.
 
-    A run of an older format has no record of its spaces, so its environment is built to get them.
+    Args:
+        directory: The run's folder.
+        experiment: A function that reopens the run's experiment, which may run the user's code. It
+            is called only for a network or an algorithm of the user's own, or for a run of an older
+            format. Those have no record of their spaces, so their environment has to be built.
     """
 
     def __init__(self, directory: RunDirectory, experiment: Callable[[], Experiment]) -> None:
-        self._directory, self._experiment = directory, experiment
+        self._directory = directory
+        self._reopen_experiment = experiment
         self._trainers: Trainers | None = None
 
     def policy(self, member: int, best: bool, step: int | None) -> Policy | JointPolicy:
+        """The member's last policy, or its `best`, or the one that was kept at `step`."""
         arrays, _ = playing_arrays(self._directory, [member], best, step)
-        record, by_policy = self.record(member), {}
-        for name in record["networks"]:
-            own = transfer.under(f"state.learners.{name}", arrays)
-            by_policy[name] = {part: x[0] for part, x in own.items()}
-        stored = StoredPolicy(record["is_joint"], record["networks"], by_policy)
+        record = self.record(member)
+        arrays_by_policy = {}
+        for policy in record["networks"]:
+            learner_arrays = transfer.under(f"state.learners.{policy}", arrays)
+            arrays_by_policy[policy] = {name: array[0] for name, array in learner_arrays.items()}
+        stored = StoredPolicy(record["is_joint"], record["networks"], arrays_by_policy)
         if not any(stored.own_code().values()):
             return build_policies(stored, {})
-        experiment = self._experiment()
+
+        experiment = self._reopen_experiment()
         config = experiment.members[member].config
-        code = {name: {**vars(config), **config.policies.get(name, {})} for name in stored.networks}
-        return build_policies(stored, code, experiment.use_edits)
+        settings_by_policy = {}
+        for policy in stored.networks:
+            settings_by_policy[policy] = {**vars(config), **config.policies.get(policy, {})}
+        return build_policies(stored, settings_by_policy, experiment.use_edits)
 
     def record(self, member: int) -> dict[str, Any]:
-        if (record := self._directory.record(member)) is not None:
+        """The record of the member's group. For an older format, it is worked out again."""
+        record = self._directory.record(member)
+        if record is not None:
             return record
-        experiment = self._experiment()
-        own = without_extensions(experiment.members[member])
-        refuse_missing_objects(own.settings())
-        self._trainers = self._trainers or Trainers(self._directory.prng_impl, strict=False)
-        [group] = self._trainers.group([own])
+        experiment = self._reopen_experiment()
+        for_playing = without_extensions(experiment.members[member])
+        refuse_missing_objects(for_playing.settings())
+        if self._trainers is None:
+            self._trainers = Trainers(self._directory.prng_impl, strict=False)
+        [group] = self._trainers.group([for_playing])
         records.check_layouts(self._directory, group)
         return records.networks_record(group)
 
@@ -60,15 +75,27 @@ class StoredPolicies:
 def playing_arrays(
     directory: RunDirectory, members: Sequence[int], best: bool, step: int | None
 ) -> tuple[Arrays, list[int]]:
-    """The members' last, best or kept state, without what only training reads, and its steps."""
+    """Read the part of some members' state that playing needs.
+
+    Args:
+        directory: The run's folder.
+        members: Members that trained in one batch.
+        best: Whether to read the best policies that `eval_every` saw, and not the last.
+        step: The step at which `keep_every` kept the policies to read, if any.
+
+    Returns:
+        The arrays [members, ...], and for each member the steps that its policy had trained.
+    """
     if step is not None:
         if best:
             raise UsageError("best and step each choose a policy. Drop one of them.")
         return directory.policies.load(members, step), [int(step)] * len(members)
+
     iteration, arrays = directory.newest(members, _is_for_playing)
     if not best:
-        own = directory.settings_of(members[0])
-        return arrays, [iteration * int(own["num_envs"] * own["rollout_steps"])] * len(members)
+        settings = directory.settings_of(members[0])
+        steps = iteration * int(settings["num_envs"] * settings["rollout_steps"])
+        return arrays, [steps] * len(members)
     if "host.best_steps" not in arrays:
         raise UsageError("There is no best policy: a run keeps one once eval_every evaluates.")
     arrays |= transfer.with_prefix("state", transfer.under("best", arrays))
@@ -76,18 +103,25 @@ def playing_arrays(
 
 
 def without_extensions(member: Member) -> Member:
-    """They only train, so a policy plays without their code and without its teacher."""
-    own = {
-        name: {key: x for key, x in values.items() if key != "extensions"}
-        for name, values in member.config.policies.items()
-    }
-    without = {"extensions": ()} if member.config.extensions else {}
-    return dataclasses.replace(member, config=member.config.replace(policies=own, **without))
+    """The member without its extensions.
+
+    They take part only in training. So a policy can play without their code or their teacher.
+    """
+    policies = {}
+    for policy, policy_settings in member.config.policies.items():
+        policies[policy] = dict(policy_settings)
+        policies[policy].pop("extensions", None)
+    changes: dict[str, Any] = {"policies": policies}
+    if member.config.extensions:
+        changes["extensions"] = ()
+    return dataclasses.replace(member, config=member.config.replace(**changes))
 
 
 def _is_for_playing(name: str) -> bool:
+    """Whether playing needs the array that a checkpoint stores under this name."""
     if name.startswith("state.learners."):
-        # A policy's own name comes first, and may have dots.
-        field = _LEARNER_FIELD.search(name, len("state.learners."))
-        return field is None or field[1] in POLICY_PARTS
-    return not name.startswith(tuple(f"state.{x}." for x in (*TrainState.BY_ENV, "past_selves")))
+        # The policy's name comes next, and may itself have dots. So the field is searched for.
+        match = _LEARNER_FIELD_PATTERN.search(name, pos=len("state.learners."))
+        return match is None or match[1] in POLICY_PARTS
+    training_fields = (*TrainState.BY_ENV, "past_selves")
+    return not any(name.startswith(f"state.{field}.") for field in training_fields)

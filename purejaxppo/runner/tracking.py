@@ -1,5 +1,6 @@
-"""Feeding one service, such as W&B, with the members that train together."""
+"""Sending the metrics of a batch of members to one service, such as W&B."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,70 +16,98 @@ from purejaxppo.runs.trackers import TRACKERS, Row, Tracker, WandbSweepRun, take
 
 
 class Tracking:
-    """The manifest keeps each member's id and last step there, so that a resume goes on from it.
+    """Opens a run at the service for each member, and sends it the rows that it doesn't have yet.
 
-    The run's folder holds everything, so a service that fails costs a warning and nothing more.
+    The manifest stores each such run's id and the last step that was sent, so that resuming
+    continues it. In a W&B sweep, all members share the first one's run, which gets their means.
+
+    The run's folder holds everything anyway, so a service that fails causes only a warning.
+
+    Args:
+        service: "wandb" or "mlflow".
+        directory: The run's folder.
+        members: The members that are about to train.
     """
 
     def __init__(self, service: str, directory: RunDirectory, members: Sequence[Member]) -> None:
-        self._service, self._directory = service, directory
-        self._known = directory.manifest.setdefault("trackers", {}).setdefault(service, {})
-        self._runs: dict[int, Tracker] = {}
-        self._sent: dict[int, int] = {}
-        self._members, self._is_one_run = [x.index for x in members], takes_one_run(service)
-        kind = WandbSweepRun if self._is_one_run else TRACKERS[service]
-        with self._forgiving():
-            for member in members[:1] if self._is_one_run else members:
-                known = self._known.get(str(member.index), {"id": None, "step": 0})
-                labels = {"member": member.index, "seed": member.seed, **member.swept}
-                name = ", ".join(f"{key}={value}" for key, value in labels.items())
-                config = settings.dotted(settings.plain(member.settings() | labels))
-                run = kind(directory.path, name, config, known["id"])
-                if run.id != known["id"]:  # a new run, which gets the earlier rows too
-                    known = {"id": run.id, "step": 0}
-                self._runs[member.index], self._sent[member.index] = run, known["step"]
-                self._known[str(member.index)] = known
+        self._service = service
+        self._directory = directory
+        self._members = [member.index for member in members]
+        self._shares_one_run = takes_one_run(service)
+        # This is part of the manifest. Its keys are the members' numbers as text, since it is JSON.
+        self._stored = directory.manifest.setdefault("trackers", {}).setdefault(service, {})
+        self._trackers: dict[int, Tracker] = {}
+        self._last_step_sent: dict[int, int] = {}
+
+        members_with_a_run = members[:1] if self._shares_one_run else members
+        with self._warning_on_failure():
+            for member in members_with_a_run:
+                self._open_run(member)
         directory.save_manifest()
-        if (earlier := directory.metric_files.read()) is not None:
-            self.add(earlier.filter(pc.field("member").isin(pa.array(self._members, pa.int64()))))
+        earlier_rows = directory.metric_files.read()
+        if earlier_rows is not None:
+            is_in_batch = pc.field("member").isin(pa.array(self._members, pa.int64()))
+            self.add(earlier_rows.filter(is_in_batch))
 
     def add(self, table: pa.Table) -> None:
-        labels, rows = self._directory.labels, {member: list[Row]() for member in self._runs}
-        by_run: dict[tuple[int, int], list[Row]] = {}
+        """Send those of these rows of metrics that haven't been sent before."""
+        rows_by_run_and_step: dict[tuple[int, int], list[Row]] = {}
         for row in table.to_pylist():
-            run = self._members[0] if self._is_one_run else row["member"]
-            if run in rows and row["step"] > self._sent[run]:
-                by_run.setdefault((run, row["step"]), []).append(row)
-        for (run, step), own in sorted(by_run.items()):
-            rows[run].append(_means(own, without=labels) | {"step": step})
-        with self._forgiving():
-            for member, own in rows.items():
-                if own:
-                    self._runs[member].log(own)
-                    self._sent[member] = own[-1]["step"]
+            run = self._members[0] if self._shares_one_run else row["member"]
+            if run in self._trackers and row["step"] > self._last_step_sent[run]:
+                rows_by_run_and_step.setdefault((run, row["step"]), []).append(row)
+
+        rows_to_send: dict[int, list[Row]] = {run: [] for run in self._trackers}
+        for (run, step), rows in sorted(rows_by_run_and_step.items()):
+            means = _column_means(rows, without=self._directory.labels)
+            rows_to_send[run].append(means | {"step": step})
+
+        with self._warning_on_failure():
+            for run, rows in rows_to_send.items():
+                if rows:
+                    self._trackers[run].log(rows)
+                    self._last_step_sent[run] = rows[-1]["step"]
 
     def close(self) -> None:
-        with self._forgiving():
-            for member, run in self._runs.items():
-                outcomes = self._directory.summary["members"]
-                own = (
-                    [x for x in outcomes if x["steps"]] if self._is_one_run else [outcomes[member]]
-                )
-                numbers = _means(own or outcomes, without=self._directory.labels)
-                run.finish(numbers, is_complete="eval_return" in outcomes[member])
-                self._known[str(member)]["step"] = self._sent[member]
+        """Send each run its row of the summary, end it, and store how far it has come."""
+        with self._warning_on_failure():
+            outcomes = self._directory.summary["members"]
+            for member, tracker in self._trackers.items():
+                if self._shares_one_run:
+                    trained = [outcome for outcome in outcomes if outcome["steps"]]
+                    rows = trained or outcomes
+                else:
+                    rows = [outcomes[member]]
+                means = _column_means(rows, without=self._directory.labels)
+                tracker.finish(means, is_complete="eval_return" in outcomes[member])
+                self._stored[str(member)]["step"] = self._last_step_sent[member]
         self._directory.save_manifest()
 
+    def _open_run(self, member: Member) -> None:
+        stored = self._stored.get(str(member.index), {"id": None, "step": 0})
+        labels = {"member": member.index, "seed": member.seed, **member.swept}
+        name = ", ".join(f"{label}={value}" for label, value in labels.items())
+        config = settings.dotted(settings.plain(member.settings() | labels))
+        tracker_class = WandbSweepRun if self._shares_one_run else TRACKERS[self._service]
+        tracker = tracker_class(self._directory.path, name, config, stored["id"])
+        if tracker.id != stored["id"]:
+            # The service has begun a new run, which needs the earlier rows too.
+            stored = {"id": tracker.id, "step": 0}
+        self._trackers[member.index] = tracker
+        self._last_step_sent[member.index] = stored["step"]
+        self._stored[str(member.index)] = stored
+
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
+        """If the block raises, mark the service's runs as failed, stop using them, and warn."""
         try:
             yield
         # Each service has errors of its own, and passes on those of its network and its database.
         except Exception as error:
-            for run in self._runs.values():
+            for tracker in self._trackers.values():
                 with suppress(Exception):
-                    run.fail()
-            self._runs = {}
+                    tracker.fail()
+            self._trackers = {}
             warnings.warn(
                 f"Logging to {self._service} failed, and training goes on without it: {error}",
                 RuntimeWarning,
@@ -86,10 +115,25 @@ class Tracking:
             )
 
 
-def _means(rows: Sequence[Row], without: Collection[str]) -> Row:
-    """Over the members that share a run, with flags as numbers."""
+def _column_means(rows: Sequence[Row], without: Collection[str]) -> Row:
+    """The mean of the numbers in each column, or None if it has none. NaN is left out."""
+    numbers_by_column: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if name in without:
+                continue
+            numbers = numbers_by_column.setdefault(name, [])
+            if isinstance(value, bool):
+                numbers.append(int(value))
+            elif isinstance(value, int | float) and not math.isnan(value):
+                numbers.append(value)
+
     means: Row = {}
-    for name in dict.fromkeys(name for row in rows for name in row if name not in without):
-        known = [x + 0 for row in rows if isinstance(x := row.get(name), int | float) and x == x]
-        means[name] = fmean(known) if len(known) > 1 else next(iter(known), None)
+    for name, numbers in numbers_by_column.items():
+        if not numbers:
+            means[name] = None
+        elif len(numbers) == 1:
+            means[name] = numbers[0]  # This keeps a whole number from becoming a float.
+        else:
+            means[name] = fmean(numbers)
     return means

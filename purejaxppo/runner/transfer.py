@@ -1,4 +1,9 @@
-"""Pytrees on the devices as named host arrays [members, ...], and back."""
+"""Turning a pytree on the devices into NumPy arrays by name, and back.
+
+A name is the array's dotted path in the pytree, such as `episodes.obs` or `hyper.lr`. On
+the host an array has shape [members, ...]. On the devices it has shape [slots, ...], where copies
+of the last member fill the slots that are left over.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,106 +21,143 @@ from purejaxppo.runs.checkpoints import Arrays, StateArrays
 from purejaxppo.runs.large_arrays import LargeArray, as_large
 from purejaxppo.trainer.policy import POLICY_PARTS
 
-_LARGE_BYTES = 2**17  # for each member
+_LARGE_BYTES = 2**17  # An array is large if one member's row has more bytes than this.
 
 
 def fetch(tree: PyTree, members: int) -> Arrays:
-    """Without the slots that pad the members, and without empty arrays."""
-    return {
-        name: processes.gather(without_key_type(x))[:members]
-        for name, x in spaces.named_parts(tree).items()
-        if x.size
-    }
+    """Copy the first `members` rows of each array to the host. Empty arrays are left out."""
+    arrays = {}
+    for name, array in spaces.named_parts(tree).items():
+        if array.size > 0:
+            arrays[name] = processes.gather(without_key_type(array))[:members]
+    return arrays
 
 
 def fetch_state(state: TrainState, members: int) -> StateArrays:
-    """As `fetch`, but large arrays stay on the devices, and must be read before it trains on."""
-    large, arrays = large_parts(state), dict[str, Any]()
-    for name, x in spaces.named_parts(state).items():
-        if name not in large:
-            arrays |= fetch({name: x}, members)
-        elif x.is_fully_addressable:
-            arrays[name] = pieces.reader(x, members)
-        else:  # every process must take part, though only the first will read the pieces
-            arrays[name] = as_large(processes.gather(x)[:members])
+    """Like `fetch`, but large arrays stay on the devices until they are read.
+
+    They must be read before the state trains any further.
+    """
+    large_names = large_parts(state)
+    arrays: StateArrays = {}
+    for name, array in spaces.named_parts(state).items():
+        if name not in large_names:
+            arrays |= fetch({name: array}, members)
+        elif array.is_fully_addressable:
+            arrays[name] = pieces.reader(array, members)
+        else:
+            # Only the first process will read the pieces, but all must take part in gathering.
+            # So this array is gathered whole, now.
+            arrays[name] = as_large(processes.gather(array)[:members])
     return arrays
 
 
 def large_parts(state: TrainState) -> set[str]:
     """The names of the large arrays that algorithms, extensions and self-play fill over time."""
-    kept = learner_parts(state.learners, ("algorithm", "extensions"))
+    candidates = learner_parts(state.learners, ("algorithm", "extensions"))
+    candidates["past_selves"] = state.past_selves
     names = set()
-    for name, x in spaces.named_parts(kept | {"past_selves": state.past_selves}).items():
-        is_plain = not is_key(x) and (x.dtype.kind in "biuf" or x.dtype.name == "bfloat16")
-        if is_plain and math.prod(x.shape[1:]) * x.dtype.itemsize > _LARGE_BYTES:
+    for name, array in spaces.named_parts(candidates).items():
+        if is_key(array):
+            continue
+        # These kinds are bool, signed and unsigned integer, and float.
+        is_numeric = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+        row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+        if is_numeric and row_bytes > _LARGE_BYTES:
             names.add(name)
     return names
 
 
 def place(arrays: Mapping[str, Any], abstract_state: PyTree) -> PyTree:
-    """The pytree that `abstract_state` describes. Copies of the last member fill spare slots."""
+    """Put named `arrays` [members, ...] on the devices.
+
+    `abstract_state` is a pytree of `jax.ShapeDtypeStruct`s [slots, ...]. The result has its
+    structure, dtypes and shardings.
+    """
     leaves = []
     for name, like in spaces.named_parts(abstract_state).items():
-        leaves.append(_place_array(arrays[name] if like.size else None, like))
+        values = arrays[name] if like.size > 0 else None  # `fetch` leaves out empty arrays.
+        leaves.append(_place_array(values, like))
     return jax.tree.unflatten(jax.tree.structure(abstract_state), leaves)
 
 
 def overwritten(array: jax.Array, values: Any, rows: Sequence[int], members: int) -> jax.Array:
-    """`array` with `values` in these `rows` of its `members`. It can't be used again."""
+    """Return `array` with `values` in some of its rows. Don't use the old array again.
+
+    Args:
+        array: An array on the devices, with shape [slots, ...].
+        values: A NumPy array or a `LargeArray`, with shape [len(rows), ...].
+        rows: The rows to replace.
+        members: How many of the slots hold members, and not copies.
+    """
     if isinstance(values, LargeArray):
         return _write_pieces(array, values, rows, members)
-    on_host = processes.gather(without_key_type(array))[:members]
-    on_host[list(rows)] = values
+    host_copy = processes.gather(without_key_type(array))[:members]
+    host_copy[list(rows)] = values
     like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-    return _place_array(on_host, like)
+    return _place_array(host_copy, like)
 
 
-def _place_array(found: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if isinstance(found, LargeArray):
-        return _write_pieces(pieces.zeros(like), found, range(len(found)), len(found))
-    plain = jax.eval_shape(without_key_type, like) if is_key(like) else like
-    if found is None:
-        found = np.zeros(plain.shape)
-    rows = np.minimum(np.arange(like.shape[0]), len(found) - 1)
-    filled = found[rows].astype(plain.dtype, copy=False)
-    placed = jax.make_array_from_callback(filled.shape, like.sharding, lambda at: filled[at])
-    return jax.random.wrap_key_data(placed, dtype=like.dtype) if is_key(like) else placed
+def _place_array(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(values, LargeArray):
+        return _write_pieces(pieces.zeros(like), values, range(len(values)), len(values))
+    # A random key is stored as its raw integers.
+    raw = jax.eval_shape(without_key_type, like) if is_key(like) else like
+    if values is None:
+        values = np.zeros(raw.shape)
+    member_of_slot = np.minimum(np.arange(like.shape[0]), len(values) - 1)
+    padded = values[member_of_slot].astype(raw.dtype, copy=False)
+    placed = jax.make_array_from_callback(padded.shape, like.sharding, lambda index: padded[index])
+    if is_key(like):
+        return jax.random.wrap_key_data(placed, dtype=like.dtype)
+    return placed
 
 
 def _write_pieces(
     array: jax.Array, values: LargeArray, rows: Sequence[int], members: int
 ) -> jax.Array:
-    by_slot = dict(zip(rows, values.rows, strict=True))
-    if members - 1 in by_slot:
-        by_slot |= dict.fromkeys(range(members, len(array)), by_slot[members - 1])
-    return pieces.overwritten(array, by_slot)
+    reader_by_slot = dict(zip(rows, values.rows, strict=True))
+    last_member = members - 1
+    if last_member in reader_by_slot:
+        for spare_slot in range(members, len(array)):
+            reader_by_slot[spare_slot] = reader_by_slot[last_member]
+    return pieces.overwritten(array, reader_by_slot)
 
 
 def learner_parts(
     learners: Mapping[str, PyTree], parts: Sequence[str] = POLICY_PARTS
 ) -> dict[str, PyTree]:
-    """With the names that they have in the whole state."""
-    return {"learners": {name: {p: getattr(x, p) for p in parts} for name, x in learners.items()}}
+    """These fields of each `LearnerState`, nested so that they keep their names in a state."""
+    selected = {}
+    for policy, learner in learners.items():
+        selected[policy] = {part: getattr(learner, part) for part in parts}
+    return {"learners": selected}
 
 
 def for_playing(state: TrainState) -> TrainState:
-    """Without what only training reads, which is large, and may change with a library's version."""
-    learners = {
-        name: own.replace(
-            params={part: x for part, x in own.params.items() if part != "extensions"},
-            opt_state=None,
-            algorithm=None,
-            extensions={},
+    """The state without the parts that only training needs.
+
+    Those are large, and their structure may change with the version of a library.
+    """
+    learners = {}
+    for policy, learner in state.learners.items():
+        params = {name: part for name, part in learner.params.items() if name != "extensions"}
+        learners[policy] = learner.replace(
+            params=params, opt_state=None, algorithm=None, extensions={}
         )
-        for name, own in state.learners.items()
-    }
-    return state.replace(learners=learners, past_selves={}, **dict.fromkeys(TrainState.BY_ENV))
+    without_episodes = dict.fromkeys(TrainState.BY_ENV, None)
+    return state.replace(learners=learners, past_selves={}, **without_episodes)
 
 
 def with_prefix(prefix: str, arrays: Arrays) -> Arrays:
+    """The same arrays, each under the name `PREFIX.NAME`."""
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
-    start = f"{prefix}."
-    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+    """The inverse of `with_prefix`: those arrays that are named `PREFIX.NAME`, under `NAME`."""
+    selected = {}
+    for name, array in arrays.items():
+        if name.startswith(f"{prefix}."):
+            selected[name.removeprefix(f"{prefix}.")] = array
+    return selected

@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.config import (
-    Options,
-    UsageError,
-    blaming,
-    resolve,
-    settings,
-    unknown_name,
-)
+from purejaxppo.config import Options, UsageError, blaming, resolve, settings, unknown_name
 from purejaxppo.config.options import is_given_policy, is_run
 from purejaxppo.config.references import is_object, names_code
 from purejaxppo.config.settings import values_in
@@ -32,95 +25,151 @@ from purejaxppo.trainer.policy import POLICY_PARTS
 from purejaxppo.trainer.policy_file import StoredPolicy, read_policy
 from purejaxppo.trainer.weights import Weights, fitted, weights_of
 
+WeightsReader = Callable[[str], Weights]  # It takes a policy's name.
+
 
 def starting_arrays(options: Options, group: MemberGroup) -> dict[int, Arrays]:
-    """For each member, by its number. Extensions begin anew, so either run may have others."""
-    teams, source = group.trainer.teams, options.init_from
-    for name in set(options.init_policies or ()) - teams.keys():
-        raise unknown_name("policy in init_policies:", name, teams)
+    """For each member's number, the arrays that `init_from` gives it, named as in a checkpoint.
+
+    Extensions always start afresh, so the two runs may have different ones.
+    """
+    teams = group.trainer.teams
+    source = options.init_from
+    for name in options.init_policies or ():
+        if name not in teams:
+            raise unknown_name("policy in init_policies:", name, teams)
     if is_object(source):
         raise UsageError("The run stopped before it saved its start. Give init_from again.")
-    parts = [*POLICY_PARTS, *(f"algorithm.{x}" for team in teams.values() for x in team.inherits)]
-    run = _StoredWeights(RunDirectory(source), options.init_step, parts) if is_run(source) else None
-    given = None if run else _given_weights(source, group)
 
-    origins = {x.index: run.origin(x, options.init_member) if run else 0 for x in group.members}
-    by_origin: dict[int, Arrays] = {origin: {} for origin in sorted(origins.values())}
-    for origin, arrays in by_origin.items():
-        for name in options.init_policies or teams:
-            weights = run.weights(origin, name) if run else given(name)  # type: ignore[misc]
-            own = {path: np.asarray(x) for path, x in fitted(weights, teams[name]).items()}
-            arrays |= transfer.with_prefix(f"state.learners.{name}", own)
-    return {member: by_origin[origin] for member, origin in origins.items()}
+    if not is_run(source):
+        arrays = _fitted_arrays(_policy_reader(source, group), options, group)
+        return {member.index: arrays for member in group.members}
+
+    parts = list(POLICY_PARTS)
+    for team in teams.values():
+        parts += [f"algorithm.{name}" for name in team.inherits]
+    run = _SourceRun(RunDirectory(source), options.init_step, parts)
+    source_of = {}
+    for member in group.members:
+        source_of[member.index] = run.source_member(member, options.init_member)
+    # Members that start from the same one share its arrays, which are read once.
+    arrays_by_source = {}
+    for number in sorted(set(source_of.values())):
+        arrays_by_source[number] = _fitted_arrays(partial(run.weights, number), options, group)
+    return {member: arrays_by_source[number] for member, number in source_of.items()}
 
 
-def _given_weights(source: Any, group: MemberGroup) -> Callable[[str], Weights]:
-    """By a policy's name, from a policy, its file, or a function that makes one."""
+def _fitted_arrays(read_weights: WeightsReader, options: Options, group: MemberGroup) -> Arrays:
+    """The weights of each policy in `init_policies`, or of all, fitted to the group's networks."""
+    teams = group.trainer.teams
+    arrays = {}
+    for policy in options.init_policies or teams:
+        for name, array in fitted(read_weights(policy), teams[policy]).items():
+            arrays[f"state.learners.{policy}.{name}"] = np.asarray(array)
+    return arrays
+
+
+def _policy_reader(source: Any, group: MemberGroup) -> WeightsReader:
+    """`source` is a policy's file, a policy, or a function that makes one from the trainer."""
     if not is_given_policy(source):
-        return partial(_file_weights, source, read_policy(Path(source)))
+        return partial(_weights_in_file, source, read_policy(Path(source)))
     source = resolve(source)
     if not callable(source):
         return partial(weights_of, source)
-    with blaming(f"init_from = {getattr(source, '__name__', 'a function')}"):
+    function_name = getattr(source, "__name__", "a function")
+    with blaming(f"init_from = {function_name}"):
         policy = source(group.trainer)
     return lambda name: weights_of(policy, name)._replace(is_own=True)
 
 
-def _file_weights(path: str, stored: StoredPolicy, name: str) -> Weights:
-    """It runs none of the code that the file names. A lone policy can start every policy."""
+def _weights_in_file(path: str, stored: StoredPolicy, name: str) -> Weights:
+    """The weights of the policy `name`. This runs none of the code that the file names."""
     if not stored.is_joint:
-        [name] = stored.networks
+        [name] = stored.networks  # A file with a single policy can start a policy of any name.
     if name not in stored.networks:
         raise unknown_name(f"policy in {path}:", name, stored.networks)
     network = stored.networks[name]
     return Weights(stored.arrays[name], network["layout"], network["settings"], path)
 
 
-class _StoredWeights:
-    """It reads a run's arrays and its manifest, and runs none of its code."""
+class _SourceRun:
+    """The run that `init_from` names. This reads its files, and runs none of its code.
+
+    Args:
+        directory: That run's folder.
+        step: The step of the kept policies to read, or None for the newest checkpoint.
+        parts: The paths in a `LearnerState` that are to be read from a checkpoint.
+    """
 
     def __init__(self, directory: RunDirectory, step: int | None, parts: list[str]) -> None:
-        """`parts` are the paths in a `LearnerState` that it reads."""
-        self._run, self._described, self._step = directory, directory.manifest["experiment"], step
+        self._run = directory
+        self._step = step
         self._parts = parts
 
-    def _is_wanted(self, name: str) -> bool:
-        return any(f".{part}." in f"{name}." for part in self._parts)
+    def source_member(self, member: Member, chosen: int | str | None) -> int:
+        """The number of the member of this run from which the new `member` starts.
 
-    def origin(self, member: Member, chosen: int | str | None) -> int:
-        run, seeds = self._run, self._run.labels["seed"]
-        if chosen == "best" and (chosen := run.best_member()) is None:
-            raise UsageError(f"No member of {run.path} has finished soundly to be its best.")
+        It is the one that `init_member` has `chosen`, or else the only one, or else the one with
+        the same seed.
+        """
+        run = self._run
+        if chosen == "best":
+            chosen = run.best_member()
+            if chosen is None:
+                raise UsageError(
+                    f"No member of {run.path} has finished with a valid score, so none is the best."
+                )
         if chosen is not None:
             return settings.whole(0, run.size - 1)("init_member", chosen)
-        if run.size > 1 and seeds.count(member.seed) != 1:
+        if run.size == 1:
+            return 0
+        seeds = run.labels["seed"]
+        if seeds.count(member.seed) != 1:
             raise UsageError(
                 f"{run.path} has {seeds.count(member.seed)} members with seed {member.seed}. "
                 "Choose one to start from: set init_member to its number, or to best."
             )
-        return seeds.index(member.seed) if run.size > 1 else 0
+        return seeds.index(member.seed)
 
     def weights(self, member: int, policy: str) -> Weights:
+        """The weights of one policy of one member, without those of its extensions."""
         if self._step is None:
-            state = self._run.newest([member], self._is_wanted).arrays
+            stored = self._run.newest([member], self._is_wanted).arrays
         else:
-            state = self._run.policies.load([member], self._step)
-        stored = transfer.under(f"state.learners.{policy}", state)
-        arrays = {
-            name: x[0] for name, x in stored.items() if not name.startswith("params.extensions.")
-        }
-        known = self._run.settings_of(member)
-        prefix = f"policies.{policy}"
-        known |= known.get("policies", {}).get(policy, {}) | transfer.under(prefix, known)
-        if record := self._run.record(member):  # it also has what the run's own start handed down
-            known |= record["networks"].get(policy, {}).get("settings", {})
+            stored = self._run.policies.load([member], self._step)
+        arrays = {}
+        for name, array in transfer.under(f"state.learners.{policy}", stored).items():
+            if not name.startswith("params.extensions."):
+                arrays[name] = array[0]
+        policy_settings = self._settings_of(member, policy)
         layouts = self._run.layouts(member) or self._rebuilt_layouts[member]
-        return Weights(arrays, layouts.get(policy), migrate.settings(known), str(self._run.path))
+        return Weights(
+            arrays, layouts.get(policy), migrate.settings(policy_settings), str(self._run.path)
+        )
+
+    def _is_wanted(self, name: str) -> bool:
+        return any(f".{part}." in f"{name}." for part in self._parts)
+
+    def _settings_of(self, member: int, policy: str) -> dict[str, Any]:
+        """The member's settings, overridden by those that belong to this policy."""
+        shared = self._run.settings_of(member)
+        for_policy = shared.get("policies", {}).get(policy, {})
+        swept_for_policy = transfer.under(f"policies.{policy}", shared)
+        merged = shared | for_policy | swept_for_policy
+        record = self._run.record(member)
+        if record:
+            # The record also has the settings that this run inherited from its own `init_from`.
+            merged |= record["networks"].get(policy, {}).get("settings", {})
+        return merged
 
     @cached_property
     def _rebuilt_layouts(self) -> list[dict[str, Layout]]:
-        """Format 1 has no record, so ask the environment, unless that would run the run's code."""
-        if any(map(names_code, values_in({**self._described, "init_from": None}))):
+        """Each member's layouts, for format 1, which doesn't record them.
+
+        They come from building the environment, unless that would run the run's own code.
+        """
+        described = self._run.manifest["experiment"]
+        if any(names_code(value) for value in values_in({**described, "init_from": None})):
             warnings.warn(
                 f"{self._run.path} doesn't record its spaces. Its policy acts alike here only if "
                 "their bounds are the same.",
@@ -128,7 +177,11 @@ class _StoredWeights:
                 stacklevel=2,
             )
             return [{}] * self._run.size
-        members = definition.reopen(self._run.path, self._described, {}, run_code=False).members
-        groups = Trainers(strict=False).group([*map(without_extensions, members)])
-        teams = {m.index: group.trainer.teams for group in groups for m in group.members}
-        return [{n: layout_of(x.model) for n, x in teams[m.index].items()} for m in members]
+        members = definition.reopen(self._run.path, described, {}, run_code=False).members
+        groups = Trainers(strict=False).group([without_extensions(member) for member in members])
+        layouts_by_member = {}
+        for group in groups:
+            layouts = {name: layout_of(team.model) for name, team in group.trainer.teams.items()}
+            for member in group.members:
+                layouts_by_member[member.index] = layouts
+        return [layouts_by_member[member.index] for member in members]

@@ -1,4 +1,4 @@
-"""For each member, the environment's first call that gave a NaN or an infinity."""
+"""Stores each member's first call of the environment that returned a NaN or an infinity."""
 
 import io
 from pathlib import Path
@@ -12,25 +12,30 @@ from purejaxppo.runs.files import read_json, write_json
 
 
 class BadCalls:
-    """`MEMBER.json` has its `iteration`, `method` and `field`, and `MEMBER.npz` its arguments.
+    """A folder with two files for each such member, which `purejaxppo debug` reads.
 
-    The method and the field are None where the environment gave no such number.
+    `MEMBER.json` describes the call: its `iteration`, its `method` (reset or step), and the
+    `field` of the result that wasn't finite. The last two are None if the number didn't come from
+    the environment. `MEMBER.npz` holds the call's arguments.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def save(self, member: int, description: dict[str, Any], arguments: Arrays) -> None:
+        """Write the arguments first, so that they exist whenever the description does."""
         content = io.BytesIO()
         write_arrays(content, arguments)
         write_file(self._folder / f"{member}.npz", content.getvalue())
         write_json(self._folder / f"{member}.json", description)
 
     def description(self, member: int) -> dict[str, Any] | None:
+        """The content of `MEMBER.json`, or None if no call is stored for this member."""
         path = self._folder / f"{member}.json"
         return read_json(path) if path.exists() else None
 
     def arguments(self, member: int) -> Arrays:
+        """The call's arguments, by their dotted names."""
         path = self._folder / f"{member}.npz"
         try:
             return read_arrays(path)

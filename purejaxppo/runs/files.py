@@ -1,4 +1,4 @@
-"""Folders that one process writes to, and their manifests."""
+"""Making and locking a folder that only one process writes to, and reading its manifest."""
 
 import errno
 import json
@@ -22,73 +22,84 @@ from purejaxppo.runs import migrate
 
 Folder = str | os.PathLike[str]
 
-FORMAT = 4  # every earlier one opens too
+FORMAT = 4  # The format that is written. Every earlier one can be read too.
 _LOCK = ".lock"
 _RESULTS = ("metrics", "checkpoints", "policies", "trials.jsonl")
-# What a process may have written if it was killed before its folder's manifest.
+# A process that was killed before it wrote its manifest may have left these.
 _BEFORE_THE_MANIFEST = re.compile(r"\.lock|\..*\.partial|experiment\.toml|code|given")
-# What Hydra, SLURM or a file manager leaves in a folder that was made for the run.
-_BYSTANDERS = re.compile(r"\.hydra|\.submitit|\.DS_Store|.*\.(log|out|err)")
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# Hydra, SLURM and file managers put these into a folder that was made for the run.
+_FILES_OF_OTHER_TOOLS = re.compile(r"\.hydra|\.submitit|\.DS_Store|.*\.(log|out|err)")
+_LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# `locked_since` holds the lock for an instant, so a writer waits this long before it gives up.
 _LOCK_SECONDS = 0.1
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` as strict JSON, either completely or not at all."""
     write_file(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, and raise a `UsageError` if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Can't read {path}: {reason}.") from None
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Read a `run.json` or a `study.json`, and convert it to the current format in memory."""
     if not path.is_file():
         raise UsageError(f"There is no {path.stem} at {path.parent}: it has no {path.name}.")
     manifest = read_json(path)
-    found = manifest.get("format") if isinstance(manifest, dict) else None
-    if found not in range(1, FORMAT + 1):
+    stored_format = manifest.get("format") if isinstance(manifest, dict) else None
+    if stored_format not in range(1, FORMAT + 1):
         raise UsageError(
-            f"{path} has format {found}, but this purejaxppo reads up to format {FORMAT}. "
+            f"{path} has format {stored_format}, but this purejaxppo reads up to format {FORMAT}. "
             "If a later version wrote it, upgrade."
         )
     return migrate.manifest(manifest)
 
 
 def how_to_resume(path: Path) -> str:
-    """To be pasted into a terminal or a notebook."""
+    """The command that resumes the run at `path`: Python in a notebook, or else for the shell."""
     if "ipykernel" in sys.modules:
         return f"pj.resume({str(path)!r})"
     return f"purejaxppo resume {shlex.quote(str(path))}"
 
 
 def unused_folder(name: str) -> Path:
-    """Make a folder with this name and the time in it, under `runs` or $PUREJAXPPO_RUNS."""
+    """Make a new folder `NAME-DATE-TIME`, under `runs` or under $PUREJAXPPO_RUNS."""
     parent = local_path(os.environ.get("PUREJAXPPO_RUNS", "runs"))
-    stem = f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:80]}-{time.strftime('%Y%m%d-%H%M%S')}"
-    path, tries = parent / stem, 1
+    safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
+    stem = f"{safe_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = parent / stem
+    attempt = 1
     while not _make_folder(path):
-        tries += 1
-        path = parent / f"{stem}-{tries}"
+        attempt += 1
+        path = parent / f"{stem}-{attempt}"
     return path
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however it ends."""
-    lock = FileLock(folder / _LOCK, fallback_to_soft=False)  # a soft one outlives a kill
+    """Keep other processes from writing to `folder`, or raise a `UsageError` if one is.
+
+    The operating system frees the lock when the process ends, even if it is killed.
+    """
+    # A "soft" lock is a plain file, which would stay behind after a kill.
+    lock = FileLock(folder / _LOCK, fallback_to_soft=False)
     with writing(folder):
         try:
-            lock.acquire(timeout=_LOCK_SECONDS)  # a viewer may be looking at it just then
-            (folder / _LOCK).touch()
+            lock.acquire(timeout=_LOCK_SECONDS)
+            (folder / _LOCK).touch()  # `locked_since` reads this time.
         except Timeout:
             raise UsageError(
                 f"Another process is writing to {folder}: it holds {lock.lock_file}. Stop it first."
             ) from None
         except OSError as error:
-            if error.errno not in _NO_LOCKS:
+            if error.errno not in _LOCKS_UNSUPPORTED:
                 raise
             warnings.warn(
                 f"This file system can't lock {lock.lock_file}, so nothing keeps a second process "
@@ -103,7 +114,11 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def locked_since(folder: Path) -> float | None:
-    """When the process that holds the folder took it. An OSError if the system can't tell."""
+    """When the folder's writer locked it, as a Unix time, or None if it isn't locked.
+
+    Raises:
+        OSError: If this system can't tell.
+    """
     if sys.platform == "win32":
         raise OSError("A lock can't be seen without writing to it.")
     import fcntl
@@ -118,9 +133,22 @@ def locked_since(folder: Path) -> float | None:
 
 @contextmanager
 def claimed(out: Folder | None, name: str) -> Iterator[Path]:
-    """Lock a new or empty folder. If an error leaves it without results, leave no trace."""
-    path = unused_folder(name) if out is None else local_path(out)
-    is_ours = out is None or _make_folder(path)
+    """Lock a new or empty folder for a run or a study, and yield its path.
+
+    If an error comes before there are any results, what was written is removed again.
+
+    Args:
+        out: The folder. Without one, `unused_folder` makes it.
+        name: The start of that new folder's name.
+    """
+    if out is None:
+        path = unused_folder(name)
+        is_new = True
+    else:
+        path = local_path(out)
+        is_new = _make_folder(path)
+    # The first check keeps the lock's file out of a folder that is refused. The second catches
+    # another process that wrote there in between.
     _refuse_unless_empty(path)
     try:
         with locked(path):
@@ -128,17 +156,17 @@ def claimed(out: Folder | None, name: str) -> Iterator[Path]:
             try:
                 yield path
             except Exception:
-                if not any(each.name in _RESULTS for each in path.iterdir()):
-                    for each in _contents(path):
-                        shutil.rmtree(each) if each.is_dir() else each.unlink()
+                if not any(entry.name in _RESULTS for entry in path.iterdir()):
+                    _delete_contents(path)
                 raise
     finally:
-        if is_ours:
+        if is_new:
             with suppress(OSError):
-                path.rmdir()
+                path.rmdir()  # This succeeds only if the folder is empty.
 
 
 def _make_folder(path: Path) -> bool:
+    """Make the folder and return True, or return False if the path already exists."""
     try:
         path.mkdir(parents=True)
     except OSError as error:
@@ -149,15 +177,27 @@ def _make_folder(path: Path) -> bool:
 
 
 def _contents(folder: Path) -> list[Path]:
-    return [each for each in folder.iterdir() if not _BYSTANDERS.fullmatch(each.name)]
+    """What the folder holds, apart from the files of other tools."""
+    return [entry for entry in folder.iterdir() if not _FILES_OF_OTHER_TOOLS.fullmatch(entry.name)]
+
+
+def _delete_contents(folder: Path) -> None:
+    for entry in _contents(folder):
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 def _refuse_unless_empty(path: Path) -> None:
-    names = [each.name for each in _contents(path)] if path.is_dir() else [path.name]
-    if names and not (_LOCK in names and all(map(_BEFORE_THE_MANIFEST.fullmatch, names))):
-        is_run = {"run.json", "study.json"} & set(names)
-        how = "resume=True" if "ipykernel" in sys.modules else how_to_resume(path)
-        raise UsageError(
-            f"{path} already exists, and is never overwritten. Choose another out"
-            + (f", or go on with: {how}" if is_run else ".")
-        )
+    """A folder also counts as empty if it holds only a start that never wrote its manifest."""
+    names = [entry.name for entry in _contents(path)] if path.is_dir() else [path.name]
+    if not names:
+        return
+    if _LOCK in names and all(_BEFORE_THE_MANIFEST.fullmatch(name) for name in names):
+        return
+    problem = f"{path} already exists, and is never overwritten."
+    if "run.json" in names or "study.json" in names:
+        command = "resume=True" if "ipykernel" in sys.modules else how_to_resume(path)
+        raise UsageError(f"{problem} Choose another out, or go on with: {command}")
+    raise UsageError(f"{problem} Choose another out.")

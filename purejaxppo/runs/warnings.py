@@ -1,100 +1,137 @@
-"""Metrics whose counts mean that something went wrong."""
+"""A run's warnings, worked out from the metrics that count things going wrong."""
 
 import shlex
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from purejaxppo.config.eval_sets import eval_column
 from purejaxppo.runs.directory import RunDirectory
 
-# By metric: what a count above zero means.
-_SIGNS = {
+# For each such metric, what a count above zero means.
+_MEANINGS = {
     "nonfinite_steps": "the environment or an extension gave NaN or infinity; the step was lost",
     "discarded": "an update wasn't finite, and was skipped; if that goes on, lower lr",
     "empty_masks": "an action mask allowed nothing, and was ignored",
 }
-_OF_EVERY_POLICY = ("episodes", "episode_return", "episode_length", "nonfinite_steps")
-_MOST_SENTENCES = 20
+_METRICS_OF_EVERY_POLICY = ("episodes", "episode_return", "episode_length", "nonfinite_steps")
+_MAX_SENTENCES = 20
 
 
-class Event(NamedTuple):
-    """One of `_SIGNS` in one member: the first `iteration` in which it showed, and in how many."""
+class Problem(NamedTuple):
+    """One of the metrics in `_MEANINGS` was above zero for one policy of one member."""
 
     member: int
-    policy: str
+    policy: str  # It is empty if the metrics carry no policy's name.
     metric: str
-    iteration: int
-    times: int
+    iteration: int  # The first in which it happened, counted from 0.
+    times: int  # The number of iterations in which it happened.
 
     @property
     def is_nonfinite(self) -> bool:
+        """Whether the cause was a NaN or an infinity."""
         return self.metric in ("nonfinite_steps", "discarded")
 
 
-def _is_sign(metric: str, logged: Collection[str]) -> bool:
-    """Only a policy's counts: a user's `info/discarded` or `mine/discarded` may mean anything."""
-    owner, slash, name = metric.rpartition("/")
-    return name in _SIGNS and all(f"{owner}{slash}{own}" in logged for own in _OF_EVERY_POLICY)
-
-
 def describe_warnings(directory: RunDirectory) -> list[str]:
-    """A sentence for each member and kind of warning, with the iteration, counted from 0."""
-    sentences = [
-        f"Member {member} (seed {directory.labels['seed'][member]}){text}."
-        for member, text in sorted(_warnings(directory))
-    ]
-    if len(sentences) > _MOST_SENTENCES:
-        sentences[_MOST_SENTENCES:] = [f"{len(sentences) - _MOST_SENTENCES} more like these."]
+    """A sentence for each member and kind of warning, in the order of the members."""
+    warnings = list(_evaluation_warnings(directory))
+    for problem in logged_problems(directory):
+        warnings.append((problem.member, _describe_problem(directory, problem)))
+
+    sentences = []
+    for member, text in sorted(warnings):
+        sentences.append(f"Member {member} (seed {directory.labels['seed'][member]}), {text}.")
+    left_out = len(sentences) - _MAX_SENTENCES
+    if left_out > 0:
+        return [*sentences[:_MAX_SENTENCES], f"{left_out} more like these."]
     return sentences
 
 
-def _warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
-    is_evaluated = directory.option("eval_episodes") != 0
+def logged_problems(directory: RunDirectory) -> Iterator[Problem]:
+    """Yield a `Problem` for each member and each of those metrics that was ever above zero."""
+    logged = directory.metric_files.columns()
+    columns = [column for column in logged if _is_sign(column, logged)]
+    table = directory.metric_files.read(["member", "step", *columns])
+    if table is None:
+        return
+    # The rows are sorted by member, so a row's iteration is how far it is from its member's first.
+    member_of_row = table["member"].to_numpy()
+    first_row_of_member = np.searchsorted(member_of_row, member_of_row)
+    iteration_of_row = np.arange(len(member_of_row)) - first_row_of_member
+    for column in columns:
+        policy, _, metric = column.rpartition("/")
+        counts = table[column].cast("int32").fill_null(0).to_numpy()
+        bad_rows = np.flatnonzero(counts)
+        members, firsts, totals = np.unique(
+            member_of_row[bad_rows], return_index=True, return_counts=True
+        )
+        for member, first, total in zip(members, firsts, totals, strict=True):
+            iteration = iteration_of_row[bad_rows[first]]
+            yield Problem(int(member), policy, metric, int(iteration), int(total))
+
+
+def _is_sign(column: str, logged: Collection[str]) -> bool:
+    """Whether a column is one of a policy's own counts of problems.
+
+    A user's `info/discarded` or `mine/discarded` may mean anything. So the column's prefix must
+    also have the metrics that every policy logs.
+    """
+    owner, slash, metric = column.rpartition("/")
+    if metric not in _MEANINGS:
+        return False
+    return all(f"{owner}{slash}{name}" in logged for name in _METRICS_OF_EVERY_POLICY)
+
+
+def _evaluation_warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
+    """Yield a member and a text for each evaluation that met a NaN or an infinity."""
+    if directory.option("eval_episodes") == 0:
+        return
+    eval_sets = ["", *directory.option("eval_sets", {})]  # The main evaluation is the set "".
     for member, outcome in enumerate(directory.summary["members"]):
-        for name in ("", *directory.option("eval_sets", {})) if is_evaluated else ():
-            where = f", evaluation{name and f' on {name}'}"
-            share = outcome.get(eval_column(name, "nonfinite_share"), 0)
-            advice = _how_to_debug(directory, member) if share and not name else ""
-            if 0 < share < 1:
-                meaning = f"{share:.0%} of the episodes gave NaN, so it has no score"
-                yield member, f"{where}: {meaning}{advice}"
-            elif outcome.get(eval_column(name, "return"), 0) is None:
-                yield member, f"{where}: the environment or the policy gave NaN or infinity{advice}"
-    for event in logged_events(directory):
-        where = f", policy {event.policy}" if event.policy else ""
-        where += f", iteration {event.iteration}"
-        if event.times > 1:
-            where += f" and {event.times - 1} more"
-        meaning = _SIGNS[event.metric]
-        if event.metric == "nonfinite_steps":
-            kept = directory.bad_calls.description(event.member)
-            if kept is not None and kept["field"] is not None:
-                meaning = (
-                    f"the environment's {kept['method']} gave NaN or infinity in {kept['field']}; "
-                    f"the step was lost{_how_to_debug(directory, event.member)}"
-                )
-        yield event.member, f"{where}: {meaning}"
+        for eval_set in eval_sets:
+            text = _describe_evaluation(directory, member, outcome, eval_set)
+            if text is not None:
+                yield member, text
+
+
+def _describe_evaluation(
+    directory: RunDirectory, member: int, outcome: dict[str, Any], eval_set: str
+) -> str | None:
+    share = outcome.get(eval_column(eval_set, "nonfinite_share"), 0)
+    if 0 < share < 1:
+        meaning = f"{share:.0%} of the episodes gave NaN, so it has no score"
+    elif outcome.get(eval_column(eval_set, "return"), 0) is None:
+        meaning = "the environment or the policy gave NaN or infinity"
+    else:
+        return None
+
+    if eval_set:
+        return f"evaluation on {eval_set}: {meaning}"
+    if share:
+        return f"evaluation: {meaning}. {_how_to_debug(directory, member)}"
+    return f"evaluation: {meaning}"
+
+
+def _describe_problem(directory: RunDirectory, problem: Problem) -> str:
+    where = f"iteration {problem.iteration}"
+    if problem.policy:
+        where = f"policy {problem.policy}, {where}"
+    if problem.times > 1:
+        where += f" and {problem.times - 1} more"
+
+    meaning = _MEANINGS[problem.metric]
+    if problem.metric == "nonfinite_steps":
+        call = directory.bad_calls.description(problem.member)
+        if call is not None and call["field"] is not None:
+            meaning = (
+                f"the environment's {call['method']} gave NaN or infinity in {call['field']}; "
+                f"the step was lost. {_how_to_debug(directory, problem.member)}"
+            )
+    return f"{where}: {meaning}"
 
 
 def _how_to_debug(directory: RunDirectory, member: int) -> str:
     command = shlex.join(["purejaxppo", "debug", str(directory.path), "--member", str(member)])
-    return f". `{command}`, or run.debug({member}) in Python, names the line"
-
-
-def logged_events(directory: RunDirectory) -> Iterator[Event]:
-    """For each member and each of the counts that mean trouble, if it was ever above zero."""
-    logged = directory.metric_files.columns()
-    names = [name for name in logged if _is_sign(name, logged)]
-    table = directory.metric_files.read(["member", "step", *names])
-    if table is None:
-        return
-    members = table["member"].to_numpy()
-    iterations = np.arange(len(members)) - np.searchsorted(members, members)
-    for name in names:
-        policy, _, metric = name.rpartition("/")
-        rows = np.flatnonzero(table[name].cast("int32").fill_null(0).to_numpy())
-        found = np.unique(members[rows], return_index=True, return_counts=True)
-        for member, first, count in zip(*found, strict=True):
-            yield Event(int(member), policy, metric, int(iterations[rows[first]]), int(count))
+    return f"`{command}`, or run.debug({member}) in Python, names the line"
