@@ -37,7 +37,7 @@ test-newest:
 	"$(PYTHON)" -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet -e . pytest pytest-xdist distrax
 	.venv-newest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts jax flax optax chex
-	.venv-newest/bin/pytest -n 2 -m "not slow and known_answer" --as-users tests/core tests/kernels
+	.venv-newest/bin/pytest -n 2 -m "not slow" --as-users tests/core tests/kernels
 
 lint: install
 	$(BIN)/ruff check

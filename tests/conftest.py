@@ -1,6 +1,7 @@
 import gc
 import inspect
 import os
+import re
 import signal
 
 import jax
@@ -33,6 +34,7 @@ MARKS = {
         "runner/test_processes", "runs/test_trackers", "viz/", "manual/",
     ),
 }  # fmt: skip
+MOST_CACHED_BYTES = 2**30
 
 
 def pytest_addoption(parser):
@@ -43,6 +45,25 @@ def pytest_configure(config):
     if not config.option.as_users:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
         jax.config.update("jax_disable_most_optimizations", True)
+    is_worker = hasattr(config, "workerinput")
+    if not is_worker and (folder := lasting_cache(config)):
+        entries = list(folder.iterdir())
+        if sum(entry.stat().st_size for entry in entries) > MOST_CACHED_BYTES:
+            for entry in entries:
+                entry.unlink()
+
+
+def lasting_cache(config):
+    """Compiled programs are kept for the next `pytest`. `--cache-clear` removes them."""
+    return config.cache.mkdir("compiled") if hasattr(config, "cache") else None
+
+
+def is_quick_enough(name):
+    """Whether users' compiler settings have no bearing on the test with this id.
+
+    No user runs an accelerator's code on a CPU, and constants are folded before LLVM sees them.
+    """
+    return bool(re.search(r"\btpu\b|test_an_accelerators_training|test_constants_fold", name))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,19 +71,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         name = item.nodeid.removeprefix("tests/")
         for mark, starts in MARKS.items():
-            if name.startswith(starts):
+            if name.startswith(starts) and not (mark == "known_answer" and is_quick_enough(name)):
                 item.add_marker(mark)
         if item.get_closest_marker("optimised") and not item.get_closest_marker("known_answer"):
             item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory, worker_id):
+def private_folders(pytestconfig, tmp_path_factory, worker_id):
     """The tests and their commands share one compilation cache, and leave the user's alone."""
     base = tmp_path_factory.getbasetemp()
-    cache = str((base if worker_id == "master" else base.parent) / "compiled")
+    common = base if worker_id == "master" else base.parent
+    cache = str(lasting_cache(pytestconfig) or common / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-    os.environ["XDG_CACHE_HOME"] = f"{cache}-home"
+    os.environ["XDG_CACHE_HOME"] = str(common / "home")
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["PUREJAXPPO_RUNS"] = str(tmp_path_factory.mktemp("runs"))
     jax.config.update("jax_compilation_cache_dir", cache)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -53,6 +54,17 @@ def small(iterations=2, **changes):
     settings = plain_if_ppo(settings | changes)
     steps = iterations * settings["num_envs"] * settings["rollout_steps"]
     return pj.Config(total_steps=steps, **settings)
+
+
+@contextmanager
+def unoptimised():
+    """For what a known-answer test only starts from or compares with. It compiles sooner."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def exact_jit(function):

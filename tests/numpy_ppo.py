@@ -28,13 +28,11 @@ class NumpyPPO:
         self.adam_steps, self.muon = 0, NumpyMuon()
         self.running = np.zeros(num_envs)
         self.all_returns, self.all_obs = [], []
+        self.obs_mean, self.obs_var = 0.0, 1.0
         self.kl_coef = settings["kl_coef"]
 
     def network(self, role, obs):
-        mean, var = 0.0, 1.0
-        if self.all_obs:
-            mean, var = np.mean(self.all_obs, 0), np.var(self.all_obs, 0)
-        x = np.clip((obs - mean) / np.sqrt(var + 1e-8), -10, 10)
+        x = np.clip((obs - self.obs_mean) / np.sqrt(self.obs_var + 1e-8), -10, 10)
         trunk = "actor" if self.s["shared"] else role
         for i in range(len(self.s["hidden"])):
             x = x @ self.w[f"{trunk}_{i}.kernel"] + self.w[f"{trunk}_{i}.bias"]
@@ -97,6 +95,7 @@ class NumpyPPO:
             self.kl_coef *= 2 if metrics["kl"] > 1.5 * s["kl_target"] else 1
             self.kl_coef /= 2 if metrics["kl"] < s["kl_target"] / 1.5 else 1
         self.all_obs += list(obs)
+        self.obs_mean, self.obs_var = np.mean(self.all_obs, 0), np.var(self.all_obs, 0)
         return metrics
 
     def loss(self, obs, mask, action, old_value, advantage, old):

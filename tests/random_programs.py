@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from compiler_checks import RUNNABLE, as_kernel, assert_equal, guarded, on_processor
-from helpers import as_numpy
+from helpers import as_numpy, unoptimised
 from jax import lax
 
 from purejaxppo.kernels.compiler import DeclinedError
@@ -210,7 +210,8 @@ def check(seed, with_guards=False, processor=None):
         guarded() if with_guards else contextlib.nullcontext(),
     ):
         found = run(as_kernel(function, (0, 1, 2), cores=int(rng.choice([1, 2, 3, 16]))))
-    expected = run(function)
+    with unoptimised():
+        expected = run(function)
     # A gradient can outgrow the whole numbers of float32, and halves itself at each tie.
     scale = np.abs(expected[0]).max() * takes_gradient
     assert_equal(found[0], expected[0], absolute=1e-9 + 1e-5 * scale)

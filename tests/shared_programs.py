@@ -14,7 +14,7 @@ from purejaxppo.environments.host.simulators import HostAdapter
 from purejaxppo.experiment import groups
 from purejaxppo.runner import programs
 
-TESTS = str(Path(__file__).parent)
+ROOT = str(Path(__file__).parent.parent)
 
 
 def is_plain(value):
@@ -29,8 +29,8 @@ def is_plain(value):
 
 
 def is_fixed_env(source):
-    """Whether it names a library's environment, or one in the tests' own files."""
-    return isinstance(source, str) and (":" not in source or source.startswith(TESTS))
+    """Whether it names a library's environment, or one in a file of this repository."""
+    return isinstance(source, str) and (":" not in source or source.startswith(ROOT))
 
 
 class SharedPrograms:

@@ -170,7 +170,9 @@ def test_a_sweep_gives_each_algorithm_its_own_defaults_and_resumes(tmp_path, sin
     whole = pj.run(NOISE, **settings)
     stored = tomllib.loads((whole.path / "experiment.toml").read_text())
     ppo, pqn = stored["algorithms"].values()
-    assert (ppo["activation"], ppo["clip"], ppo["gamma"]) == ("tanh", 0.1, 0.99)
+    of_ppo = pj.Config().activation
+    assert of_ppo != "relu"
+    assert (ppo["activation"], ppo["clip"], ppo["gamma"]) == (of_ppo, 0.1, 0.99)
     assert (pqn["activation"], pqn["q_lambda"], pqn["gamma"]) == ("relu", 0.3, 0.5)
     assert "clip" not in pqn and stored["num_envs"] == 4
     assert whole.metrics.groupby("algorithm").td_loss.count().tolist() == [0, 3]
@@ -179,7 +181,7 @@ def test_a_sweep_gives_each_algorithm_its_own_defaults_and_resumes(tmp_path, sin
     pd.testing.assert_frame_equal(resumed.metrics, whole.metrics)
 
     again = plan(whole.path / "experiment.toml", {"gamma": 0.7}).members
-    assert [(x.hyper.gamma, x.config.activation) for x in again] == [(0.7, "tanh"), (0.7, "relu")]
+    assert [(x.hyper.gamma, x.config.activation) for x in again] == [(0.7, of_ppo), (0.7, "relu")]
     with pytest.raises(pj.UsageError, match="doesn't use tau, which is for sac"):
         plan(NOISE, settings | {"tau": 0.1})
 

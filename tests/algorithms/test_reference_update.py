@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from helpers import KEY, Noise, small
+from helpers import KEY, Noise, small, unoptimised
 from numpy_ppo import ACTIVATIONS, NumpyPPO
 
 import purejaxppo as pj
@@ -20,6 +20,15 @@ HYPER = {
     "bounds_coef": 0.4,
 }  # fmt: skip
 NETWORK = {"hidden": (5,), "activation": "tanh", "layer_norm": False, "shared": False}
+# The other choices that `NumpyPPO` makes, whatever PPO's defaults are.
+UPDATE = {
+    "optimizer": "adam",
+    "anneal_lr": True,
+    "normalize_obs": True,
+    "normalize_reward": True,
+    "normalize_advantage": True,
+    "noise_steps": 1,
+}
 
 
 def compare_with_numpy(monkeypatch, features, actions, masked, value_clip, iterations, **settings):
@@ -36,7 +45,7 @@ def compare_with_numpy(monkeypatch, features, actions, masked, value_clip, itera
         return order
 
     monkeypatch.setattr(minibatches, "permutation", record_order)
-    settings = NETWORK | settings
+    settings = NETWORK | UPDATE | settings
     config = small(iterations, postprocess=record_rollout, **settings)
     settings |= HYPER | {"value_clip": value_clip}
     if isinstance(actions, Box):
@@ -48,7 +57,8 @@ def compare_with_numpy(monkeypatch, features, actions, masked, value_clip, itera
         {"action_mask": MultiBinary(flags)} if masked else {}
     )
     ppo = pj.PPO(Noise(Dict(parts), actions), config)
-    state = ppo.init(KEY, pj.Hyper(lr=0.03, value_clip=value_clip, **HYPER))
+    with unoptimised():
+        state = ppo.init(KEY, pj.Hyper(lr=0.03, value_clip=value_clip, **HYPER))
     reference = NumpyPPO(named_parts(state.learners["agent"].params), settings, config.num_envs)
 
     # Adam multiplies the rounding of a gradient near 0 by lr / ε = 3,000. A large network has some.

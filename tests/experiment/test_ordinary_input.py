@@ -86,11 +86,10 @@ def test_a2c_takes_one_step_on_each_rollout_unless_told_otherwise():
         steps(pj.Config(objective="a2c")) == steps(pj.Config().replace(objective="a2c")) == (1, 1)
     )
     assert steps(pj.Config(objective="a2c", epochs=4)) == (4, 1)
-    run = pj.run(NOISE, sweep={"objective": ["clip", "a2c"]}, total_steps=1024, eval_episodes=0)
-    assert [steps(x.config) for x in plan(run.path / "experiment.toml", {}).members] == [
-        (4, 4),
-        (1, 1),
-    ]
+    sizes = {"num_envs": 16, "rollout_steps": 64, "hidden": [8], "eval_episodes": 0}
+    run = pj.run(NOISE, sweep={"objective": ["clip", "a2c"]}, total_steps=1024, **sizes)
+    members = plan(run.path / "experiment.toml", {}).members
+    assert [steps(x.config) for x in members] == [steps(pj.Config()), (1, 1)]
     assert pj.resume(run.path, total_steps=2048).summary.steps.tolist() == [2048] * 2
 
 

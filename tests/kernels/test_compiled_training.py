@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from helpers import KEY, AsAgents, Clock, Noise, assert_same, small
+from helpers import KEY, AsAgents, Clock, Noise, assert_same, small, unoptimised
 
 import purejaxppo as pj
 from purejaxppo.environments import spaces
@@ -45,8 +45,8 @@ class Chain:
         return (places, speeds), pj.TimeStep(places.ravel(), -places[-1] @ places[-1], False)
 
 
-def trained(env, **settings):
-    """What an iteration and an evaluation give, and what the compiler did with them."""
+def traced_training(env, **settings):
+    """The trace of an iteration and an evaluation, and the state to start them from."""
 
     def train(state):
         state, metrics = trainer.step(state)
@@ -57,10 +57,23 @@ def trained(env, **settings):
         trainer = pj.Trainer(env, pj.Config(rollout_steps=2, learning_starts=0, **settings))
     else:
         trainer = pj.Trainer(env, small(**settings))
-    state = trainer.init(KEY, pj.Hyper(lr=0.03))
+    with unoptimised():
+        state = trainer.init(KEY, pj.Hyper(lr=0.03))
     with target.compiling_for("cpu"):
-        traced = jax.jit(train).trace(state)
+        return jax.jit(train).trace(state), state
+
+
+def trained(env, **settings):
+    """What an iteration and an evaluation give, and what the compiler did with them."""
+    traced, state = traced_training(env, **settings)
     return traced.lower().compile()(state), rows.outcomes(traced.jaxpr)
+
+
+@unoptimised()
+def trained_in_plain_jax(env, **settings):
+    results, outcomes = trained(env, kernels="plain", **settings)
+    assert outcomes == set()
+    return results
 
 
 def declined(outcomes):
@@ -89,9 +102,7 @@ def test_all_of_it_is_compiled_and_learns_what_plain_jax_learns(case):
     found, outcomes = trained(env, **settings)
     assert {"the rollout", "the gradient", "the optimiser", "evaluation"} <= dict(outcomes).keys()
     assert declined(outcomes) == {}
-    expected, outcomes = trained(env, kernels="plain", **settings)
-    assert outcomes == set()
-    assert_same(found, expected, 2e-4)
+    assert_same(found, trained_in_plain_jax(env, **settings), 2e-4)
 
 
 def test_a_loss_that_mixes_rows_takes_plain_jax_and_keeps_its_meaning():
@@ -100,7 +111,7 @@ def test_a_loss_that_mixes_rows_takes_plain_jax_and_keeps_its_meaning():
 
     found, outcomes = trained(Noise(), objective=centred)
     assert declined(outcomes) == {"the gradient": "reduce_max mixes rows"}
-    assert_same(found, trained(Noise(), objective=centred, kernels="plain")[0], 2e-4)
+    assert_same(found, trained_in_plain_jax(Noise(), objective=centred), 2e-4)
 
 
 def test_a_step_with_a_check_that_never_fires_trains_and_acting_is_still_compiled():
@@ -116,7 +127,9 @@ def test_a_step_with_a_check_that_never_fires_trains_and_acting_is_still_compile
     found, outcomes = trained(Checked(max_steps=3))
     assert "the environment's step" in declined(outcomes)
     assert ("acting", rows.COMPILED) in outcomes
-    assert_same(found, trained(Clock(max_steps=3))[0], 1e-4)
+    with unoptimised():
+        expected, _ = trained(Clock(max_steps=3))
+    assert_same(found, expected, 1e-4)
 
 
 def test_a_step_with_effects_has_them_once_for_each_environment():
@@ -133,9 +146,10 @@ def test_a_step_with_effects_has_them_once_for_each_environment():
 
 
 def test_the_environment_stays_in_jax_if_asked():
-    assert not any(
-        "environment" in x or "rollout" in x for x, _ in trained(Chain(), physics="vmap")[1]
-    )
+    traced, _ = traced_training(Chain(), physics="vmap")
+    names = [name for name, _ in rows.outcomes(traced.jaxpr)]
+    assert "the gradient" in names
+    assert not any("environment" in name or "rollout" in name for name in names)
     assert pj.Config(physics="lanes").physics == "auto"
 
 
@@ -147,10 +161,15 @@ def test_randomised_physics_is_the_same_for_seeds_and_across_devices(members, de
         placement = Placement(ppo, members, jax.devices()[:devices])
         assert placement.mesh.size == devices
         given = jax.tree.map(lambda x: np.full(members, x), (pj.Hyper(), Chain.default_params))
-        state, *_ = placement.advance(placement.init(np.arange(members, dtype="I"), *given), 1)
+        with target.compiling_for("cpu"):
+            with unoptimised():
+                state = placement.init(np.arange(members, dtype="I"), *given)
+            state, *_ = placement.advance(state, 1)
         return state.learners, state.episodes
 
-    assert_same(train("auto"), train("plain"), 1e-4)
+    with unoptimised():
+        expected = train("plain")
+    assert_same(train("auto"), expected, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -180,4 +199,6 @@ def test_real_physics_is_compiled_and_steps_alike(name, options):
     params = strongly_typed(envs.default_params)
     found, outcomes = two_steps(True)
     assert [outcome for _, outcome in outcomes] == [rows.COMPILED] * 2
-    assert_same(found, two_steps(False)[0], 2e-3)
+    with unoptimised():
+        expected, _ = two_steps(False)
+    assert_same(found, expected, 2e-3)

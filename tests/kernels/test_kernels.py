@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from helpers import KEY, AsAgents, Clock, Noise, assert_same, rollout_of, small
+from helpers import KEY, AsAgents, Clock, Noise, assert_same, rollout_of, small, unoptimised
 
 import purejaxppo as pj
 from purejaxppo.kernels import batching, target
@@ -182,10 +182,9 @@ def test_an_accelerators_training_equals_a_cpus(env, settings, monkeypatch):
             state, metrics = ppo.step(ppo.step(state)[0])
             return state.learners, metrics, ppo.evaluate(state, KEY, episodes=3, greedy=False)
 
-    expected = train("cpu")
     # No user compiles an accelerator's program for a CPU, and LLVM's vectoriser hangs on one.
-    jax.config.update("jax_disable_most_optimizations", True)
-    assert_same(train("tpu"), expected, 1e-4)
+    with unoptimised():
+        assert_same(train("tpu"), train("cpu"), 1e-4)
 
 
 def lowered(ppo, platform):

@@ -25,7 +25,7 @@ def on_a_card(trainer):
     return [SimpleNamespace(trainer=trainer, placement=placement)]
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_run_uses_every_core_after_jax_has_started_and_leaves_its_devices_alone():
     script = """
 import jax, purejaxppo as pj

@@ -65,7 +65,7 @@ def test_train_compiles_once_and_its_program_goes_with_the_trainer(compilations)
     assert programs() == held - 2  # `init` and `train`
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_a_policy_and_a_hyper_can_be_sent_to_another_process():
     config = small(objective=lambda terms, hyper: -terms.ratio, memory="gru")
     lone, several = pj.PPO(Noise(), config), pj.PPO(AsAgents(a=Noise(), b=Noise()), config)

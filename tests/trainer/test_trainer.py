@@ -82,7 +82,7 @@ def test_annealing_and_results_ignore_how_the_run_is_cut(ppo):
     assert_same(jax.tree.map(np.append, early, late), metrics)
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_a_policy_saved_as_bytes_acts_alike_in_a_new_process(ppo, tmp_path):
     policy = ppo.policy(ppo.train(KEY, pj.Hyper(lr=0.1))[0])
     (tmp_path / "policy").write_bytes(serialization.to_bytes(policy))
