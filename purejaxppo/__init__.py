@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from purejaxppo.api.leagues import CrossPlay, Tournament, cross_play, tournament
     from purejaxppo.api.results import Run
     from purejaxppo.api.run import load, resume, run
+    from purejaxppo.api.trainers import PPO, PQN, REPPO, SAC, Trainer
     from purejaxppo.api.tune import Study, tune
     from purejaxppo.config import Config, Hyper, UsageError
     from purejaxppo.core import Rollout, gae
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from purejaxppo.trainer.cloning import clone
     from purejaxppo.trainer.loading import load_policy
     from purejaxppo.trainer.policy import Policy
-    from purejaxppo.trainer.trainer import PPO, PQN, REPPO, SAC, Trainer
 
 __version__ = "0.2.0"
 
@@ -37,6 +37,11 @@ _MODULE_OF = {
     "load": "api.run",
     "resume": "api.run",
     "run": "api.run",
+    "PPO": "api.trainers",
+    "PQN": "api.trainers",
+    "REPPO": "api.trainers",
+    "SAC": "api.trainers",
+    "Trainer": "api.trainers",
     "Study": "api.tune",
     "tune": "api.tune",
     "Config": "config",
@@ -54,11 +59,6 @@ _MODULE_OF = {
     "clone": "trainer.cloning",
     "load_policy": "trainer.loading",
     "Policy": "trainer.policy",
-    "PPO": "trainer.trainer",
-    "PQN": "trainer.trainer",
-    "REPPO": "trainer.trainer",
-    "SAC": "trainer.trainer",
-    "Trainer": "trainer.trainer",
 }
 if not TYPE_CHECKING:  # a type checker can't evaluate this, and reads the imports above instead
     __all__ = sorted(_MODULE_OF)

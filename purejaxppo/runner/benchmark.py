@@ -14,6 +14,7 @@ from purejaxppo.experiment.groups import MemberGroup, Trainers, check_sweep
 from purejaxppo.kernels.rows import COMPILED
 from purejaxppo.runner import devices
 from purejaxppo.runner.batch import MemberBatch, count_iterations
+from purejaxppo.runner.given_policies import load_given_policy
 from purejaxppo.runner.programs import Programs
 
 _REPEATS = 3
@@ -31,7 +32,7 @@ def benchmark(experiment: Experiment, say: Callable[[str], None]) -> dict[str, A
         or refusal, fastest first. `compiled` and `declined` say which functions became kernels.
         `best` has the settings that won.
     """
-    trainers = Trainers()
+    trainers = Trainers(get_policy=load_given_policy)
     available = devices.choose()
     groups = trainers.group(experiment.members)
     check_sweep(groups)

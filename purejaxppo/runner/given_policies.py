@@ -52,7 +52,7 @@ class GivenPolicies:
             if copy.exists() and (not _needs_objects(copy) or is_object(source)):
                 self._loaded[copy] = self._load_copy(copy)
             else:
-                self._loaded[copy] = self._load_source(setting, source, member)
+                self._loaded[copy] = load_given_policy(setting, source, member, self._run_code)
         return self._loaded[copy]
 
     def keep(self) -> None:
@@ -82,17 +82,21 @@ class GivenPolicies:
             return value
         return at_place(value, copy_of(file, self._folder))
 
-    def _load_source(self, setting: str, source: str, member: int | str) -> AnyPolicy:
-        if is_object(source):
-            raise UsageError(f"{setting} was a Python object, and wasn't kept. Give it again.")
-        if Path(source).is_file():
-            return load_policy(source)
-        run = RunDirectory(source)
-        described = run.manifest["experiment"]
-        policies = StoredPolicies(
-            run, lambda: definition.reopen(run.path, described, {}, self._run_code)
-        )
-        return policies.policy(run.choose(member), best=False, step=None)
+
+def load_given_policy(
+    setting: str, source: Any, member: int | str = "best", run_code: bool = True
+) -> Any:
+    """As `GivenPolicies.get`, but always from `source` itself, and never from a run's copy."""
+    if not isinstance(source, str):
+        return source
+    if is_object(source):
+        raise UsageError(f"{setting} was a Python object, and wasn't kept. Give it again.")
+    if Path(source).is_file():
+        return load_policy(source)
+    run = RunDirectory(source)
+    described = run.manifest["experiment"]
+    policies = StoredPolicies(run, lambda: definition.reopen(run.path, described, {}, run_code))
+    return policies.policy(run.choose(member), best=False, step=None)
 
 
 def _needs_objects(policy_file: Path) -> bool:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-import purejaxppo as pj
 from purejaxppo.config import SETTINGS, Config, PyTree, UsageError
 from purejaxppo.core.normalisers import Moments
 from purejaxppo.core.state import TrainState
@@ -64,8 +62,9 @@ class Opponents:
             _refuse_game_settings(config)
         self.plays_itself = is_game and config.self_play
         self._pool_size = config.opponent_pool if self.plays_itself and config.past_share else 0
-        # A run replaces this function by one that also stores the policy in the run's folder.
-        self.read: Callable[[Any], Any] = _read_opponent
+        # This gives the policy for `Config.opponent`. `pj.Trainer` and the runner replace it by a
+        # function that can load a path.
+        self.read: Callable[[Any], Any] = _already_loaded
 
     def empty_pool(self, state: TrainState) -> PyTree:
         """The first value of `state.past_selves`: zeros [opponent_pool, ...] for each weight."""
@@ -148,12 +147,10 @@ def _refuse_game_settings(config: Config) -> None:
             raise UsageError(f"{name} is for games in turns, such as pgx/connect_four.")
 
 
-def _read_opponent(source: Any) -> Any:
-    if not isinstance(source, str):
-        return source
-    if Path(source).is_file():
-        return pj.load_policy(source)
-    return pj.load(source).policy("best")
+def _already_loaded(opponent: Any) -> Any:
+    if isinstance(opponent, str):
+        raise UsageError(f"this trainer can't load {opponent}. Use pj.Trainer, or give a policy.")
+    return opponent
 
 
 def _pool_keys(state: TrainState) -> jax.Array:

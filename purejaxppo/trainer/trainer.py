@@ -44,21 +44,11 @@ _MIN_SAMPLES_PER_DEVICE = 256
 
 
 class Trainer:
-    """Trains the algorithm that `config` names, in one environment.
+    """Trains the algorithm that `config` names, in one environment. Its methods are pure.
 
-    It holds no state, and its methods are pure. So each method can go under `jax.jit`, and under
-    `jax.vmap` over keys, `Hyper` and `env_params`.
-
-    Args:
-        env: An id for `make`, an environment from a supported library, your own `Env`, or a
-            function that builds one.
-        config: The settings that shape the program. Without it, the defaults.
-        strict: Refuse what would train the wrong thing, such as a mask that nothing obeys. A stored
-            run whose task is unchanged goes on without this, as it was begun.
-
-    Attributes:
-        env: The environment, as an `Env`.
-        config: The settings.
+    Users get it as `pj.Trainer`, a subclass in `api/trainers.py` that describes the arguments. The
+    one difference is that this class reads no files. So if `config.opponent` is a path, whoever
+    builds the trainer must set `opponents.read` to a function that loads it.
     """
 
     ALGORITHM: ClassVar[str | None] = None  # a subclass may be for one built-in algorithm alone
@@ -394,30 +384,6 @@ class Trainer:
         declared.check_hyper(self.teams, hyper, self.refuse)
         # With one dtype, a number needs no new compilation for being written as 1 and not 1.0.
         return jax.tree.map(_as_float32, hyper)
-
-
-class PPO(Trainer):
-    """A `Trainer` for proximal policy optimisation, or for a copy of its file."""
-
-    ALGORITHM = "ppo"
-
-
-class PQN(Trainer):
-    """A `Trainer` for the parallelised Q-network, or for a copy of its file."""
-
-    ALGORITHM = "pqn"
-
-
-class SAC(Trainer):
-    """A `Trainer` for soft actor-critic, or for a copy of its file."""
-
-    ALGORITHM = "sac"
-
-
-class REPPO(Trainer):
-    """A `Trainer` for relative entropy pathwise policy optimisation, or for a copy of its file."""
-
-    ALGORITHM = "reppo"
 
 
 def _can_learn_on_device(team: Team, envs_per_device: int) -> bool:

@@ -122,6 +122,8 @@ def test_self_play_finds_the_best_play_and_a_stored_run_can_be_the_opponent(tmp_
 
     weak = pj.run(NIM, **tiny(1, seeds=1, lr=0, opponent=strong.path, out=tmp_path / "weak"))
     assert weak.summary.eval_return[0] < -0.4
+    against_it = pj.PPO(NIM, small(opponent=strong.path)).opponents.fixed_policy
+    assert_same(against_it.params, policy.params)
     shutil.rmtree(strong.path)
     assert pj.load(weak.path).policy().act(obs)[0] in (1, 2, 3)
     assert pj.load(weak.path).evaluate().eval_return[0] < -0.4  # it has kept its opponent

@@ -173,7 +173,7 @@ def test_a_randomiser_that_scales_a_scheduled_parameter_has_both_effects():
 
 def test_a_stored_run_with_two_writers_still_resumes(monkeypatch):
     with monkeypatch.context() as as_released:
-        as_released.setattr(pj.Trainer, "refuse", lambda self, fault: None)
+        as_released.setattr("purejaxppo.trainer.trainer.Trainer.refuse", lambda self, fault: None)
         run = pj.run(DIAL, schedule=RAMP, randomize={"level": "1..2"}, **tiny(2, seeds=1))
     assert pj.resume(run.path, total_steps=96).summary.steps.tolist() == [96]
     assert pj.load(run.path).policy().act([1.0])[0] in (0, 1)
