@@ -1,82 +1,88 @@
-"""A search for better defaults, and the trial of its winner on tasks and seeds that it never saw.
+"""Train PPO's defaults on many tasks, and the presets of those tasks for as many steps.
 
-    python -m experiments.benchmarks.defaults search
-    python -m experiments.benchmarks.defaults trial
+    python -m experiments.benchmarks.defaults untuned
+    python -m experiments.benchmarks.defaults presets
 
-A task is a preset's environment. Every contender takes the same number of steps in it.
+The defaults were chosen with the seeds from 500 upwards. These runs have the seeds from 0.
 """
 
 import argparse
-import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from experiments.benchmarks.hardware import RESULTS, record
 from experiments.benchmarks.scores import RUNS, by_setting, random_play, train, written_settings
-from purejaxppo.config import settings_of
 
-# Discrete, continuous, images, a robot, and several agents. The default budget is 500,000 steps.
-SEARCHED = {
-    "acrobot": 200_000, "pendulum": 200_000, "breakout": 100_000, "hopper": 200_000,
-    "simple_spread": 200_000,
-}  # fmt: skip
-# Long enough for a preset with large batches to get going, or the defaults would be flattered.
-UNSEEN = {
-    "cartpole": 32_768, "mountaincar": 500_000, "mountaincar_continuous": 5_000_000,
-    "space_invaders": 1_000_000, "inverted_pendulum": 500_000, "walker2d": 3_000_000,
-    "smax_3m": 250_000, "halfcheetah": 2_000_000, "ant": 2_000_000,
-}  # fmt: skip
-GRID: dict[str, list[Any]] = {
-    "optimizer": ["adam", "muon"],
-    "activation": ["tanh", "silu"],
-    "layer_norm": [False, True],
-    "lr": [1e-3, 3e-3],
+
+class Task(NamedTuple):
+    steps: int
+    env: str | None = None  # without it, the task is that of the preset of its name
+    seeds: int = 4
+    was_searched: bool = False  # other seeds of it had a part in choosing the defaults
+
+
+# Each is long enough for a preset with large batches to get going.
+TASKS = {
+    "inventory": Task(500_000, "envs/inventory.py:Inventory", seeds=8, was_searched=True),
+    "heating": Task(500_000, "envs/heating.py:Heating", was_searched=True),
+    "dosing": Task(500_000, "envs/dosing.py:Dosing", was_searched=True),
+    "pricing": Task(500_000, "envs/pricing.py:Pricing", was_searched=True),
+    "mountaincar": Task(500_000, was_searched=True),
+    "mountaincar_continuous": Task(5_000_000, was_searched=True),
+    "walker2d": Task(3_000_000, was_searched=True),
+    "ant": Task(2_000_000, was_searched=True),
+    "hopper": Task(2_000_000),
+    "halfcheetah": Task(2_000_000),
+    "inverted_pendulum": Task(500_000),
+    "cartpole": Task(32_768),
+    "space_invaders": Task(1_000_000),
+    "smax_3m": Task(250_000),
 }
-# With silu or the higher lr too, some seeds never learn mountaincar_continuous.
-CANDIDATE = {"layer_norm": True}
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={json.dumps(x)}" for name, x in settings.items()]
+def _budget(task: Task) -> list[str]:
+    return [f"--total-steps={task.steps}", f"--seeds={task.seeds}"]
 
 
-def _untuned(name: str, flags: list[str], runs: Path) -> dict[str, list[float]]:
-    written = written_settings(name)
-    options = [f"--env-options.{key}={x}" for key, x in written.get("env_options", {}).items()]
-    return by_setting(train(name, written["env"], [*options, *flags], runs), "eval_return")
+def untuned(name: str, runs: Path) -> dict[str, Any]:
+    task = TASKS[name]
+    flags = _budget(task)
+    env = task.env
+    if env is None:
+        preset = written_settings(name)
+        env = preset["env"]
+        for option, value in preset.get("env_options", {}).items():
+            flags.append(f"--env-options.{option}={value}")
+    run = train(f"untuned_{name}", env, flags, runs)
+    return {"steps": task.steps, "eval_returns": by_setting(run, "eval_return", digits=6)["all"]}
 
 
-def search(name: str, runs: Path) -> dict[str, Any]:
-    flags = _flags({"total_steps": SEARCHED[name], "seed": 500, "seeds": 3})
-    flags += [f"--sweep={key}={','.join(map(json.dumps, x))}" for key, x in GRID.items()]
-    return {"steps": SEARCHED[name], "eval_returns": _untuned(name, flags, runs)}
-
-
-def trial(name: str, runs: Path) -> dict[str, Any]:
-    flags = _flags({"total_steps": UNSEEN[name], "seeds": 4})
-    today = {key: settings_of("ppo")[key].default for key in CANDIDATE}
+def preset(name: str, runs: Path) -> dict[str, Any]:
+    run = train(name, name, _budget(TASKS[name]), runs)
     return {
-        "steps": UNSEEN[name],
+        "steps": TASKS[name].steps,
+        "eval_returns": by_setting(run, "eval_return")["all"],
         "random_play": random_play(name, None),
-        "defaults": _untuned(name, [*flags, *_flags(today)], runs)["all"],
-        "candidate": _untuned(name, [*flags, *_flags(CANDIDATE)], runs)["all"],
-        "preset": by_setting(train(name, name, flags, runs), "eval_return")["all"],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["search", "trial"])
-    parser.add_argument("--only", nargs="+", choices=[*SEARCHED, *UNSEEN])
+    parser.add_argument("side", choices=["untuned", "presets"])
+    parser.add_argument("--only", nargs="+", choices=[*TASKS], default=[*TASKS])
     parser.add_argument("--out", type=Path, default=RESULTS)
     parser.add_argument("--runs", type=Path, default=RUNS)
     given = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process shares the GPU
-    measure, tasks = (search, SEARCHED) if given.stage == "search" else (trial, UNSEEN)
-    for name in (name for name in tasks if name in (given.only or tasks)):
-        result = measure(name, given.runs)
-        record(f"defaults_{given.stage}", name, result, given.out)
+    for name in given.only:
+        if given.side == "untuned":
+            result = untuned(name, given.runs)
+        elif TASKS[name].env is None:
+            result = preset(name, given.runs)
+        else:
+            continue
+        record(f"defaults_{given.side}", name, result, given.out)
         print(name, result, flush=True)
 
 

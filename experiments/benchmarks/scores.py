@@ -95,7 +95,8 @@ def written_settings(name: str) -> dict[str, Any]:
 
 def train(name: str, source: str, flags: Sequence[str], runs: Path) -> RunTables:
     """In a process of its own. Other settings get another folder."""
-    digest = hashlib.sha256(repr([written_settings(name), Path(source).name, *flags]).encode())
+    settings = written_settings(name) if name in FILES | PRESETS else {}
+    digest = hashlib.sha256(repr([settings, Path(source).name, *flags]).encode())
     folder = runs / f"{name}-{digest.hexdigest()[:8]}"
     line = [sys.executable, "-m", "purejaxppo", "train", source, *flags, "--resume", "--out"]
     subprocess.run([*line, str(folder)], check=True, stdout=subprocess.DEVNULL)
@@ -130,12 +131,12 @@ def score(name: str, runs: Path) -> dict[str, Any]:
     return result | (_curves(run) if goal else {})
 
 
-def by_setting(run: RunTables, column: str) -> dict[str, list[float]]:
+def by_setting(run: RunTables, column: str, digits: int = 3) -> dict[str, list[float]]:
     """Each seed's value, for each point of the sweep."""
     values: dict[str, list[float]] = {}
     for row in run.summary.to_dict("records"):
         label = ", ".join(f"{key}={row[key]}" for key in run.swept) or "all"
-        values.setdefault(label, []).append(round(row[column], 3))
+        values.setdefault(label, []).append(round(row[column], digits))
     return values
 
 

@@ -5,7 +5,7 @@ function is pure, and sees one policy of one seed. Seeds, sweeps and devices are
 
 The trainer calls `heads`, `interpret`, `init`, `act`, `learn` and `unused`, and reads the tables at
 the end. `learner` is what is fixed about the policy, `state` what it has learned, and `hyper` this
-iteration's hyperparameters. A row is one agent in one environment. See docs/algorithms.md.
+iteration's hyperparameters. A row is one agent in one environment. See docs/own_algorithm.md.
 """
 
 import math
@@ -67,7 +67,8 @@ def learn(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: jax.Array
 ) -> tuple[LearnerState, Metrics]:
     """From a rollout [steps, rows] to the next parameters. Algorithm 1 of the paper."""
-    config, multipliers = learner.config, state.algorithm
+    config = learner.config
+    multipliers = state.algorithm
     hyper = hyper.replace(
         lr=hyper.lr * multipliers["lr_multiplier"],
         kl_coef=hyper.kl_coef * multipliers["kl_multiplier"],
@@ -79,12 +80,25 @@ def learn(
 
     recorded = rollout.action, rollout.distribution, rollout.log_prob, rollout.value
     samples = Sample(*recorded, advantage, target, rollout.valid)
+    params_before = state.params
     state, metrics = core.run_epochs(
-        learner, state, rollout, samples, partial(loss, config), hyper, key,
+        learner,
+        state,
+        rollout,
+        samples,
+        partial(loss, config),
+        hyper,
+        key,
         standardise=("advantage",) if config.normalize_advantage else (),
         stop=has_moved_too_far if config.kl_stop else None,
         critic_lr=hyper.critic_lr,
-    )  # fmt: skip
+    )
+    if "log_std" in state.params:
+        # Noise often costs reward at once, and would vanish before it has found a distant goal.
+        is_warming_up = learner.progress < hyper.std_warmup
+        log_std = jnp.where(is_warming_up, params_before["log_std"], state.params["log_std"])
+        state = state.replace(params=state.params | {"log_std": log_std})
+        metrics["action_std"] = jnp.exp(log_std).mean()
 
     state, adapted = adapt_to_kl(learner, state, rollout, hyper)
     fit = core.explained_variance(target - rollout.value, target, rollout.valid, learner.axis_name)
@@ -99,18 +113,21 @@ def loss(
     That is equation 9 of the paper, with its sign turned, since it is minimised. A further term
     keeps a Gaussian's mean within the action's bounds. `outputs` are those of the network with
     `params`, which a copy of this file may want for a penalty on weights.
+
+    Each array is [windows, steps]. A window is a single step, unless the network has memory.
     """
     log_prob = outputs.distribution.log_prob(sample.action)
     log_ratio = jnp.where(sample.valid, log_prob - sample.log_prob, 0.0)
-    ratio, entropy = jnp.exp(log_ratio), outputs.distribution.entropy()
+    ratio = jnp.exp(log_ratio)
+    entropy = outputs.distribution.entropy()
     kl = sample.distribution.kl_divergence(outputs.distribution)
     terms = Terms(ratio, log_ratio, log_prob, sample.advantage, kl, entropy)
     policy_loss = objective_of(config)(terms, hyper)
 
     # By default `value_clip` is infinite, and this is the plain squared error.
-    value, target = outputs.value, sample.target
+    value = outputs.value
     clipped = jnp.clip(value, sample.value - hyper.value_clip, sample.value + hyper.value_clip)
-    value_loss = 0.5 * jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
+    value_loss = 0.5 * jnp.maximum((value - sample.target) ** 2, (clipped - sample.target) ** 2)
 
     # Far beyond a bound, all actions are clipped alike, and nothing else would bring the mean back.
     bounds_loss = outputs.distribution.distance_beyond_bounds()
@@ -174,11 +191,21 @@ def spo(terms: Terms, hyper: Hyper) -> jax.Array:
     return -terms.ratio * terms.advantage + penalty
 
 
-OBJECTIVES = {each.__name__: each for each in (clip, adaptive_kl, clip_kl, a2c, dpo, spo)}
+OBJECTIVES = {
+    "clip": clip,
+    "adaptive_kl": adaptive_kl,
+    "clip_kl": clip_kl,
+    "a2c": a2c,
+    "dpo": dpo,
+    "spo": spo,
+}
 
 
 def objective_of(config: Config) -> Any:
-    return OBJECTIVES[config.objective] if isinstance(config.objective, str) else config.objective
+    """The function that the setting `objective` names, or the user's own."""
+    if isinstance(config.objective, str):
+        return OBJECTIVES[config.objective]
+    return config.objective
 
 
 def has_kl_penalty(config: Config) -> bool:
@@ -188,7 +215,8 @@ def has_kl_penalty(config: Config) -> bool:
 
 
 def has_moved_too_far(metrics: Metrics, hyper: Hyper) -> jax.Array:
-    return ~(metrics["approx_kl"] <= 1.5 * hyper.kl_target)  # as in OpenAI's Spinning Up
+    """The early stop of OpenAI's Spinning Up. With `~`, a KL that is NaN stops the updates too."""
+    return ~(metrics["approx_kl"] <= 1.5 * hyper.kl_target)
 
 
 class Rule(NamedTuple):
@@ -213,18 +241,25 @@ def adapt_to_kl(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper
 ) -> tuple[LearnerState, Metrics]:
     """Move the multipliers by how far the update took the policy. Section 4 of the paper."""
-    config, own, metrics = learner.config, dict(state.algorithm), {}
-    if has_kl_penalty(config) or config.kl_lr:
-        metrics["kl"] = kl = core.mean_over_rollout(
-            learner, state, rollout, rollout.distribution,
-            lambda new, old: old.kl_divergence(new.distribution),
-        )  # fmt: skip
+    config = learner.config
+    if not (has_kl_penalty(config) or config.kl_lr):
+        return state, {}
+
+    def kl_from_old(outputs: Outputs, old: ActionDistribution) -> jax.Array:
+        return old.kl_divergence(outputs.distribution)
+
+    kl = core.mean_over_rollout(learner, state, rollout, rollout.distribution, kl_from_old)
+    metrics = {"kl": kl}
+    multipliers = dict(state.algorithm)
     if has_kl_penalty(config):
-        metrics["kl_coef"], rule = hyper.kl_coef, KL_COEF_RULES[config.kl_rule]
-        own["kl_multiplier"] = rule.adapt(own["kl_multiplier"], kl, hyper.kl_target)
+        metrics["kl_coef"] = hyper.kl_coef
+        rule = KL_COEF_RULES[config.kl_rule]
+        multipliers["kl_multiplier"] = rule.adapt(multipliers["kl_multiplier"], kl, hyper.kl_target)
     if config.kl_lr:
-        own["lr_multiplier"] = LR_RULE.adapt(own["lr_multiplier"], kl, hyper.kl_target)
-    return state.replace(algorithm=own), metrics
+        multipliers["lr_multiplier"] = LR_RULE.adapt(
+            multipliers["lr_multiplier"], kl, hyper.kl_target
+        )
+    return state.replace(algorithm=multipliers), metrics
 
 
 def unused(config: Config) -> set[str]:
@@ -233,17 +268,41 @@ def unused(config: Config) -> set[str]:
         return set()
     if callable(config.objective) or config.extensions:  # these may read any hyperparameter
         return {"kl_rule"}
-    return {"kl_rule", "kl_coef"} | (set() if config.kl_stop or config.kl_lr else {"kl_target"})
+    if config.kl_stop or config.kl_lr:
+        return {"kl_rule", "kl_coef"}
+    return {"kl_rule", "kl_coef", "kl_target"}
+
+
+def batch_defaults(total_steps: int, rollout_steps: int, num_envs: int | None) -> dict[str, int]:
+    """`num_envs` and `minibatches` for a budget of steps. A longer run affords larger batches.
+
+    The environments double from 16 to at most 1,024, as long as that leaves 400 iterations.
+    The minibatches double from 4 to at most 16, as long as that leaves 512 steps in each.
+    If the user has given `num_envs`, only the minibatches are chosen.
+    """
+    if num_envs is None:
+        num_envs = 16
+        while num_envs < 1024 and total_steps // (2 * num_envs * rollout_steps) >= 400:
+            num_envs *= 2
+    minibatches = 4
+    for more in (8, 16):
+        # With memory, a minibatch holds whole environments.
+        if num_envs % more == 0 and num_envs * rollout_steps // more >= 512:
+            minibatches = more
+    return {"num_envs": num_envs, "minibatches": minibatches}
 
 
 FAMILY = "ppo"  # a copy that keeps this gets PPO's presets
-DEFAULTS: dict[str, Any] = {}  # for shared settings, where it wants others
-LACKS = ()  # shared settings that it would ignore, and so refuses
+# Its defaults for the settings that all algorithms share, where they differ from the usual ones.
+DEFAULTS = {"activation": "silu", "layer_norm": True, "lr": 3e-3, "gamma": 0.995}
+# The shared settings and the features that it would ignore. A run that asks for one is refused.
+LACKS = ()
 
 # Its own settings. Each becomes a flag, a key in files, and a field of `config` or of `hyper`.
 SETTINGS = {
     "objective": core.setting(
-        "clip", core.code(OBJECTIVES),
+        "clip",
+        core.code(OBJECTIVES),
         f"The policy's loss: {', '.join(OBJECTIVES)}, or file.py:function.",
         implies={"a2c": {"epochs": 1, "minibatches": 1}},  # nothing corrects its later steps
     ),
@@ -263,16 +322,25 @@ SETTINGS = {
         None, core.optional(core.non_negative), "The critic's learning rate. Without it, lr."
     ),
     "entropy_coef": core.hyperparameter(
-        0.01, core.non_negative, "Weight of the entropy bonus.",
-        aliases=("ent_coef",), search="log:1e-4..5e-2",
+        0.002,
+        core.non_negative,
+        "Weight of the entropy bonus.",
+        aliases=("ent_coef",),
+        search="log:1e-4..5e-2",
     ),
     "gae_lambda": core.hyperparameter(
-        0.95, core.fraction, "GAE's λ, which trades bias (0) for variance (1).",
-        is_near_one=True, search="0.8..1",
+        0.97,
+        core.fraction,
+        "GAE's λ, which trades bias (0) for variance (1).",
+        is_near_one=True,
+        search="0.8..1",
     ),
     "clip": core.hyperparameter(
-        0.2, core.positive, "How far the probability ratio may leave 1.",
-        aliases=("clip_range",), search="0.1..0.4",
+        0.2,
+        core.positive,
+        "How far the probability ratio may leave 1.",
+        aliases=("clip_range",),
+        search="0.1..0.4",
     ),
     "value_coef": core.hyperparameter(
         0.5, core.non_negative, "Weight of the value loss.", aliases=("vf_coef",)
@@ -280,18 +348,28 @@ SETTINGS = {
     "bounds_coef": core.hyperparameter(
         0.1, core.non_negative, "Weight of the loss on a Gaussian's mean outside the action's Box."
     ),
+    "std_warmup": core.hyperparameter(
+        0.1,
+        core.fraction,
+        "The first share of the run, in which a Gaussian's deviation stays as it began. It has no "
+        "effect with state_dependent_std.",
+    ),
     "value_clip": core.hyperparameter(
-        math.inf, core.limit, "How far a value may move from the rollout's. inf turns it off.",
+        math.inf,
+        core.limit,
+        "How far a value may move from the rollout's. inf turns it off.",
         aliases=("clip_range_vf",),
     ),
     "kl_target": core.hyperparameter(
-        0.01, core.positive, "The KL that a KL penalty, kl_stop and kl_lr aim for.",
+        0.01,
+        core.positive,
+        "The KL that a KL penalty, kl_stop and kl_lr aim for.",
         aliases=("target_kl",),
     ),
     "kl_coef": core.hyperparameter(1.0, core.non_negative, "First weight of the KL penalty."),
-}  # fmt: skip
+}
 
-# What the report draws, and which curves it takes for trouble.
+# The metrics that the report draws.
 CHARTS = {
     "approx_kl": {"title": "KL of an update"},
     "kl_coef": {"title": "KL coefficient", "log": True},
@@ -300,25 +378,60 @@ CHARTS = {
     "action_std": {"title": "Action noise"},
     "explained_variance": {"title": "Explained variance", "range": [-0.55, 1.05]},
 }
+# The shapes of those curves that the report warns about.
 SIGNS = [
-    {"metric": "entropy", "when": "collapses", "limit": 0.05, "unless_logged": "action_std",
-     "says": "Entropy collapsed early in {who}, and the return hasn't risen.",
-     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
-    {"metric": "action_std", "when": "collapses", "limit": 0.05,
-     "says": "Action noise collapsed early in {who}, and the return hasn't risen.",
-     "if_stuck": True, "advice": ["raise entropy_coef", "lower lr"]},
-    {"metric": "approx_kl", "when": "median_above", "limit": 0.05,
-     "says": "Updates are large in {who}: the KL is mostly above 0.05.",
-     "advice": ["lower lr", "lower epochs"]},
-    {"metric": "approx_kl", "when": "always_below", "limit": 1e-4,
-     "says": "The policy hardly moves in {who}: the KL stays below 0.0001.",
-     "if_stuck": True, "advice": ["raise lr"]},
-    {"metric": "clip_fraction", "when": "median_above", "limit": 0.3,
-     "says": "Over 30% of samples are clipped in {who}, and teach nothing.",
-     "advice": ["lower lr", "lower epochs"]},
-    {"metric": "kl_coef", "when": "runs_away", "limit": 1000, "advice": ["lower lr"],
-     "says": "The KL coefficient has run away in {who}, and can't hold kl_target."},
-    {"metric": "explained_variance", "when": "always_below", "limit": 0.05, "if_stuck": True,
-     "says": "The critic never predicts returns in {who}, and the return hasn't risen. Check "
-     "normalize_reward and gamma, and that observations show what earns reward."},
-]  # fmt: skip
+    {
+        "metric": "entropy",
+        "when": "collapses",
+        "limit": 0.05,
+        "unless_logged": "action_std",
+        "says": "Entropy collapsed early in {who}, and the return hasn't risen.",
+        "if_stuck": True,
+        "advice": ["raise entropy_coef", "lower lr"],
+    },
+    {
+        "metric": "action_std",
+        "when": "collapses",
+        "limit": 0.05,
+        "says": "Action noise collapsed early in {who}, and the return hasn't risen.",
+        "if_stuck": True,
+        "advice": ["raise entropy_coef", "lower lr"],
+    },
+    {
+        "metric": "approx_kl",
+        "when": "median_above",
+        "limit": 0.05,
+        "says": "Updates are large in {who}: the KL is mostly above 0.05.",
+        "advice": ["lower lr", "lower epochs"],
+    },
+    {
+        "metric": "approx_kl",
+        "when": "always_below",
+        "limit": 1e-4,
+        "says": "The policy hardly moves in {who}: the KL stays below 0.0001.",
+        "if_stuck": True,
+        "advice": ["raise lr"],
+    },
+    {
+        "metric": "clip_fraction",
+        "when": "median_above",
+        "limit": 0.3,
+        "says": "Over 30% of samples are clipped in {who}, and teach nothing.",
+        "advice": ["lower lr", "lower epochs"],
+    },
+    {
+        "metric": "kl_coef",
+        "when": "runs_away",
+        "limit": 1000,
+        "advice": ["lower lr"],
+        "says": "The KL coefficient has run away in {who}, and can't hold kl_target.",
+    },
+    {
+        "metric": "explained_variance",
+        "when": "always_below",
+        "limit": 0.05,
+        "if_stuck": True,
+        "says": "The critic never predicts returns in {who}, and the return hasn't risen. Check "
+        "normalize_reward and gamma, and that observations show what earns reward.",
+    },
+]

@@ -20,7 +20,7 @@ from purejaxppo.experiment.files import storable
 
 NOTHING, RUN, FOLDER = "nothing", "run", "folder"
 ALGORITHM, TOTAL_STEPS = "algorithm", "total_steps"
-_NOT_COMPARED = {"seed", "seeds", "sweep", "samples", "sample_seed", "algorithms"}
+_NOT_COMPARED = {"planned_steps", "seed", "seeds", "sweep", "samples", "sample_seed", "algorithms"}
 _NOT_COMPARED |= {"eval_every", "eval_episodes", "rank_by", *ADJUSTABLE}
 _STORED_DEFAULTS = settings.plain(
     storable({name: x.default for name, x in (SETTINGS | OPTION_FIELDS).items()})

@@ -52,10 +52,34 @@ def split_settings(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, 
     return tuple({n: x for n, x in given.items() if (n in traced) == side} for side in (0, 1))
 
 
-def implied_defaults(algorithm: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    implying = ((x.implies, values.get(name)) for name, x in settings_of(algorithm).items())
-    chosen = (implies.get(x, {}) for implies, x in implying if isinstance(x, str))
-    return {name: default for own in chosen for name, default in own.items()}
+def implied_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from the `given` settings, such as `num_envs` from `total_steps`."""
+    declared = settings_of(algorithm)
+    implied = batch_defaults(algorithm, given)
+    for name, declaration in declared.items():
+        value = given.get(name, declaration.default)
+        if isinstance(value, str):
+            implied |= declaration.implies.get(value, {})
+    return implied
+
+
+def batch_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the algorithm's own `batch_defaults` chooses, if it has one."""
+    module = algorithms.load(algorithm)
+    if not hasattr(module, "batch_defaults"):
+        return {}
+    declared = _declared(module)
+
+    def value_of(name: str) -> Any:
+        return declared[name].parse(name, given.get(name, declared[name].default))
+
+    budget = value_of("planned_steps")
+    if budget == 0:
+        return {}
+    if budget is None:
+        budget = value_of("total_steps")
+    num_envs = value_of("num_envs") if "num_envs" in given else None
+    return module.batch_defaults(budget, value_of("rollout_steps"), num_envs)
 
 
 class Config(TrainingConfig, NetworkConfig):
@@ -109,7 +133,7 @@ class Config(TrainingConfig, NetworkConfig):
         declared = _declared(algorithms.load(algorithm)).items()
         vars(self).clear()
         vars(self).update({name: x.default for name, x in declared if not x.is_traced})
-        vars(self).update(implied_defaults(algorithm, vars(self) | parsed) | parsed)
+        vars(self).update(implied_defaults(algorithm, parsed) | parsed)
         vars(self)["algorithm"] = algorithm
         if self.total_steps < self.batch_steps:
             raise UsageError(

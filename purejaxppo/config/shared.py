@@ -45,9 +45,7 @@ class NetworkConfig(Settings):
         changes_meaning=True,
         aliases=("activation_fn",),
     )
-    layer_norm: bool = setting(
-        False, kind.switch, "Apply LayerNorm before each activation. Try it with a higher lr."
-    )
+    layer_norm: bool = setting(False, kind.switch, "Apply LayerNorm before each activation.")
     shared: bool = setting(False, kind.switch, "Actor and critic share all but their last layers.")
     central_critic: bool = setting(
         False, kind.switch, "The critic also sees every agent's observation, as in MAPPO."
@@ -155,8 +153,18 @@ class TrainingConfig(Settings):
         may_change=True,
         aliases=("total_timesteps",),
     )
+    planned_steps: int | None = _run_wide(
+        None,
+        kind.optional(kind.whole(0, 2**62)),
+        "The total_steps that a run began with, which its defaults follow even if it is extended. "
+        "It is 0 for a run from before defaults followed total_steps.",
+        is_stored_only=True,
+    )
     num_envs: int = _run_wide(
-        16, kind.whole(1), "Environments stepped in parallel for each member.", aliases=("n_envs",)
+        16,
+        kind.whole(1),
+        "Environments stepped in parallel for each member. PPO's default grows with total_steps.",
+        aliases=("n_envs",),
     )
     rollout_steps: int = _run_wide(
         64,
@@ -167,7 +175,11 @@ class TrainingConfig(Settings):
     epochs: int = setting(
         4, kind.whole(1, 2**20), "Passes over each rollout.", aliases=("n_epochs",)
     )
-    minibatches: int = setting(4, kind.whole(1), "Gradient steps in each pass.")
+    minibatches: int = setting(
+        4,
+        kind.whole(1),
+        "Gradient steps in each pass. PPO's default grows with the rollout's size.",
+    )
     optimizer: str | Callable[..., Any] = setting(
         "adam", parsers.optimizer, "An optax optimiser's name, or a function of the learning rate."
     )

@@ -77,7 +77,7 @@ def reopen(
     use_edits = settings.switch("use_edits", changes.pop("use_edits", False))
     if "scaling" in described:
         stored = {"scaling": described["scaling"]} | stored
-    stored = migrate.with_older_defaults(stored, described)
+    stored = migrate.with_stored_defaults(stored, described)
 
     edited = set()
     if not use_edits:

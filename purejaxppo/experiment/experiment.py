@@ -15,7 +15,7 @@ from purejaxppo.config import (
     unknown_name,
 )
 from purejaxppo.config import settings as kind
-from purejaxppo.config.config import check_read, implied_defaults
+from purejaxppo.config.config import batch_defaults, check_read, implied_defaults
 from purejaxppo.config.declarations import Setting
 from purejaxppo.experiment import sweeps
 from purejaxppo.experiment.files import with_text_replaced
@@ -124,25 +124,43 @@ class Experiment:
         return read | {"algorithm": algorithm}
 
     def _spelled_out(self, algorithm: str) -> dict[str, Any]:
-        given, declared = self._read_by(algorithm, {}), settings_of(algorithm)
+        """Every setting that all of this algorithm's members share, defaults included."""
+        given = self._read_by(algorithm, {})
+        declared = settings_of(algorithm)
         table: dict[str, Any] = {"env": None, "env_options": {}, "env_params": {}}
-        table |= {name: x.default for name, x in declared.items() if not x.is_stored_only}
-        if self.options.init_from:  # it hands these down, unless they are given
-            table = {
-                n: x for n, x in table.items() if not (n in declared and declared[n].is_first_value)
-            }
-        table |= implied_defaults(algorithm, table | given)
-        # A default that depends on a setting which differs between members or policies stays open.
-        for name in map(kind.own_name, [*self.sweep, *kind.dotted(given).keys() - given.keys()]):
-            for implied in declared[name].implies.values() if name in declared else ():
-                table = {key: x for key, x in table.items() if key not in implied}
-        for name, x in given.items():
-            is_parsed = name in declared and not (
-                name in self.sweep or declared[name].is_stored_only
-            )
-            table[name] = declared[name].parse(name, x) if is_parsed else x
-        # A swept table adds to the fixed one.
-        return {n: x for n, x in table.items() if n not in self.sweep or isinstance(x, Mapping)}
+        for name, declaration in declared.items():
+            is_inherited = self.options.init_from and declaration.is_first_value
+            if not (declaration.is_stored_only or is_inherited):
+                table[name] = declaration.default
+        table |= implied_defaults(algorithm, given)
+        for name in self._varying_defaults(algorithm, given):
+            table.pop(name, None)
+
+        for name, value in given.items():
+            if name in declared and name not in self.sweep and not declared[name].is_stored_only:
+                value = declared[name].parse(name, value)
+            table[name] = value
+        if batch_defaults(algorithm, given) and "total_steps" not in self.sweep:
+            table.setdefault("planned_steps", table["total_steps"])
+
+        for name in self.sweep:
+            if not isinstance(table.get(name), Mapping):  # a swept table adds to the fixed one
+                table.pop(name, None)
+        return table
+
+    def _varying_defaults(self, algorithm: str, given: Mapping[str, Any]) -> set[str]:
+        """The defaults that follow a setting which differs between members or policies."""
+        declared = settings_of(algorithm)
+        varying = set()
+        in_tables = kind.dotted(given).keys() - given.keys()
+        for dotted_name in [*self.sweep, *in_tables]:
+            name = kind.own_name(dotted_name)
+            if name in declared:
+                for implied in declared[name].implies.values():
+                    varying |= implied.keys()
+        if self.sweep.keys() & {"total_steps", "rollout_steps", "num_envs"}:
+            varying |= batch_defaults(algorithm, given).keys()
+        return varying
 
 
 def chosen_algorithms(settings: Mapping[str, Any], swept: Any) -> list[str]:

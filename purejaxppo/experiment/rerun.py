@@ -37,7 +37,7 @@ def continued(
     settings = planned.settings
     if "scaling" in described:  # users can't set it, so the run's own rules stay
         settings = settings | {"scaling": described["scaling"]}
-    settings = migrate.with_older_defaults(settings, described)
+    settings = migrate.with_stored_defaults(settings, described)
     planned = dataclasses.replace(planned, settings=settings)
 
     now = definition.describe(planned)

@@ -34,7 +34,17 @@ _BY_TYPE = _BY_VALUES | {
 _SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
 # The defaults of `level_replay` up to format 3, which a run didn't store.
 _REPLAY_DEFAULTS = {"replay_probability": 0.8, "replay_temperature": 0.3}
-_NO_BOUNDS_LOSS = {"bounds_coef": 0.0}
+# PPO's settings that formats 1 to 3 didn't have, with the values that train as those did.
+_NEW_TO_PPO = {"bounds_coef": 0.0, "std_warmup": 0.0, "planned_steps": 0}
+# PPO's defaults up to format 3, where they differ from today's.
+_OLD_PPO_DEFAULTS = {
+    "activation": "tanh",
+    "layer_norm": False,
+    "lr": 1e-3,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "entropy_coef": 0.01,
+}
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -47,27 +57,49 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         described = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"}) | described
     if stored["format"] < 4 and "extra" in described and "level_replay" in values_in(described):
         described["extra"] = _REPLAY_DEFAULTS | described["extra"]
-    if stored["format"] < 4:  # PPO had no loss beyond an action's bounds
+    if stored["format"] < 4:
         if "ppo" in described.get("algorithms", {}):
-            own = _NO_BOUNDS_LOSS | described["algorithms"]["ppo"]
+            own = _NEW_TO_PPO | described["algorithms"]["ppo"]
             described["algorithms"] = described["algorithms"] | {"ppo": own}
         elif described.get("sweep", {}).get("algorithm", [described.get("algorithm")]) == ["ppo"]:
-            described = _NO_BOUNDS_LOSS | described
+            described = _NEW_TO_PPO | described
     return stored | {"experiment": described}
 
 
-def with_older_defaults(given: Mapping[str, Any], described: Mapping[str, Any]) -> dict[str, Any]:
-    """The `given` settings of a run that goes on, with what `manifest` has added to them."""
-    of_ppo = described.get("algorithms", {}).get("ppo", described)
-    if of_ppo.get("bounds_coef") == 0 and "bounds_coef" not in given.get("algorithms", {}).get(
-        "ppo", {}
-    ):
-        given = _NO_BOUNDS_LOSS | dict(given)
-    stored = described.get("extra", {})
-    older = {name: x for name, x in _REPLAY_DEFAULTS.items() if stored.get(name) == x}
-    if not older:
-        return dict(given)
-    return {**given, "extra": older | dict(given.get("extra", {}))}
+def with_stored_defaults(given: Mapping[str, Any], described: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` settings of a run that goes on, with the defaults that it began with.
+
+    Args:
+        given: The settings from the run's own file, or from a command that is given again.
+        described: The experiment in the run's manifest.
+    """
+    settings = dict(given)
+    if "planned_steps" in described:
+        settings = _defaults_to_keep(described, given) | settings
+    for key, own in described.get("algorithms", {}).items():
+        if "planned_steps" in own:
+            given_tables = dict(settings.get("algorithms", {}))
+            kept = _defaults_to_keep({**described, **own}, given)
+            given_tables[key] = kept | dict(given_tables.get(key, {}))
+            settings["algorithms"] = given_tables
+
+    extra = {}
+    for name, default in _REPLAY_DEFAULTS.items():
+        if described.get("extra", {}).get(name) == default:
+            extra[name] = default
+    if extra:
+        settings["extra"] = extra | dict(given.get("extra", {}))
+    return settings
+
+
+def _defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of one algorithm's `stored` settings that were defaults then, and aren't `given`."""
+    kept = {"planned_steps": stored["planned_steps"]}
+    if stored["planned_steps"] == 0:
+        for name, default in (_NEW_TO_PPO | _OLD_PPO_DEFAULTS).items():
+            if name not in given and stored.get(name) == default:
+                kept[name] = default
+    return kept
 
 
 def layouts(stored: Mapping[str, Any], member: int) -> dict[str, Any] | None:

@@ -127,7 +127,11 @@ def test_it_works_as_a_pure_function_and_its_devices_keep_one_state(tmp_path):
         ('heads["critic"][..., 0]', 'heads["critic"]', "interpret, at {line}, .* for each sample"),
         ('heads["actor"], h', 'heads["policy"], h', "at {line}: KeyError"),
         ("    return outputs.distribution\n", "    return outputs.value\n", "act, at {line}, must"),
-        ("(clipped - target) ** 2)", "(clipped - target[:3]) ** 2)", "at {line}: .*broadcast"),
+        (
+            "(clipped - sample.target) ** 2)",
+            "(clipped - sample.target[:3]) ** 2)",
+            "at {line}: .*broadcast",
+        ),
         (
             '"entropy": entropy,',
             '"entropy": entropy.mean(),',
