@@ -51,7 +51,8 @@ def test_a_policy_that_never_orders_comes_back():
 )
 def test_a_stored_run_keeps_the_loss_that_it_began_with(algorithms):
     stored = plan_table({"env": "Pendulum-v1"} | algorithms, {}).table()
-    del stored.get("algorithms", {}).get("ppo", stored)["bounds_coef"]
+    for name in ["bounds_coef", "std_warmup", "planned_steps"]:
+        del stored.get("algorithms", {}).get("ppo", stored)[name]
     described = migrate.manifest({"format": 3, "experiment": stored})["experiment"]
     reopened = plan_table(migrate.with_stored_defaults(stored, described), {})
     assert reopened.members[0].hyper.bounds_coef == 0

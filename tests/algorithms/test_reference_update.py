@@ -17,7 +17,7 @@ from purejaxppo.kernels.target import compiling_for
 HYPER = {
     "gamma": 0.9, "gae_lambda": 0.8, "clip": 0.05, "entropy_coef": 0.03, "value_coef": 0.7,
     "max_grad_norm": 0.8, "kl_target": 0.001, "kl_coef": 0.6, "reward_clip": 1.5,
-    "bounds_coef": 0.4,
+    "bounds_coef": 0.4, "std_warmup": 0.0,
 }  # fmt: skip
 NETWORK = {"hidden": (5,), "activation": "tanh", "layer_norm": False, "shared": False}
 # The other choices that `NumpyPPO` makes, whatever PPO's defaults are.
