@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, MultiDiscrete, Tuple
-from helpers import KEY, ROOT, Noise, tiny
+from helpers import KEY, PLAIN_PPO, ROOT, Noise, tiny
 from store_runs import COMMON, KINDS, answers
 
 import purejaxppo as pj
@@ -50,7 +50,8 @@ def test_a_space_that_changes_the_weights_meaning_is_refused(source, env, messag
 def test_a_run_of_format_1_lends_its_weights_with_their_scaling():
     stored = ROOT / "tests/stored/format-1/kinds/whole_numbers"
     expected = json.loads((stored / "expected.json").read_text())
-    settings = COMMON | KINDS["whole_numbers"][1] | {"frozen": True, "init_from": stored / "run"}
+    settings = PLAIN_PPO | COMMON | KINDS["whole_numbers"][1]
+    settings |= {"frozen": True, "init_from": stored / "run"}
     with pytest.warns(RuntimeWarning, match="doesn't record its spaces"):
         run = pj.run(expected["env"], **settings)
     for name, found in answers(run, expected["env"]).items():

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, final_state
+from helpers import PLAIN_PPO, ROOT, final_state
 from store_runs import answers, first_resumed_rows
 
 import purejaxppo as pj
@@ -88,7 +88,7 @@ def value_with_fixed_weights(ppo):
 
 def test_every_kind_of_layer_keeps_its_stored_name_shape_and_meaning(stored):
     for each in json.loads((stored / "networks.json").read_text()):
-        ppo = pj.PPO(each["env"], pj.Config(**each["settings"]))
+        ppo = pj.PPO(each["env"], pj.Config(**PLAIN_PPO | each["settings"]))
         parts = named_parts(ppo.teams["agent"].model.param_shapes)
         assert {name: list(x.shape) for name, x in parts.items()} == each["shapes"]
         assert value_with_fixed_weights(ppo) == pytest.approx(each["value"], abs=1e-4)
