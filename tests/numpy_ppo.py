@@ -117,11 +117,13 @@ class NumpyPPO:
         total = report["policy_loss"] + s["value_coef"] * report["value_loss"]
         if "bounds" in s:
             low, high = s["bounds"]
-            beyond = (new[0] - np.clip(new[0], low, high)) / ((high - low) / 2)
+            beyond = (new[0] - np.clip(new[0], low, high)) / self.held_std
             total += s["bounds_coef"] * abs(beyond).sum(-1).mean()
         return total - s["entropy_coef"] * report["entropy"], report
 
     def gradient(self, batch, step=1e-6):
+        if "bounds" in self.s:  # the unit of the bounds' loss, which no gradient passes through
+            self.held_std = self.policy(*batch[:2])[1]
         grads = {name: np.zeros_like(x) for name, x in self.w.items()}
         for name, weights in self.w.items():
             for at in np.ndindex(weights.shape):

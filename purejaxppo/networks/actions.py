@@ -70,16 +70,17 @@ class ActionDistribution(struct.PyTreeNode):
         return _sum_over_elements(divergences)
 
     def distance_beyond_bounds(self) -> jax.Array | float:
-        """How far the Gaussians' means lie outside their Box, in half-widths of the Box, [...].
+        """How far the Gaussians' means lie outside their Box, in standard deviations, [...].
 
-        It is 0 within the Box, and for the distributions that can't leave it.
+        It is 0 within the Box, and for the distributions that can't leave it. In this unit, its
+        gradient grows like the policy gradient as the deviation shrinks, and so is never drowned.
         """
         distances = []
         for part, box in zip(self.parts, self.space.parts, strict=True):
             if isinstance(part, Normal):
-                low, high, half_width = _limits(box, part.mean.shape)
+                low, high, _ = _limits(box, part.mean.shape)
                 beyond = jax.nn.relu(part.mean - high) + jax.nn.relu(low - part.mean)
-                distances.append(beyond / half_width)
+                distances.append(beyond / jax.lax.stop_gradient(part.std))
         return _sum_over_elements(distances) if distances else 0.0
 
 
