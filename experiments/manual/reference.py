@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.cli.flags import ENV_HELP, shown_default
+from purejaxppo.cli.flags import ENV_HELP, shared_settings, shown_default
 from purejaxppo.config import OPTION_FIELDS, SETTINGS, algorithms, settings_of
 
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
@@ -22,11 +22,13 @@ Use this page to look up a setting's meaning and default. A setting has the same
 
 A **member** is one seed with one choice of settings, and a **run** is all the members that you
 train together. [What an iteration computes](iteration.md) says exactly what the settings do.
-The shared settings are listed with PPO's defaults, and each algorithm's section gives its own.
+The shared settings are listed with PPO's defaults. Each other algorithm's section says where
+its defaults differ.
 """
 _CONFIG = "These are the fields of `pj.Config`. Each new choice of them compiles a new program."
 _HYPER = "These are the fields of `pj.Hyper`. A sweep or a `vmap` over them compiles only once."
 _OPTIONS = "These are for the command and `pj.run`. They hold for all members, and can't be swept."
+_AUTOMATIC = "[automatic](training.md#the-defaults)"  # for a default that follows total_steps
 _MEMBERS = {
     "algorithms": "[Settings for one algorithm](algorithms.md#comparing-algorithms) alone.",
     "seeds": "How many seeds, or a list of them. The default is 1.",
@@ -36,7 +38,7 @@ _MEMBERS = {
 
 
 def settings_page() -> str:
-    shared = {name: field for name, field in SETTINGS.items() if not field.is_stored_only}
+    shared = shared_settings(_AUTOMATIC)
     of_config = {name: field for name, field in shared.items() if not field.is_traced}
     of_hyper = {name: field for name, field in shared.items() if field.is_traced}
 
@@ -44,7 +46,7 @@ def settings_page() -> str:
     sections.append(_section("The program", _CONFIG, of_config))
     sections.append(_section("Hyperparameters", _HYPER, of_hyper))
     for name in algorithms.BUILT_IN:
-        sections.append(_algorithm(name))
+        sections.append(_algorithm(name, shared))
     sections.append(_section("The run as a whole", _OPTIONS, OPTION_FIELDS))
     sections.append(_what_may_differ(shared))
     return "\n".join(sections)
@@ -61,23 +63,23 @@ def _section(title: str, text: str, fields: Mapping[str, Any]) -> str:
     lines = [f"## {title}", "", text, "", "| Setting | Default | Meaning |", "|---|---|---|"]
     for name, field in fields.items():
         default = shown_default(field.default)
-        if default:
+        if default and default != _AUTOMATIC:
             default = f"`{default}`"
         lines.append(f"| `{name}` | {default} | {field.help} |")
     return "\n".join(lines) + "\n"
 
 
-def _algorithm(algorithm: str) -> str:
+def _algorithm(algorithm: str, shared: Mapping[str, Any]) -> str:
     module = algorithms.load(algorithm)
     declared = settings_of(algorithm)
     paragraphs = [str(module.__doc__).splitlines()[0]]
 
-    defaults = []
-    for name in module.DEFAULTS:
-        if name in declared:
-            defaults.append(f"{name} = {shown_default(declared[name].default)}")
-    if defaults:
-        paragraphs.append(f"Its defaults differ from those above: {_listed(defaults)}.")
+    if algorithm != algorithms.DEFAULT:
+        defaults = []
+        for name, field in shared.items():
+            if name in declared and declared[name].default != field.default:
+                defaults.append(f"{name} = {shown_default(declared[name].default)}")
+        paragraphs.append(f"These defaults differ from PPO's: {_listed(defaults)}.")
 
     refused = [name for name in module.LACKS if name in SETTINGS]
     if refused:

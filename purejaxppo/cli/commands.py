@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.cli import flags
+from purejaxppo.cli.defaults import describe_batch_defaults
 from purejaxppo.cli.output import (
     member_records,
     print_benchmark,
@@ -229,6 +230,8 @@ def _train(held: "Launch", as_json: bool, report: bool) -> None:
     def announce(path: str) -> None:
         count = f"{held.directory.size} member{'s' * (held.directory.size > 1)}"
         print(f"Training {count} on {path}, in {held.directory.path}", flush=True)
+        for sentence in describe_batch_defaults(held.experiment):
+            print(sentence, flush=True)
 
     with quiet_stdout():
         held.train(pbt.scheduler_for(held.experiment), announce=announce)

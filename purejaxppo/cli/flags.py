@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from purejaxppo.config import SETTINGS, UsageError, algorithms, local_path, settings_of
 from purejaxppo.config import settings as kind
+from purejaxppo.config.config import batch_defaults
 from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import is_range
 from purejaxppo.config.references import names_code
@@ -21,6 +23,10 @@ ENV_HELP = {
     "env_options": "Arguments that build the environment, as in --env-options.backend spring.",
     "env_params": "The environment's parameters, as in --env-params.gravity 5.",
 }
+_OF_PPO = (
+    "The defaults here and among the hyperparameters are PPO's. The other algorithms have their "
+    "own, which the manual lists in docs/settings.md."
+)
 _WORDS = {"true": True, "false": False}
 
 
@@ -47,19 +53,40 @@ def add_greedy(
         how.add_argument(flag, dest="greedy", action="store_const", const=greedy, help=text)
 
 
-def add_settings(parser: argparse.ArgumentParser, chosen: Sequence[str]) -> None:
-    """Those that the algorithms share, and then each one's own."""
-    shown = {name: x for name, x in SETTINGS.items() if not x.is_stored_only}
-    titles = "settings that shape the program", "hyperparameters, which are cheap to sweep"
-    for is_traced, title in enumerate(titles):
-        own = {name: x for name, x in shown.items() if x.is_traced == is_traced}
-        add_fields(parser.add_argument_group(title), own)
-    for algorithm in chosen:
-        own = {
-            name: x for name, x in settings_of(algorithm).items() if name not in shown | SETTINGS
-        }
+def add_settings(parser: argparse.ArgumentParser, algorithm_names: Sequence[str]) -> None:
+    """Add a flag for each shared setting, and then for each of these algorithms' own."""
+    of_config = {}
+    of_hyper = {}
+    for name, field in shared_settings("automatic").items():
+        if field.is_traced:
+            of_hyper[name] = field
+        else:
+            of_config[name] = field
+    add_fields(parser.add_argument_group("settings that shape the program", _OF_PPO), of_config)
+    add_fields(parser.add_argument_group("hyperparameters, which are cheap to sweep"), of_hyper)
+
+    # Two algorithms may each declare a setting of one name, but it can have only one flag.
+    seen = set(SETTINGS)
+    for algorithm in algorithm_names:
+        own = {name: field for name, field in settings_of(algorithm).items() if name not in seen}
         add_fields(parser.add_argument_group(f"for {algorithms.label(algorithm)}"), own)
-        shown |= own
+        seen.update(own)
+
+
+def shared_settings(automatic: str) -> dict[str, Setting]:
+    """The settings that all algorithms share, with PPO's defaults, to be shown to the user.
+
+    Args:
+        automatic: The text that stands for a default which PPO chooses from `total_steps`.
+    """
+    chosen_names = batch_defaults(algorithms.DEFAULT, {}).keys()
+    shared = {}
+    for name, field in settings_of(algorithms.DEFAULT).items():
+        if name in chosen_names:
+            field = dataclasses.replace(field, default=automatic)
+        if name in SETTINGS and not field.is_stored_only:
+            shared[name] = field
+    return shared
 
 
 def add_fields(group: Any, fields: Mapping[str, Setting]) -> None:

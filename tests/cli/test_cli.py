@@ -35,8 +35,9 @@ def test_json_is_one_object_a_pipe_is_quiet_and_new_numbers_hit_the_cache(tmp_pa
     assert (last["member"], last["seed"], last["steps"], last["diverged"]) == (3, 1, 2048, False)
     assert set(SETTINGS) < set(last["settings"])
     assert (last["settings"]["clip"], last["settings"]["lr"]) == (0.2, 3e-4)
-    [line] = done.stderr.splitlines()
-    assert line.startswith("Training 4 members on ")
+    training, chosen = done.stderr.splitlines()
+    assert training.startswith("Training 4 members on ")
+    assert chosen == "For 2,048 steps, num_envs is 16 and minibatches is 4."
 
     stored = set(tmp_path.glob("*advance*"))
     [cut_short] = tmp_path.glob("*evaluate*")
@@ -74,6 +75,7 @@ def test_ctrl_c_ends_the_command_quietly():
     with subprocess.Popen(line, cwd=ROOT, stderr=subprocess.PIPE, preexec_fn=heed) as process:
         try:
             assert process.stderr.readline().startswith(b"Training")
+            assert process.stderr.readline().startswith(b"For 1,000,000,000 steps")
             process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=120)[1] == b"purejaxppo: interrupted\n"
         finally:
