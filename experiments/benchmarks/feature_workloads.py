@@ -107,4 +107,7 @@ def experiment(feature: Feature, shape: Shape, iterations: int) -> dict[str, Any
     if "network" in feature.settings:
         del settings["hidden"]
         settings["network_options"] = {"width": shape.hidden[0]}
+    elif "algorithm" not in feature.settings:
+        # The last release had other defaults, and must be given equal work.
+        settings |= {"activation": "tanh", "layer_norm": False}
     return settings | feature.settings

@@ -22,7 +22,13 @@ from experiments.benchmarks.hardware import RESULTS, ROOT, peak_megabytes, recor
 from purejaxppo.runner.devices import count_cores
 
 # Small rollouts, which give many rows of metrics for the work done.
-SETTINGS: dict[str, Any] = {"num_envs": 4, "rollout_steps": 128}
+SETTINGS: dict[str, Any] = {
+    "num_envs": 4,
+    "rollout_steps": 128,
+    "minibatches": 4,
+    "activation": "tanh",
+    "layer_norm": False,
+}
 BATCH_STEPS = 512
 
 

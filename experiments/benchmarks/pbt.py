@@ -25,15 +25,22 @@ RANGES = {
     "poor": {"lr": "log:1e-5..1e-4", "entropy_coef": "log:0.03..0.3", "gamma": "0.99..0.999"},
     "wide": {"lr": "log:1e-5..1e-1", "entropy_coef": "log:1e-4..0.3", "gamma": "0.9..0.999"},
 }
+SHARED: dict[str, Any] = {
+    "samples": 16,
+    "anneal_lr": False,
+    "activation": "tanh",
+    "layer_norm": True,
+    "gae_lambda": 0.95,
+    "bounds_coef": 0,
+    "std_warmup": 0,
+}
 METHODS: dict[str, dict[str, Any]] = {"random": {}, "pbt": {"pbt_every": 8}}
 
 
 def score(env: str, sweep: dict[str, str], repeat: int, method: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        run = pj.run(
-            env, **TASKS[env], anneal_lr=False, layer_norm=True, sweep=sweep, samples=16,
-            seed=repeat, sample_seed=repeat, out=folder, **method,
-        )  # fmt: skip
+        settings = TASKS[env] | SHARED | method
+        run = pj.run(env, **settings, sweep=sweep, seed=repeat, sample_seed=repeat, out=folder)
         best = run.summary.query("not diverged").eval_return.idxmax()
         return round(float(run.evaluate(seed=1).eval_return[best]), 1)
 

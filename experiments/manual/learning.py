@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.benchmarks.defaults import GRID
+from experiments.benchmarks.defaults import TASKS
 from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS, SWINGUPS
 from experiments.manual.results import (
     current_scores,
@@ -15,8 +15,6 @@ from experiments.manual.results import (
     trained_on,
     with_interval,
 )
-from purejaxppo.analysis.statistics import STUDENT
-from purejaxppo.analysis.stratified import aggregate
 
 # Of Brax's PPO and of REPPO, from the results of Voelcker et al. 2025.
 _PUBLISHED_SWINGUPS = {"AcrobotSwingup": (71, 402), "CartpoleSwingupSparse": (238, 711)}
@@ -65,7 +63,8 @@ def baselines() -> str:
         early = number(round(np.interp(run["steps"], ppo["curve_steps"], curve), 1))
         is_longer = ppo["steps"] > 1.5 * run["steps"]
         own = [_millions(run["steps"]), len(returns), f"**{number(round(fmean(returns), 1))}**"]
-        rows.append([f"`{name}`", *own, number(round(min(returns), 1)), theirs, early * is_longer])
+        worst = number(round(min(returns), 1))
+        rows.append([f"`{name}`", *own, worst, theirs, early if is_longer else ""])
     return table(
         "Preset | Steps | Seeds | Mean | Worst seed | PPO's preset | PPO at equal steps", rows
     )
@@ -87,52 +86,44 @@ def reppo() -> str:
     return f"{trained_on(scores[name] for name in SWINGUPS)}\n\n{table(heads, rows)}"
 
 
-def defaults_search() -> str:
-    entries = on_cpu("defaults_search")
-    rows = [
-        [
-            *(each.partition("=")[2].lower() for each in point.split(", ")),
-            *(number(round(fmean(x["eval_returns"][point]), 1)) for x in entries.values()),
+def defaults() -> str:
+    untuned, tuned = on_cpu("defaults_untuned"), on_cpu("defaults_presets")
+    rows = []
+    for name, task in TASKS.items():
+        if name not in untuned:
+            continue
+        returns = untuned[name]["eval_returns"]
+        row = [
+            f"`{name}`" + (" †" if task.was_searched else ""),
+            _millions(task.steps),
+            len(returns),
+            f"**{with_interval(returns)}**",
+            number(round(min(returns), 1)),
         ]
-        for point in next(iter(entries.values()))["eval_returns"]
-    ]
-    tasks = [f"{name}, {_millions(x['steps'])}" for name, x in entries.items()]
-    return table(" | ".join([*(f"`{name}`" for name in GRID), *tasks]), rows)
-
-
-def defaults_trial() -> str:
-    entries, sides = on_cpu("defaults_trial"), ("defaults", "candidate", "preset")
-
-    def normalised(x: dict[str, Any], side: str) -> np.ndarray:
-        return (np.array(x[side]) - x["random_play"]) / (fmean(x["preset"]) - x["random_play"])
-
-    def overall(side: str) -> str:
-        found = aggregate("iqm", [normalised(x, side) for x in entries.values()], STUDENT)
-        return "**{:.2f} ({:.2f} to {:.2f})**".format(*found)
-
-    rows = [
-        [
-            name, _millions(x["steps"]), *(with_interval(x[side]) for side in sides),
-            f"{normalised(x, 'defaults').mean():.0%}",
-        ]
-        for name, x in entries.items()
-    ]  # fmt: skip
-    rows.append(["interquartile mean", "", *map(overall, sides), ""])
-    heads = "Task | Steps | Defaults | Candidate | Preset | Defaults ÷ preset"
-    return f"{trained_on(entries.values())}\n\n{table(heads, rows)}"
+        if name in tuned:
+            chance = tuned[name]["random_play"]
+            share = (fmean(returns) - chance) / (fmean(tuned[name]["eval_returns"]) - chance)
+            row += [with_interval(tuned[name]["eval_returns"]), f"{share:.0%}"]
+        else:
+            row += ["", ""]
+        rows.append(row)
+    heads = "Task | Steps | Seeds | Defaults | Worst seed | Preset | Share of the preset"
+    return f"{trained_on(untuned.values())}\n\n{table(heads, rows)}"
 
 
 def examples() -> str:
-    rows = [
-        [
-            f"`{name}`" + f", {label}" * (label != "all"), _millions(run["steps"]), len(returns),
-            *(number(round(x, 2)) for x in (fmean(returns), min(returns), run["random_play"])),
-            _other_metrics(run, label),
-        ]
-        for name, run in sorted(current_scores().items())
-        if name in FILES and name not in SWINGUPS
-        for label, returns in run["eval_returns"].items()
-    ]  # fmt: skip
+    rows = []
+    for name, run in sorted(current_scores().items()):
+        if name not in FILES or name in SWINGUPS:
+            continue
+        for label, returns in run["eval_returns"].items():
+            title = f"`{name}`" if label == "all" else f"`{name}`, {label}"
+            scores = [
+                number(round(x, 2)) for x in (fmean(returns), min(returns), run["random_play"])
+            ]
+            rows.append(
+                [title, _millions(run["steps"]), len(returns), *scores, _other_metrics(run, label)]
+            )
     return table("Experiment | Steps | Seeds | Mean | Worst seed | Random play | Also", rows)
 
 

@@ -4,7 +4,8 @@ PQN is Q(λ) on fresh experience. DQN stays stable by a replay buffer and a targ
 replaces those with many parallel environments and LayerNorm.
 
 In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each function
-is pure, and sees one policy of one seed. A row is one agent in one environment. See docs/pqn.md.
+is pure, and sees one policy of one seed. A row is one agent in one environment.
+See docs/algorithms.md.
 """
 
 from functools import partial

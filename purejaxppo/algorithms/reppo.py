@@ -9,7 +9,7 @@ The critic is a classifier. It gives a probability to each of `bins` fixed value
 mean. Its actions have the Box's bounds at ±1.
 
 In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each function
-is pure, and sees one policy of one seed. See docs/reppo.md.
+is pure, and sees one policy of one seed. See docs/algorithms.md.
 """
 
 import math

@@ -5,7 +5,8 @@ Q(s, a) from a replay buffer, the actor follows their gradient, and the temperat
 the entropy near a target. The critics and the entropy see actions with the Box's bounds at ±1.
 
 In each iteration, the trainer collects a rollout with `act`, and hands it to `learn`. Each function
-is pure, and sees one policy of one seed. Equations have the paper's numbers. See docs/sac.md.
+is pure, and sees one policy of one seed. Equations have the paper's numbers.
+See docs/algorithms.md.
 """
 
 import math

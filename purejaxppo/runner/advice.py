@@ -9,6 +9,8 @@ from purejaxppo.kernels.rows import COMPILED
 from purejaxppo.runner import devices
 from purejaxppo.runner.programs import Programs
 
+# An accelerator has thousands of cores, and a step of one environment uses few of them.
+_FEWEST_ENVS = 256
 # A reset is worth a warning if it costs at least this many steps. For a cheaper one, `reset_pool`
 # wouldn't halve the time.
 _COSTLY_RESET_IN_STEPS = 3
@@ -43,10 +45,16 @@ def warnings_for(members: Sequence[Member], programs: Sequence[Programs]) -> Ite
     device = programs[0].placement.devices[0]
     if device.platform == "cpu":
         return
+    environments = sum(member.config.num_envs for member in members)
     if devices.is_tiny(members[0].config, len(members)):
         yield (
             f"One member this small leaves the {device.device_kind} idle most of the time, and "
             "a CPU is likely faster: set JAX_PLATFORMS=cpu, or raise --num-envs or --seeds."
+        )
+    elif environments < _FEWEST_ENVS and not programs[0].trainer.envs.on_host:
+        yield (
+            f"This run steps only {environments} environments at once, which is too few to keep "
+            f"the {device.device_kind} busy. Raise --num-envs or --seeds."
         )
     for envs in _envs_that_reset_at_every_step(programs):
         reset_jaxpr, step_jaxpr = envs.trace()

@@ -56,13 +56,20 @@ def test_one_tiny_member_on_a_gpu_is_told_of_the_cpu(changes, warns):
     assert ("JAX_PLATFORMS=cpu" in said) == warns
 
 
+@pytest.mark.parametrize(("seeds", "warns"), [(2, True), (16, False)])
+def test_a_run_that_is_too_narrow_for_a_gpu_is_told_what_to_raise(seeds, warns):
+    members = plan("CartPole-v1", {"num_envs": 16, "seeds": seeds}).members
+    said = " ".join(advice.warnings_for(members, on_a_card(pj.PPO(Clock(), small()))))
+    assert ("only 32 environments" in said and "--num-envs" in said) == warns
+
+
 def test_a_costly_reset_on_a_gpu_is_told_of_the_pool():
     class Settling(Clock):
         def reset(self, key, params):
             return jax.lax.fori_loop(0, 5000, lambda _, x: x + 1, 0), super().reset(KEY, params)[1]
 
     def said(env, **settings):
-        members = plan("CartPole-v1", {"seeds": 2}).members
+        members = plan("CartPole-v1", {"seeds": 16}).members
         return " ".join(advice.warnings_for(members, on_a_card(pj.PPO(env, small(**settings)))))
 
     assert "Set reset_pool" in said(Settling())
