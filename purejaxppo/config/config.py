@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -19,37 +18,57 @@ T = TypeVar("T")
 
 
 class UnusedSetting(UsageError):
-    """Another algorithm may read it."""
+    """The algorithm has no setting of this name, though another algorithm may have."""
 
 
 def settings_of(algorithm: str) -> dict[str, Setting]:
-    """All that an algorithm reads, with its own defaults."""
+    """The declarations of all settings that an algorithm reads, with its own defaults."""
     module = algorithms.load(algorithm)
-    return {name: x for name, x in _declared(module).items() if name not in module.LACKS}
+    declared = _declared(module)
+    return {name: declared[name] for name in declared if name not in module.LACKS}
 
 
 def check_read(algorithm: str, name: str, also_known: Mapping[str, Any] = kind.Table()) -> None:
-    if name in (declared := settings_of(algorithm)):
+    """Raise `UnusedSetting` unless the algorithm reads the setting `name`.
+
+    Args:
+        algorithm: A built-in algorithm's name, or a file's path.
+        name: The setting's name, without dots.
+        also_known: Further names that the message may suggest.
+    """
+    declared = settings_of(algorithm)
+    if name in declared:
         return
-    readers = [each for each in algorithms.BUILT_IN if name in settings_of(each)]
-    if readers and not (name in ADVICE and "minibatches" in declared):
+    readers = [other for other in algorithms.BUILT_IN if name in settings_of(other)]
+    # A user of PPO who writes `batch_size` needs the advice about `minibatches`, and not SAC.
+    has_better_advice = name in ADVICE and "minibatches" in declared
+    if readers and not has_better_advice:
         raise UnusedSetting(
             f"{algorithms.label(algorithm)} doesn't use {name}, which is for "
             f"{' and '.join(readers)}. Drop it, or choose another algorithm."
         )
-    raise UnusedSetting(
-        *unknown_name(
-            "setting",
-            name,
-            {n: x for n, x in declared.items() if not x.is_stored_only} | dict(also_known),
-        ).args
-    )
+    suggestions: dict[str, Any] = {}
+    for known_name, declaration in declared.items():
+        if not declaration.is_stored_only:
+            suggestions[known_name] = declaration
+    suggestions.update(also_known)
+    error = unknown_name("setting", name, suggestions)
+    raise UnusedSetting(*error.args)
 
 
-def split_settings(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
-    """Sort one flat set of settings into those of `Config` and those of `Hyper`."""
-    traced = {name for name, each in settings_of(algorithm).items() if each.is_traced}
-    return tuple({n: x for n, x in given.items() if (n in traced) == side} for side in (0, 1))
+def split_settings(
+    algorithm: str, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Sort one flat table of settings into those of `Config` and those of `Hyper`."""
+    declared = settings_of(algorithm)
+    for_config = {}
+    for_hyper = {}
+    for name, value in given.items():
+        if name in declared and declared[name].is_traced:
+            for_hyper[name] = value
+        else:
+            for_config[name] = value
+    return for_config, for_hyper
 
 
 def implied_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +93,7 @@ def batch_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
         return declared[name].parse(name, given.get(name, declared[name].default))
 
     budget = value_of("planned_steps")
-    if budget == 0:
+    if budget == 0:  # the run is older than these defaults
         return {}
     if budget is None:
         budget = value_of("total_steps")
@@ -96,20 +115,26 @@ class Config(TrainingConfig, NetworkConfig):
     def __init__(self, **given: Any) -> None:
         object.__setattr__(self, "given", given)
         if "algorithm" in given:
-            self._resolve(algorithms.parse("algorithm", given["algorithm"]))
+            algorithm = algorithms.parse("algorithm", given["algorithm"])
+            self._resolve(algorithm)
         else:
             _for_any_algorithm(self._resolve)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
-        return type(self)(**self.given | changes)
+        return type(self)(**(self.given | changes))
 
     def for_network(self) -> NetworkConfig:
         """What a trained policy needs. It leaves out the functions that only training calls."""
-        own = algorithms.load(self.algorithm).SETTINGS
-        kept = {name: x for name, x in vars(self).items() if name in own and not callable(x)}
-        kept |= {name: getattr(self, name) for name in NetworkConfig.declared()}
-        return NetworkConfig.unchecked(kept | {"window": self.window_length})
+        algorithm_settings = algorithms.load(self.algorithm).SETTINGS
+        kept = {}
+        for name, value in vars(self).items():
+            if name in algorithm_settings and not callable(value):
+                kept[name] = value
+        for name in NetworkConfig.declared():
+            kept[name] = getattr(self, name)
+        kept["window"] = self.window_length
+        return NetworkConfig.unchecked(kept)
 
     @property
     def batch_steps(self) -> int:
@@ -118,23 +143,34 @@ class Config(TrainingConfig, NetworkConfig):
 
     @property
     def iterations(self) -> int:
+        """How many times a run collects a rollout and learns from it."""
         return self.total_steps // self.batch_steps
 
     @property
     def window_length(self) -> int:
         """How many consecutive steps the network learns from at once."""
-        return (self.window or self.rollout_steps) if self.memory else 1
+        if not self.memory:
+            return 1
+        return self.window or self.rollout_steps
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _config, (self.given,)
 
     def _resolve(self, algorithm: str) -> None:
-        parsed = _parsed(algorithm, self.given, is_traced=False)
-        declared = _declared(algorithms.load(algorithm)).items()
-        vars(self).clear()
-        vars(self).update({name: x.default for name, x in declared if not x.is_traced})
-        vars(self).update(implied_defaults(algorithm, parsed) | parsed)
-        vars(self)["algorithm"] = algorithm
+        """Give every attribute its value: the given one, or else this algorithm's default."""
+        parsed = _parse_all(algorithm, self.given, is_traced=False)
+        values = {}
+        for name, declaration in _declared(algorithms.load(algorithm)).items():
+            if not declaration.is_traced:
+                values[name] = declaration.default
+        values |= implied_defaults(algorithm, parsed)
+        values |= parsed
+        values["algorithm"] = algorithm
+        vars(self).clear()  # an attempt with another algorithm may have left its values
+        vars(self).update(values)
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
         if self.total_steps < self.batch_steps:
             raise UsageError(
                 f"total_steps = {self.total_steps} is less than one rollout: num_envs "
@@ -166,38 +202,47 @@ class Hyper(SharedHyper):
     """
 
     __slots__ = ("algorithm",)
-    algorithm: str | None  # whose defaults have completed it
+    algorithm: str | None  # the algorithm whose defaults it holds, or None before `completed`
     policies: Mapping[str, Mapping[str, Any]]  # values for single policies, by their names
 
     def __init__(self, **given: Any) -> None:
         _register_hyper()
         object.__setattr__(self, "algorithm", None)
-        parsed = _for_any_algorithm(lambda each: _parsed(each, given, is_traced=True))
+        parsed = _for_any_algorithm(lambda algorithm: _parse_all(algorithm, given, is_traced=True))
         vars(self).update({"extra": {}, "policies": {}} | parsed)
 
     def replace(self, **changes: Any) -> "Hyper":
         """A copy with some hyperparameters changed."""
         if self.algorithm is None:
-            return Hyper(**vars(self) | changes)
-        return self.with_values(**_parsed(self.algorithm, changes, is_traced=True))
+            return Hyper(**(vars(self) | changes))
+        parsed = _parse_all(self.algorithm, changes, is_traced=True)
+        return self.with_values(**parsed)
 
     def with_values(self, **changes: Any) -> "Hyper":
-        """As `replace`, without the checks, which would wait for the device."""
+        """Like `replace`, but without the checks, which would wait for the device."""
         return _hyper(self.algorithm, vars(self) | changes)
 
     def completed(self, algorithm: str) -> "Hyper":
+        """A copy that also holds the algorithm's default for each hyperparameter not given."""
         if self.algorithm == algorithm:
             return self
-        defaults = {name: x.default for name, x in settings_of(algorithm).items() if x.is_traced}
-        return _hyper(algorithm, defaults | _parsed(algorithm, vars(self), is_traced=True))
+        values = {}
+        for name, declaration in settings_of(algorithm).items():
+            if declaration.is_traced:
+                values[name] = declaration.default
+        values |= _parse_all(algorithm, vars(self), is_traced=True)
+        return _hyper(algorithm, values)
 
     def __getattr__(self, name: str) -> Any:
-        for each in () if name.startswith("_") or self.algorithm else algorithms.BUILT_IN:
-            with suppress(KeyError):
-                return vars(self.completed(each))[name]
-        raise AttributeError(
-            f"{algorithms.label(self.algorithm or 'Hyper')} has no hyperparameter {name!r}."
-        )
+        """Until its algorithm is known, a default is that of the first algorithm that fits."""
+        if not name.startswith("_") and self.algorithm is None:
+            for algorithm in (*algorithms.BUILT_IN, *algorithms.files):
+                takes_given = vars(self).keys() <= settings_of(algorithm).keys()
+                declared = _declared(algorithms.load(algorithm))
+                if takes_given and name in declared and declared[name].is_traced:
+                    return declared[name].default
+        owner = algorithms.label(self.algorithm or "Hyper")
+        raise AttributeError(f"{owner} has no hyperparameter {name!r}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _hyper, (self.algorithm, vars(self))
@@ -205,66 +250,95 @@ class Hyper(SharedHyper):
 
 @lru_cache(64)
 def _declared(module: ModuleType) -> dict[str, Setting]:
-    """With those that it lacks, whose defaults the shared code goes by."""
-    for name, each in module.SETTINGS.items():
-        if name in SETTINGS | OPTION_FIELDS or not isinstance(each, Setting):
+    """The shared settings and the algorithm's own, with the algorithm's defaults.
+
+    Those in its `LACKS` are included, since shared code still reads their defaults.
+    """
+    _check_declarations(module)
+    declared = SETTINGS | module.SETTINGS
+    for name, default in module.DEFAULTS.items():
+        shared = SETTINGS[name]
+        declared[name] = dataclasses.replace(shared, default=shared.parse(name, default))
+    return declared
+
+
+def _check_declarations(module: ModuleType) -> None:
+    for name, declaration in module.SETTINGS.items():
+        is_taken = name in SETTINGS or name in OPTION_FIELDS
+        if is_taken or not isinstance(declaration, Setting):
             raise UsageError(
                 f"{module.__file__}: SETTINGS[{name!r}] must be a new name, for a core.setting or "
                 "a core.hyperparameter. To change a shared setting's default, use DEFAULTS."
             )
-    for name in {*module.DEFAULTS, *module.LACKS} - {*SETTINGS, "added_advantage"}:
-        raise unknown_name(f"shared setting in {module.__file__}:", name, SETTINGS)
-    return SETTINGS | module.SETTINGS | {
-        name: dataclasses.replace(SETTINGS[name], default=SETTINGS[name].parse(name, default))
-        for name, default in module.DEFAULTS.items()
-    }  # fmt: skip
+    for name in [*module.DEFAULTS, *module.LACKS]:
+        # `added_advantage` is no setting, but a field of the rollout that an algorithm may lack.
+        if name not in SETTINGS and name != "added_advantage":
+            raise unknown_name(f"shared setting in {module.__file__}:", name, SETTINGS)
 
 
 def _for_any_algorithm(attempt: Callable[[str], T]) -> T:
-    """Until settings meet their algorithm, they are refused only if none could take them."""
+    """Call `attempt` with each known algorithm, and return the first result that it gives.
+
+    Settings that name no algorithm are thus refused only if no algorithm could take them.
+    """
     errors = []
     for algorithm in (*algorithms.BUILT_IN, *algorithms.files):
         try:
             return attempt(algorithm)
         except UsageError as error:
             errors.append(error)
-    of_ours = errors[: len(algorithms.BUILT_IN)]
-    raise next((error for error in of_ours if not isinstance(error, UnusedSetting)), errors[0])
+    # An algorithm that knew the name, and refused the value, has the most useful message.
+    for built_in_error in errors[: len(algorithms.BUILT_IN)]:
+        if not isinstance(built_in_error, UnusedSetting):
+            raise built_in_error
+    raise errors[0]
 
 
-def _parsed(algorithm: str, given: Mapping[str, Any], is_traced: bool) -> dict[str, Any]:
-    declared, parsed = settings_of(algorithm), dict[str, Any]()
+def _parse_all(algorithm: str, given: Mapping[str, Any], is_traced: bool) -> dict[str, Any]:
+    """Check the keywords of a `Hyper` if `is_traced`, or else those of a `Config`."""
+    declared = settings_of(algorithm)
+    parsed: dict[str, Any] = {}
     for name, value in given.items():
         check_read(algorithm, name)
         if name == "policies":
-            own = kind.table(name, value).items()
-            by_policy = {key: _overrides(algorithm, key, x, is_traced) for key, x in own}
+            by_policy = {}
+            for policy, values in kind.table(name, value).items():
+                by_policy[policy] = _parse_for_policy(algorithm, policy, values, is_traced)
+            # JAX must see a `Hyper`'s dicts as pytrees, whereas a `Config` must be hashable.
             parsed[name] = by_policy if is_traced else kind.freeze(by_policy)
         elif declared[name].is_traced == is_traced:
             parsed[name] = declared[name].parse(name, value)
+        elif is_traced:
+            raise UsageError(f"{name} belongs in Config, not in Hyper.")
         else:
-            homes = ("Config", "Hyper") if is_traced else ("Hyper", "Config")
-            raise UsageError(f"{name} belongs in {homes[0]}, not in {homes[1]}.")
+            raise UsageError(f"{name} belongs in Hyper, not in Config.")
     return parsed
 
 
-def _overrides(algorithm: str, policy: str, given: Any, is_traced: bool) -> dict[str, Any]:
-    """One policy's own values. In a `Config`, they may be hyperparameters too."""
-    declared, place = settings_of(algorithm), f"policies.{policy}"
-    allowed = {name: x for name, x in declared.items() if x.is_traced or not is_traced}
-    for name in kind.table(place, given):
+def _parse_for_policy(algorithm: str, policy: str, given: Any, is_traced: bool) -> dict[str, Any]:
+    """Check one policy's own values. In a `Config`, they may be hyperparameters too."""
+    declared = settings_of(algorithm)
+    allowed = declared
+    if is_traced:
+        allowed = {name: declared[name] for name in declared if declared[name].is_traced}
+
+    prefix = f"policies.{policy}"
+    for name in kind.table(prefix, given):
         if name in declared and declared[name].is_run_wide:
-            raise UsageError(f"{place}.{name}: {name} is the same for all policies.")
+            raise UsageError(f"{prefix}.{name}: {name} is the same for all policies.")
         if name not in allowed:
-            raise UnusedSetting(*unknown_name(f"setting in {place}:", name, allowed).args)
-    return {name: allowed[name].parse(f"{place}.{name}", x) for name, x in given.items()}
+            error = unknown_name(f"setting in {prefix}:", name, allowed)
+            raise UnusedSetting(*error.args)
+    return {name: allowed[name].parse(f"{prefix}.{name}", value) for name, value in given.items()}
 
 
+# Pickles refer to the next two functions by name, so the names must stay.
 def _config(given: Mapping[str, Any]) -> Config:
     return Config(**given)
 
 
 def _hyper(algorithm: str | None, values: Mapping[str, Any]) -> Hyper:
+    """A `Hyper` with exactly these values, which aren't checked."""
     _register_hyper()
     hyper = Hyper.unchecked(values)
     object.__setattr__(hyper, "algorithm", algorithm)
@@ -273,7 +347,7 @@ def _hyper(algorithm: str | None, values: Mapping[str, Any]) -> Hyper:
 
 @cache
 def _register_hyper() -> None:
-    """Make `Hyper` a pytree. It waits for the first one, so that reading runs needs no JAX."""
+    """Make `Hyper` a pytree. It isn't done on import, so that reading runs needs no JAX."""
     import jax
 
     def flatten(hyper: Hyper) -> tuple[list[tuple[Any, Any]], Any]:
@@ -282,7 +356,8 @@ def _register_hyper() -> None:
         return children, (hyper.algorithm, names)
 
     def unflatten(static: Any, values: Any) -> Hyper:
-        return _hyper(static[0], dict(zip(static[1], values, strict=True)))
+        algorithm, names = static
+        return _hyper(algorithm, dict(zip(names, values, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(Hyper, flatten, unflatten)
     jax.tree_util.register_pytree_node_class(Extra)

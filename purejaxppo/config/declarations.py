@@ -9,29 +9,57 @@ from purejaxppo.config.settings import Parser, Table
 
 @dataclass(frozen=True)
 class Setting:
+    """All that is known of one setting.
+
+    Attributes:
+        default: Its value unless one is given.
+        parse: Checks a given value, and returns it in its standard form.
+        help: What `--help` and the manual say about it.
+        is_traced: It is a hyperparameter, which `vmap` and sweeps vary without compiling again.
+        is_run_wide: A single policy can't have its own value, since all share the environments.
+        is_table: Its value can be a table, whose entries a dotted name such as `extra.beta` sets.
+        is_near_one: What matters is its distance from 1, as for a discount factor.
+        is_for_games: It applies only to games that are played in turns.
+        is_stored_only: Only the files of stored runs hold it, and users aren't shown it.
+        may_change: It may be changed when a run is resumed.
+        changes_meaning: Trained weights mean something else with another value of it, though
+            they keep their shapes.
+        is_first_value: It is the initial value of something learned, so `init_from` replaces it.
+        needs: The setting without which it has no effect.
+        implies: For some of its values, the defaults that other settings then have.
+        aliases: Its names in other libraries, so that an error can point to it.
+        search: What `tune` tries when it is given no sweep.
+    """
+
     default: Any
-    parse: Parser  # checks and tidies a value
+    parse: Parser
     help: str
-    is_traced: bool = False  # a hyperparameter: a number that `vmap` and sweeps vary for free
-    is_run_wide: bool = False  # all policies act in the same environments, and so share it
-    is_table: bool = False  # a dotted name reaches into it
-    is_near_one: bool = False  # what matters is its distance from 1, which sets a horizon
+    is_traced: bool = False
+    is_run_wide: bool = False
+    is_table: bool = False
+    is_near_one: bool = False
     is_for_games: bool = False
-    is_stored_only: bool = False  # only the files of older runs hold it
-    may_change: bool = False  # when a run is resumed
-    changes_meaning: bool = False  # of trained weights, though not their shapes
-    is_first_value: bool = False  # of something learned, which `init_from` would hand down
-    needs: str | None = None  # the setting without which it has no effect
-    implies: Mapping[str, Mapping[str, Any]] = Table()  # by its value: other settings' defaults
-    aliases: tuple[str, ...] = ()  # other libraries' names, which errors translate
-    search: Any = None  # what `tune` tries when it is given no sweep
+    is_stored_only: bool = False
+    may_change: bool = False
+    changes_meaning: bool = False
+    is_first_value: bool = False
+    needs: str | None = None
+    implies: Mapping[str, Mapping[str, Any]] = Table()
+    aliases: tuple[str, ...] = ()
+    search: Any = None
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        return self if instance is None else self.default
+        """On a class, this is the declaration. An instance that has no value gets the default."""
+        if instance is None:
+            return self
+        if self.is_traced and instance.algorithm is None:
+            # The default depends on the algorithm. This error makes Python ask `Hyper.__getattr__`.
+            raise AttributeError
+        return self.default
 
 
 def setting(default: Any, parse: Parser, help: str, **traits: Any) -> Any:
-    """Declare what shapes the program, so that each value compiles once.
+    """Declare a setting that shapes the program. Each distinct value is compiled once.
 
     Args:
         default: Its value unless one is given.
@@ -43,23 +71,32 @@ def setting(default: Any, parse: Parser, help: str, **traits: Any) -> Any:
 
 
 def hyperparameter(default: Any, parse: Parser, help: str, **traits: Any) -> Any:
-    """Declare a number that sweeps, schedules and PBT vary without compiling again."""
+    """Declare a number that sweeps, schedules and PBT vary without compiling again.
+
+    The arguments are those of `setting`.
+    """
     return Setting(default, parse, help, is_traced=True, **traits)
 
 
 class Settings:
-    """Values that can't be changed, as attributes."""
+    """The base of classes whose attributes are declared settings. An instance is read-only."""
 
     @classmethod
     def declared(cls) -> dict[str, Setting]:
-        named = (item for base in reversed(cls.__mro__) for item in vars(base).items())
-        return {name: each for name, each in named if isinstance(each, Setting)}
+        """The declarations of this class and of its bases, by name."""
+        declarations = {}
+        for base in reversed(cls.__mro__):
+            for name, attribute in vars(base).items():
+                if isinstance(attribute, Setting):
+                    declarations[name] = attribute
+        return declarations
 
     @classmethod
     def unchecked(cls, values: Mapping[str, Any]) -> Self:
-        made = object.__new__(cls)
-        vars(made).update(values)
-        return made
+        """An instance with exactly these values, which are neither parsed nor completed."""
+        instance = object.__new__(cls)
+        vars(instance).update(values)
+        return instance
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Settings are read-only: use replace().")
@@ -71,4 +108,5 @@ class Settings:
         return hash(frozenset(vars(self).items()))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={x!r}' for k, x in vars(self).items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({arguments})"

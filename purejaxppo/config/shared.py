@@ -1,7 +1,6 @@
 """The settings that algorithms share. Each algorithm's file declares its own beside these."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from purejaxppo.config import algorithms, parsers
@@ -14,109 +13,147 @@ ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 DISTRIBUTIONS = ("normal", "tanh_normal", "beta")
 MEMORIES = ("gru", "lstm", "mingru", "transformer")
 
-_run_wide = partial(setting, is_run_wide=True)
-_of_games = partial(_run_wide, is_for_games=True)
-_options = partial(setting, kind.Table(), kind.table, is_table=True)
-
 
 class NetworkConfig(Settings):
     """What a policy's network is built from."""
 
-    algorithm: str = _run_wide(
+    algorithm: str = setting(
         algorithms.DEFAULT,
         algorithms.parse,
-        f"How the agent learns: {', '.join(algorithms.BUILT_IN)}, or a Python file of your own.",
+        f"The learning algorithm: {', '.join(algorithms.BUILT_IN)}, or a Python file of your own.",
+        is_run_wide=True,
     )
     hidden: tuple[int, ...] = setting(
-        (64, 64), kind.widths, "Widths of the dense layers.", aliases=("net_arch",)
+        (64, 64),
+        kind.widths,
+        "The width of each dense layer.",
+        aliases=("net_arch",),
     )
     critic_hidden: tuple[int, ...] | None = setting(
-        None, kind.optional(kind.widths), "Widths of the critic's dense layers. Without it, hidden."
+        None,
+        kind.optional(kind.widths),
+        "The width of each of the critic's dense layers. If unset, it uses hidden.",
     )
     critic_network: Any = setting(
         None,
         kind.optional(kind.code()),
-        "A Flax module in place of the critic's dense layers, from one vector to features.",
+        "A Flax module that replaces the critic's dense layers. It maps one vector to features.",
     )
     activation: str | Callable[..., Any] = setting(
         "tanh",
         kind.code(ACTIVATIONS),
-        f"The function after each dense layer: {', '.join(ACTIVATIONS)}.",
+        f"The activation function after each dense layer: {', '.join(ACTIVATIONS)}.",
         changes_meaning=True,
         aliases=("activation_fn",),
     )
-    layer_norm: bool = setting(False, kind.switch, "Apply LayerNorm before each activation.")
-    shared: bool = setting(False, kind.switch, "Actor and critic share all but their last layers.")
+    layer_norm: bool = setting(
+        False,
+        kind.switch,
+        "Apply LayerNorm before each activation.",
+    )
+    shared: bool = setting(
+        False,
+        kind.switch,
+        "The actor and the critic share all layers but their last ones.",
+    )
     central_critic: bool = setting(
-        False, kind.switch, "The critic also sees every agent's observation, as in MAPPO."
+        False,
+        kind.switch,
+        "The critic also sees every agent's observation, as in MAPPO.",
     )
     initial_std: float = setting(
         1.0,
         kind.positive,
-        "First standard deviation of Box actions, in half-widths of the Box.",
+        "The initial standard deviation of Box actions. A value of 1 is half the Box's width.",
         is_first_value=True,
     )
     distribution: str | Callable[..., Any] = setting(
         "normal",
         kind.code(DISTRIBUTIONS),
-        f"The distribution of Box actions: {', '.join(DISTRIBUTIONS)}. Or for any actions, a "
-        "function from the network's outputs to a distrax distribution.",
+        f"The distribution of Box actions: {', '.join(DISTRIBUTIONS)}. For any kind of action, it "
+        "can also be a function from the network's outputs to a distrax distribution.",
         changes_meaning=True,
     )
     distribution_outputs: int | None = setting(
         None,
         kind.optional(kind.whole(1, kind.WIDEST_LAYER)),
-        "How many outputs your distribution's function gets. Without it, one for each choice, and "
-        "two for each Box element, or one if that is enough to give an action.",
+        "How many network outputs your own distribution function gets. If unset, it gets one for "
+        "each discrete choice and two for each Box element, or one if that is enough to give an "
+        "action.",
     )
     state_dependent_std: bool = setting(
-        False, kind.switch, "The network gives the standard deviation, beside the mean."
+        False,
+        kind.switch,
+        "The network outputs the actions' standard deviation as well as their mean.",
     )
     encoder: Any = setting(
         None,
         kind.optional(parsers.encoder),
-        f"What turns observations into features: {', '.join(ENCODERS)}, a Flax module, or a "
-        "table of those by part. Without it, each part's space decides.",
+        f"What turns observations into features: {', '.join(ENCODERS)}, a Flax module, or a table "
+        "with one of those for each part of the observation. If unset, each part's space "
+        "decides.",
         is_table=True,
     )
-    encoder_options: Mapping[str, Any] = _options("Arguments of an encoder's class.")
+    encoder_options: Mapping[str, Any] = setting(
+        kind.Table(),
+        kind.table,
+        "The arguments for the encoder's class.",
+        is_table=True,
+    )
     network: Any = setting(
         None,
         kind.optional(kind.code()),
-        "A Flax module (Linen or NNX) in place of the encoder and dense layers: file.py:Class.",
+        "A Flax module (Linen or NNX) that replaces the encoder and the dense layers, written as "
+        "file.py:Class.",
     )
-    network_options: Mapping[str, Any] = _options("Arguments of a network's class.")
+    network_options: Mapping[str, Any] = setting(
+        kind.Table(),
+        kind.table,
+        "The arguments for the network's class.",
+        is_table=True,
+    )
     memory: Any = setting(
         None,
         kind.optional(kind.code(MEMORIES)),
-        f"A recurrent layer: {', '.join(MEMORIES)}, or a Flax cell.",
+        f"A layer that remembers earlier steps: {', '.join(MEMORIES)}, or a Flax cell.",
     )
-    memory_options: Mapping[str, Any] = _options(
-        "Arguments of a cell's class, or the transformer's layers and heads."
+    memory_options: Mapping[str, Any] = setting(
+        kind.Table(),
+        kind.table,
+        "The arguments for the memory cell's class, or the transformer's layers and heads.",
+        is_table=True,
     )
-    memory_size: int = setting(64, kind.whole(1, kind.WIDEST_LAYER), "Width of that layer.")
+    memory_size: int = setting(
+        64,
+        kind.whole(1, kind.WIDEST_LAYER),
+        "The width of the memory layer.",
+    )
     window: int | None = setting(
         None,
         kind.optional(kind.whole(1)),
-        "Steps that gradients flow back through memory, and that the transformer attends over. "
-        "Without it, the whole rollout.",
+        "How many steps gradients flow back through the memory, and the transformer attends "
+        "over. If unset, it is the whole rollout.",
     )
-    history: int = _run_wide(
+    history: int = setting(
         1,
         kind.whole(1, 1024),
         "How many of the latest observations the network reads. With action_delay, it also reads "
         "as many of its own actions.",
+        is_run_wide=True,
         changes_meaning=True,
         aliases=("frame_stack", "n_stack"),
     )
-    action_delay: int | str | tuple[int, ...] = _run_wide(
+    action_delay: int | str | tuple[int, ...] = setting(
         0,
         parsers.action_delay,
-        "Steps of the environment before an action reaches it. From a list, or a range such as "
-        "0..3, each episode draws its own.",
+        "How many environment steps pass before an action takes effect. Given a list, or a range "
+        "such as 0..3, each episode draws its own delay.",
+        is_run_wide=True,
     )
     normalize_obs: bool = setting(
-        True, kind.switch, "Standardise observations, except flags, categories and pixels."
+        True,
+        kind.switch,
+        "Standardise observations, except flags, categories and pixels.",
     )
     scaling: Mapping[str, Any] = setting(
         kind.Table(),
@@ -128,179 +165,245 @@ class NetworkConfig(Settings):
     compute_dtype: str = setting(
         "float32",
         kind.choice(("float32", "bfloat16")),
-        "Precision of the built-in hidden layers: float32 or bfloat16. Parameters stay float32.",
+        "The precision of the built-in hidden layers: float32 or bfloat16. The parameters stay "
+        "in float32.",
     )
     kernels: str = setting(
         "auto",
         parsers.kernels,
-        "auto: on a CPU, the rollout and the update run as compiled kernels. plain: JAX alone.",
+        "With auto, the rollout and the update run as compiled kernels on a CPU. With plain, "
+        "they run as ordinary JAX.",
         may_change=True,
     )
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """An algorithm's own settings."""
+            """This tells type checkers that an algorithm's own settings are attributes too."""
 
 
 class TrainingConfig(Settings):
     """How experience is gathered and learned from."""
 
-    total_steps: int = _run_wide(
+    total_steps: int = setting(
         500_000,
         kind.whole(1, 2**62),
-        "Environment steps for each member, rounded down to whole rollouts.",
+        "How many environment steps each member trains for, rounded down to whole rollouts.",
+        is_run_wide=True,
         may_change=True,
         aliases=("total_timesteps",),
     )
-    planned_steps: int | None = _run_wide(
+    planned_steps: int | None = setting(
         None,
         kind.optional(kind.whole(0, 2**62)),
-        "The total_steps that a run began with, which its defaults follow even if it is extended. "
-        "It is 0 for a run from before defaults followed total_steps.",
+        "The total_steps that a run began with. Its defaults follow this even if the run is "
+        "extended. It is 0 for a run from before defaults followed total_steps.",
+        is_run_wide=True,
         is_stored_only=True,
     )
-    num_envs: int = _run_wide(
+    num_envs: int = setting(
         16,
         kind.whole(1),
-        "Environments stepped in parallel for each member. PPO's default grows with total_steps.",
+        "How many environments each member steps in parallel. PPO's default grows with "
+        "total_steps.",
+        is_run_wide=True,
         aliases=("n_envs",),
     )
-    rollout_steps: int = _run_wide(
+    rollout_steps: int = setting(
         64,
         kind.whole(1),
-        "Steps in each environment between updates.",
+        "How many steps each environment takes between updates.",
+        is_run_wide=True,
         aliases=("n_steps", "num_steps"),
     )
     epochs: int = setting(
-        4, kind.whole(1, 2**20), "Passes over each rollout.", aliases=("n_epochs",)
+        4,
+        kind.whole(1, 2**20),
+        "How many passes the update makes over each rollout.",
+        aliases=("n_epochs",),
     )
     minibatches: int = setting(
         4,
         kind.whole(1),
-        "Gradient steps in each pass. PPO's default grows with the rollout's size.",
+        "How many gradient steps each pass takes. PPO's default grows with the rollout's size.",
     )
     optimizer: str | Callable[..., Any] = setting(
-        "adam", parsers.optimizer, "An optax optimiser's name, or a function of the learning rate."
+        "adam",
+        parsers.optimizer,
+        "The name of an optax optimiser, or a function that builds one from the learning rate.",
     )
-    anneal_lr: bool = setting(True, kind.switch, "Lower the learning rate linearly towards 0.")
+    anneal_lr: bool = setting(
+        True,
+        kind.switch,
+        "Lower the learning rate linearly towards 0.",
+    )
     normalize_reward: bool = setting(
-        True, kind.switch, "Divide rewards by the standard deviation of the discounted return."
+        True,
+        kind.switch,
+        "Divide rewards by the standard deviation of the discounted return.",
     )
     bootstrap_truncation: bool = setting(
-        True, kind.switch, "Bootstrap at time limits. Turn off if the horizon is part of the task."
+        True,
+        kind.switch,
+        "Bootstrap from the critic's value when a time limit ends an episode. Turn it off if the "
+        "time limit is part of the task.",
     )
     noise_steps: int = setting(
         1,
         kind.whole(1),
-        "Steps of a rollout that share one draw of the actions' noise. More explore further.",
+        "How many consecutive steps of a rollout share one draw of the action noise. Larger "
+        "values explore further.",
     )
-    stagger: bool = _run_wide(
+    stagger: bool = setting(
         False,
         kind.switch,
-        "Cut the first episodes to unequal lengths, so that short rollouts see all parts of one.",
+        "Cut the first episodes to unequal lengths, so that even a short rollout has steps from "
+        "all stages of an episode.",
+        is_run_wide=True,
     )
-    reset_pool: int | None = _run_wide(
+    reset_pool: int | None = setting(
         None,
         kind.optional(kind.whole(1, 2**30)),
-        "For costly resets: each rollout draws this many starts, and restarts its episodes from "
-        "them. Without it, each episode has its own.",
+        "If resets are costly, each rollout can draw this many initial states, and restart its "
+        "episodes from them. If unset, each episode draws its own.",
+        is_run_wide=True,
     )
-    action_repeat: int = _run_wide(
+    action_repeat: int = setting(
         1,
         kind.whole(1, 1024),
-        "Steps of the environment that each action is held for. Their rewards are summed.",
+        "How many environment steps each action is repeated for. Their rewards are summed.",
+        is_run_wide=True,
         aliases=("frame_skip", "decimation"),
     )
-    obs_noise: Any = _run_wide(
+    obs_noise: Any = setting(
         None,
         kind.optional(parsers.obs_noise),
-        "Standard deviation of the noise on what the actor sees: a number, a list by element, a "
-        "range that each episode draws from, or a table of those by part.",
+        "The standard deviation of noise added to the actor's observations. It is a number, a "
+        "list with one for each element, a range that each episode draws from, or a table with "
+        "one of those for each part.",
+        is_run_wide=True,
         is_table=True,
     )
-    physics: str = _run_wide(
+    physics: str = setting(
         "auto",
         parsers.physics,
-        "auto: on a CPU, a JAX environment is compiled into the kernels. vmap: it stays in JAX.",
+        "With auto, a JAX environment is compiled into the kernels on a CPU. With vmap, it runs "
+        "as ordinary JAX.",
+        is_run_wide=True,
         may_change=True,
     )
     postprocess: str | Callable[..., Any] | None = setting(
         None,
         kind.optional(kind.code()),
-        "A pure function from rollout to rollout, applied before reward scaling: file.py:function.",
+        "A pure function that changes each rollout before its rewards are scaled, written as "
+        "file.py:function.",
     )
     extensions: Sequence[Any] = setting(
         (),
         parsers.extensions,
-        f"Additions to the algorithm: {', '.join(EXTENSIONS)}, or file.py:Class. One with "
-        "arguments is a table with its `name`.",
+        f"Additions to the algorithm: {', '.join(EXTENSIONS)}, or file.py:Class. To give one "
+        "arguments, write it as a table with its `name`.",
     )
-    schedule: Mapping[str, Any] = _run_wide(
+    schedule: Mapping[str, Any] = setting(
         kind.Table(),
         parsers.schedule,
-        "How a hyperparameter or env_params.NAME changes over the run: a list of values to pass "
-        "through, or a function of the progress.",
+        "How a hyperparameter or env_params.NAME changes over the run. Give a list of values to "
+        "pass through, or a function of the progress from 0 to 1.",
+        is_run_wide=True,
         is_table=True,
     )
-    randomize: Any = _run_wide(
+    randomize: Any = setting(
         None,
         kind.optional(parsers.randomize),
-        "Draws env_params for each episode: a table of ranges and lists, or f(key, params).",
+        "Draw new env_params for each episode, from a table of ranges and lists or with a "
+        "function f(key, params).",
+        is_run_wide=True,
         is_table=True,
     )
-    policy_of: str | Mapping[str, str] | Callable[[str], str] = _run_wide(
+    policy_of: str | Mapping[str, str] | Callable[[str], str] = setting(
         "separate",
         parsers.policy_of,
         "Which policy each agent follows: separate, shared, a table by agent, or a function.",
+        is_run_wide=True,
         is_table=True,
     )
-    policies: Mapping[str, Mapping[str, Any]] = _options(
-        "Settings for single policies, by policy name.", is_run_wide=True
+    policies: Mapping[str, Mapping[str, Any]] = setting(
+        kind.Table(),
+        kind.table,
+        "Settings that apply to a single policy, by the policy's name.",
+        is_table=True,
+        is_run_wide=True,
     )
-    frozen: bool = setting(False, kind.switch, "The policy acts but doesn't learn.")
-    opponent: Any = _of_games(
+    frozen: bool = setting(
+        False,
+        kind.switch,
+        "The policy acts but doesn't learn.",
+    )
+    opponent: Any = setting(
         "random",
         parsers.opponent,
-        "In a game in turns, who evaluation plays against: random, a run's folder, a policy's "
-        "file, or a policy.",
+        "The opponent that evaluation plays against in a turn-based game: random, a run's "
+        "folder, a policy's file, or a policy.",
+        is_run_wide=True,
+        is_for_games=True,
     )
-    self_play: bool = _of_games(
-        True, kind.switch, "Train against the policy and its past selves, and not the opponent."
+    self_play: bool = setting(
+        True,
+        kind.switch,
+        "Train against the policy itself and its past versions, instead of the opponent.",
+        is_run_wide=True,
+        is_for_games=True,
     )
-    opponent_pool: int = _of_games(
-        16, kind.whole(1, 4096), "How many past selves are kept.", needs="self_play"
+    opponent_pool: int = setting(
+        16,
+        kind.whole(1, 4096),
+        "How many past versions of the policy are kept for self-play.",
+        is_run_wide=True,
+        is_for_games=True,
+        needs="self_play",
     )
-    past_share: float = _of_games(
-        0.5, kind.fraction, "The share of training games against a past self.", needs="self_play"
+    past_share: float = setting(
+        0.5,
+        kind.fraction,
+        "The share of training games that are played against a past version.",
+        is_run_wide=True,
+        is_for_games=True,
+        needs="self_play",
     )
 
 
 class SharedHyper(Settings):
+    """The hyperparameters that algorithms share."""
+
     lr: Number = hyperparameter(
         1e-3,
         kind.non_negative,
-        "Learning rate.",
+        "The learning rate.",
         aliases=("learning_rate",),
         search="log:1e-4..1e-2",
     )
     gamma: Number = hyperparameter(
         0.99,
         kind.fraction,
-        "Discount factor.",
+        "The discount factor.",
         is_near_one=True,
         search=[0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
     )
     max_grad_norm: Number = hyperparameter(
-        0.5, kind.limit, "Gradients are scaled down to this norm."
+        0.5,
+        kind.limit,
+        "A gradient with a larger norm is scaled down to this norm.",
     )
     reward_clip: Number = hyperparameter(
-        10.0, kind.limit, "Bound on rewards once they are scaled.", needs="normalize_reward"
+        10.0,
+        kind.limit,
+        "Rewards are clipped to plus or minus this value after they are scaled.",
+        needs="normalize_reward",
     )
     extra: Mapping[str, Number] = hyperparameter(
         {},
         parsers.extra,
-        "Hyperparameters of your own, by name, for extensions and your other functions.",
+        "Your own hyperparameters, by name. Extensions and your other functions can read them.",
         is_table=True,
     )
 

@@ -1,4 +1,4 @@
-"""All that is known of older formats. It turns what they stored into today's, in memory.
+"""Converting what older formats stored into today's format. No file is changed.
 
 Format 1 has orbax checkpoints, and records neither `scaling`, `layouts` nor the random generator.
 Formats 1 and 2 knew PPO alone, name some arrays otherwise, and don't store the progress.
@@ -22,7 +22,8 @@ from purejaxppo.config.settings import values_in
 
 Arrays = dict[str, np.ndarray]
 
-# By the name that a run stored: how its `ScalingRules` differ from today's.
+# An older run stored its `scaling` as a name. These are the ways in which the `ScalingRules` of
+# each name differ from today's.
 _BY_VALUES = {"balances_parts": False, "reads_stacks": False, "guards_constants": False}
 _BY_TYPE = _BY_VALUES | {
     "reads_grids": False,
@@ -48,26 +49,37 @@ _OLD_PPO_DEFAULTS = {
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's or a study's."""
+    """A run's or a study's manifest, with the settings that its format didn't store."""
     if "experiment" not in stored:
         return stored
     described = experiment(stored["experiment"])
     if stored["format"] < 3:
-        is_swept = "scaling" in described.get("sweep", {})
-        described = {"algorithm": "ppo"} | ({} if is_swept else {"scaling": "by_type"}) | described
-    if stored["format"] < 4 and "extra" in described and "level_replay" in values_in(described):
-        described["extra"] = _REPLAY_DEFAULTS | described["extra"]
+        implicit = {"algorithm": "ppo"}
+        if "scaling" not in described.get("sweep", {}):
+            implicit["scaling"] = "by_type"
+        described = implicit | described
     if stored["format"] < 4:
-        if "ppo" in described.get("algorithms", {}):
-            own = _NEW_TO_PPO | described["algorithms"]["ppo"]
-            described["algorithms"] = described["algorithms"] | {"ppo": own}
-        elif described.get("sweep", {}).get("algorithm", [described.get("algorithm")]) == ["ppo"]:
-            described = _NEW_TO_PPO | described
+        if "extra" in described and "level_replay" in values_in(described):
+            described["extra"] = _REPLAY_DEFAULTS | described["extra"]
+        described = _with_settings_new_to_ppo(described)
     return stored | {"experiment": described}
 
 
+def _with_settings_new_to_ppo(described: dict[str, Any]) -> dict[str, Any]:
+    """They go into PPO's own table if there is one, and to the top if PPO alone was trained."""
+    tables = described.get("algorithms", {})
+    if "ppo" in tables:
+        tables = tables | {"ppo": _NEW_TO_PPO | tables["ppo"]}
+        return described | {"algorithms": tables}
+    sweep = described.get("sweep", {})
+    trained = sweep.get("algorithm", [described.get("algorithm")])
+    if trained == ["ppo"]:
+        return _NEW_TO_PPO | described
+    return described
+
+
 def with_stored_defaults(given: Mapping[str, Any], described: Mapping[str, Any]) -> dict[str, Any]:
-    """The `given` settings of a run that goes on, with the defaults that it began with.
+    """The `given` settings of a resumed run, with the defaults that it began with.
 
     Args:
         given: The settings from the run's own file, or from a command that is given again.
@@ -76,10 +88,10 @@ def with_stored_defaults(given: Mapping[str, Any], described: Mapping[str, Any])
     settings = dict(given)
     if "planned_steps" in described:
         settings = _defaults_to_keep(described, given) | settings
-    for key, own in described.get("algorithms", {}).items():
-        if "planned_steps" in own:
+    for key, stored_table in described.get("algorithms", {}).items():
+        if "planned_steps" in stored_table:
             given_tables = dict(settings.get("algorithms", {}))
-            kept = _defaults_to_keep({**described, **own}, given)
+            kept = _defaults_to_keep({**described, **stored_table}, given)
             given_tables[key] = kept | dict(given_tables.get(key, {}))
             settings["algorithms"] = given_tables
 
@@ -103,96 +115,146 @@ def _defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> di
 
 
 def layouts(stored: Mapping[str, Any], member: int) -> dict[str, Any] | None:
-    """Formats 2 and 3 have these in place of `records`."""
-    for each in stored.get("layouts", ()):
-        if member in each["members"]:
-            return each["policies"]
+    """A member's layouts by policy, which manifests of formats 2 and 3 have instead of records."""
+    for entry in stored.get("layouts", ()):
+        if member in entry["members"]:
+            return entry["policies"]
     return None
 
 
 def outcome(stored: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 3, a score was the mean of those episodes that hadn't given NaN."""
-    found = dict(stored)
-    for share in stored:
-        if is_share(share) and share.endswith("nonfinite_share") and stored[share]:
-            prefix = share.removesuffix("nonfinite_share")
-            score = re.compile(rf"(?!best_)(.+/)?{re.escape(prefix)}(return|info/.+)")
-            found |= dict.fromkeys(filter(score.fullmatch, stored))
-            found["diverged"] = found["diverged"] or prefix == "eval_"
-    return found
+    """A member's results, without the scores of any evaluation in which an episode gave NaN.
+
+    Up to format 3, such a score was the mean of the other episodes.
+    """
+    converted = dict(stored)
+    for share_name, share in stored.items():
+        if not (is_share(share_name) and share_name.endswith("nonfinite_share") and share):
+            continue
+        prefix = share_name.removesuffix("nonfinite_share")  # such as "eval_"
+        # This matches the evaluation's return and its infos, for all policies or for a single one.
+        score_pattern = re.compile(rf"(?!best_)(.+/)?{re.escape(prefix)}(return|info/.+)")
+        for name in stored:
+            if score_pattern.fullmatch(name):
+                converted[name] = None
+        converted["diverged"] = converted["diverged"] or prefix == "eval_"
+    return converted
 
 
 def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Without PBT, a run stored the default `pbt_factor` of its day, which would now be refused."""
-    is_unused = stored.get("pbt_factor") == 1.5 and stored.get("pbt_every") in (None, "none")
-    return {name: x for name, x in stored.items() if not (is_unused and name == "pbt_factor")}
+    """An experiment's table, without a `pbt_factor` that was never used.
+
+    A run without PBT stored the old default, which would now be refused for having no effect.
+    """
+    converted = dict(stored)
+    has_pbt = stored.get("pbt_every") not in (None, "none")
+    if stored.get("pbt_factor") == 1.5 and not has_pbt:
+        del converted["pbt_factor"]
+    return converted
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """One member's, or one policy's, from a manifest or an experiment file."""
-    found = dict(stored)
-    if isinstance(found.get("scaling"), str):
-        found["scaling"] = _SCALINGS.get(found["scaling"], found["scaling"])
-    if isinstance(own := found.get("policies"), Mapping):
-        found["policies"] = {
-            n: settings(x) if isinstance(x, Mapping) else x for n, x in own.items()
-        }
-    return found
+    """A copy of a member's or a policy's settings, with a named `scaling` as a table of rules."""
+    converted = dict(stored)
+    scaling = stored.get("scaling")
+    if isinstance(scaling, str) and scaling in _SCALINGS:
+        converted["scaling"] = _SCALINGS[scaling]
+
+    policies = stored.get("policies")
+    if isinstance(policies, Mapping):
+        converted["policies"] = dict(policies)
+        for policy, values in policies.items():
+            if isinstance(values, Mapping):  # anything else is left for the parser to refuse
+                converted["policies"][policy] = settings(values)
+    return converted
 
 
 def names(stored: Sequence[str]) -> dict[str, str]:
-    """By today's name of each array in a checkpoint, the name that it is stored under."""
-    found = {name: name for name in stored}
-    if "ledger.diverged" not in stored:
-        return found
-    ends = (re.fullmatch(r"(state\.learners\..+)\.return_stats\.mean", name) for name in stored)
-    learners = "|".join(re.escape(end[1]) for end in ends if end)
+    """Map today's name of each array in a checkpoint to the name that it is stored under."""
+    stored_names = {name: name for name in stored}
+    if "ledger.diverged" not in stored:  # only formats 1 and 2 have this array
+        return stored_names
+
+    # A policy's name may contain dots, so the learners are found by an array that each one has.
+    learners = []
+    for name in stored:
+        match = re.fullmatch(r"(state\.learners\..+)\.return_stats\.mean", name)
+        if match:
+            learners.append(re.escape(match[1]))
+    any_learner = "|".join(learners)
     renames = [
         (r"^ledger\.", "host."),
         (r"\.obs_stats\.public\b", ".obs_stats.actor"),
         (r"\.obs_stats\.private\b", ".obs_stats.critic"),
-        (rf"^({learners})\.((?:lr|kl)_multiplier)$", r"\1.algorithm.\2"),
+        (rf"^({any_learner})\.((?:lr|kl)_multiplier)$", r"\1.algorithm.\2"),
     ]
-    for pattern, new in renames:
-        found = {re.sub(pattern, new, name): old for name, old in found.items()}
-    return found
+    for pattern, replacement in renames:
+        stored_names = {re.sub(pattern, replacement, new): old for new, old in stored_names.items()}
+    return stored_names
 
 
 def with_progress(stored: Arrays, planned_iterations: int) -> Arrays:
-    share = (stored["state.iteration"] - 1) / max(planned_iterations - 1, 1)
-    return {"state.progress": share.clip(0, 1).astype(np.float32)} | stored
+    """A checkpoint's arrays. If they lack `state.progress`, it is computed from the iteration."""
+    progress = (stored["state.iteration"] - 1) / max(planned_iterations - 1, 1)
+    return {"state.progress": progress.clip(0, 1).astype(np.float32)} | stored
 
 
 def with_room_for(new: Sequence[str], params: Mapping[str, Any], opt_state: Arrays) -> Arrays:
-    """The optimiser's vectors, with zeros for the parameters that an extension has gained since."""
-    is_old = np.concatenate(
-        [np.full(math.prod(x.shape[1:]), name not in new) for name, x in params.items()]
-    )
+    """The optimiser's vectors, with zeros for the parameters that an extension has gained since.
+
+    Args:
+        new: The names of the parameters that the checkpoint lacks.
+        params: All of today's parameters, each [members, ...], in the order of the flat vector.
+        opt_state: The stored arrays of the optimiser. Its vectors are [members, old size].
+
+    Returns:
+        Only those vectors, each [members, new size].
+    """
+    masks = []
+    for name, param in params.items():
+        size = math.prod(param.shape[1:])
+        masks.append(np.full(size, name not in new))
+    is_old = np.concatenate(masks)
+
     widened = {}
-    for name, x in opt_state.items():
-        if x.shape[1:] == (is_old.sum(),):
-            widened[name] = np.zeros((len(x), len(is_old)), x.dtype)
-            widened[name][:, is_old] = x
+    for name, array in opt_state.items():
+        if array.shape[1:] == (is_old.sum(),):
+            widened[name] = np.zeros((len(array), len(is_old)), array.dtype)
+            widened[name][:, is_old] = array
     return widened
 
 
 def prng_impl(stored: Mapping[str, Any], first_arrays: Callable[[], Arrays | None]) -> str:
-    """The random generator that a run or study began with. Failing a record, a key's size tells."""
+    """The name of the random generator that a run or study began with.
+
+    Args:
+        stored: Its manifest.
+        first_arrays: Reads a checkpoint, if there is one. It is called only if the manifest names
+            no generator, and then the size of the stored key tells which it was.
+    """
     import jax
 
+    if "prng_impl" in stored:
+        return stored["prng_impl"]
     default = jax.config.jax_default_prng_impl
-    if "prng_impl" in stored or not (saved := first_arrays()) or "state.key" not in saved:
-        return stored.get("prng_impl", default)
+    arrays = first_arrays()
+    if not arrays or "state.key" not in arrays:
+        return default
 
-    def fits(name: str) -> bool:
-        data = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=name)))
-        return data.shape == saved["state.key"].shape[1:]
+    def key_shape(impl: str) -> tuple[int, ...]:
+        return jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=impl))).shape
 
-    return next(filter(fits, (default, "threefry2x32", "rbg")), default)
+    for impl in (default, "threefry2x32", "rbg"):
+        if key_shape(impl) == arrays["state.key"].shape[1:]:
+            return impl
+    return default
 
 
 def read_orbax(path: Path) -> Arrays:
-    """orbax takes a path for a pattern or an address, so it reads a copy."""
+    """The arrays of a checkpoint of format 1, by name.
+
+    orbax reads a temporary copy, since it would mistake some paths for patterns or for URLs.
+    """
     import jax
     import orbax.checkpoint as ocp
 
@@ -202,7 +264,8 @@ def read_orbax(path: Path) -> Arrays:
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(path, Path(folder, "checkpoint"), copy_function=shutil.copyfile)
-        if not (copy / "manifest.ocdbt").exists():  # under such a path, orbax never wrote it
+        # If the run's own path was such a one, orbax never wrote the top-level manifest.
+        if not (copy / "manifest.ocdbt").exists():
             shutil.copytree(path / "ocdbt.process_0", copy, dirs_exist_ok=True)
         stored = ocp.Checkpointer(handler, multiprocessing_options=alone).restore(copy)
     return {unquote(name): array for name, array in stored.items()}

@@ -71,3 +71,11 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 print(jax.device_count())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "3"
+
+
+@pytest.mark.parametrize(("algorithm", "given"), [("ppo", {}), ("sac", {"tau": 0.5})])
+def test_a_hyper_shows_the_defaults_that_it_would_train_with(algorithm, given):
+    hyper = pj.Hyper(**given)
+    for name, value in vars(hyper.completed(algorithm)).items():
+        assert getattr(hyper, name) == value
+    assert not hasattr(hyper, "no_such_name")
