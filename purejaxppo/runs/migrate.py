@@ -33,6 +33,8 @@ _BY_TYPE = _BY_VALUES | {
     "least_share_of_return": 0.0,
 }
 _SCALINGS = {"by_values": _BY_VALUES, "by_type": _BY_TYPE}
+# What a run of format 1 or 2 trained with, if its manifest doesn't have the setting.
+_BEFORE_IT_WAS_A_SETTING: dict[str, Any] = {"scaling": "by_type", "layer_norm": False}
 # The defaults of `level_replay` up to format 3, which a run didn't store.
 _REPLAY_DEFAULTS = {"replay_probability": 0.8, "replay_temperature": 0.3}
 # PPO's settings that formats 1 to 3 didn't have, with the values that train as those did.
@@ -55,8 +57,9 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     described = experiment(stored["experiment"])
     if stored["format"] < 3:
         implicit = {"algorithm": "ppo"}
-        if "scaling" not in described.get("sweep", {}):
-            implicit["scaling"] = "by_type"
+        for name, value in _BEFORE_IT_WAS_A_SETTING.items():
+            if name not in described.get("sweep", {}):
+                implicit[name] = value
         described = implicit | described
     if stored["format"] < 4:
         if "extra" in described and "level_replay" in values_in(described):
