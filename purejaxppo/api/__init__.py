@@ -1,1 +1,1 @@
-"""`pj.run`, `pj.resume`, `pj.load` and the `Run` that they return."""
+"""The public functions that join the other parts, such as `pj.run`, and what they return."""

@@ -48,8 +48,9 @@ def compare(
 ) -> "Comparison":
     """Compare runs within each environment, and methods over all of them.
 
-    Only scores on one task and at one step are ranked together, and other settings are pooled only
-    over a balanced design. It executes nothing that the runs name.
+    Scores are ranked together only if they are from one task and one step. A method's score pools
+    the values of another setting only if the design is balanced, so that every method was tried
+    with the same values. It executes nothing that the runs name.
 
     Example:
         ```python
@@ -72,8 +73,8 @@ def compare(
             Without it, the runs' own `rank_by`, or else the return.
         baselines: For each task, the scores that count as 0 and as 1, or a CSV file with the
             columns `task`, `low` and `high`. Without it, the worst and the best member's.
-        intervals: `"student"` holds with as few as 3 seeds. `"bootstrap"` is rliable's percentile
-            bootstrap, which is too narrow with so few.
+        intervals: How confidence intervals are computed. `"student"` is valid with as few as 3
+            seeds. `"bootstrap"` is rliable's percentile bootstrap, which is too narrow with so few.
         names: Other names for methods, runs or settings' values, as in `{"mine.py": "Ours"}`.
         study: Where the runs hold several studies across tasks, the number of the one to keep,
             or a part of its name. Without it, a table has them all.
@@ -87,40 +88,67 @@ def compare(
         UsageError: A path holds no run, a table can't be read, or a name is unknown.
     """
     rules = sources.read_rules(rank_by, baselines, intervals, names, same_code)
-    statistic = settings.choice([*STATISTICS])("statistic", statistic)
-    if isinstance(runs, Mapping) and runs:
+    statistic = settings.choice(list(STATISTICS))("statistic", statistic)
+    if isinstance(runs, Mapping) and len(runs) > 0:
         tables, outside = _read_methods(runs, rules)
-        by = FOLDER if by is None else by
+        if by is None:
+            by = FOLDER
     else:
-        folders, outside = sources.sort_sources(_listed(runs))
+        folders, outside = sources.sort_sources(_as_sources(runs))
         tables = sources.read_runs(sources.find_directories(folders), rules)
-    found = {each.env: each for each in sources.environments(tables, read_outside(outside), rules)}
-    sources.check_names(list(found.values()), rules.names)
-    environments = []
-    for name in _names("env", env, found) or found:
-        environments += [x for x in found if x == name or x.startswith(f"{name} (version ")]
-    kept = [found[name] for name in dict.fromkeys(environments)]
-    known = [RUN, FOLDER, *(name for each in kept for name in each.values)]
-    grouping = [NOTHING] if by in (NOTHING, [NOTHING]) else _names("by", by, known)
-    return Comparison(kept, grouping, statistic, rules.baselines, study)
+
+    environments = sources.environments(tables, read_outside(outside), rules)
+    sources.check_names(environments, rules.names)
+    kept = _keep_environments(environments, env)
+    return Comparison(kept, _grouping(by, kept), statistic, rules.baselines, study)
 
 
 def _read_methods(
-    named: Mapping[str, Runs], rules: sources.Rules
+    runs_by_method: Mapping[str, Runs], rules: sources.Rules
 ) -> tuple[list[RunTables], list[OutsideTable]]:
-    """Each run as if it were filed in a folder with its method's name."""
-    directories, methods, outside = {}, {}, []
-    for given, own in named.items():
-        method = clean_name(str(given))
-        folders, tables = sources.sort_sources(_listed(own))
-        outside += tables
-        for name, directory in sources.find_directories(folders).items():
-            name = f"{method}/{name}"
-            if name in directories:  # the method was given in two spellings
+    """Read each run as if it were in a folder with its method's name."""
+    directories = {}
+    method_by_run = {}
+    outside = []
+    for given_name, runs in runs_by_method.items():
+        method = clean_name(str(given_name))
+        folders, outside_tables = sources.sort_sources(_as_sources(runs))
+        outside += outside_tables
+        for run_name, directory in sources.find_directories(folders).items():
+            name = f"{method}/{run_name}"
+            if name in directories:  # The method's name was given in two spellings.
                 name = f"{method}/{directory.path}"
-            directories[name], methods[name] = directory, method
-    runs = sources.read_runs(directories, rules)
-    return [replace(run, folder=methods[run.name]) for run in runs], outside
+            directories[name] = directory
+            method_by_run[name] = method
+
+    tables = []
+    for run in sources.read_runs(directories, rules):
+        tables.append(replace(run, folder=method_by_run[run.name]))
+    return tables, outside
+
+
+def _keep_environments(environments: Environments, env: Any) -> Environments:
+    """Those that `env` names, each with all its versions. If it names none, all are kept."""
+    by_name = {environment.env: environment for environment in environments}
+    wanted_names = _checked_names("environment", env, by_name)
+    if not wanted_names:
+        wanted_names = list(by_name)
+    kept = {}
+    for wanted in wanted_names:
+        for name, environment in by_name.items():
+            if name == wanted or name.startswith(f"{wanted} (version "):
+                kept[name] = environment
+    return list(kept.values())
+
+
+def _grouping(by: Any, environments: Environments) -> list[str]:
+    """The argument `by` as a list of names that tell methods apart."""
+    if by in (NOTHING, [NOTHING]):
+        return [NOTHING]
+    known = [RUN, FOLDER]
+    for environment in environments:
+        known.extend(environment.values)
+    return _checked_names("setting", by, known)
 
 
 class Comparison:
@@ -151,8 +179,11 @@ class Comparison:
         baselines: Any,
         study: int | str | None = None,
     ) -> None:
-        self._environments, self._by, self._statistic = environments, by, statistic
-        self._baselines, self._study = baselines, study
+        self._environments = environments
+        self._by = by
+        self._statistic = statistic
+        self._baselines = baselines
+        self._study = study
 
     def table(self, name: str = "ranking", *, metric: str = "episode_return") -> pd.DataFrame:
         """One of the tables.
@@ -178,8 +209,9 @@ class Comparison:
         Args:
             name: Which figure.
             metric: What `curves` shows: any metric that the runs log.
-            ax: Matplotlib axes to draw on. They take the curves of one environment, and of
-                the aggregates, the interquartile mean. Without them, a new figure is made.
+            ax: Matplotlib axes to draw on. They have room for the curves of one environment, or
+                for the interquartile mean alone of the aggregates. Without them, a new figure is
+                made.
 
         Returns:
             The Matplotlib figure.
@@ -189,15 +221,17 @@ class Comparison:
 
         if name == "curves":
             methods: list[str] = []
-            with suppress(UsageError):  # where there are methods, each keeps its colour
+            # If the runs make a study, each method gets the colour that it has in other figures.
+            with suppress(UsageError):
                 methods = self._benchmarks[0].methods
             choices = Choices(metric, self._curves_by, self._statistic)
             return draw(self._environments, choices, ax, methods)
         if name in _TABLES and name not in FIGURES:
             raise UsageError(f"{name} is a table. The figures are curves, {', '.join(FIGURES)}.")
-        draw_study = FIGURES[settings.choice(["curves", *FIGURES])("figure", name)]
+        name = settings.choice(["curves", *FIGURES])("figure", name)
         if len(self._studies) > 1:
-            raise UsageError(f"A figure shows one study. {_offer(self._studies)}")
+            raise UsageError(f"A figure shows one study. {_how_to_choose(self._studies)}")
+        draw_study = FIGURES[name]
         return draw_study(self._benchmarks[0], ax)
 
     def save(self, name: str, path: Folder, *, metric: str = "episode_return") -> Path:
@@ -218,17 +252,20 @@ class Comparison:
             table = self._sheet(name, metric).table
             write_output(path, formats.BYTE_ORDER_MARK + formats.as_csv(table))
         elif suffix == ".tex":
-            write_output(path, as_latex(self._sheet(name, metric)).text())
+            latex = as_latex(self._sheet(name, metric))
+            write_output(path, latex.text())
         elif suffix in _PICTURES:
             from purejaxppo.viz.figure import as_picture
 
-            write_output(path, as_picture(self.plot(name, metric=metric), suffix[1:]))
+            figure = self.plot(name, metric=metric)
+            write_output(path, as_picture(figure, suffix.removeprefix(".")))
         else:
             raise UsageError(f"{path} must end in .csv, .tex, {', '.join(_PICTURES)}.")
         return path
 
     @cached_property
     def _studies(self) -> list[Study]:
+        """The studies across tasks that the argument `study` keeps."""
         studies = find_studies(self._environments, self._by)
         if self._study is None:
             return studies
@@ -238,24 +275,33 @@ class Comparison:
         else:
             kept = [study for study in studies if asked in study.name]
         if not kept:
-            raise UsageError(f"There is no study {self._study!r}. {_offer(studies)}")
+            raise UsageError(f"There is no study {self._study!r}. {_how_to_choose(studies)}")
         return kept
 
     @cached_property
     def _benchmarks(self) -> list[Benchmark]:
-        return [Benchmark(self._environments, each, self._baselines) for each in self._studies]
+        return [Benchmark(self._environments, study, self._baselines) for study in self._studies]
 
     @cached_property
     def _curves_by(self) -> Sequence[str]:
-        """By method where that changes no group, since its name is the same on every task."""
+        """What tells curves apart.
 
-        def groups(by: Sequence[str]) -> list[set[tuple[int, ...]]]:
-            return [{x.members for x in each.labelled().values()} for each in self._ranked(by)]
-
-        with suppress(UsageError):
-            if len(self._environments) > 1 and groups(self._studies[0].by) == groups(self._by):
-                return self._studies[0].by
+        A study's methods have the same names on every task, which makes a better legend. So the
+        study's grouping is used, if it puts the same members together.
+        """
+        if len(self._environments) > 1:
+            with suppress(UsageError):  # The runs may make no study.
+                study_by = self._studies[0].by
+                if self._member_groups(study_by) == self._member_groups(self._by):
+                    return study_by
         return self._by
+
+    def _member_groups(self, by: Sequence[str]) -> list[set[tuple[int, ...]]]:
+        """For each environment, the groups of members that `by` makes."""
+        groups = []
+        for ranked in self._ranked(by):
+            groups.append({group.members for group in ranked.labelled().values()})
+        return groups
 
     def _ranked(self, by: Sequence[str]) -> list[sheets.Ranked]:
         return sheets.rank_all(self._environments, by, self._statistic)
@@ -274,7 +320,8 @@ class Comparison:
                 return sheets.odds(self._ranked(self._by))
             case "schedule":
                 return sheets.schedule(self._environments)
-        return sheets.across_tasks(self._benchmarks, name)
+            case _:
+                return sheets.across_tasks(self._benchmarks, name)
 
     def _repr_html_(self) -> str:
         return as_html("Ranking", self._environments, self._by, self._statistic)
@@ -285,19 +332,24 @@ class Comparison:
         return f"{cells}\n{formats.words_below(table)}"
 
 
-def _offer(studies: Sequence[Study]) -> str:
-    numbered = "; ".join(f"{number}: {each.name}" for number, each in enumerate(studies, 1))
+def _how_to_choose(studies: Sequence[Study]) -> str:
+    numbered = "; ".join(f"{number}: {study.name}" for number, study in enumerate(studies, 1))
     return f"Choose one with study= or --study, by its number or a part of its name. {numbered}."
 
 
-def _listed(runs: Any) -> list[sources.Source]:
-    is_many = isinstance(runs, Iterable) and not isinstance(runs, str | pd.DataFrame)
-    return [each.path if isinstance(each, Run) else each for each in (runs if is_many else [runs])]
+def _as_sources(runs: Any) -> list[sources.Source]:
+    """One source or several as a list, in which each `Run` is replaced by its folder."""
+    if isinstance(runs, str | pd.DataFrame) or not isinstance(runs, Iterable):
+        runs = [runs]
+    return [source.path if isinstance(source, Run) else source for source in runs]
 
 
-def _names(argument: str, given: Any, known: Iterable[str]) -> list[str]:
-    names = [] if given is None else given if settings.is_sequence(given) else [given]
+def _checked_names(noun: str, given: Any, known: Iterable[str]) -> list[str]:
+    """None, one name or several as a list without repeats. An error calls a name a `noun`."""
+    if given is None:
+        return []
+    names = given if settings.is_sequence(given) else [given]
     for name in names:
         if not isinstance(name, str) or name not in known:
-            raise unknown_name({"by": "setting", "env": "environment"}[argument], name, known)
+            raise unknown_name(noun, name, known)
     return list(dict.fromkeys(names))

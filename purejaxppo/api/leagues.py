@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_EPISODES = 65_536
-_ROUNDING = 1e-6  # of a float32 return
+_ROUNDING = 1e-6  # Two float32 returns count as equal if their relative difference is within this.
 
 
 class CrossPlay:
@@ -34,20 +34,27 @@ class CrossPlay:
             plays the rest. A pairing with an episode that gave NaN has no score.
         self_play: The mean of its diagonal, where each plays with the partner that it trained with.
         cross_play: The mean of the other entries.
-        gap: `self_play` less `cross_play`. These three are NaN if a member diverged, since a mean
-            of the others would flatter the run. Name those others in `members` to get it.
-        metric: What the score is.
-        agents: Those that a row's policy plays.
+        gap: `self_play` minus `cross_play`. These three are NaN if a member diverged, since a mean
+            of the others would flatter the run. To get that mean, name the others in `members`.
+        metric: The name of the metric that is the score.
+        agents: The agents that a row's policy plays.
     """
 
     def __init__(
         self, matrix: pd.DataFrame, metric: str, agents: Sequence[str], diverged: Sequence[str] = ()
     ) -> None:
-        self.matrix, self.metric, self.agents = matrix, metric, tuple(agents)
-        values, is_own = matrix.to_numpy(), np.eye(len(matrix), dtype=bool)
+        self.matrix = matrix
+        self.metric = metric
+        self.agents = tuple(agents)
         self._diverged = diverged
-        self.self_play = np.nan if diverged else float(values[is_own].mean())
-        self.cross_play = np.nan if diverged else float(values[~is_own].mean())
+        if diverged:
+            self.self_play = np.nan
+            self.cross_play = np.nan
+        else:
+            scores = matrix.to_numpy()
+            is_diagonal = np.eye(len(matrix), dtype=bool)
+            self.self_play = float(scores[is_diagonal].mean())
+            self.cross_play = float(scores[~is_diagonal].mean())
         self.gap = self.self_play - self.cross_play
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
@@ -58,9 +65,9 @@ class CrossPlay:
         """
         from purejaxppo.viz.league_figures import draw_matrix
 
-        return draw_matrix(self.matrix, self._sentence(), self.metric, self.agents, ax)
+        return draw_matrix(self.matrix, self._describe_means(), self.metric, self.agents, ax)
 
-    def _sentence(self) -> str:
+    def _describe_means(self) -> str:
         if self._diverged:
             return f"No mean score: {listed(self._diverged)} diverged"
         if np.isnan(self.gap):
@@ -71,7 +78,7 @@ class CrossPlay:
 
     def __repr__(self) -> str:
         table = self.matrix.to_string(float_format="{:.4g}".format)
-        return f"{table}\n{self._sentence()}. A score is the mean {self.metric}."
+        return f"{table}\n{self._describe_means()}. A score is the mean {self.metric}."
 
 
 class Tournament:
@@ -89,10 +96,17 @@ class Tournament:
         self, entrants: pd.DataFrame, wins: np.ndarray, draws: np.ndarray, weight: float = 1.0
     ) -> None:
         names = entrants.index.tolist()
-        self.wins, self.draws = (pd.DataFrame(x, names, names) for x in (wins, draws))
+        self.wins = pd.DataFrame(wins, index=names, columns=names)
+        self.draws = pd.DataFrame(draws, index=names, columns=names)
         rating, margin = fit_ratings(weight * wins, weight * draws)
-        table = entrants.assign(rating=rating, low=rating - margin, high=rating + margin)
-        table = table.assign(wins=wins.sum(1), draws=draws.sum(1), losses=wins.sum(0))
+        table = entrants.assign(
+            rating=rating,
+            low=rating - margin,
+            high=rating + margin,
+            wins=wins.sum(axis=1),
+            draws=draws.sum(axis=1),
+            losses=wins.sum(axis=0),
+        )
         self.ratings = table.sort_values("rating", ascending=False, kind="stable")
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
@@ -123,8 +137,9 @@ def cross_play(
 ) -> CrossPlay:
     """Pair every policy with every other as partners, in an environment with several agents.
 
-    All play where the first run is evaluated. They need the same spaces, but may differ in their
-    networks and algorithms. It executes the code that the runs name.
+    All policies play in the environment in which the first run is evaluated. They need the same
+    spaces, but may differ in their networks and algorithms. It executes the code that the runs
+    name.
 
     Example:
         ```python
@@ -134,14 +149,14 @@ def cross_play(
         ```
 
     Args:
-        runs: A run or its folder, a list of them, or a dict that names them. Policies and their
-            files may stand beside the runs.
+        runs: A run or its folder, a list of them, or a dict that names them. The list or the dict
+            may also hold policies, or their files.
         members: Each run's members by number, or `"best"`. Without it, all that didn't diverge.
         steps: Which policies of each member: `"last"`, `"kept"` for all that `keep_every` kept,
             or a list of such steps.
-        agents: Those that a row's policy plays. Without it, the first agent.
+        agents: The agents that a row's policy plays. Without it, the first agent.
         metric: `"return"`, which is summed over the agents, `"info/NAME"` or `"info/NAME/sum"`.
-        episodes: How many each entry of the matrix plays.
+        episodes: How many episodes each pairing plays.
         greedy: Take the deterministic action, or with `False`, sample. Without it, as the first
             run was scored.
         seed: Chooses the episodes.
@@ -158,21 +173,26 @@ def cross_play(
     if len(arena.envs.agents) < 2:
         hint = "For a game in turns, use tournament." if arena.is_game else "This one has one."
         raise UsageError(f"cross_play needs an environment with several agents. {hint}")
-    columns = arena.envs.renamed({name: name for name in ("return", *arena.envs.metric_names)})
-    if not (isinstance(metric, str) and metric in columns):
-        raise unknown_name("metric", metric, list(columns))
+    # By each name that the user may give, the environment's own name for that metric.
+    metric_names = arena.envs.renamed({name: name for name in ("return", *arena.envs.metric_names)})
+    if not isinstance(metric, str) or metric not in metric_names:
+        raise unknown_name("metric", metric, list(metric_names))
 
     def score(scores: Scores) -> jax.Array:
-        total = jnp.stack([*scores.returns.values()]).sum(0)
-        value = (scores.info | {"return": total})[columns[metric]]
-        return jnp.where(jnp.isfinite(total + value), value, jnp.nan)
+        """[episodes]: the metric, or NaN where it or the return isn't finite."""
+        total_return = jnp.stack(list(scores.returns.values())).sum(axis=0)
+        metrics = scores.info | {"return": total_return}
+        value = metrics[metric_names[metric]]
+        return jnp.where(jnp.isfinite(total_return + value), value, jnp.nan)
 
     names = roster.table.index.tolist()
-    pairs = np.argwhere(np.ones((len(names), len(names))))
+    count = len(names)
+    pairs = np.argwhere(np.ones((count, count)))  # [count², 2]: every row with every column
     with compilation_cache.in_use():
-        found = play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score)
-    means = found.mean(axis=1, dtype=float).reshape(len(names), -1)
-    return CrossPlay(pd.DataFrame(means, names, names), metric, arena.agents, roster.diverged)
+        episode_scores = play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), score)
+    means = episode_scores.mean(axis=1, dtype=float).reshape(count, count)
+    matrix = pd.DataFrame(means, index=names, columns=names)
+    return CrossPlay(matrix, metric, arena.agents, roster.diverged)
 
 
 def tournament(
@@ -187,10 +207,13 @@ def tournament(
 ) -> Tournament:
     """Play every policy against every other, in both seats, and rate them.
 
-    It takes a game in turns for two players, or an environment with several agents. There each
-    role is compared with itself: the policy that earns more in it, from the same start, wins.
-    All play where the first run is evaluated. They need the same spaces, but may differ in their
-    networks and algorithms. It executes the code that the runs name.
+    It takes a game in turns for two players, or an environment with several agents. With several
+    agents, both policies play each role from the same start. In each role, the policy that earns
+    more wins.
+
+    All policies play in the environment in which the first run is evaluated. They need the same
+    spaces, but may differ in their networks and algorithms. It executes the code that the runs
+    name.
 
     Example:
         ```python
@@ -200,11 +223,11 @@ def tournament(
         ```
 
     Args:
-        runs: A run or its folder, a list of them, or a dict that names them. Policies and their
-            files may stand beside the runs.
+        runs: A run or its folder, a list of them, or a dict that names them. The list or the dict
+            may also hold policies, or their files.
         members: Each run's members by number, or `"best"`. Without it, all that didn't diverge.
-        steps: Which policies of each member: `"kept"` for all that `keep_every` kept, or else
-            the last, `"last"`, or a list of kept steps.
+        steps: Which policies of each member: `"last"`, `"kept"` for all that `keep_every` kept,
+            or a list of such steps. If none were kept, `"kept"` gives the last.
         agents: With several agents, those of one side. Without it, the first against the rest.
         games: How many each pair plays in each seat.
         greedy: Take the deterministic action. In a game without chance, all games of a pair are
@@ -219,9 +242,10 @@ def tournament(
             gave NaN.
     """
     games = settings.whole(1, _MOST_EPISODES)("games", games)
-    roster = gather(runs, members, steps, settings.switch("greedy", greedy), games)
+    greedy = settings.switch("greedy", greedy)
+    roster = gather(runs, members, steps, greedy, games)
     arena = _arena(roster, agents, games)
-    if not (arena.envs.env.players == 2 if arena.is_game else len(arena.envs.agents) > 1):
+    if not _has_two_sides(arena):
         raise UsageError(
             "A tournament needs a game in turns for two players, or an environment with several "
             "agents."
@@ -229,79 +253,123 @@ def tournament(
     if roster.diverged:
         message = f"These diverged, and don't play: {listed(roster.diverged, 8)}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     count = len(roster.entrants)
-    are_two = ~np.eye(count, dtype=bool)
-    read = partial(_outcome, arena)
+    is_off_diagonal = ~np.eye(count, dtype=bool)  # No policy plays itself.
+    pairs = np.argwhere(is_off_diagonal)
     outcomes = np.zeros((count, count, games, 2), np.float32)
     with compilation_cache.in_use():
-        pairs = np.argwhere(are_two)
-        outcomes[are_two] = play_pairs(roster.entrants, pairs, arena, SEED("seed", seed), read)
+        outcomes[is_off_diagonal] = play_pairs(
+            roster.entrants, pairs, arena, SEED("seed", seed), partial(_outcome, arena)
+        )
     _refuse_nan(outcomes, roster.table.index.tolist())
 
-    leads = _leads_in_turns(outcomes) if arena.is_game else _leads_in_roles(outcomes)
+    if arena.is_game:
+        leads = _leads_in_turns(outcomes)
+        weight = 1.0
+    else:
+        leads = _leads_in_roles(outcomes)
+        # Both roles' results come from the same two episodes, so together they count as one game.
+        weight = 0.5
     wins = (leads > 0).sum(axis=(2, 3))
-    draws = (leads == 0).sum(axis=(2, 3)) * are_two
-    # Both roles' results come from the same two episodes, so together they count as one game.
-    return Tournament(roster.table, wins, draws, weight=1.0 if arena.is_game else 0.5)
+    draws = (leads == 0).sum(axis=(2, 3))
+    np.fill_diagonal(draws, 0)
+    return Tournament(roster.table, wins, draws, weight)
 
 
 def _arena(roster: Roster, agents: Sequence[str] | str | None, episodes: int) -> Arena:
-    played = roster.evaluation
-    side = first_side(played.envs, agents)
+    evaluation = roster.evaluation
     return Arena(
-        roster.trainer, played.envs, roster.params, side, episodes, played.greedy, played.max_steps
+        trainer=roster.trainer,
+        envs=evaluation.envs,
+        params=roster.params,
+        agents=first_side(evaluation.envs, agents),
+        episodes=episodes,
+        greedy=evaluation.greedy,
+        max_steps=evaluation.max_steps,
     )
 
 
-def _outcome(arena: Arena, scores: Scores) -> jax.Array:
-    """[games, 2]: the first side's return, and then the second's.
-
-    In a game in turns, the second number is 1 if the first side won, and −1 if it lost. A game
-    that a limit on its steps stopped is drawn.
-    """
-    ours = [x for agent, x in scores.returns.items() if agent in arena.agents]
-    theirs = [x for agent, x in scores.returns.items() if agent not in arena.agents]
+def _has_two_sides(arena: Arena) -> bool:
     if arena.is_game:
-        theirs = [scores.info["info/win"] - scores.info["info/loss"]]
-    return jnp.stack([jnp.stack(ours).mean(0), jnp.stack(theirs).mean(0)], axis=-1)
+        return arena.envs.env.players == 2
+    return len(arena.envs.agents) > 1
+
+
+def _outcome(arena: Arena, scores: Scores) -> jax.Array:
+    """[games, 2]: the first side's mean return, and then the second's.
+
+    In a game in turns, the second number is instead 1 if the first side won, −1 if it lost, and 0
+    for a draw. A game that reaches the limit on its steps is a draw.
+    """
+    first_returns = []
+    second_returns = []
+    for agent, returns in scores.returns.items():
+        if agent in arena.agents:
+            first_returns.append(returns)
+        else:
+            second_returns.append(returns)
+
+    first = jnp.stack(first_returns).mean(axis=0)
+    if arena.is_game:
+        second = scores.info["info/win"] - scores.info["info/loss"]
+    else:
+        second = jnp.stack(second_returns).mean(axis=0)
+    return jnp.stack([first, second], axis=-1)
 
 
 def _leads_in_roles(outcomes: np.ndarray) -> np.ndarray:
-    """[policies, policies, games, 2]: the sign of the row's lead over the column, in each role.
+    """In each role, 1 if the row's policy did better than the column's, −1 if worse, or else 0.
 
-    Two roles' returns need not be on one scale, so each is compared with itself in the other
-    seating.
+    The returns of two roles need not be on one scale. So a policy's return in a role is compared
+    with the other policy's return in that same role, when they have swapped seats.
+
+    Args:
+        outcomes: [policies, policies, games, 2], from `_outcome`. The row's policy is the first
+            side. So swapping the first two axes gives the games in which it is the second.
+
+    Returns:
+        [policies, policies, games, 2], with the two roles along the last axis.
     """
-    first, second = outcomes[..., 0], outcomes[..., 1]
-    as_first = _sign_of_lead(first, first.swapaxes(0, 1))
-    as_second = _sign_of_lead(second.swapaxes(0, 1), second)
+    first_returns = outcomes[..., 0]
+    second_returns = outcomes[..., 1]
+    as_first = _sign_of_lead(first_returns, first_returns.swapaxes(0, 1))
+    as_second = _sign_of_lead(second_returns.swapaxes(0, 1), second_returns)
     return np.stack([as_first, as_second], axis=-1)
 
 
 def _leads_in_turns(outcomes: np.ndarray) -> np.ndarray:
-    """The like for a game in turns, which says itself who won.
+    """As `_leads_in_roles`, for a game in turns, which itself says who won.
 
-    Where one seat wins in both seatings, the policy that earned more in the same seat is ahead.
+    If the same seat wins whichever policy is in it, the result says nothing about the policies.
+    Then both games go to the policy that earned more in the first seat, if either did.
     """
-    returns, results = outcomes[..., 0], outcomes[..., 1]
-    leads = np.stack([results, -results.swapaxes(0, 1)], axis=-1)
+    returns = outcomes[..., 0]
+    results = outcomes[..., 1]
+    swapped_results = results.swapaxes(0, 1)
+    by_result = np.stack([results, -swapped_results], axis=-1)
     by_return = _sign_of_lead(returns, returns.swapaxes(0, 1))
-    seat_decided = (results == results.swapaxes(0, 1)) & (results != 0) & (by_return != 0)
-    return np.where(seat_decided[..., None], by_return[..., None], leads)
+    same_seat_won = (results == swapped_results) & (results != 0)
+    use_return = same_seat_won & (by_return != 0)
+    return np.where(use_return[..., None], by_return[..., None], by_result)
 
 
 def _sign_of_lead(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    is_level = np.abs(ours - theirs) <= _ROUNDING * np.maximum(np.abs(ours), np.abs(theirs))
-    return np.where(is_level, 0, np.sign(ours - theirs))
+    """The sign of `ours - theirs`, or 0 where they differ only by rounding."""
+    tolerance = _ROUNDING * np.maximum(np.abs(ours), np.abs(theirs))
+    is_equal = np.abs(ours - theirs) <= tolerance
+    return np.where(is_equal, 0, np.sign(ours - theirs))
 
 
 def _refuse_nan(outcomes: np.ndarray, names: list[str]) -> None:
-    """Ratings are fitted to all games at once, so none can be left out."""
-    broken = (~np.isfinite(outcomes)).any(axis=-1).sum(axis=-1)
-    if broken.any():
-        by_policy = broken.sum(axis=0) + broken.sum(axis=1)
-        worst = names[by_policy.argmax()]
-        raise UsageError(
-            f"{broken.sum():,} games gave NaN, so there are no ratings. {worst} "
-            f"played in {by_policy.max():,} of them. Leave it out, or mend the environment."
-        )
+    """Raise if any game gave NaN. Ratings are fitted to all games at once, so none is left out."""
+    is_bad_game = ~np.isfinite(outcomes).all(axis=-1)  # [policies, policies, games]
+    if not is_bad_game.any():
+        return
+    count_by_pair = is_bad_game.sum(axis=-1)
+    count_by_policy = count_by_pair.sum(axis=0) + count_by_pair.sum(axis=1)
+    worst = names[count_by_policy.argmax()]
+    raise UsageError(
+        f"{count_by_pair.sum():,} games gave NaN, so there are no ratings. {worst} "
+        f"played in {count_by_policy.max():,} of them. Leave it out, or mend the environment."
+    )

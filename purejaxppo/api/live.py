@@ -8,36 +8,52 @@ from typing import Any
 
 from purejaxppo.api.results import Run
 
-_LEAST_PAUSE = 2.0  # seconds: rows reach the folder no more often
-_PAUSE_TO_DRAWING = 20  # so that drawing takes at most a twentieth of the time
+_LEAST_PAUSE = 2.0  # In seconds. New rows of metrics aren't written more often than this.
+_PAUSE_TO_DRAWING = 20  # A pause is this many times as long as the drawing before it took.
 
 
 def in_notebook() -> bool:
-    """In a terminal's IPython there is no kernel, and so nowhere to show a picture."""
-    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    """Whether pictures can be shown. IPython in a terminal has no kernel, and can't show them."""
+    if "ipykernel" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 class LiveCurve:
-    """It shows `Run.plot` of the folder, so a resumed run's curve has its beginning."""
+    """One picture in a notebook's cell, which shows `Run.plot` of a run that is training.
+
+    Args:
+        read_run: Reads the run from its folder, so a resumed run's curve has its beginning too.
+    """
 
     def __init__(self, read_run: Callable[[], Run]) -> None:
-        self._read_run, self._has_failed = read_run, False
-        self._output: Any = None  # the cell's one picture
-        self._due = time.perf_counter() + _LEAST_PAUSE
+        self._read_run = read_run
+        self._has_failed = False
+        self._output: Any = None  # IPython's handle on the picture, once it has been shown.
+        self._next_draw_time = time.perf_counter() + _LEAST_PAUSE
 
     def draw_if_due(self) -> None:
-        if (started := time.perf_counter()) >= self._due:
-            is_first = self._output is None  # its time is mostly that of imports
-            self.draw()
-            now = time.perf_counter()
-            pause = 0 if is_first else _PAUSE_TO_DRAWING * (now - started)
-            self._due = now + max(pause, _LEAST_PAUSE)
+        """Draw the curve, unless the pause after the last drawing hasn't ended."""
+        started = time.perf_counter()
+        if started < self._next_draw_time:
+            return
+        is_first = self._output is None
+        self.draw()
+        finished = time.perf_counter()
+        pause = _LEAST_PAUSE
+        if not is_first:  # The first drawing is slow only because it imports Matplotlib.
+            pause = max(pause, _PAUSE_TO_DRAWING * (finished - started))
+        self._next_draw_time = finished + pause
 
     def draw(self) -> None:
+        """Draw the curve now, if the run has any metrics yet."""
+        if self._has_failed:
+            return
         try:
-            if not self._has_failed and len((run := self._read_run()).metrics):
+            run = self._read_run()
+            if len(run.metrics) > 0:
                 self._show(run)
-        except Exception as error:  # a picture is never worth a run
+        except Exception as error:  # No failure to draw may end the training.
             self._has_failed = True
             warnings.warn(
                 f"The live curve failed, and training goes on without it: {error}",

@@ -1,4 +1,4 @@
-"""A run as users hold it: tables at once, and policies when asked for."""
+"""`Run`, a run's results. Its tables are read at once, and its policies when they are needed."""
 
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
@@ -48,17 +48,23 @@ class Run:
     """
 
     def __init__(self, directory: RunDirectory, experiment: Callable[[], Experiment]) -> None:
-        self._directory, self._experiment = directory, experiment
+        self._directory = directory
+        # Opening the experiment executes the run's code, so it waits until a method needs it.
+        self._open_experiment = experiment
         self.path: Path = directory.path
         self._tables = read_tables(directory, self.path.name)
         self.summary: pd.DataFrame = return_last(self._tables.summary).copy()
-        # Without the clock, equal runs have equal tables.
+        # The time is left out, so that two runs with the same results have equal tables.
         self.metrics: pd.DataFrame = self._tables.metrics.drop(columns="seconds")
         self.steps_per_second: float = directory.steps_per_second
         self.compile_seconds: float = directory.summary["compile_seconds"]
 
     def kept_steps(self, member: int = 0) -> list[int]:
-        """The steps at which `keep_every` has kept a member's policy, in order."""
+        """The steps at which `keep_every` has kept a member's policy, in order.
+
+        Args:
+            member: The member's number.
+        """
         number = settings.whole(0, self._directory.size - 1)("member", member)
         return self._directory.policies.steps(number)
 
@@ -97,8 +103,9 @@ class Run:
     ) -> pd.DataFrame:
         """Play new episodes with every member's policy.
 
-        They are played as the run's own evaluation was. Each of the last four arguments replaces
-        the run's option of that name after `eval_`.
+        They are played as the run's own evaluation was. The arguments `env`, `env_options`,
+        `env_params` and `max_steps` replace the run's options `eval_env`, `eval_env_options`,
+        `eval_env_params` and `eval_max_steps`.
 
         Example:
             ```python
@@ -109,7 +116,8 @@ class Run:
             episodes: How many each member plays.
             greedy: Take the deterministic action, or with `False`, sample. Without it, as the run
                 was scored.
-            seed: Chooses the episodes. 0 gives those behind `summary`, which chose the best.
+            seed: Chooses the episodes. 0 repeats the episodes of `summary`, by which the best
+                member was chosen.
             best: Take the policy that scored best during training, and not the last. The run
                 must have had `eval_every`.
             step: Take the policy that `keep_every` kept at this step, one of `kept_steps()`.
@@ -165,7 +173,8 @@ class Run:
             and actions are as `Policy.act` takes and gives them.
         """
         with compilation_cache.in_use():
-            return self._saved.episodes(self._directory.choose(member), n, best, step, greedy, seed)
+            number = self._directory.choose(member)
+            return self._saved.episodes(number, n, best, step, greedy, seed)
 
     def state(self, member: int | str = 0) -> "TrainState":
         """A member's whole training state, from its newest checkpoint.
@@ -210,14 +219,21 @@ class Run:
         """
         from purejaxppo.runs.export import call_timing, export_policy
 
-        path, number = local_path(path), self._directory.choose(member)
-        policy, own = self.policy(number, best=best, step=step), self._directory.settings_of(number)
+        path = local_path(path)
+        number = self._directory.choose(member)
+        policy = self.policy(number, best=best, step=step)
+        member_settings = self._directory.settings_of(number)
+
+        # The file says how often the policy was called in training.
         record = self._policies.record(number)
-        seconds = record["seconds_per_step"][record["members"].index(number)]
-        timing = call_timing(own.get("action_repeat", 1), seconds)
-        greedy = (
-            not own.get("eval_sampled") if greedy is None else settings.switch("greedy", greedy)
-        )
+        position = record["members"].index(number)
+        seconds_per_step = record["seconds_per_step"][position]
+        timing = call_timing(member_settings.get("action_repeat", 1), seconds_per_step)
+
+        if greedy is None:
+            greedy = not member_settings.get("eval_sampled")
+        else:
+            greedy = settings.switch("greedy", greedy)
         write_output(path, export_policy(policy, path, greedy, opset, timing))
         return path
 
@@ -252,7 +268,8 @@ class Run:
         from purejaxppo.viz.figure import Choices, draw_run
 
         grouping = [] if by is None else [by]
-        return draw_run(self._tables, Choices(metric, grouping, statistic, x, seeds, points), ax)
+        choices = Choices(metric, grouping, statistic, x, seeds, points)
+        return draw_run(self._tables, choices, ax)
 
     def video(
         self,
@@ -287,9 +304,16 @@ class Run:
         from purejaxppo.viz.video.replay import record
 
         number = self._saved.choose(member)
-        trainer, state, trained = self._saved.state(number, best, step)
-        name = f"member-{number}{'-best' * best}{f'-step-{trained}' * (step is not None)}.gif"
-        path = self.path / "videos" / name if path is None else local_path(path)
+        trainer, state, steps_trained = self._saved.state(number, best, step)
+        if path is None:
+            name = f"member-{number}"
+            if best:
+                name += "-best"
+            if step is not None:
+                name += f"-step-{steps_trained}"
+            path = self.path / "videos" / f"{name}.gif"
+        else:
+            path = local_path(path)
         evaluation = self._saved.evaluation(number, greedy)
         with compilation_cache.in_use():
             played = record(trainer, state, evaluation, path.suffix, seed=seed, steps=steps)
@@ -314,13 +338,13 @@ class Run:
     def _saved(self) -> "SavedMembers":
         from purejaxppo.runner.saved import SavedMembers
 
-        return SavedMembers(self._directory, self._experiment())
+        return SavedMembers(self._directory, self._open_experiment())
 
     @cached_property
     def _policies(self) -> "StoredPolicies":
         from purejaxppo.runner.stored_policies import StoredPolicies
 
-        return StoredPolicies(self._directory, cache(self._experiment))
+        return StoredPolicies(self._directory, cache(self._open_experiment))
 
     def _repr_html_(self) -> str:
         from purejaxppo.viz.overview import run_as_html

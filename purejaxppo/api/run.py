@@ -9,7 +9,7 @@ import pandas as pd
 
 from purejaxppo.api.live import LiveCurve, in_notebook
 from purejaxppo.api.results import Run
-from purejaxppo.config import settings as kind
+from purejaxppo.config.settings import invalid
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.plan import plan
 from purejaxppo.runner import compilation_cache, launch
@@ -56,7 +56,8 @@ def run(
             to draw.
         out: A new or empty folder for the run. Without it, `runs/NAME-DATE-TIME`.
         resume: If `out` holds this same experiment, go on with it, or return it if it has
-            finished. What `pj.resume` may change may differ, and `use_edits` works as there.
+            finished. Only the settings that `pj.resume` can change may differ from the stored
+            run's. `use_edits` works as in `pj.resume`.
         callback: Called about twice a second with the new rows of `Run.metrics`. If it returns
             `True`, those members stop, and are saved so that `resume` can go on with them.
         progress: Whether to show a progress bar, and in a notebook, the learning curve as it
@@ -71,11 +72,16 @@ def run(
     Raises:
         UsageError: A setting is unknown or invalid, or `out` holds something else.
     """
-    named = {"seeds": seeds, "seed": seed, "sweep": sweep}
-    again = launch.Rerun(resume, settings.pop("use_edits", False))
-    planned = plan(experiment, settings | {k: v for k, v in named.items() if v is not None})
+    rerun = launch.Rerun(resume, use_edits=settings.pop("use_edits", False))
+    if seeds is not None:
+        settings["seeds"] = seeds
+    if seed is not None:
+        settings["seed"] = seed
+    if sweep is not None:
+        settings["sweep"] = sweep
+    planned = plan(experiment, settings)
     name = definition.short_name(experiment)
-    with compilation_cache.in_use(), launch.launching(planned, out, name, again) as started:
+    with compilation_cache.in_use(), launch.launching(planned, out, name, rerun) as started:
         return _train(started, progress, callback)
 
 
@@ -97,10 +103,10 @@ def resume(
         **settings: A higher `total_steps` extends the run. `kernels`, `physics`,
             `checkpoint_seconds`, `tensorboard`, `wandb`, `mlflow` and `max_memory_gb` may change
             too. A Python object that no file can name, such as an environment instance or a
-            lambda, must be given again, as in `env=MyEnv()`. If their code or data has changed,
-            it is refused, and a file that was edited gives way to the run's own copy.
-            `use_edits=True` takes them as they are now. The environment's parameters stay the
-            run's.
+            lambda, must be given again, as in `env=MyEnv()`. Such an object is refused if its
+            code or data has changed. If a file was edited, the run's own copy of it is used.
+            `use_edits=True` takes objects and files as they are now. The environment's
+            parameters stay the run's.
 
     Returns:
         The run, with its earlier metrics and the new ones.
@@ -123,7 +129,7 @@ def load(path: Folder, **objects: Any) -> Run:
         path: The run's folder.
         **objects: Python objects that the run was given and that no file can name, as in
             `env=MyEnv()`. `evaluate` and `video` need them, and a policy needs those that its
-            network is built from. With `use_edits=True`, they may differ from training's.
+            network is built from. With `use_edits=True`, they may have changed since training.
 
     Returns:
         The run as it stands now.
@@ -133,27 +139,35 @@ def load(path: Folder, **objects: Any) -> Run:
     """
     directory = RunDirectory(path)
     if objects:
-        launch.reopened(directory, objects)  # a mistake in them shows now
+        launch.reopened(directory, objects)  # A mistake in them raises now, and not on first use.
     return Run(directory, lambda: launch.reopened(directory, objects))
 
 
-def _train(held: launch.Launch, progress: bool | None, callback: Callback | None) -> Run:
-    if not (callback is None or callable(callback)):
-        raise kind.invalid("callback", callback, "a function of the new rows of metrics")
-    from purejaxppo.search import pbt  # slow to import, and `load` needs none of it
+def _train(started: launch.Launch, progress: bool | None, callback: Callback | None) -> Run:
+    """Train a new or a resumed run, and return its results."""
+    if callback is not None and not callable(callback):
+        raise invalid("callback", callback, "a function of the new rows of metrics")
+    from purejaxppo.search import pbt  # It is slow to import, and `load` doesn't need it.
 
-    curve = LiveCurve(lambda: Run(RunDirectory(held.directory.path), lambda: held.experiment))
-    is_live = in_notebook() and (progress is None or progress)
+    def read_run_so_far() -> Run:
+        return Run(RunDirectory(started.directory.path), lambda: started.experiment)
+
+    curve = LiveCurve(read_run_so_far)
 
     def draw_and_call(rows: pd.DataFrame) -> object:
         curve.draw_if_due()
-        return callback and callback(rows)
+        return None if callback is None else callback(rows)
 
-    held.train(pbt.scheduler_for(held.experiment), progress, draw_and_call if is_live else callback)
-    if is_live:
+    scheduler = pbt.scheduler_for(started.experiment)
+    if in_notebook() and (progress is None or progress):
+        started.train(scheduler, progress, draw_and_call)
         curve.draw()
-    directory = RunDirectory(held.directory.path)
+    else:
+        started.train(scheduler, progress, callback)
+
+    directory = RunDirectory(started.directory.path)  # It is read again, now that it has results.
     for sentence in describe_warnings(directory):
         warnings.warn(sentence, RuntimeWarning, stacklevel=3)
-    trained = dataclasses.replace(held.experiment, use_edits=False)
+    # If the user edits a file from now on, this run goes on using the code that it trained with.
+    trained = dataclasses.replace(started.experiment, use_edits=False)
     return Run(directory, lambda: definition.without_edits(trained, directory.path))

@@ -22,8 +22,8 @@ class Trainer(trainer.Trainer):
         env: An id for `make`, an environment from a supported library, your own `Env`, or a
             function that builds one.
         config: The settings that shape the program. Without it, the defaults.
-        strict: Refuse what would train the wrong thing, such as a mask that nothing obeys. A stored
-            run whose task is unchanged goes on without this, as it was begun.
+        strict: Refuse a setup that would train the wrong thing, such as an action mask that
+            nothing obeys. A stored run whose task is unchanged is resumed without these checks.
 
     Attributes:
         env: The environment, as an `Env`.
@@ -65,6 +65,7 @@ def _load_opponent(source: Any) -> Any:
         return source
     if Path(source).is_file():
         return load_policy(source)
-    from purejaxppo.api.run import load  # here, so that other programs needn't wait for pandas
+    # This imports pandas, which a trainer with any other opponent needn't wait for.
+    from purejaxppo.api.run import load
 
     return load(source).policy("best")

@@ -25,21 +25,24 @@ class Study:
         trials: A row for each trial, with the best first: `trial`, its settings, `outcome`, its
             last `score`, and the `rounds` that it trained, of at most four.
         best: The winner's values of the swept settings, to pass on to `run`.
-        check: The winner trained on fresh seeds. Report its score, since a search's best is
-            partly luck.
+        check: The run in which the winner was trained again, on fresh seeds. Report this run's
+            score, since the best score in a search is partly luck.
     """
 
     def __init__(self, found: search.Found) -> None:
         summary = found.summary
-        self._verdict = search.describe_check(summary)
+        rows = [_trial_row(trial) for trial in summary["trials"]]
         self.path: Path = Path(summary["path"])
-        self.trials: pd.DataFrame = pd.DataFrame(map(_trial_row, summary["trials"]))
+        self.trials: pd.DataFrame = pd.DataFrame(rows)
         self.best: dict[str, Any] = found.settings
         self.check: Run = Run(RunDirectory(found.check), lambda: found.winner)
+        self._verdict = search.describe_check(summary)
 
     def __repr__(self) -> str:
-        table = self.trials.head(_TRIALS_SHOWN).to_string(index=False, float_format="{:.5g}".format)
-        return f"Study of {len(self.trials)} trials in {self.path}\n{table}\n{self._verdict}"
+        title = f"Study of {len(self.trials)} trials in {self.path}"
+        best_trials = self.trials.head(_TRIALS_SHOWN)
+        table = best_trials.to_string(index=False, float_format="{:.5g}".format)
+        return f"{title}\n{table}\n{self._verdict}"
 
 
 def tune(
@@ -70,13 +73,13 @@ def tune(
             the algorithm's usual ranges.
         trials: How many points to try.
         batch: How many trials train side by side.
-        seeds: How many seeds each trial trains, from 1000, or a list of them.
+        seeds: How many seeds each trial trains, or a list of them. A count starts at seed 1000.
         check_seeds: How many fresh seeds the winner trains.
         prune: Stop trials that fall behind.
         out: A new or empty folder for the study. Without it, `runs/tune-NAME-DATE-TIME`.
         resume: Go on if `out` holds this same study. A higher `trials` extends it.
-        progress: Whether to print a line for each trial. Without it, a terminal or a notebook
-            gets them.
+        progress: Whether to print a line for each trial. Without it, the lines are printed in
+            a terminal or a notebook.
         **settings: Whatever `run` takes, such as `total_steps` and `rank_by`.
 
     Returns:
@@ -85,20 +88,26 @@ def tune(
     Raises:
         UsageError: A setting is unknown or invalid, or `out` holds something else.
     """
-    is_shown = is_watched() if progress is None else progress
+    show_progress = is_watched() if progress is None else progress
 
-    def say(line: str) -> None:
-        if is_shown:
+    def log(line: str) -> None:
+        if show_progress:
             print(line, file=sys.stderr, flush=True)
 
-    changes = settings | ({} if sweep is None else {"sweep": sweep})
-    changes |= {"trials": trials, "batch": batch, "seeds": seeds}
-    changes |= {"check_seeds": check_seeds, "prune": prune}
+    if sweep is not None:
+        settings["sweep"] = sweep
+    settings.update(trials=trials, batch=batch, seeds=seeds, check_seeds=check_seeds, prune=prune)
     with compilation_cache.in_use():
-        return Study(search.start(experiment, changes, out, say, resume, progress))
+        found = search.start(experiment, settings, out, log, resume, progress)
+        return Study(found)
 
 
 def _trial_row(trial: Mapping[str, Any]) -> dict[str, Any]:
-    scores = trial["scores"]
-    result = {"outcome": trial["outcome"], "score": (scores or [None])[-1], "rounds": len(scores)}
-    return {"trial": trial["trial"], **trial["settings"], **result}
+    scores = trial["scores"]  # There is one for each round that the trial trained.
+    return {
+        "trial": trial["trial"],
+        **trial["settings"],
+        "outcome": trial["outcome"],
+        "score": scores[-1] if scores else None,
+        "rounds": len(scores),
+    }

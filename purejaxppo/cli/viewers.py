@@ -3,68 +3,154 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
-from purejaxppo.cli import flags
+from purejaxppo.cli.flags import AddCommand, add_flag, comma_separated
 from purejaxppo.cli.output import print_sheet, quiet_stdout
 
 
 class _Rename(argparse.Action):
+    """Collects each `--name OLD=NEW` in the dict `names`."""
+
     def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
-        # A method's own name has " = " in it, and so may its new one.
+        # A method's name may be such as "lr = 0.001", so only an = without spaces separates.
         parts = re.split(r"(?<! )=(?! )", value, maxsplit=1)
         if len(parts) < 2:
             parser.error(f"--name {value} needs the form OLD=NEW, without spaces beside that =")
-        namespace.names = (namespace.names or {}) | {parts[0]: parts[1]}
+        old, new = parts
+        if namespace.names is None:
+            namespace.names = {}
+        namespace.names[old] = new
 
 
-def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
-    page = command("report", report, "Write runs as one HTML file that works offline.")
-    page.add_argument("--out", metavar="FILE", help="[report.html, in the folder of a lone run]")
-    page.add_argument("--no-replay", dest="replay", action="store_false", help="Play nothing.")
+def add_commands(add_command: AddCommand) -> None:
+    """Declare the three commands, with their flags."""
+    _add_report(add_command)
+    _add_dashboard(add_command)
+    _add_compare(add_command)
 
-    server = command("dashboard", dashboard, "Serve that page, and follow runs live.")
-    flags.add_flag(server, "port", metavar="N", help="On 127.0.0.1; 0 finds a free one. [8350]")
-    for viewer in page, server:
-        viewer.add_argument(
-            "--run-code", action="store_true", help="For a replay, execute code that a run names."
-        )
 
-    table = command("compare", compare, "Print or save a table or figure of runs.")
-    table.add_argument(
-        "--show", default="ranking", metavar="NAME",
-        help="In each environment: ranking, runs, seeds, curves, beats or schedule. Over all "
-        "tasks: aggregates, profiles, improvement, tasks or scores. [ranking]",
-    )  # fmt: skip
-    table.add_argument("--out", metavar="FILE", help=".csv, .tex, .pdf, .svg or .png.")
-    for name, text in [
-        ("by", "What tells methods apart: settings, run, folder or nothing."),
-        ("env", "The environments to keep."),
-    ]:
-        table.add_argument(f"--{name}", type=_names, metavar="A,B", help=text)
-    table.add_argument("--statistic", default="mean", metavar="mean|iqm", help="[mean]")
-    table.add_argument(
-        "--metric", default="episode_return", metavar="NAME", help="Of curves. [episode_return]"
+def _add_report(add_command: AddCommand) -> None:
+    parser = add_command("report", report, "Write runs as one HTML file that works offline.")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="The file to write. [report.html, in the run's folder if there is only one run]",
     )
-    text = "Of several studies across tasks, the number of one, or a part of its name."
-    flags.add_flag(table, "study", type=str, metavar="NAME", help=text)
-    for viewer in page, server, table:
-        text = "A run, a folder of runs, or a CSV file of method, task, seed, score and maybe step."
-        viewer.add_argument("runs", nargs="+", metavar="RUN", help=text)
-        text = "bootstrap is rliable's, and too narrow with few seeds. [student]"
-        flags.add_flag(viewer, "intervals", type=str, metavar="student|bootstrap", help=text)
-        text = "The metric that scores members. A - before it makes the lowest the best."
-        flags.add_flag(viewer, "rank_by", type=str, metavar="NAME", help=text)
-        text = "A CSV file of task, low and high: the scores that count as 0 and 1."
-        flags.add_flag(viewer, "baselines", type=str, metavar="FILE", help=text)
-        text = "Rename a method, a run or a value, as in mine.py=Ours. It may recur."
-        viewer.add_argument("--name", dest="names", action=_Rename, metavar="OLD=NEW", help=text)
-        text = "Runs of releases up to 0.2 that name the same file or class had the same code."
-        viewer.add_argument("--same-code", action="store_true", help=text)
+    parser.add_argument(
+        "--no-replay", dest="replay", action="store_false", help="Leave out replays of episodes."
+    )
+    _add_run_code(parser)
+    _add_runs_and_scoring(parser)
+
+
+def _add_dashboard(add_command: AddCommand) -> None:
+    summary = "Serve the report as a web page that follows runs while they train."
+    parser = add_command("dashboard", dashboard, summary)
+    add_flag(parser, "port", metavar="N", help="The port on 127.0.0.1. 0 finds a free one. [8350]")
+    _add_run_code(parser)
+    _add_runs_and_scoring(parser)
+
+
+def _add_compare(add_command: AddCommand) -> None:
+    parser = add_command("compare", compare, "Print or save a table or figure of runs.")
+    parser.add_argument(
+        "--show",
+        default="ranking",
+        metavar="NAME",
+        help="Which table or figure. In each environment: ranking, runs, seeds, curves, beats or "
+        "schedule. Over all tasks: aggregates, profiles, improvement, tasks or scores. [ranking]",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="Save it as a table (.csv or .tex) or a figure (.pdf, .svg or .png).",
+    )
+    parser.add_argument(
+        "--by",
+        type=comma_separated,
+        metavar="A,B",
+        help="What tells methods apart: the names of settings, run, folder or nothing.",
+    )
+    parser.add_argument(
+        "--env", type=comma_separated, metavar="A,B", help="The environments to keep."
+    )
+    parser.add_argument(
+        "--statistic",
+        default="mean",
+        metavar="mean|iqm",
+        help="How seeds are combined. iqm is the interquartile mean. [mean]",
+    )
+    parser.add_argument(
+        "--metric",
+        default="episode_return",
+        metavar="NAME",
+        help="The metric that curves shows. [episode_return]",
+    )
+    add_flag(
+        parser,
+        "study",
+        type=str,
+        metavar="NAME",
+        help="If the runs hold several studies across tasks, keep the one with this number, or "
+        "with this in its name.",
+    )
+    _add_runs_and_scoring(parser)
+
+
+def _add_run_code(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--run-code", action="store_true", help="For a replay, execute code that a run names."
+    )
+
+
+def _add_runs_and_scoring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="A run, a folder of runs, or a CSV file with the columns method, task, seed, score "
+        "and optionally step.",
+    )
+    add_flag(
+        parser,
+        "intervals",
+        type=str,
+        metavar="student|bootstrap",
+        help="How confidence intervals are computed. bootstrap is rliable's way, and is too narrow "
+        "with few seeds. [student]",
+    )
+    add_flag(
+        parser,
+        "rank_by",
+        type=str,
+        metavar="NAME",
+        help="The metric that scores members. A - before it makes the lowest the best.",
+    )
+    add_flag(
+        parser,
+        "baselines",
+        type=str,
+        metavar="FILE",
+        help="A CSV file with the columns task, low and high: the scores that count as 0 and 1.",
+    )
+    parser.add_argument(
+        "--name",
+        dest="names",
+        action=_Rename,
+        metavar="OLD=NEW",
+        help="Rename a method, a run or a value, as in mine.py=Ours. You may repeat this flag.",
+    )
+    parser.add_argument(
+        "--same-code",
+        action="store_true",
+        help="Assume that runs of releases up to 0.2 had the same code, if they name the same "
+        "file or class.",
+    )
 
 
 def compare(runs: list[str], show: str, metric: str, out: str | None, **choices: Any) -> None:
+    """Print the table `show` of `pj.compare(runs, **choices)`, or save it if `out` names a file."""
     from purejaxppo.api.compare import compare
 
     results = compare(runs, **choices)
@@ -75,6 +161,7 @@ def compare(runs: list[str], show: str, metric: str, out: str | None, **choices:
 
 
 def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **scoring: Any) -> None:
+    """Write `runs` as an HTML file, and print its path."""
     from purejaxppo.viz.page.report import write_report
 
     keep_off_accelerators()
@@ -84,21 +171,19 @@ def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **sco
 
 
 def dashboard(runs: list[str], run_code: bool, port: int = 8350, **scoring: Any) -> None:
+    """Serve the report of `runs` until the user interrupts it."""
     from purejaxppo.viz.page.dashboard import Dashboard
 
     keep_off_accelerators()
     if hasattr(os, "nice"):
-        os.nice(5)  # training comes first, but any lower and a replay would take minutes
+        # Training gets the CPU first. With a still lower priority, a replay would take minutes.
+        os.nice(5)
     with Dashboard(runs, port, run_code, **scoring) as server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
         server.serve_forever()
 
 
 def keep_off_accelerators() -> None:
-    """One episode needs none, and JAX would claim memory that a run may be training in."""
+    """Make JAX use the CPU alone. On a GPU, it would claim memory that a training run may need."""
     os.environ["JAX_PLATFORMS"] = "cpu"
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # or pygame complains of no sound card
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Otherwise pygame asks for a sound card.

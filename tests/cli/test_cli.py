@@ -27,6 +27,8 @@ def strict_json(text):
 
 def test_json_is_one_object_a_pipe_is_quiet_and_new_numbers_hit_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    # A program that compiles very quickly, as this evaluation may, would not be stored.
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     done = command("train", *TINY, "--seeds", "2", "--sweep", "clip=0.1,0.2", "--lr=3e-4", "--json")
     result = strict_json(done.stdout)
     assert result["steps_per_second"] > 0 < result["compile_seconds"]
