@@ -1,7 +1,7 @@
 """Statistics over tasks, from Agarwal et al. 2021 (arXiv:2108.13264), as rliable has them.
 
-Each takes one array [..., seeds] of normalised scores for each task. Every task weighs the same,
-however many seeds it has.
+Each function takes `tasks`: for each task, an array [..., seeds] of normalised scores. It returns
+an array [...]. Every task has the same weight, however many seeds it has.
 """
 
 from collections.abc import Sequence
@@ -15,41 +15,61 @@ Tasks = Sequence[np.ndarray]
 
 def interquartile_mean(tasks: Tasks) -> np.ndarray:
     """The mean of all scores but the lowest and highest quarters, which are rounded down."""
+    weights_by_task = []
+    for scores in tasks:
+        seeds = scores.shape[-1]
+        weights_by_task.append(np.full(seeds, 1 / seeds / len(tasks)))
+    weights = np.concatenate(weights_by_task)
     pooled = np.concatenate(tasks, axis=-1)
-    weights = np.concatenate([np.full(x.shape[-1], 1 / x.shape[-1] / len(tasks)) for x in tasks])
-    order, cut = pooled.argsort(axis=-1), pooled.shape[-1] // 4 / pooled.shape[-1]
-    up_to = np.clip(weights[order].cumsum(axis=-1), cut, 1 - cut)
-    kept = np.diff(up_to, axis=-1, prepend=cut)
-    return np.average(np.take_along_axis(pooled, order, axis=-1), axis=-1, weights=kept)
+
+    count = pooled.shape[-1]
+    trimmed_share = (count // 4) / count
+    order = pooled.argsort(axis=-1)
+    # Each score keeps the part of its weight that lies between the two trimmed ends.
+    cumulative = np.clip(weights[order].cumsum(axis=-1), trimmed_share, 1 - trimmed_share)
+    kept_weights = np.diff(cumulative, axis=-1, prepend=trimmed_share)
+    ordered = np.take_along_axis(pooled, order, axis=-1)
+    return np.average(ordered, axis=-1, weights=kept_weights)
 
 
 def median(tasks: Tasks) -> np.ndarray:
-    return np.median([x.mean(axis=-1) for x in tasks], axis=0)
+    """The median over tasks of each task's mean score."""
+    return np.median([scores.mean(axis=-1) for scores in tasks], axis=0)
 
 
 def mean(tasks: Tasks) -> np.ndarray:
-    return np.mean([x.mean(axis=-1) for x in tasks], axis=0)
+    """The mean over tasks of each task's mean score."""
+    return np.mean([scores.mean(axis=-1) for scores in tasks], axis=0)
 
 
 def optimality_gap(tasks: Tasks) -> np.ndarray:
-    """How far scores fall short of 1."""
-    return 1 - mean([np.minimum(x, 1) for x in tasks])
+    """How far scores fall short of 1, on average. A score above 1 counts as 1."""
+    return 1 - mean([np.minimum(scores, 1) for scores in tasks])
 
 
 AGGREGATES = {
-    "iqm": interquartile_mean, "median": median, "mean": mean, "optimality_gap": optimality_gap,
-}  # fmt: skip
+    "iqm": interquartile_mean,
+    "median": median,
+    "mean": mean,
+    "optimality_gap": optimality_gap,
+}
 
 
 def profile(tasks: Tasks, thresholds: np.ndarray) -> np.ndarray:
-    """The share of seeds that score above each threshold: [thresholds, ...]."""
-    return np.mean([np.less.outer(thresholds, x).mean(axis=-1) for x in tasks], axis=0)
+    """The share of seeds that score above each of `thresholds`: [thresholds, ...]."""
+    shares = [np.less.outer(thresholds, scores).mean(axis=-1) for scores in tasks]
+    return np.mean(shares, axis=0)
 
 
 def improvement(both: Tasks) -> np.ndarray:
-    """That a seed of one method beats one of another on a random task.
+    """The probability that a seed of one method beats a seed of another on a random task.
 
-    `both` has the first method's tasks, and then the second's.
+    Args:
+        both: The first method's tasks, and then the second's in the same order. They are one
+            list because the bootstrap resamples each array of a list by itself.
     """
-    count = len(both) // 2
-    return np.mean([*map(probability_of_beating, both[:count], both[count:])], axis=0)
+    task_count = len(both) // 2
+    probabilities = []
+    for first, second in zip(both[:task_count], both[task_count:], strict=True):
+        probabilities.append(probability_of_beating(first, second))
+    return np.mean(probabilities, axis=0)

@@ -11,40 +11,54 @@ from purejaxppo.analysis.baselines import Baselines
 from purejaxppo.analysis.formats import number_format
 from purejaxppo.analysis.methods import Entry, Environments, Study, left_out
 from purejaxppo.analysis.ranking import Standing
-from purejaxppo.analysis.statistics import Estimate, estimate
-from purejaxppo.analysis.wording import counted
+from purejaxppo.analysis.statistics import Estimate, estimate, interval_columns
+from purejaxppo.analysis.wording import counted, unique
 from purejaxppo.config import UsageError
 
-MOST_DRAWN = 8  # as many as there are colours to tell apart
-_THRESHOLDS = 101
+MOST_DRAWN = 8  # A figure has this many colours that a reader can tell apart.
+_THRESHOLDS = 101  # A performance profile has this many points.
 
 
 class Benchmark:
-    """`scores` has a row for each task, method and seed."""
+    """The statistics of one study, over all its tasks.
+
+    Args:
+        environments: All that is compared. The notes say what of it the study leaves out.
+        study: The methods and the tasks.
+        baselines: The scores that count as 0 and 1. By default, each task's worst and best.
+
+    Attributes:
+        scores: A row for each task, method and seed.
+        methods: The methods' names, the one with the highest interquartile mean first.
+        normalisation: A sentence that says what 0 and 1 stand for.
+        scope: The words with which the verdict begins.
+    """
 
     def __init__(
         self, environments: Environments, study: Study, baselines: Baselines | None = None
     ) -> None:
-        self.study, self.name, self.intervals = study, study.name, environments[0].intervals
+        self.study = study
+        self.name = study.name
+        self.intervals = environments[0].intervals
         self.task_names = [entry.task for entry in study.entries]
         self.scope = f"By the interquartile mean over {len(self.task_names)} tasks"
         self.notes = left_out(environments, study)
-        ends = "the worst and the best score of any seed in the study"
-        if baselines is not None:
+        if baselines is None:
+            ends = "the worst and the best score of any seed in the study"
+        else:
             ends = "the low and the high baseline"
         self.normalisation = f"On each task, 0 and 1 are {ends}."
+
         members = pd.concat(self._normalised(entry, baselines) for entry in study.entries)
-        units = members.groupby(["task", "method", "sample"], sort=False)
-        columns = {"seed": "first", "score": "mean", "normalised": "mean", "diverged": "any"}
-        self.scores = units.agg(columns).reset_index().drop(columns="sample")
-        self._references = members.groupby("task")[["low", "high"]].first()
-        self._by_method = {
-            method: [np.sort(x.normalised) for _, x in own.groupby("task")]
-            for method, own in self.scores.groupby("method", sort=False)
-        }
-        self.methods = sorted(
-            self._by_method, key=lambda x: -aggregates.interquartile_mean(self._by_method[x])
-        )
+        self.scores = _mean_by_seed(members)
+        self._low_and_high = members.groupby("task")[["low", "high"]].first()
+        # Each method has an array [seeds] of normalised scores for each task.
+        self._by_method: dict[str, aggregates.Tasks] = {}
+        for method, rows in self.scores.groupby("method", sort=False):
+            by_task = rows.groupby("task")
+            self._by_method[method] = [np.sort(seeds.normalised) for _, seeds in by_task]
+        self.methods = sorted(self._by_method, key=self._interquartile_mean, reverse=True)
+
         if members.diverged.any():
             self.notes.append(
                 f"{counted(int(members.diverged.sum()), 'seed')} diverged. Such a seed counts as "
@@ -55,84 +69,146 @@ class Benchmark:
 
     @cached_property
     def standings(self) -> list[Standing]:
-        """By the interquartile mean, which Agarwal et al. recommend."""
-        as_number, found = number_format(self.aggregates.iqm), []
+        """The methods ranked by the interquartile mean, which Agarwal et al. recommend."""
+        as_number = number_format(self.aggregates.iqm)
+        standings = []
         for row in self.aggregates.itertuples():
             groups = [entry.groups[row.method] for entry in self.study.entries]
-            runs = list(dict.fromkeys(run for group in groups for run in group.runs))
-            steps = {x.rows[0].steps for x in groups if x.rows[0].steps is not None}
-            seeds = min(group.seeds for group in groups)
-            numbers = row.iqm, row.iqm_low, row.iqm_high
-            found.append(Standing(row.method, runs, steps, seeds, *numbers, as_number(row.iqm)))
-        return found
+            runs = []
+            steps = set()
+            for group in groups:
+                runs += group.runs
+                if group.rows[0].steps is not None:
+                    steps.add(group.rows[0].steps)
+            standing = Standing(
+                label=row.method,
+                runs=unique(runs),
+                steps=steps,
+                seeds=min(group.seeds for group in groups),
+                score=row.iqm,
+                low=row.iqm_low,
+                high=row.iqm_high,
+                text=as_number(row.iqm),
+            )
+            standings.append(standing)
+        return standings
 
     @cached_property
     def aggregates(self) -> pd.DataFrame:
+        """A row for each method, with each statistic over tasks and its interval."""
         table = pd.DataFrame({"method": self.methods})
         for name in aggregates.AGGREGATES:
-            found = [
-                stratified.aggregate(name, self._by_method[x], self.intervals) for x in table.method
-            ]
-            table = table.assign(**_columns(name, Estimate(*np.transpose(found))))
+            estimates = []
+            for method in self.methods:
+                tasks = self._by_method[method]
+                estimates.append(stratified.aggregate(name, tasks, self.intervals))
+            values, lows, highs = np.transpose(estimates)
+            table = table.assign(**_as_columns(name, Estimate(values, lows, highs)))
         return table
 
     @cached_property
     def profiles(self) -> pd.DataFrame:
+        """For each of the best methods and each threshold, the share of seeds above it."""
         scores = self.scores.normalised
         thresholds = np.linspace(min(scores.min(), 0), max(scores.max(), 1), _THRESHOLDS)
-        parts = (
-            {"method": x, "threshold": thresholds}
-            | _columns("share", stratified.profile(self._by_method[x], thresholds, self.intervals))
-            for x in self.methods[:MOST_DRAWN]
-        )
-        return pd.concat(map(pd.DataFrame, parts), ignore_index=True)
+        parts = []
+        for method in self.methods[:MOST_DRAWN]:
+            share = stratified.profile(self._by_method[method], thresholds, self.intervals)
+            columns = {"method": method, "threshold": thresholds, **_as_columns("share", share)}
+            parts.append(pd.DataFrame(columns))
+        return pd.concat(parts, ignore_index=True)
 
     @cached_property
     def improvement(self) -> pd.DataFrame:
+        """For each pair of the best methods, the probability of improvement."""
+        methods = [name for name in self.methods[:MOST_DRAWN] if self._has_several_seeds(name)]
         rows = []
-        for pair in combinations(filter(self._has_seeds, self.methods[:MOST_DRAWN]), 2):
-            first, second = (self._by_method[method] for method in pair)
-            rows.append([*pair, *stratified.improvement(first, second, self.intervals)])
-        names = ["method", "other", "probability", "probability_low", "probability_high"]
-        return pd.DataFrame(rows, columns=names).astype(dict.fromkeys(names[2:], float))
+        for method, other in combinations(methods, 2):
+            probability = stratified.improvement(
+                self._by_method[method], self._by_method[other], self.intervals
+            )
+            rows.append([method, other, *probability])
+        number_columns = interval_columns("probability")
+        table = pd.DataFrame(rows, columns=["method", "other", *number_columns])
+        return table.astype(dict.fromkeys(number_columns, float))
 
     @cached_property
     def tasks(self) -> pd.DataFrame:
-        rows, parts = [], self.scores.groupby(["task", "method"])
+        """For each task and method, the mean score as it was measured and once normalised."""
+        by_task_and_method = self.scores.groupby(["task", "method"])
+        rows = []
         for task, method in product(self.task_names, self.methods):
-            own = parts.get_group((task, method))
-            found = estimate(own[["score", "normalised"]].to_numpy(), "mean", self.intervals)
-            score, normalised = (Estimate(*x) for x in np.transpose(found))
-            low, high = self._references.loc[task]
-            row = {"task": task, "method": method, "seeds": len(own)}
-            row |= _columns("score", score) | _columns("normalised", normalised)
-            rows.append(row | {"score_of_0": low, "score_of_1": high})
+            seeds = by_task_and_method.get_group((task, method))
+            both = estimate(seeds[["score", "normalised"]].to_numpy(), "mean", self.intervals)
+            score, normalised = np.transpose(both)
+            low, high = self._low_and_high.loc[task]
+            row = {
+                "task": task,
+                "method": method,
+                "seeds": len(seeds),
+                **_as_columns("score", Estimate(*score)),
+                **_as_columns("normalised", Estimate(*normalised)),
+                "score_of_0": low,
+                "score_of_1": high,
+            }
+            rows.append(row)
         return pd.DataFrame(rows)
 
-    def _has_seeds(self, method: str) -> bool:
-        return min(map(len, self._by_method[method])) > 1
+    def _interquartile_mean(self, method: str) -> float:
+        return float(aggregates.interquartile_mean(self._by_method[method]))
+
+    def _has_several_seeds(self, method: str) -> bool:
+        return all(len(scores) > 1 for scores in self._by_method[method])
 
     def _normalised(self, entry: Entry, baselines: Baselines | None) -> pd.DataFrame:
-        rows = []
-        for method, group in entry.groups.items():
-            for row in group.rows:
-                rows.append((method, row.seed, row.sample, row.score, row.diverged))
-        members = pd.DataFrame(rows, columns=["method", "seed", "sample", "score", "diverged"])
-        env, task, sign = entry.env, entry.task, entry.board.scoring.sign
+        """A row for each member on one task, with its score scaled so that `low` is 0."""
+        members = _members_of(entry)
+        sign = entry.board.scoring.sign
         scores = members.score.mask(members.diverged)
-        low, high = (scores.min(), scores.max()) if sign > 0 else (scores.max(), scores.min())
-        # Leaving a diverged seed out would flatter its method.
+        if sign > 0:
+            low, high = scores.min(), scores.max()
+        else:
+            low, high = scores.max(), scores.min()
+        # A diverged seed gets the worst score, since leaving it out would favour its method.
         scores = scores.fillna(low)
         if baselines is not None:
-            if task not in baselines and env not in baselines:
-                raise UsageError(f"The baselines lack {task}. Add its low and high scores.")
-            low, high = baselines[task if task in baselines else env]
-            scores = scores.mask(members.diverged & (sign * scores > sign * low), low)
+            low, high = _baselines_of(entry, baselines)
+            is_better_than_low = sign * scores > sign * low
+            scores = scores.mask(members.diverged & is_better_than_low, low)
+
         if low == high:
-            self.notes.append(f"All scores on {task} are equal, and count as 0.5.")
-        normalised = (scores - low) / (high - low) if low != high else 0.5 * ~members.diverged
-        return members.assign(task=task, score=scores, normalised=normalised, low=low, high=high)
+            self.notes.append(f"All scores on {entry.task} are equal, and count as 0.5.")
+            normalised = np.where(members.diverged, 0.0, 0.5)
+        else:
+            normalised = (scores - low) / (high - low)
+        return members.assign(
+            task=entry.task, score=scores, normalised=normalised, low=low, high=high
+        )
 
 
-def _columns(name: str, found: Estimate) -> dict[str, np.ndarray]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
+def _members_of(entry: Entry) -> pd.DataFrame:
+    rows = []
+    for method, group in entry.groups.items():
+        for row in group.rows:
+            rows.append((method, row.seed, row.sample, row.score, row.diverged))
+    return pd.DataFrame(rows, columns=["method", "seed", "sample", "score", "diverged"])
+
+
+def _baselines_of(entry: Entry, baselines: Baselines) -> tuple[float, float]:
+    """The task's own baselines, or else those of its environment."""
+    if entry.task in baselines:
+        return baselines[entry.task]
+    if entry.env in baselines:
+        return baselines[entry.env]
+    raise UsageError(f"The baselines lack {entry.task}. Add its low and high scores.")
+
+
+def _mean_by_seed(members: pd.DataFrame) -> pd.DataFrame:
+    """Members with an equal `sample` aren't independent, so they become one row."""
+    by_sample = members.groupby(["task", "method", "sample"], sort=False)
+    reductions = {"seed": "first", "score": "mean", "normalised": "mean", "diverged": "any"}
+    return by_sample.agg(reductions).reset_index().drop(columns="sample")
+
+
+def _as_columns(name: str, values: Estimate) -> dict[str, np.ndarray]:
+    return dict(zip(interval_columns(name), values, strict=True))

@@ -1,19 +1,23 @@
 """Metrics as curves of a bounded length, for members and for groups of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from purejaxppo.analysis.tables import RunTables, Series
 
-RETURN, SPEED = "episode_return", "steps_per_second"
+RETURN = "episode_return"
+SPEED = "steps_per_second"
 MOST_POINTS = 400
-_BY_EPISODE = (RETURN, "episode_length")
 
 
 class Curves(NamedTuple):
-    """One member's. All arrays are [points], and NaN only before a first value or after a last."""
+    """One member's curves.
+
+    All arrays have shape [points]. They are NaN only before their first value or after their last.
+    """
 
     steps: np.ndarray
     seconds: np.ndarray
@@ -21,97 +25,166 @@ class Curves(NamedTuple):
 
 
 def member_curves(run: RunTables, metrics: Iterable[str], points: int) -> list[Curves]:
-    """A point is the mean of a stretch of iterations, or of the episodes that ended in it."""
-    table, members = run.metrics, len(run.summary)
-    member = np.searchsorted(run.summary.member, table["member"])
-    rows = np.bincount(member, minlength=members)
-    lengths = np.minimum(rows, points)
-    starts = np.concatenate([[0], np.cumsum(lengths)])
-    position = np.arange(len(member)) - (np.cumsum(rows) - rows)[member]
-    cell = starts[member] + position * lengths[member] // np.maximum(rows[member], 1)
-    last_rows = np.searchsorted(cell, np.arange(starts[-1]), side="right") - 1
+    """Each member's curves, in the order of the run's summary.
 
-    def mean(values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
-        weights = np.where(np.isfinite(values), weights, 0.0)
-        totals = np.bincount(cell, np.where(weights > 0, values, 0.0) * weights, starts[-1])
-        counts = np.bincount(cell, weights, starts[-1])
-        return np.divide(totals, counts, out=np.full(len(totals), np.nan), where=counts > 0)
-
-    def column(name: str) -> np.ndarray:
-        return table[name].to_numpy(float, na_value=np.nan)
-
-    steps, seconds, found = column("step"), column("seconds"), {}
+    Args:
+        run: The run.
+        metrics: The metrics to make curves of. One that the run doesn't log is left out.
+        points: The most points that a curve may have. A point is the mean of some consecutive
+            iterations, or of the episodes that ended in them.
+    """
+    bins = _Bins(run, points)
+    binned = {}
     for metric in metrics:
         for policy, name in run.columns_of(metric).items():
+            values = _column(run, name)
             episodes = run.columns.get(("episodes", policy))
-            if episodes and (metric in _BY_EPISODE or metric.startswith("info/")):
-                found[metric, policy] = mean(column(name), column(episodes))
-            elif metric.startswith("pbt_"):  # it jumps, so a mean is a value that it never had
-                found[metric, policy] = column(name)[last_rows]
+            if episodes and _is_mean_over_episodes(metric):
+                binned[metric, policy] = bins.mean(values, weights=_column(run, episodes))
+            elif metric.startswith("pbt_"):
+                # These values jump, so their mean would be a value that the member never had.
+                binned[metric, policy] = bins.last(values)
             else:
-                found[metric, policy] = mean(column(name))
-    if SPEED in metrics:
-        took, done = (np.where(position > 0, np.diff(x, prepend=0), x) for x in (seconds, steps))
-        found[SPEED, ""] = mean(done / np.where(took > 0, took, np.nan), took)
+                binned[metric, policy] = bins.mean(values)
 
-    steps, seconds = mean(steps), mean(seconds)
-    return [
-        Curves(
-            steps[own], seconds[own], _bridged(steps[own], {k: x[own] for k, x in found.items()})
-        )
-        for own in map(slice, starts[:-1], starts[1:])
-    ]
+    steps = _column(run, "step")
+    seconds = _column(run, "seconds")
+    if SPEED in metrics:
+        durations = bins.increase(seconds)
+        speeds = bins.increase(steps) / np.where(durations > 0, durations, np.nan)
+        binned[SPEED, ""] = bins.mean(speeds, weights=durations)
+
+    mean_steps = bins.mean(steps)
+    mean_seconds = bins.mean(seconds)
+    curves = []
+    for start, end in pairwise(bins.starts):
+        member_steps = mean_steps[start:end]
+        member_values = {series: values[start:end] for series, values in binned.items()}
+        filled = _fill_gaps(member_steps, member_values)
+        curves.append(Curves(member_steps, mean_seconds[start:end], filled))
+    return curves
 
 
 def with_total(curves: Curves, agents: Mapping[str, int]) -> Curves:
-    """Adds the return summed over agents, which is what a score is. `agents` is by policy."""
-    counts = {(RETURN, policy): count for policy, count in agents.items() if count}
-    if not counts or counts.keys() - curves.values.keys():
+    """Add the curve of the return summed over all agents, which is what a score is.
+
+    Args:
+        curves: One member's curves, with a return for each policy.
+        agents: How many agents follow each policy.
+    """
+    returns = []
+    for policy, count in agents.items():
+        if count == 0:
+            continue
+        if (RETURN, policy) not in curves.values:
+            return curves
+        returns.append(count * curves.values[RETURN, policy])
+    if not returns:
         return curves
-    total = np.sum([curves.values[series] * count for series, count in counts.items()], axis=0)
+    total = np.sum(returns, axis=0)
     return curves._replace(values=curves.values | {(RETURN, ""): total})
 
 
 def by_seed(
     curves: Sequence[Curves], seeds: Sequence[int], series: Series
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Steps [points], mean seconds [points] and values [seeds, points], on the longest's steps.
+    """Put one curve of several members on the steps of the longest.
 
-    Members with one seed aren't independent, so they count once, by their mean.
+    Args:
+        curves: Each member's curves.
+        seeds: Each member's seed. Members with the same seed aren't independent, so they count
+            once, by their mean.
+        series: Which curve to take.
+
+    Returns:
+        The steps [points], the mean seconds [points] and the values [seeds, points].
     """
-    steps = max((each.steps for each in curves), key=lambda x: (x[-1], len(x)))
+    longest = max(curves, key=lambda member: (member.steps[-1], len(member.steps)))
+    steps = longest.steps
 
-    def on_grid(each: Curves, values: np.ndarray) -> np.ndarray:
-        if each.steps.tobytes() == steps.tobytes():  # many times quicker than array_equal
+    def resample(member: Curves, values: np.ndarray) -> np.ndarray:
+        # Comparing bytes is many times quicker than np.array_equal.
+        if member.steps.tobytes() == steps.tobytes():
             return values
-        return np.interp(steps, each.steps, values, left=np.nan, right=np.nan)
+        return np.interp(steps, member.steps, values, left=np.nan, right=np.nan)
 
-    values = np.array([on_grid(each, each.values[series]) for each in curves])
-    seconds = np.array([on_grid(each, each.seconds) for each in curves])
-    seconds = np.fmax.accumulate(mean_by(seconds, [0] * len(curves))[0])
-    return steps, seconds, mean_by(values, seeds)
+    values = np.array([resample(member, member.values[series]) for member in curves])
+    seconds = np.array([resample(member, member.seconds) for member in curves])
+    [mean_seconds] = mean_by(seconds, keys=[0] * len(curves))
+    # The mean time could fall where a slow member's curve ends, but an axis must not go back.
+    mean_seconds = np.fmax.accumulate(mean_seconds)
+    return steps, mean_seconds, mean_by(values, seeds)
 
 
 def mean_by(values: np.ndarray, keys: Sequence[int]) -> np.ndarray:
-    """The mean of the rows [rows, points] with each key, leaving NaN out."""
-    distinct, index = np.unique(keys, return_inverse=True)
+    """Average the rows of `values` [rows, points] that have equal `keys` [rows], ignoring NaN."""
+    distinct, key_of_row = np.unique(keys, return_inverse=True)
     if len(distinct) == len(keys):
         return values
-    totals, counts = np.zeros((2, len(distinct), values.shape[1]))
-    np.add.at(totals, index, np.nan_to_num(values))
-    np.add.at(counts, index, ~np.isnan(values))
+    totals = np.zeros((len(distinct), values.shape[1]))
+    counts = np.zeros_like(totals)
+    np.add.at(totals, key_of_row, np.nan_to_num(values))
+    np.add.at(counts, key_of_row, ~np.isnan(values))
     return np.divide(totals, counts, out=np.full_like(totals, np.nan), where=counts > 0)
 
 
-def _bridged(steps: np.ndarray, curves: dict[Series, np.ndarray]) -> dict[Series, np.ndarray]:
-    """A straight line crosses each stretch in which no episode ended, or nothing was evaluated."""
-    bridged = {}
+class _Bins:
+    """Cuts each member's rows of metrics into at most `points` bins of consecutive iterations.
+
+    The bins of all members are numbered in one sequence, so one NumPy call reduces a whole column.
+    Each method takes a column of the run's metrics, with shape [rows].
+
+    Attributes:
+        starts: Each member's first bin, and then the number of all bins: [members + 1].
+    """
+
+    def __init__(self, run: RunTables, points: int) -> None:
+        member = np.searchsorted(run.summary.member, run.metrics["member"])  # [rows]
+        row_counts = np.bincount(member, minlength=len(run.summary))  # [members]
+        bin_counts = np.minimum(row_counts, points)  # [members]
+        first_rows = np.cumsum(row_counts) - row_counts  # [members]
+        self.starts = np.concatenate([[0], np.cumsum(bin_counts)])
+        self._count = self.starts[-1]
+
+        self._iteration = np.arange(len(member)) - first_rows[member]
+        bin_in_member = self._iteration * bin_counts[member] // row_counts[member]
+        self._bin_of_row = self.starts[member] + bin_in_member
+
+    def mean(self, values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
+        """The weighted mean of each bin's finite values, or NaN if it has none: [bins]."""
+        weights = np.where(np.isfinite(values), weights, 0.0)
+        weighted = np.where(weights > 0, values, 0.0) * weights
+        totals = np.bincount(self._bin_of_row, weighted, minlength=self._count)
+        total_weights = np.bincount(self._bin_of_row, weights, minlength=self._count)
+        means = np.full(len(totals), np.nan)
+        return np.divide(totals, total_weights, out=means, where=total_weights > 0)
+
+    def last(self, values: np.ndarray) -> np.ndarray:
+        """Each bin's last value: [bins]."""
+        last_rows = np.searchsorted(self._bin_of_row, np.arange(self._count), side="right") - 1
+        return values[last_rows]
+
+    def increase(self, totals: np.ndarray) -> np.ndarray:
+        """How much each iteration added to its member's running total: [rows]."""
+        return np.where(self._iteration > 0, np.diff(totals, prepend=0), totals)
+
+
+def _column(run: RunTables, name: str) -> np.ndarray:
+    return run.metrics[name].to_numpy(float, na_value=np.nan)
+
+
+def _is_mean_over_episodes(metric: str) -> bool:
+    return metric in (RETURN, "episode_length") or metric.startswith("info/")
+
+
+def _fill_gaps(steps: np.ndarray, curves: dict[Series, np.ndarray]) -> dict[Series, np.ndarray]:
+    """Interpolate where no episode ended or nothing was evaluated, and drop empty curves."""
+    filled = {}
     for series, values in curves.items():
         known = ~np.isnan(values)
-        if known.any():
-            bridged[series] = (
-                values
-                if known.all()
-                else np.interp(steps, steps[known], values[known], left=np.nan, right=np.nan)
-            )
-    return bridged
+        if not known.any():
+            continue
+        if not known.all():
+            values = np.interp(steps, steps[known], values[known], left=np.nan, right=np.nan)
+        filled[series] = values
+    return filled

@@ -1,19 +1,20 @@
 """Signs of trouble in a run's curves: what was seen, and what to try.
 
-An algorithm gives its own signs as data. Each has these fields:
+An algorithm gives its own signs as data. Each sign is a dict with these fields:
 
-- `metric`, and `when`: one of the tests here, which takes the metric's curve and `limit`
-- `says`: a sentence, with `{who}` for the members
-- `advice`, if any: such as `["lower lr"]`
-- `if_stuck`, if it only explains why a return doesn't rise. An earlier sign takes its place.
-- `unless_logged`, if another metric makes it meaningless
+- `metric`: The metric whose curve is tested.
+- `when` and `limit`: The name of a test in `_TESTS`, and the number that the test takes.
+- `says`: A sentence, with `{who}` in place of the members.
+- `advice` (optional): What to try, such as `["lower lr"]`.
+- `if_stuck` (optional): If true, the sign only explains why a return doesn't rise. It is left out
+  where the return rises, or where an earlier sign has already been reported.
+- `unless_logged` (optional): Another metric. Where that one is logged, the sign means nothing.
 
-So that no sign comes and goes, a member is judged twice: on the first half of its steps once it
-has those, and on all of them when it has finished.
+A warning shouldn't come and go while a run trains. So a member is judged only twice: on the first
+half of its steps once it has those, and on all of them when it has finished.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,21 +26,26 @@ from purejaxppo.analysis.tables import RunTables, Series
 from purejaxppo.analysis.wording import as_text, listed
 
 Sign = Mapping[str, Any]
+_MemberCurves = Mapping[Series, np.ndarray]
 _POINTS = 20
-_FEWEST_POINTS = 10  # to judge by
+_FEWEST_POINTS = 10  # A shorter curve isn't judged.
 _MOST_MEMBERS_NAMED = 6
+_EVERY_ALGORITHM = ""
 
 
 def _noise(curve: np.ndarray) -> float:
-    """How far a point strays from the line between its neighbours."""
+    """How far a typical point lies from the line between its neighbours."""
     return float(np.median(np.abs(np.diff(curve, 2)))) / 2
 
 
 def _falls_back(curve: np.ndarray, share: float) -> bool:
-    """A gain counts only if it lasted for three points."""
-    peak = np.lib.stride_tricks.sliding_window_view(curve, 3).min(axis=1).max()
+    """Whether the curve rose clearly, and has since lost more than `share` of that gain."""
+    # A peak counts only if it lasted for three points.
+    windows = np.lib.stride_tricks.sliding_window_view(curve, 3)
+    peak = windows.min(axis=1).max()
     gain = peak - curve[0]
-    return gain > 12 * _noise(curve) and peak - curve[-2:].max() > share * gain
+    loss = peak - curve[-2:].max()
+    return gain > 12 * _noise(curve) and loss > share * gain
 
 
 _TESTS: dict[str, Callable[[np.ndarray, float], object]] = {
@@ -62,75 +68,117 @@ _FALLING_RETURN = {
 
 
 def findings(comparison: EnvComparison, run: RunTables) -> list[str]:
+    """A warning for each sign of trouble in `run`, which is one of the `comparison`'s runs."""
     if run.is_outside:
         return []
-    start, sentences = comparison.starts[run], []
-    values = comparison.values.iloc[start : start + len(run.summary)].reset_index(drop=True)
+    values = comparison.values_of(run)
+    finished = set()
+    for row in comparison.rows:
+        if row.run is run and row.is_finished:
+            finished.add(row.position - comparison.starts[run])
+    curves = _curves_to_judge(run, values[TOTAL_STEPS].to_numpy(float), finished)
+
+    warnings = []
     diverged = np.flatnonzero(run.summary.diverged).tolist()
     if diverged:
-        sentences.append(
+        warnings.append(
             f"Training diverged in {_who(diverged, run)}: it gave NaN or infinity, so those "
             "settings have no score. Try a lower lr, and check the environment's numbers."
         )
-    signs = [(name, x) for name, own in run.diagnostics.items() for x in own.get("signs", ())]
-    signs.append(("", _FALLING_RETURN))
-    metrics = {x[name] for _, x in signs for name in ("metric", "unless_logged") if name in x}
-    finished = {
-        row.position - start for row in comparison.rows if row.run is run and row.is_finished
-    }
-    judged = _curves_to_judge(run, metrics, values[TOTAL_STEPS].to_numpy(float), finished)
-    endless = [row for row, own in judged.items() if all(key[0] != RETURN for key in own)]
-    if endless:
-        sentences.append(
-            f"No episode has ended in {_who(endless, run)}, so there is no return. Give the "
+    without_return = [row for row in curves if not _has_return(curves[row])]
+    if without_return:
+        warnings.append(
+            f"No episode has ended in {_who(without_return, run)}, so there is no return. Give the "
             "environment a time limit, or train for longer."
         )
+    return warnings + _warnings_of_signs(run, values, curves, finished)
 
-    # A warm start may have nothing left to learn.
-    unexplained = set(judged) if run.option("init_from") is None else set()
-    for algorithm, sign in signs:
-        rows = [row for row in judged if algorithm in ("", run.algorithms[row])]
-        if sign.get("if_stuck"):
-            rows = [row for row in rows if row in unexplained]
-        if sign is _FALLING_RETURN:  # a dip may still pass
-            rows = [row for row in rows if row in finished]
-        for policy in run.columns_of(sign["metric"]):
-            frozen = values.get(f"policies.{policy}.frozen", values.get("frozen"))
-            learning = [row for row in rows if frozen is None or frozen[row] is not True]
-            troubled = [row for row in learning if _shows(sign, policy, judged[row])]
-            if troubled:
-                unexplained -= set(troubled)
-                who = _who(troubled, run) + (f", policy {policy}" if policy else "")
-                advice = _advice(sign, policy, run, values.iloc[troubled])
-                sentences.append(" ".join([sign["says"].replace("{who}", who), *advice]))
-    return sentences
+
+def _signs_of(run: RunTables) -> list[tuple[str, Sign]]:
+    """Each sign to look for, after the name of the algorithm that it is for."""
+    signs = []
+    for algorithm, diagnostics in run.diagnostics.items():
+        for sign in diagnostics.get("signs", ()):
+            signs.append((algorithm, sign))
+    signs.append((_EVERY_ALGORITHM, _FALLING_RETURN))
+    return signs
 
 
 def _curves_to_judge(
-    run: RunTables, metrics: set[str], planned: np.ndarray, finished: set[int]
-) -> dict[int, dict[Series, np.ndarray]]:
-    """By the member's row in the summary."""
-    limits = planned / 2
-    limits[list(finished)] = np.inf
+    run: RunTables, total_steps: np.ndarray, finished: set[int]
+) -> dict[int, _MemberCurves]:
+    """The curves of the members that can be judged by now, by their rows in the run's summary."""
+    metrics = set()
+    for _, sign in _signs_of(run):
+        metrics.add(sign["metric"])
+        if "unless_logged" in sign:
+            metrics.add(sign["unless_logged"])
+
+    last_steps = total_steps / 2
+    last_steps[list(finished)] = np.inf
     reached = run.metrics.groupby("member").step.max().reindex(run.summary.member).to_numpy()
-    if len(finished) < len(planned):
-        own_limit = run.metrics.member.map(dict(zip(run.summary.member, limits, strict=True)))
-        run = replace(run, metrics=run.metrics[run.metrics.step <= own_limit])
-    judged = {}
+    if len(finished) < len(total_steps):
+        run = run.up_to(last_steps)
+
+    judged: dict[int, _MemberCurves] = {}
     for row, curves in enumerate(member_curves(run, metrics, _POINTS)):
-        is_due = row in finished or reached[row] >= limits[row]
-        if is_due and len(curves.steps) >= _FEWEST_POINTS and not run.summary.diverged[row]:
+        is_far_enough = row in finished or reached[row] >= last_steps[row]
+        if is_far_enough and len(curves.steps) >= _FEWEST_POINTS and not run.summary.diverged[row]:
             judged[row] = curves.values
     return judged
 
 
-def _shows(sign: Sign, policy: str, curves: Mapping[Series, np.ndarray]) -> bool:
-    curve, returns = (curves.get((x, policy), np.zeros(0)) for x in (sign["metric"], RETURN))
-    curve, returns = curve[~np.isnan(curve)], returns[~np.isnan(returns)]
-    test = _TESTS.get(sign["when"])  # a later version may have written the run
-    if test is None or len(curve) < _FEWEST_POINTS or (sign.get("unless_logged"), policy) in curves:
+def _has_return(curves: _MemberCurves) -> bool:
+    return any(metric == RETURN for metric, _ in curves)
+
+
+def _warnings_of_signs(
+    run: RunTables, values: pd.DataFrame, curves: dict[int, _MemberCurves], finished: set[int]
+) -> list[str]:
+    """`values` has each member's settings. Members go by their rows in the run's summary."""
+    # A warm start may have nothing left to learn, so its flat return needs no explanation.
+    unexplained = set(curves) if run.option("init_from") is None else set()
+    warnings = []
+    for algorithm, sign in _signs_of(run):
+        rows = [row for row in curves if algorithm in (_EVERY_ALGORITHM, run.algorithms[row])]
+        if sign.get("if_stuck"):
+            rows = [row for row in rows if row in unexplained]
+        if sign is _FALLING_RETURN:  # Until training ends, the return may still recover.
+            rows = [row for row in rows if row in finished]
+
+        for policy in run.columns_of(sign["metric"]):
+            frozen = values.get(f"policies.{policy}.frozen", values.get("frozen"))
+            learning = [row for row in rows if frozen is None or frozen[row] is not True]
+            troubled = [row for row in learning if _shows(sign, policy, curves[row])]
+            if not troubled:
+                continue
+            unexplained -= set(troubled)
+            who = _who(troubled, run)
+            if policy:
+                who += f", policy {policy}"
+            advice = _advice(sign, policy, run, values.iloc[troubled])
+            warnings.append(" ".join([sign["says"].replace("{who}", who), *advice]))
+    return warnings
+
+
+def _shows(sign: Sign, policy: str, curves: _MemberCurves) -> bool:
+    """Whether one policy of one member shows the sign."""
+    test = _TESTS.get(sign["when"])
+    if test is None:  # A later release, with further tests, may have written the run.
         return False
-    return bool(test(curve, sign["limit"])) and not (sign.get("if_stuck") and _rises(returns))
+    if (sign.get("unless_logged"), policy) in curves:
+        return False
+    curve = _known_points(curves, (sign["metric"], policy))
+    if len(curve) < _FEWEST_POINTS:
+        return False
+    if sign.get("if_stuck") and _rises(_known_points(curves, (RETURN, policy))):
+        return False
+    return bool(test(curve, sign["limit"]))
+
+
+def _known_points(curves: _MemberCurves, series: Series) -> np.ndarray:
+    curve = curves.get(series, np.zeros(0))
+    return curve[~np.isnan(curve)]
 
 
 def _rises(returns: np.ndarray) -> bool:
@@ -138,31 +186,46 @@ def _rises(returns: np.ndarray) -> bool:
 
 
 def _advice(sign: Sign, policy: str, run: RunTables, troubled: pd.DataFrame) -> list[str]:
-    """`troubled` has the settings of the members that show the sign. No others are consulted."""
-    changes, sentences = [], []
-    for verb, name in map(str.split, sign.get("advice", ())):
+    """Sentences on what to try. `troubled` has the settings of the members that show the sign."""
+    changes = []
+    for advice in sign.get("advice", ()):
+        verb, name = advice.split()
         if f"policies.{policy}.{name}" in troubled:
             name = f"policies.{policy}.{name}"
-        if name not in troubled or not all(is_number(x) or x == "PBT" for x in troubled[name]):
-            continue
-        if verb == "lower" and all(type(x) is int and x == 1 for x in troubled[name]):
-            continue
-        changes.append(f"{verb} {name}")
+        if name in troubled and _can_change(verb, troubled[name]):
+            changes.append(f"{verb} {name}")
+
+    sentences = []
     if changes:
         sentences.append(f"Try to {listed(changes, last='or')}.")
-    if sign is _FALLING_RETURN and run.option("eval_every"):
-        sentences.append("The run has kept its best policy, which --best chooses.")
-    elif sign is _FALLING_RETURN:
-        sentences.append("With eval_every, a run keeps its best policy.")
+    if sign is _FALLING_RETURN:
+        if run.option("eval_every"):
+            sentences.append("The run has kept its best policy, which --best chooses.")
+        else:
+            sentences.append("With eval_every, a run keeps its best policy.")
     return sentences
 
 
+def _can_change(verb: str, values: pd.Series) -> bool:
+    """Only a number can be raised or lowered, and a count of 1 can't be lowered."""
+    if not all(is_number(value) or value == "PBT" for value in values):
+        return False
+    are_all_one = all(type(value) is int and value == 1 for value in values)
+    return not (verb == "lower" and are_all_one)
+
+
 def _who(rows: list[int], run: RunTables) -> str:
-    """With what they have in common, which is the likely cause."""
+    """Name some members, and the swept values that they share, which are the likely cause."""
     if len(rows) == len(run.summary):
         return "every member" if len(rows) > 1 else "the only member"
     numbers = listed(map(str, run.summary.member[rows]), _MOST_MEMBERS_NAMED)
-    text = f"members {numbers}" if len(rows) > 1 else f"member {numbers}"
-    swept = run.summary.assign(algorithm=run.algorithms).loc[rows, run.grid].map(as_text)
-    shared = [f"{name} = {x.iloc[0]}" for name, x in swept.items() if x.nunique() == 1]
-    return f"{text} ({', '.join(shared)})" if shared else text
+    members = f"members {numbers}" if len(rows) > 1 else f"member {numbers}"
+
+    swept = run.summary.assign(algorithm=run.algorithms).loc[rows, run.grid]
+    shared = []
+    for name, texts in swept.map(as_text).items():
+        if texts.nunique() == 1:
+            shared.append(f"{name} = {texts.iloc[0]}")
+    if not shared:
+        return members
+    return f"{members} ({', '.join(shared)})"

@@ -14,15 +14,18 @@ from purejaxppo.config.references import is_object
 from purejaxppo.fingerprints import Fingerprint, differences
 from purejaxppo.runs.directory import RunDirectory
 
-# A file with or without a name in it, an object, or a name in a module that may be the user's.
-_CODE = re.compile(r".+\.py(:\w+)?|<object: .*>|(?!(jax|flax|optax)[.:])[\w.]+:[^\W\d]\w*")
+_CODE = re.compile(
+    r".+\.py(:\w+)?"  # A file, with or without a name in it.
+    r"|<object: .*>"  # An object that was passed in Python.
+    r"|(?!(jax|flax|optax)[.:])[\w.]+:[^\W\d]\w*"  # A name in a module that may be the user's.
+)
 
 
 class Identity(NamedTuple):
-    """Of one run."""
+    """The versions of the code that one run used."""
 
-    labels: dict[str, dict[int, str]]  # by setting and member. Equal labels mean equal code.
-    notes: list[str]  # why a name has several versions
+    labels: dict[str, dict[int, str]]  # By setting and member. Equal labels mean equal code.
+    notes: list[str]  # Why a name has several versions.
 
 
 class _Use(NamedTuple):
@@ -32,41 +35,53 @@ class _Use(NamedTuple):
     members: list[int]
     setting: str
     name: str
-    file: str  # such as "maze.py:Maze", if the setting names a file
-    arguments: str  # the settings that the code was given
+    file: str  # Such as "maze.py:Maze", or "" if the setting names no file.
+    arguments: str  # The settings that the code was given.
     fingerprint: Fingerprint | None
-    is_unknown: bool  # an older release recorded only the name of the user's code
+    is_unknown: bool  # An older release recorded only the name of the user's code.
+
+
+_Version = list[_Use]  # All uses of one name that are known to be the same code.
 
 
 def identify(runs: Mapping[str, RunDirectory], same_code: bool = False) -> dict[str, Identity]:
-    """With `same_code`, the user vouches that an older run's code is that of its namesakes."""
-    versions: dict[tuple[str, str], list[list[_Use]]] = {}
-    for run in sorted(runs, key=lambda name: (_age(runs[name]), name)):
+    """Label the environment and the user's code in each run.
+
+    Args:
+        runs: The runs by name.
+        same_code: Whether the user vouches that code without a fingerprint is the same as all
+            other code of its name.
+
+    Returns:
+        Each run's identity, by the run's name.
+    """
+    versions_by_name: dict[tuple[str, str], list[_Version]] = {}
+    # The oldest run comes first, so that a new run changes the label of no version.
+    for run in sorted(runs, key=lambda name: (_start_order(runs[name]), name)):
         for use in _uses(run, runs[run]):
             if same_code:
                 use = use._replace(is_unknown=False)
-            known = versions.setdefault((use.setting, use.name), [])
-            for version in known:
-                if not any(_difference(other, use) for other in version):
-                    version.append(use)
-                    break
-            else:
-                known.append([use])
+            versions = versions_by_name.setdefault((use.setting, use.name), [])
+            _add_to_versions(use, versions)
 
-    found = {run: Identity({}, []) for run in runs}
-    for namesakes in versions.values():
-        labels = _labels(namesakes)
-        notes = _notes(namesakes, labels)
-        for label, version in zip(labels, namesakes, strict=True):
+    identities = {run: Identity({}, []) for run in runs}
+    for versions in versions_by_name.values():
+        labels = _labels(versions)
+        notes = _notes(versions, labels)
+        for label, version in zip(labels, versions, strict=True):
             for use in version:
-                own = found[use.run].labels.setdefault(use.setting, {})
-                own.update(dict.fromkeys(use.members, label))
-                found[use.run].notes.extend(notes)
-    return found
+                identity = identities[use.run]
+                label_by_member = identity.labels.setdefault(use.setting, {})
+                label_by_member.update(dict.fromkeys(use.members, label))
+                identity.notes.extend(notes)
+    return identities
 
 
 def short_name(value: Any) -> Any:
-    """Code without its place: `Maze` for `/home/me/maze.py:Maze` and for `<object: Maze>`."""
+    """A setting's `value`, with only the name of any code in it.
+
+    Both `/home/me/maze.py:Maze` and `<object: Maze>` become `Maze`, in lists and tables too.
+    """
     if isinstance(value, list):
         return [short_name(entry) for entry in value]
     if isinstance(value, Mapping):
@@ -76,6 +91,15 @@ def short_name(value: Any) -> Any:
     if is_object(value):
         return value.removeprefix("<object: ").removesuffix(">")
     return _file_name(value).rpartition(":")[2]
+
+
+def _add_to_versions(use: _Use, versions: list[_Version]) -> None:
+    """Add the use to the first version that it matches, or begin a new version with it."""
+    for version in versions:
+        if not any(_difference(other, use) for other in version):
+            version.append(use)
+            return
+    versions.append([use])
 
 
 def _file_name(path: str) -> str:
@@ -94,101 +118,145 @@ def _has_begun(directory: RunDirectory) -> bool:
     return any(member["steps"] for member in directory.summary["members"])
 
 
-def _age(directory: RunDirectory) -> tuple[bool, str]:
-    """The oldest run comes first, so that a new one renames no version."""
+def _start_order(directory: RunDirectory) -> tuple[bool, str]:
+    """A key that sorts runs by their first launch, and puts those that haven't trained last."""
     launches = directory.manifest["launches"]
-    return not _has_begun(directory), launches[0]["time"] if launches else ""
+    first_launch = launches[0]["time"] if launches else ""
+    return not _has_begun(directory), first_launch
+
+
+def _members_by_code(directory: RunDirectory) -> list[list[int]]:
+    """A run's members, in lists whose members all use the same code."""
+    sweep = directory.option("sweep", {})
+    swept_code = [name for name in sweep if name == "env" or _holds_code(sweep[name])]
+    if "algorithm" in directory.labels:
+        swept_code.append("algorithm")
+    members_by_key: dict[str, list[int]] = {}
+    for member in range(directory.size):
+        values = [directory.labels[name][member] for name in swept_code]
+        # Members that were recorded together share one object of fingerprints.
+        key = repr((id(directory.fingerprints(member)), values))
+        members_by_key.setdefault(key, []).append(member)
+    return list(members_by_key.values())
 
 
 def _uses(run: str, directory: RunDirectory) -> Iterator[_Use]:
+    """Each use of an environment, or of the user's code, in one run."""
     sweep = directory.option("sweep", {})
-    swept_code = [name for name in sweep if name == "env" or _holds_code(sweep[name])]
-    alike: dict[str, list[int]] = {}
-    for member in range(directory.size):
-        values = [directory.labels[name][member] for name in swept_code]
-        algorithm = directory.labels.get("algorithm", {member: ""})[member]
-        key = repr((id(directory.fingerprints(member)), algorithm, values))
-        alike.setdefault(key, []).append(member)
-
-    for members in alike.values():
-        recorded = directory.fingerprints(members[0])
-        is_old = recorded is None and _has_begun(directory)
-        own = directory.settings_of(members[0])
-        flat = settings.dotted({k: x for k, x in own.items() if k not in ("sweep", "algorithms")})
-        for setting, value in flat.items():
-            # The label of a swept object is its bare name.
-            objects = [x for x in sweep.get(setting, ()) if _holds_code(x)]
-            is_code = _holds_code(value) or value in short_name(objects)
-            fingerprint = _fingerprint_of(setting, recorded or {})
-            is_recorded = setting in (recorded or {}) and value != "none"
+    for members in _members_by_code(directory):
+        fingerprints = directory.fingerprints(members[0])
+        is_from_old_release = fingerprints is None and _has_begun(directory)
+        recorded = fingerprints or {}
+        values = _flat_settings(directory, members[0])
+        for setting, value in values.items():
+            # A member's value of a swept object is only the object's name.
+            swept_code = [entry for entry in sweep.get(setting, ()) if _holds_code(entry)]
+            is_code = _holds_code(value) or value in short_name(swept_code)
+            is_recorded = setting in recorded and value != "none"
             if not (is_code or is_recorded or setting == "env"):
                 continue
-            name = str(short_name(value))
+
+            fingerprint = _fingerprint_of(setting, recorded)
             if fingerprint is not None and is_recorded and isinstance(value, str):
                 name = short_name(fingerprint["name"])
-            names_file = isinstance(value, str) and (".py:" in value or setting == "opponent")
-            file = _file_name(value) if names_file and not is_object(value) else ""
-            arguments = _arguments(setting, flat)
-            is_unknown = is_old and is_code
+            else:
+                name = str(short_name(value))
             yield _Use(
-                run, members, setting, clean_name(name), file, arguments, fingerprint, is_unknown
+                run=run,
+                members=members,
+                setting=setting,
+                name=clean_name(name),
+                file=_file_of(setting, value),
+                arguments=_arguments(setting, values),
+                fingerprint=fingerprint,
+                is_unknown=is_from_old_release and is_code,
             )
 
 
+def _flat_settings(directory: RunDirectory, member: int) -> dict[str, Any]:
+    """One member's settings, by names such as `policies.sender.network`."""
+    nested = dict(directory.settings_of(member))
+    nested.pop("sweep", None)
+    nested.pop("algorithms", None)
+    return settings.dotted(nested)
+
+
+def _file_of(setting: str, value: Any) -> str:
+    """The file that a setting names, without its folder, or "" if it names none."""
+    if not isinstance(value, str) or is_object(value):
+        return ""
+    if ".py:" in value or setting == "opponent":
+        return _file_name(value)
+    return ""
+
+
 def _fingerprint_of(setting: str, recorded: Mapping[str, Fingerprint]) -> Fingerprint | None:
-    """That of `policies` stands for `policies.sender.network`, too."""
+    """A table's fingerprint covers its entries: `policies` covers `policies.sender.network`."""
     while setting and setting not in recorded:
         setting = setting.rpartition(".")[0]
     return recorded.get(setting)
 
 
-def _arguments(setting: str, flat: Mapping[str, Any]) -> str:
+def _arguments(setting: str, values: Mapping[str, Any]) -> str:
+    """The options and parameters of the code in `setting`, as text that can be compared."""
     prefixes = [f"{setting}_options.", f"{setting}_params."]
-    if setting.startswith("eval_"):  # an evaluation inherits from training
+    if setting.startswith("eval_"):  # An evaluation inherits those of training.
         prefixes += ["env_options.", "env_params."]
-    given = {name: x for name, x in flat.items() if name.startswith(tuple(prefixes))}
+    given = {name: value for name, value in values.items() if name.startswith(tuple(prefixes))}
     return repr(sorted(short_name(given).items()))
 
 
 def _difference(first: _Use, second: _Use) -> str:
-    """Why two namesakes aren't one version, or "" if they are."""
-    are_named_alike = first.file == second.file or not (first.file and second.file)
+    """Why two uses of one name aren't one version, or "" if they are."""
+    are_different_files = bool(first.file and second.file) and first.file != second.file
     if first.is_unknown or second.is_unknown:
-        if first.run == second.run and are_named_alike:
+        if first.run == second.run and not are_different_files:
             return ""
         return (
             "an older release didn't record the code. If it was the same, say so with "
             "same_code=True or --same-code"
         )
     if first.fingerprint is None or second.fingerprint is None:
-        return "" if are_named_alike else "they come from different files"
-    old, new = first.fingerprint, second.fingerprint
-    if first.arguments == second.arguments:
-        found = differences(old, new)
-    else:  # other arguments explain other data and other spaces, but no edit
+        return "they come from different files" if are_different_files else ""
+
+    old = first.fingerprint
+    new = second.fingerprint
+    if first.arguments != second.arguments:
+        # Other arguments may give other data and other spaces, so only the code is compared.
         shared = old.get("code", {}).keys() & new.get("code", {}).keys()
-        found = differences(_code_alone(old, shared), _code_alone(new, shared))
-    return f"they differ in {listed(found)}" if found else ""
+        old = _code_alone(old, shared)
+        new = _code_alone(new, shared)
+    changed = differences(old, new)
+    return f"they differ in {listed(changed)}" if changed else ""
 
 
 def _code_alone(fingerprint: Fingerprint, names: set[str]) -> Fingerprint:
     return {"name": "", "code": {name: fingerprint["code"][name] for name in names}}
 
 
-def _labels(namesakes: list[list[_Use]]) -> list[str]:
-    name, files = namesakes[0][0].name, [version[0].file for version in namesakes]
-    is_class_enough = len(files) == 1 and ".py:" in files[0]
-    if all(files) and len(set(files)) == len(files) and not is_class_enough:
+def _labels(versions: list[_Version]) -> list[str]:
+    """A label for each version of one name: its file if that tells them apart, or a number."""
+    files = [version[0].file for version in versions]
+    has_own_files = all(files) and len(set(files)) == len(files)
+    is_name_enough = len(versions) == 1 and ".py:" in files[0]
+    if has_own_files and not is_name_enough:
         return files
-    return [name] + [f"{name} (version {number})" for number in range(2, len(files) + 1)]
+
+    name = versions[0][0].name
+    labels = [name]
+    for number in range(2, len(versions) + 1):
+        labels.append(f"{name} (version {number})")
+    return labels
 
 
-def _notes(namesakes: list[list[_Use]], labels: list[str]) -> list[str]:
-    notes, first = [], namesakes[0]
-    for label, version in zip(labels[1:], namesakes[1:], strict=True):
-        other = next(use for use in first if _difference(use, version[0]))
+def _notes(versions: list[_Version], labels: list[str]) -> list[str]:
+    """For each later version of one name, a sentence on how it differs from the first."""
+    notes = []
+    for label, version in zip(labels[1:], versions[1:], strict=True):
+        later = version[0]
+        earlier = next(use for use in versions[0] if _difference(use, later))
         notes.append(
-            f"“{label}” in the run “{version[0].run}” is kept apart from “{labels[0]}” in "
-            f"“{other.run}”, since {_difference(other, version[0])}."
+            f"“{label}” in the run “{later.run}” is kept apart from “{labels[0]}” in "
+            f"“{earlier.run}”, since {_difference(earlier, later)}."
         )
     return notes

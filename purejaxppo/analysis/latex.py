@@ -1,148 +1,177 @@
-"""A table as LaTeX that fits a paper's page, and in which a user's text stays text."""
+"""A table as LaTeX that fits a paper's page."""
 
 import math
 import re
-import unicodedata
 
 import pandas as pd
 
 from purejaxppo.analysis.formats import HEADS, Lines, Sheet, as_cells
+from purejaxppo.analysis.latex_text import escape
 from purejaxppo.analysis.outside import OUTSIDE
 from purejaxppo.config.algorithms import BUILT_IN
 
-# Of an article's page, in the table's small type.
-_LINES, _CHARACTERS = 38, 70
-_FEWEST_CHARACTERS = 18  # in a column that is wrapped
-# pdfLaTeX stops at these, and methods are often named by them.
-_MATH = {
-    "α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "varepsilon", "ϵ": "epsilon",
-    "ζ": "zeta", "η": "eta", "θ": "theta", "ι": "iota", "κ": "kappa", "λ": "lambda", "μ": "mu",
-    "ν": "nu", "ξ": "xi", "π": "pi", "ρ": "rho", "σ": "sigma", "τ": "tau", "υ": "upsilon",
-    "φ": "varphi", "ϕ": "phi", "χ": "chi", "ψ": "psi", "ω": "omega", "Γ": "Gamma", "Δ": "Delta",
-    "Θ": "Theta", "Λ": "Lambda", "Ξ": "Xi", "Π": "Pi", "Σ": "Sigma", "Φ": "Phi", "Ψ": "Psi",
-    "Ω": "Omega", "≥": "geq", "≤": "leq", "≠": "neq", "≈": "approx", "∼": "sim", "±": "pm",
-    "×": "times", "·": "cdot", "∞": "infty", "√": "surd", "∇": "nabla", "∂": "partial", "∈": "in",
-    "→": "rightarrow", "←": "leftarrow", "↑": "uparrow", "↓": "downarrow", "†": "dagger",
-}  # fmt: skip
-_TEXT = {
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "–": "--",
-    "—": "---", "“": "``", "”": "''", "‘": "`", "’": "'", "ß": r"\ss{}", "ø": r"\o{}",
-}  # fmt: skip
-_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"  # that every font has
+# The size of an article's page, in the table's small type.
+_LINES_PER_PAGE = 38
+_CHARACTERS_PER_LINE = 70
+_FEWEST_CHARACTERS = 18  # A column that is wrapped is at least this wide.
+_COLUMN_GAP = 2  # In characters.
+_LINES_PER_HEADING = 1.5
 
 
 def as_latex(sheet: Sheet) -> Lines:
-    table = (sheet.table if sheet.brief is None else sheet.brief).reset_index(drop=True)
-    if "diverged" in table and not table.diverged.any():
-        table = table.drop(columns="diverged")
-    for name in {"method", "other", "group"}.intersection(table):
-        table[name] = table[name].map(_for_a_paper)
-    # A heading above its rows takes less room than a column.
-    block_names = [name for name in ("study", "environment", "task") if name in table]
-    blocks = [", ".join(row) for row in table[block_names].to_numpy().tolist()]
-    texts = as_cells(table).drop(columns=[HEADS[name] for name in block_names])
+    """The `sheet` as a LaTeX table, or as several if it is longer than a page."""
+    table = _table_for_a_paper(sheet)
+    # These columns become headings above their rows, which takes less room.
+    heading_columns = [name for name in ("study", "environment", "task") if name in table]
+    headings = [", ".join(row) for row in table[heading_columns].to_numpy().tolist()]
+    texts = as_cells(table).drop(columns=[HEADS[name] for name in heading_columns])
+
     numeric = {HEADS.get(name, name) for name in table.select_dtypes("number")}
-    intervals = [HEADS.get(name, name) for name in table if f"{name}_low" in table]
-    cells, width, height = _fitted(texts, numeric, stacked=intervals if len(intervals) > 1 else [])
-    for row in sheet.bold:
-        cells.loc[row, intervals[0]] = rf"\textbf{{{cells.loc[row, intervals[0]]}}}"
+    with_interval = [HEADS.get(name, name) for name in table if f"{name}_low" in table]
+    # Several intervals side by side would be too wide, so each then goes below its value.
+    stacked = with_interval if len(with_interval) > 1 else []
+    cells, width, row_height = _fit_to_page(texts, numeric, stacked)
 
     caption = sheet.caption
     if sheet.bold:
         caption = caption.removesuffix(".") + "; bold marks an interval that overlaps no other."
-    # In a paper of two columns, a starred table spans both.
-    kind = "table*" if width > _CHARACTERS * 2 / 3 else "table"
-    columns = "".join("r" if name in numeric else "l" for name in cells)
-    heads = " & ".join(_escaped(name) for name in cells)
-    end = f"\\bottomrule\n\\end{{tabular}}}}\n\\end{{{kind}}}\n"
+    for row in sheet.bold:
+        score_column = with_interval[0]
+        cells.loc[row, score_column] = rf"\textbf{{{cells.loc[row, score_column]}}}"
 
-    def begin(title: str) -> str:
-        lines = [rf"\begin{{{kind}}}", r"\centering\small", rf"{title}\medskip"]
-        lines.append(r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%")
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", rf"{heads} \\", ""]
-        return "\n".join(lines)
+    frame = _Frame(list(cells), numeric, width)
+    rows = [" & ".join(row) + " \\\\\n" for row in cells.to_numpy().tolist()]
+    return Lines(rows, _text_between_rows(frame, caption, headings, row_height))
 
-    has_headings = len(set(blocks)) > 1
-    between = {0: "% Needs \\usepackage{booktabs,graphicx}\n"}
-    between[0] += begin(rf"\caption{{{_escaped(caption)}}}")
+
+class _Frame:
+    """The LaTeX around a table's rows. `width` is the table's, in characters."""
+
+    def __init__(self, columns: list[str], numeric: set[str], width: int) -> None:
+        self._columns = columns
+        self._alignments = "".join("r" if name in numeric else "l" for name in columns)
+        # In a paper of two columns, a starred table spans both.
+        self._environment = "table*" if width > _CHARACTERS_PER_LINE * 2 / 3 else "table"
+
+    def begin(self, title: str) -> str:
+        column_names = " & ".join(escape(name) for name in self._columns)
+        lines = [
+            rf"\begin{{{self._environment}}}",
+            r"\centering\small",
+            rf"{title}\medskip",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{self._alignments}}}",
+            r"\toprule",
+            rf"{column_names} \\",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def heading(self, text: str) -> str:
+        return rf"\multicolumn{{{len(self._columns)}}}{{l}}{{\itshape {escape(text)}}} \\" + "\n"
+
+    def end(self) -> str:
+        return f"\\bottomrule\n\\end{{tabular}}}}\n\\end{{{self._environment}}}\n"
+
+
+def _text_between_rows(
+    frame: _Frame, caption: str, headings: list[str], row_height: int
+) -> dict[int, str]:
+    """The table's start and end, its headings and its page breaks, as `Lines.between`."""
+    shows_headings = len(set(headings)) > 1
+    start = frame.begin(rf"\caption{{{escape(caption)}}}")
+    between = {0: "% Needs \\usepackage{booktabs,graphicx}\n" + start}
     lines_used = 0.0
-    for row, block in enumerate(blocks):
-        if lines_used + height > _LINES:
-            between[row], lines_used = end + begin(r"\textit{Continued}\par"), 0
-        if row in between or block != blocks[row - 1]:
+    for row, heading in enumerate(headings):
+        if lines_used + row_height > _LINES_PER_PAGE:
+            between[row] = frame.end() + frame.begin(r"\textit{Continued}\par")
+            lines_used = 0
+        begins_page = row in between
+        if begins_page or heading != headings[row - 1]:
             between[row] = between.get(row, "") + "\\midrule\n"
-            if has_headings:
-                heading = rf"\multicolumn{{{len(columns)}}}{{l}}{{\itshape {_escaped(block)}}}"
-                between[row] += f"{heading} \\\\\n"
-                lines_used += 1.5
-        lines_used += height
-    between[len(blocks)] = between.get(len(blocks), "") + end
-    return Lines([" & ".join(row) + " \\\\\n" for row in cells.to_numpy().tolist()], between)
+            if shows_headings:
+                between[row] += frame.heading(heading)
+                lines_used += _LINES_PER_HEADING
+        lines_used += row_height
+    row_count = len(headings)
+    between[row_count] = between.get(row_count, "") + frame.end()
+    return between
 
 
-def _for_a_paper(label: str) -> str:
-    """ "PPO" for "algorithm = ppo", and "mine" for "algorithm = mine.py"."""
+def _table_for_a_paper(sheet: Sheet) -> pd.DataFrame:
+    table = sheet.table if sheet.brief is None else sheet.brief
+    table = table.reset_index(drop=True)
+    if "diverged" in table and not table.diverged.any():
+        table = table.drop(columns="diverged")
+    for name in ("method", "other", "group"):
+        if name in table:
+            table[name] = table[name].map(_label_for_a_paper)
+    return table
 
-    def algorithm(found: re.Match[str]) -> str:
-        return found[1].upper() if found[1] in BUILT_IN else found[1].replace(".py", "")
 
-    return re.sub(r"\balgorithm = ([^,]+)", algorithm, label).removesuffix(OUTSIDE)
+def _label_for_a_paper(label: str) -> str:
+    """Write "PPO" for "algorithm = ppo", and "mine" for "algorithm = mine.py"."""
+
+    def algorithm_name(match: re.Match[str]) -> str:
+        algorithm = match[1]
+        if algorithm in BUILT_IN:
+            return algorithm.upper()
+        return algorithm.replace(".py", "")
+
+    return re.sub(r"\balgorithm = ([^,]+)", algorithm_name, label).removesuffix(OUTSIDE)
 
 
-def _fitted(
+def _fit_to_page(
     texts: pd.DataFrame, numeric: set[str], stacked: list[str]
 ) -> tuple[pd.DataFrame, int, int]:
-    """The cells with long names wrapped, the table's width in characters, and a row's lines."""
-    widths = {name: _width(name, own, name in stacked) for name, own in texts.items()}
-    wordy = [name for name in texts if name not in numeric]
-    room = _CHARACTERS - sum(widths[name] + 2 for name in texts if name in numeric)
-    most = max(room // max(len(wordy), 1), _FEWEST_CHARACTERS)
+    """Escape the cells, and wrap the columns of text that are too wide.
 
-    cells, height = texts.map(_escaped), 2 if stacked else 1
+    Args:
+        texts: The cells as plain text.
+        numeric: The columns of numbers, which are never wrapped.
+        stacked: The columns whose intervals go below their values.
+
+    Returns:
+        The cells as LaTeX, the table's width in characters, and a row's height in lines.
+    """
+    widths = {name: _column_width(name, texts[name], name in stacked) for name in texts}
+    text_columns = [name for name in texts if name not in numeric]
+    width_of_numbers = sum(widths[name] + _COLUMN_GAP for name in texts if name in numeric)
+    room_for_each = (_CHARACTERS_PER_LINE - width_of_numbers) // max(len(text_columns), 1)
+    max_width = max(room_for_each, _FEWEST_CHARACTERS)
+
+    cells = texts.map(escape)
+    row_height = 2 if stacked else 1
     for name in stacked:
         cells[name] = texts[name].map(_stacked)
-    for name in wordy:
-        if widths[name] > most:
-            breakable = cells[name].str.replace(r"(\\_|/)", r"\1\\allowbreak{}", regex=True)
-            cells[name] = rf"\parbox[t]{{{most / 2:g}em}}{{\raggedright " + breakable + r"\strut}"
-            height = max(height, math.ceil(1.2 * widths[name] / most))
-    return cells, sum(min(width, most) + 2 for width in widths.values()), height
+    for name in text_columns:
+        if widths[name] > max_width:
+            cells[name] = _wrapped(cells[name], max_width)
+            # Lines break between words, so they need about a fifth more room than their text.
+            row_height = max(row_height, math.ceil(1.2 * widths[name] / max_width))
+    table_width = sum(min(width, max_width) + _COLUMN_GAP for width in widths.values())
+    return cells, table_width, row_height
 
 
-def _width(head: str, texts: pd.Series, is_stacked: bool) -> int:
-    """In characters."""
-    if is_stacked:
-        texts = texts.map(lambda text: max(text.split(" ", 1), key=len))
-    return max([len(head), *map(len, texts)])
+def _column_width(name: str, texts: pd.Series, is_stacked: bool) -> int:
+    """The length of a column's longest line, in characters."""
+    lines = [name]
+    for text in texts:
+        if is_stacked:
+            lines += text.split(" ", 1)
+        else:
+            lines.append(text)
+    return max(len(line) for line in lines)
+
+
+def _wrapped(cells: pd.Series, width: int) -> pd.Series:
+    """Each cell as a paragraph of `width` characters, which may also break after _ and /."""
+    breakable = cells.str.replace(r"(\\_|/)", r"\1\\allowbreak{}", regex=True)
+    ems = width / 2  # A character is about half an em wide.
+    return rf"\parbox[t]{{{ems:g}em}}{{\raggedright " + breakable + r"\strut}"
 
 
 def _stacked(text: str) -> str:
     """A value with its interval below it."""
-    value, _, interval = map(_escaped, text.partition(" "))
-    return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{value}\\\scriptsize {interval}\end{{tabular}}"
-
-
-def _escaped(text: str) -> str:
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
-    return re.sub(r"-(?=-)|[^\w .,=()/+:;'\]-]|_|[^\x00-\x7f]", lambda x: _character(x[0]), text)
-
-
-def _character(character: str) -> str:
-    if character in "&%$#_{}":
-        return f"\\{character}"
-    if character in "[*`-":  # these would join the command or the dash beside them
-        return f"{{{character}}}"
-    if character in _MATH:
-        return f"$\\{_MATH[character]}$"
-    if character in _TEXT:
-        return _TEXT[character]
-    letter, *accents = list(unicodedata.normalize("NFD", character))
-    if character.isascii() or (character < "\u0180" and accents and accents[0] in _ACCENTS):
-        return character
-    plain = unicodedata.normalize("NFKC", character)  # such as 2 for ²
-    fallback = letter if letter.isascii() else f"U+{ord(character):04X}"
-    if plain != character:
-        fallback = _escaped(plain)
-    # XeLaTeX and LuaLaTeX take any character, while pdfLaTeX would stop.
-    return rf"{{\ifdefined\Umathchar {character}\else {fallback}\fi}}"
+    value, _, interval = text.partition(" ")
+    lines = rf"{escape(value)}\\\scriptsize {escape(interval)}"
+    return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{lines}\end{{tabular}}"

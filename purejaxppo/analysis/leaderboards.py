@@ -1,14 +1,19 @@
 """Which scores are ranked together, and which count as seeds of one method.
 
-A leaderboard has one task, one step and one kind of score. Without `by`, nothing is pooled. With
-`by`, other settings are pooled only over a balanced design, where each group has the same values.
+A leaderboard has one task, one step and one kind of score. `by` names the settings that the user
+wants to compare. Without `by`, each choice of settings in each run is a group of its own.
+
+With `by`, members that differ in other settings may be *pooled* into one group. That is fair only
+over a *balanced design*, in which every group was tried with the same values of those settings.
+For example, a full grid of `lr` and `clip` can be compared by `lr`, with all values of `clip` in
+each group.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import pandas as pd
@@ -27,212 +32,286 @@ from purejaxppo.analysis.comparison import (
     differing,
     grouped,
     is_number,
+    one_row_per_choice,
 )
 from purejaxppo.analysis.groups import Group, describe
 from purejaxppo.analysis.scores import Scoring
-from purejaxppo.analysis.wording import ABSENT, as_steps, counted, listed, quoted
+from purejaxppo.analysis.wording import ABSENT, as_steps, counted, listed, quoted, unique
 
-_MOST_VALUES, _BINS = 12, 5  # a setting with more than 12 distinct values is cut into 5 bins
-_MOST_EXAMINED = 30  # choices of settings, to explain why none match
+# A setting with more than 12 distinct values is cut into 5 bins.
+_MOST_VALUES = 12
+_BINS = 5
+# To explain why runs don't match, about this many choices of settings are examined.
+_MOST_EXAMINED = 30
 
 
 @dataclass(eq=False)
 class Leaderboard:
+    """Groups whose scores can be compared with each other."""
+
     groups: list[Group]
-    variant: str = ""  # of the environment, such as "env_params.gravity = 5"
+    variant: str = ""  # The environment's variant, such as "env_params.gravity = 5".
     notes: list[str] = field(default_factory=list)
-    objection: str = ""  # why its groups get scores, but no ranks and no verdict
-    name: str = ""  # such as "after 20,480 steps (unfinished)"
+    objection: str = ""  # If the groups get scores but no ranks and no verdict, this says why.
+    name: str = ""  # Such as "after 20,480 steps (unfinished)".
 
     @property
     def rows(self) -> list[Row]:
-        return [row for group in self.groups for row in group.rows]
+        """The rows of all its groups."""
+        return list(chain.from_iterable(group.rows for group in self.groups))
 
     @property
     def first(self) -> Row:
+        """Its first row."""
         return self.groups[0].rows[0]
 
     @property
     def scoring(self) -> Scoring:
+        """The kind of score that all its rows have."""
         return self.first.scoring
 
     @property
     def steps(self) -> set[int]:
-        """There is one, unless `total_steps` is what is compared."""
+        """The steps at which it is scored. There are several only if `total_steps` is compared."""
         return {row.steps for row in self.rows if row.steps is not None}
 
     @property
     def runs(self) -> list[str]:
-        """Ours."""
-        return list(dict.fromkeys(row.run.name for row in self.rows if not row.run.is_outside))
+        """The names of its runs, without the outside methods."""
+        return unique(row.run.name for row in self.rows if not row.run.is_outside)
 
     @property
     def sentence(self) -> str:
-        """What a score is."""
-        return self.scoring.sentence(list(dict.fromkeys(row.run for row in self.rows)))
+        """A sentence that says what a score is."""
+        return self.scoring.sentence(unique(row.run for row in self.rows))
 
 
 class Split(NamedTuple):
+    """One environment's scores, sorted into leaderboards."""
+
     boards: list[Leaderboard]
-    notes: list[str]  # what was left out, and why
-    objection: str = ""  # if no runs differ as `by` asks. Then nothing is pooled or ranked.
+    notes: list[str]  # What was left out, and why.
+    objection: str = ""  # If no runs differ in `by` alone, this says so, and nothing is ranked.
 
 
 def split(comparison: EnvComparison, by: Sequence[str], runs: set[str] | None = None) -> Split:
-    """Tell groups apart by these settings, by run or by folder. `runs` keeps only some of ours."""
+    """Sort an environment's scores into leaderboards, the finished and longest first.
+
+    Args:
+        comparison: The environment's scores.
+        by: What tells groups apart: settings, `RUN`, `FOLDER` or `NOTHING`. It may be empty.
+        runs: The names of the runs to keep. By default, all. Outside methods are always kept.
+    """
     rows = [row for row in comparison.rows if not row.run.is_outside]
     if runs is not None:
         rows = [row for row in rows if row.run.name in runs]
+
     grouping = _Grouping(comparison, by)
-    boards, notes, objection = grouping.boards(rows), [], ""
+    boards = grouping.boards(rows)
     if boards or not rows:
-        notes = grouping.left_out(rows, boards)
+        notes = grouping.notes_on_unused(rows, boards)
+        objection = ""
     else:
-        objection = grouping.mismatch(rows)
-        boards = _Grouping(comparison, []).boards(rows)
+        notes = []
+        objection = grouping.why_nothing_matches(rows)
+        boards = _Grouping(comparison, by=[]).boards(rows)
         for board in boards:
             board.objection = objection
 
-    boards.sort(key=lambda x: (not x.first.is_finished, -max(x.steps), -len(x.rows)))
+    boards.sort(key=_board_order)
     boards += _add_outside(comparison, boards)
-    uses = Counter[str]()
+    name_counts = Counter[str]()
     for board in boards:
-        board.notes += dict.fromkeys(row.remark for row in board.rows if row.remark)
+        board.notes += unique(row.remark for row in board.rows if row.remark)
         name = _name(board, names_runs=bool(by))
-        uses[name] += 1
-        board.name = name if uses[name] == 1 else f"{name} ({uses[name]})"
+        name_counts[name] += 1
+        board.name = name if name_counts[name] == 1 else f"{name} ({name_counts[name]})"
     return Split(boards, notes, objection)
 
 
+def _board_order(board: Leaderboard) -> tuple[bool, int, int]:
+    return not board.first.is_finished, -max(board.steps), -len(board.rows)
+
+
 class _Grouping:
+    """Sorts the rows of runs into leaderboards and groups, for one choice of `by`."""
+
     def __init__(self, comparison: EnvComparison, by: Sequence[str]) -> None:
-        self._comparison, self._is_asked = comparison, bool(by)
+        self._comparison = comparison
+        self._is_by_given = bool(by)
+        self._is_by_settings = not any(name in (RUN, FOLDER, NOTHING) for name in by)
         self._by = [name for name in by if name != NOTHING]
-        self._by_method = bool({RUN, FOLDER, NOTHING} & set(by))
-        free = [name for name in comparison.varied if name not in by]
-        self._task = [name for name in free if defines_task(name)]
-        self._others = [name for name in free if name not in (*self._task, TOTAL_STEPS)]
+
+        # These two lists have the settings that vary, but that the user doesn't compare.
+        self._task_settings = []
+        self._other_settings = []
+        for name in comparison.varied:
+            if name in by or name == TOTAL_STEPS:
+                continue
+            if defines_task(name):
+                self._task_settings.append(name)
+            else:
+                self._other_settings.append(name)
 
     def boards(self, rows: list[Row]) -> list[Leaderboard]:
-        boards = []
-        for alike in grouped(rows, self._terms):
-            if not self._is_asked:
-                own = [self._unpooled(alike)]
-            elif self._by_method:
-                own = [self._whole_methods(alike)]
+        """The leaderboards of these rows. A row may be in several, or in none."""
+        all_boards = []
+        for comparable in grouped(rows, self._conditions):
+            if not self._is_by_given:
+                boards = [self._unpooled(comparable)]
+            elif self._is_by_settings:
+                boards = self._by_settings(comparable)
             else:
-                own = self._by_settings(alike)
-            task = [x for x in alike[0].level(self._task) if x[1] not in (ABSENT, "none")]
-            for board in own:
-                board.variant = describe(tuple(task))
-            boards += own
-        return boards
+                boards = [self._whole_methods(comparable)]
+            for board in boards:
+                board.variant = self._variant(comparable[0])
+            all_boards += boards
+        return all_boards
 
-    def _terms(self, row: Row) -> Hashable:
+    def _conditions(self, row: Row) -> Hashable:
         """What must be equal before any two scores compare."""
         steps = None if TOTAL_STEPS in self._by and row.is_finished else row.steps
-        return row.level(self._task), steps, row.is_finished, row.scoring
+        return row.level(self._task_settings), steps, row.is_finished, row.scoring
+
+    def _variant(self, row: Row) -> str:
+        given = [name for name in self._task_settings if row.text(name) not in (ABSENT, "none")]
+        return describe(row.level(given))
 
     def _unpooled(self, rows: list[Row]) -> Leaderboard:
+        """A group for each choice of settings in each run."""
         groups = []
-        for own in grouped(rows, lambda row: (row.run, row.level(row.run.grid))):
-            names = own[0].run.grid
+        for seeds in grouped(rows, lambda row: (row.run, row.level(row.run.grid))):
+            names = seeds[0].run.grid
             if len(self._comparison.runs) > 1 or not names:
                 names = [RUN, *names]
-            groups.append(self._group(own, own[0].level(names)))
+            groups.append(self._group(seeds, seeds[0].level(names)))
         return Leaderboard(groups)
 
     def _whole_methods(self, rows: list[Row]) -> Leaderboard:
-        """Each method comes with its settings. If it has several choices of them, each is a row."""
-        groups, named = [], set(self._by)
+        """Compare methods, each with its own settings. Each choice of those settings is a group."""
+        groups = []
+        in_labels = set(self._by)
         for method in grouped(rows, lambda row: (row.level(self._by), self._swept(row))):
-            names = [*self._by, *self._swept(method[0]), *differing(method, self._others)]
-            names = list(dict.fromkeys(names))
-            named.update(names)
-            for own in grouped(method, partial(Row.level, names=names)):
-                groups.append(self._group(own, own[0].level(names)))
-        return Leaderboard(groups, notes=self._also_different(rows, named))
+            varied = differing(method, self._other_settings)
+            names = unique([*self._by, *self._swept(method[0]), *varied])
+            in_labels.update(names)
+            for seeds in grouped(method, partial(Row.level, names=names)):
+                groups.append(self._group(seeds, seeds[0].level(names)))
+        return Leaderboard(groups, notes=self._notes_on_differences(rows, in_labels))
 
     def _swept(self, row: Row) -> tuple[str, ...]:
-        """Runs that sweep different settings are pooled only by "nothing"."""
-        return tuple(name for name in self._others if name in row.run.varied and self._by)
+        """The other settings that the row's run sweeps. Runs are pooled only if these are equal."""
+        if not self._by:  # By "nothing", it doesn't matter which run a seed comes from.
+            return ()
+        return tuple(name for name in self._other_settings if name in row.run.varied)
 
-    def _also_different(self, rows: list[Row], named: set[str]) -> list[str]:
-        one_of_each = list({id(row.texts): row for row in rows}.values())
-        names = [
-            name for name in differing(one_of_each, self._comparison.values) if name not in named
-        ]
-        return [f"The methods also differ in {listed(names, 8)}."] if names else []
+    def _notes_on_differences(self, rows: list[Row], mentioned: set[str]) -> list[str]:
+        """A note on the settings that differ among the rows, and aren't `mentioned` elsewhere."""
+        different = differing(one_row_per_choice(rows), self._comparison.values)
+        names = [name for name in different if name not in mentioned]
+        if not names:
+            return []
+        return [f"The methods also differ in {listed(names, 8)}."]
 
     def _by_settings(self, rows: list[Row]) -> list[Leaderboard]:
-        """Each run that sweeps the settings answers by itself, and the other runs together."""
-        rows = [row for row in rows if ABSENT not in dict(row.level(self._by)).values()]
-        swept = [row for row in rows if set(self._by) <= set(row.run.varied)]
-        rest = [row for row in rows if not set(self._by) <= set(row.run.varied)]
-        sweeps = grouped(swept, lambda row: row.run)
-        boards = [self._pooled(sweep) for sweep in sweeps]
+        """Each run that sweeps `by` gets a leaderboard. The other runs are matched up."""
+        from_sweeps = []
+        rest = []
+        for row in rows:
+            if any(row.text(name) == ABSENT for name in self._by):
+                continue
+            if all(name in row.run.varied for name in self._by):
+                from_sweeps.append(row)
+            else:
+                rest.append(row)
 
-        def design(sweep: list[Row]) -> Hashable:
-            return frozenset(row.level([*self._by, *self._others]) for row in sweep)
-
-        for repeats in grouped(sweeps, design):
-            if len(repeats) > 1:
-                together = [row for sweep in repeats for row in sweep]
-                boards.append(self._pooled(together, key_suffix=", pooled"))
+        boards = self._boards_of_sweeps(from_sweeps)
         if rest and ALGORITHM in self._by:
             return [*boards, self._whole_methods(rest)]
-        # Runs of one design match first, so that a sweep that happens to fit changes nothing.
-        for alike in grouped(rest, self._swept):
-            boards += self._matched(alike)
-        used = {row.position for board in boards for row in board.rows}
-        return boards + self._matched([row for row in rest if row.position not in used])
+        # Runs that sweep the same settings are matched first, so that an unrelated sweep which
+        # happens to fit doesn't change their leaderboard.
+        for same_sweep in grouped(rest, self._swept):
+            boards += self._matched(same_sweep)
+        return boards + self._matched(_unused(rest, boards))
+
+    def _boards_of_sweeps(self, rows: list[Row]) -> list[Leaderboard]:
+        """A leaderboard for each run, and one more for runs that repeat the same sweep."""
+
+        def design(sweep: list[Row]) -> Hashable:
+            return frozenset(row.level([*self._by, *self._other_settings]) for row in sweep)
+
+        sweeps = grouped(rows, lambda row: row.run)
+        boards = [self._pooled(sweep) for sweep in sweeps]
+        for repeats in grouped(sweeps, design):
+            if len(repeats) > 1:
+                together = list(chain.from_iterable(repeats))
+                boards.append(self._pooled(together, key_suffix=", pooled"))
+        return boards
 
     def _matched(self, rows: list[Row]) -> list[Leaderboard]:
-        """Choices of the other settings are pooled if they were tried with the same groups."""
+        """Pool the choices of the other settings that have the same values of `by` and seeds."""
 
-        def tried(choice: list[Row]) -> Hashable:
+        def design(choice: list[Row]) -> Hashable:
             return frozenset((row.level(self._by), row.sample) for row in choice)
 
         boards = []
-        choices = grouped(rows, lambda row: row.level(self._others))
-        for balanced in grouped(choices, tried):
+        choices = grouped(rows, lambda row: row.level(self._other_settings))
+        for balanced in grouped(choices, design):
             if differing(balanced[0], self._by):
-                boards.append(self._pooled([row for choice in balanced for row in choice]))
+                boards.append(self._pooled(list(chain.from_iterable(balanced))))
         return boards
 
     def _pooled(self, rows: list[Row], key_suffix: str = "") -> Leaderboard:
+        """A group for each value of `by`. If the design isn't balanced, there is no verdict."""
         bins = self._bins(rows)
 
-        def level(row: Row) -> Level:
+        def binned_level(row: Row) -> Level:
             return tuple((name, bins.get((name, text), text)) for name, text in row.level(self._by))
 
-        parts = grouped(rows, level)
-        board = Leaderboard([self._group(own, level(own[0]), key_suffix) for own in parts])
-        pooled = [name for name in self._others if any(differing(own, [name]) for own in parts)]
-        if ALGORITHM not in self._by:  # which brings settings of its own
-            pooled = differing(rows, self._others)
-        designs = {frozenset(row.level(pooled) for row in own) for own in parts}
+        parts = grouped(rows, binned_level)
+        groups = [self._group(part, binned_level(part[0]), key_suffix) for part in parts]
+        board = Leaderboard(groups)
+
+        pooled = self._pooled_settings(rows, parts)
+        designs = set()
+        for part in parts:
+            designs.add(frozenset(row.level(pooled) for row in part))
         if len(designs) > 1:
             board.objection = f"No verdict: the rows also differ in {listed(pooled)}."
         elif pooled:
-            where = quoted(board.runs)
-            board.notes.append(f"In {where}, each row pools the same values of {listed(pooled)}.")
+            runs = quoted(board.runs)
+            board.notes.append(f"In {runs}, each row pools the same values of {listed(pooled)}.")
         if ALGORITHM in self._by:
-            board.notes += self._also_different(rows, {*self._by, *pooled})
+            board.notes += self._notes_on_differences(rows, {*self._by, *pooled})
         return board
 
+    def _pooled_settings(self, rows: list[Row], parts: list[list[Row]]) -> list[str]:
+        """The other settings that must be balanced among the `parts`, which divide the `rows`."""
+        if ALGORITHM not in self._by:
+            return differing(rows, self._other_settings)
+        # Algorithms may have settings of their own, so only differences within a group count.
+        within_parts = set()
+        for part in parts:
+            within_parts.update(differing(part, self._other_settings))
+        return [name for name in self._other_settings if name in within_parts]
+
     def _bins(self, rows: list[Row]) -> dict[tuple[str, str], str]:
-        """By a setting and its value, a range such as "0.1 to 0.2"."""
-        found = {}
+        """For a setting with too many values, each value's bin, such as "0.1 to 0.2".
+
+        The keys are pairs of the setting's name and the value as text.
+        """
+        bins = {}
         for name in self._by:
             values = self._comparison.values[name].to_numpy()
-            numbers = pd.Series({row.text(name): values[row.position] for row in rows})
-            if len(numbers) > _MOST_VALUES and numbers.map(is_number).all():
-                numbers = numbers.astype(float).sort_values()
-                for _, own in numbers.groupby(pd.qcut(numbers, _BINS, labels=False)):
-                    for text in own.index:
-                        found[name, text] = f"{own.index[0]} to {own.index[-1]}"
-        return found
+            by_text = pd.Series({row.text(name): values[row.position] for row in rows})
+            if len(by_text) <= _MOST_VALUES or not by_text.map(is_number).all():
+                continue
+            by_text = by_text.astype(float).sort_values()
+            for _, in_bin in by_text.groupby(pd.qcut(by_text, _BINS, labels=False)):
+                texts = in_bin.index
+                for text in texts:
+                    bins[name, text] = f"{texts[0]} to {texts[-1]}"
+        return bins
 
     def _group(self, rows: list[Row], level: Level, key_suffix: str = "") -> Group:
         first = rows[0]
@@ -240,33 +319,41 @@ class _Grouping:
         key = describe(first.level([RUN, *first.run.grid])) + key_suffix
         return Group(rows, level, label, key, self._comparison.intervals)
 
-    def left_out(self, rows: list[Row], boards: list[Leaderboard]) -> list[str]:
-        used = [row for board in boards for row in board.rows]
-        positions, notes = {row.position for row in used}, []
-        unused = [row for row in rows if row.position not in positions]
-        for own in grouped(unused, lambda row: row.run):
-            who = f"“{own[0].run.name}”"
-            if len(own) < len(own[0].run.summary):
-                who = f"{counted(len(own), 'member')} of {who}"
-            ways = min((self._differences(own[0], other) for other in _choices(used)), key=len)
-            reason = f"of a difference in {listed(ways)}"
-            if not ways:
+    def notes_on_unused(self, rows: list[Row], boards: list[Leaderboard]) -> list[str]:
+        """For each run with rows that are in none of the `boards`, a sentence on why."""
+        used = list(chain.from_iterable(board.rows for board in boards))
+        notes = []
+        for unused in grouped(_unused(rows, boards), lambda row: row.run):
+            run = unused[0].run
+            who = f"“{run.name}”"
+            if len(unused) < len(run.summary):
+                who = f"{counted(len(unused), 'member')} of {who}"
+
+            differences = [self._differences(unused[0], other) for other in _examples(used)]
+            fewest = min(differences, key=len)
+            if fewest:
+                reason = f"of a difference in {listed(fewest)}"
+            else:
                 reason = f"nothing else differs from it in {listed(self._by)} alone"
             notes.append(f"Left out: {who}, because {reason}.")
         return notes
 
-    def mismatch(self, rows: list[Row]) -> str:
-        asked, ways = listed(self._by), []
-        for first, second in combinations(_choices(rows), 2):
-            if first.level(self._by) != second.level(self._by):
-                ways.append(self._differences(first, second))
+    def why_nothing_matches(self, rows: list[Row]) -> str:
+        """A sentence on why these rows give no leaderboard."""
+        asked = listed(self._by)
         if not differing(rows, self._by):
             return f"No verdict: no runs differ in {asked}."
-        closest = min(ways, key=len, default=[]) or ["other settings"]
-        return f"No verdict: the runs that differ in {asked} also differ in {listed(closest, 8)}."
+        differences = []
+        for first, second in combinations(_examples(rows), 2):
+            if first.level(self._by) != second.level(self._by):
+                differences.append(self._differences(first, second))
+        fewest = min(differences, key=len, default=[])
+        others = listed(fewest, 8) if fewest else "other settings"
+        return f"No verdict: the runs that differ in {asked} also differ in {others}."
 
     def _differences(self, first: Row, second: Row) -> list[str]:
-        names = differing([first, second], [*self._task, *self._others])
+        """All that two rows differ in, apart from `by`."""
+        names = differing([first, second], [*self._task_settings, *self._other_settings])
         if first.steps != second.steps:
             names.append("steps")
         elif first.scoring != second.scoring:
@@ -274,40 +361,64 @@ class _Grouping:
         return names
 
 
-def _choices(rows: list[Row]) -> list[Row]:
-    """A row of each choice of settings, taken from the runs in turn."""
-    by_run = grouped({id(row.texts): row for row in rows}.values(), lambda row: row.run)
-    each = max(_MOST_EXAMINED // len(by_run), 1)
-    return [row for own in by_run for row in own[:each]]
+def _unused(rows: list[Row], boards: Iterable[Leaderboard]) -> list[Row]:
+    """The rows that are in none of the leaderboards."""
+    used: set[int] = set()
+    for board in boards:
+        used.update(row.position for row in board.rows)
+    return [row for row in rows if row.position not in used]
+
+
+def _examples(rows: list[Row]) -> list[Row]:
+    """A row for each of the first few choices of settings in each run."""
+    by_run = grouped(one_row_per_choice(rows), lambda row: row.run)
+    per_run = max(_MOST_EXAMINED // len(by_run), 1)
+    examples = []
+    for choices in by_run:
+        examples += choices[:per_run]
+    return examples
 
 
 def _add_outside(comparison: EnvComparison, boards: list[Leaderboard]) -> list[Leaderboard]:
-    """Add each outside method wherever it has a score. Gives the leaderboards that this begins."""
-    rows = [row for row in comparison.rows if row.run.is_outside]
-    groups = []
-    for own in grouped(rows, lambda row: (row.run, row.steps)):
-        level, key = own[0].level([RUN]), f"{own[0].run.name} {own[0].run.facts['variant']}"
-        label = describe(level, comparison.names)
-        groups.append(Group(own, level, label, key, comparison.intervals))
+    """Add each outside method to the `boards` at whose step it has a score.
 
-    # Where a curve ends, there is a leaderboard. Scores without steps join any.
-    begun: list[Leaderboard] = []
-    for group in sorted(groups, key=lambda group: -(group.rows[0].steps or -1)):
-        is_last = group.rows[0].steps == outside.last_step(group.run)
-        if is_last and not any(_fits(group, board) for board in boards + begun):
-            begun.append(Leaderboard([group], group.run.facts["variant"]))
-    for board in boards + begun:
+    Returns:
+        A new leaderboard for each step at which an outside curve ends, if none of `boards` fits.
+    """
+    groups = _outside_groups(comparison)
+    new_boards: list[Leaderboard] = []
+    # Scores without steps come last, since they can join a leaderboard of any step.
+    for group in sorted(groups, key=lambda group: group.rows[0].steps or -1, reverse=True):
+        is_end_of_curve = group.rows[0].steps == outside.last_step(group.run)
+        if is_end_of_curve and not any(_fits(group, board) for board in boards + new_boards):
+            new_boards.append(Leaderboard([group], variant=group.run.facts["variant"]))
+
+    for board in boards + new_boards:
         for group in groups:
             if group in board.groups or not _fits(group, board):
                 continue
-            if len(group.scores):
+            if len(group.scores) > 0:
                 board.groups.append(group)
             else:
                 board.notes.append(group.rows[0].remark)
-    return begun
+    return new_boards
+
+
+def _outside_groups(comparison: EnvComparison) -> list[Group]:
+    """A group for each outside method at each step where it was read."""
+    rows = [row for row in comparison.rows if row.run.is_outside]
+    groups = []
+    for seeds in grouped(rows, lambda row: (row.run, row.steps)):
+        run = seeds[0].run
+        level = seeds[0].level([RUN])
+        label = describe(level, comparison.names)
+        key = f"{run.name} {run.facts['variant']}"
+        groups.append(Group(seeds, level, label, key, comparison.intervals))
+    return groups
 
 
 def _fits(group: Group, board: Leaderboard) -> bool:
+    """Whether an outside group has the leaderboard's task, metric and step."""
     row = group.rows[0]
     return (
         board.first.is_finished
@@ -319,7 +430,7 @@ def _fits(group: Group, board: Leaderboard) -> bool:
 
 def _name(board: Leaderboard, names_runs: bool) -> str:
     """Such as "with env_params.gravity = 5 after 20,480 steps (unfinished), in “sweep”"."""
-    name = f"after {as_steps(board.steps)}" if board.steps else "after an unknown number of steps"
+    name = f"after {as_steps(board.steps)}"
     if board.variant:
         name = f"with {board.variant} {name}"
     remarks = []

@@ -3,31 +3,40 @@
 import numpy as np
 from scipy import optimize, special, stats
 
-_POINTS = 400 / np.log(10)  # a lead of 400 points means odds of ten to one
+_ELO_SCALE = 400 / np.log(10)  # A lead of 400 points means odds of ten to one.
 
 
 def fit_ratings(wins: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each player's rating, with a mean of 0, and the half-width of its 95% interval.
+    """Fit the ratings by maximum likelihood.
 
-    `wins[i, j]` counts the games that i won against j, and a draw is half a win for each. Every
-    pair gets one further draw, so that a player who never loses has a finite rating. The interval
-    comes of the likelihood's curvature, and takes the games to be independent.
+    In the model, player i beats player j with probability sigmoid(strength[i] − strength[j]).
+    A draw is half a win for each. Every pair gets one further draw, so that a player who never
+    loses has a finite rating. The intervals come from the curvature of the likelihood, and assume
+    that the games are independent.
+
+    Args:
+        wins: `wins[i, j]` counts the games that i won against j: [players, players].
+        draws: `draws[i, j]` counts their draws: [players, players].
+
+    Returns:
+        The ratings, whose mean is 0, and the half-widths of their 95% intervals: both [players].
     """
-    count = len(wins)
-    scored = wins + (draws + 1 - np.eye(count)) / 2
-    games = scored + scored.T
-    level = np.full((count, count), 1 / count)  # only differences matter: this pins the mean at 0
+    players = len(wins)
+    points = wins + (draws + 1 - np.eye(players)) / 2
+    games = points + points.T
+    # Only differences of strength matter. This matrix adds a penalty that holds their mean at 0.
+    centring = np.full((players, players), 1 / players)
 
-    def surplus(strength: np.ndarray) -> np.ndarray:
-        """Expected scores less real ones, which is 0 where the likelihood is highest."""
-        chance = special.expit(strength[:, None] - strength)
-        return (games * chance - scored).sum(1) + level @ strength
+    def gradient(strength: np.ndarray) -> np.ndarray:
+        """The gradient of the negative log-likelihood: expected points minus actual points."""
+        win_probability = special.expit(strength[:, None] - strength)
+        return (games * win_probability - points).sum(axis=1) + centring @ strength
 
-    def curvature(strength: np.ndarray) -> np.ndarray:
-        chance = special.expit(strength[:, None] - strength)
-        information = games * chance * (1 - chance)
-        return np.diag(information.sum(1)) - information + level
+    def hessian(strength: np.ndarray) -> np.ndarray:
+        win_probability = special.expit(strength[:, None] - strength)
+        information = games * win_probability * (1 - win_probability)
+        return np.diag(information.sum(axis=1)) - information + centring
 
-    fitted = optimize.root(surplus, np.zeros(count), jac=curvature, method="lm")
-    variance = np.diag(np.linalg.inv(curvature(fitted.x)) - level)
-    return _POINTS * fitted.x, _POINTS * stats.norm.ppf(0.975) * np.sqrt(variance)
+    strength = optimize.root(gradient, np.zeros(players), jac=hessian, method="lm").x
+    variance = np.diag(np.linalg.inv(hessian(strength)) - centring)
+    return _ELO_SCALE * strength, _ELO_SCALE * stats.norm.ppf(0.975) * np.sqrt(variance)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,130 +12,169 @@ from purejaxppo.analysis.wording import listed
 from purejaxppo.config import unknown_name
 
 EVAL_RETURN = "eval_return"
-_EVALUATION = ("eval_env", "eval_env_options", "eval_env_params", "eval_max_steps")
-_RECENT = 0.1  # the share of training so far that scores a member by its curve
+_EVALUATION_SETTINGS = ("eval_env", "eval_env_options", "eval_env_params", "eval_max_steps")
+# Without a final evaluation, a score is the last point of a curve with this many points.
+_POINTS = 10
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Scores compare only where this is equal."""
+    """A kind of score. Two scores compare only if they are of the same kind."""
 
     metric: str
-    sign: int  # −1 where the lowest is best
-    is_final: bool  # read from the summary, and not from the end of a curve
+    sign: int  # 1 if the highest is best, and −1 if the lowest is.
+    is_final: bool  # Whether it is read from the summary, and not from the end of a curve.
 
     @property
     def title(self) -> str:
-        """For an axis or a column."""
+        """Its name on an axis or above a column."""
         return "score" if self.metric == EVAL_RETURN else self.metric
 
     def sentence(self, runs: Sequence[RunTables]) -> str:
-        """What a score is."""
-        ours = [run for run in runs if not run.is_outside]
-        if not ours:
+        """A sentence that says what the scores of `runs` are."""
+        trained = [run for run in runs if not run.is_outside]
+        if not trained:
             return "Scores are as the outside table gives them."
-        what = self._final_score(ours) if self.is_final else self._training_score()
+        if self.is_final:
+            what = self._describe_final_score(trained)
+            metric = self.metric
+        else:
+            what = self._describe_training_score()
+            metric = _in_training(self.metric)
+
         is_return = re.fullmatch(r"eval_([^/]+/)?return", self.metric)
-        metric = self.metric if self.is_final else _in_training(self.metric)
-        if is_return and any(run.players for run in ours):
+        if is_return and any(run.players for run in trained):
             what += ", summed over agents"
-        elif any(set(run.columns_of(metric)) - {""} for run in ours):
+        elif any(_is_logged_by_policy(run, metric) for run in trained):
             what += ", averaged over policies"
         if self.sign < 0:
             what += ", and the lowest is best"
-        if len(ours) < len(runs):
+
+        if len(trained) < len(runs):
             return f"Outside scores are as their table gives them, and any other is {what}."
         return f"A score is {what}."
 
-    def _final_score(self, runs: Sequence[RunTables]) -> str:
-        what = f"the {self.metric} of the final policy"
-        if self.metric == EVAL_RETURN:
+    def _describe_final_score(self, runs: Sequence[RunTables]) -> str:
+        if self.metric != EVAL_RETURN:
+            what = f"the {self.metric} of the final policy"
+        elif any(run.option("eval_sampled") for run in runs):
             what = "the mean return of the final policy"
-            if not any(run.option("eval_sampled") for run in runs):
-                what += " when it doesn't explore"
-        others = [name for name in _EVALUATION if any(run.option(name) for run in runs)]
-        return f"{what}, played with {listed(others)}" if others else what
+        else:
+            what = "the mean return of the final policy when it doesn't explore"
 
-    def _training_score(self) -> str:
+        given = []
+        for name in _EVALUATION_SETTINGS:
+            if any(run.option(name) for run in runs):
+                given.append(name)
+        if given:
+            what += f", played with {listed(given)}"
+        return what
+
+    def _describe_training_score(self) -> str:
         metric = _in_training(self.metric)
         name = "return" if metric == RETURN else metric
         what = f"the mean {name} in the last tenth of training"
-        return what if metric == self.metric else f"{what}, since there is no final evaluation"
+        if metric != self.metric:
+            what += ", since there is no final evaluation"
+        return what
 
 
 def asked_scoring(rank_by: str | None) -> Scoring:
-    name = _in_evaluation(rank_by or EVAL_RETURN)
-    return Scoring(name.removeprefix("-"), -1 if name.startswith("-") else 1, is_final=True)
+    """The final score that `rank_by` names. A leading "-" means that the lowest is best."""
+    name = rank_by or EVAL_RETURN
+    sign = -1 if name.startswith("-") else 1
+    return Scoring(_in_evaluation(name.removeprefix("-")), sign, is_final=True)
 
 
 def scoring_of(run: RunTables, rank_by: str | None) -> Scoring:
-    """What was asked for, or the return if the run doesn't log that."""
+    """The score that `rank_by` or else the `run` names, or the return if the run lacks that."""
     asked = asked_scoring(rank_by or run.option("rank_by"))
-    return asked if run.metrics.empty or _knows(run, asked.metric) else asked_scoring(None)
+    if run.metrics.empty or _has_metric(run, asked.metric):
+        return asked
+    return asked_scoring(None)
 
 
 def final_scores(run: RunTables, metric: str) -> np.ndarray:
-    """Each member's, which is NaN until it has been evaluated."""
-    return run.summary[_summary_columns(run, metric)].astype(float).mean(axis=1).to_numpy()
+    """Each member's `metric` in the `run`'s summary: [members]. It is NaN before evaluation."""
+    columns = run.summary[_summary_columns(run, metric)]
+    return columns.astype(float).mean(axis=1).to_numpy()
 
 
 def training_scores(run: RunTables, metric: str, steps: np.ndarray) -> np.ndarray:
-    """Each member's, from the last tenth of its training up to its entry of `steps`."""
-    limits = run.metrics.member.map(dict(zip(run.summary.member, steps, strict=True)))
-    so_far = replace(run, metrics=run.metrics[run.metrics.step <= limits])
-    return _recent(so_far, _in_training(metric))
+    """Each member's mean over the last tenth of its training: [members].
+
+    Args:
+        run: The run.
+        metric: The score's metric. It may name one policy's column.
+        steps: The step up to which each member's training counts: [members].
+    """
+    metric, only_policy = run.series_of(_in_training(metric))
+    scores = np.full(len(run.summary), np.nan)
+    for row, curves in enumerate(member_curves(run.up_to(steps), [metric], _POINTS)):
+        latest = {}
+        for (_, policy), values in curves.values.items():
+            latest[policy] = values[~np.isnan(values)][-1]
+        if not latest:
+            continue
+        if only_policy:
+            scores[row] = latest.get(only_policy, np.nan)
+        elif metric == RETURN:
+            agents = run.agents_of(row)
+            scores[row] = sum(value * agents.get(policy, 1) for policy, value in latest.items())
+        else:
+            scores[row] = np.mean(list(latest.values()))
+    return scores
 
 
 def check_rank_by(runs: Sequence[RunTables], rank_by: str | None) -> None:
+    """Raise a `UsageError` if none of the `runs` has the metric that `rank_by` names."""
+    if rank_by is None or not runs:
+        return
     metric = asked_scoring(rank_by).metric
-    if rank_by is not None and runs and not any(_knows(run, metric) for run in runs):
-        known = {own for run in runs for own, _ in run.columns}
-        raise unknown_name("metric", rank_by.removeprefix("-"), known)
+    if any(_has_metric(run, metric) for run in runs):
+        return
+    known: set[str] = set()
+    for run in runs:
+        known.update(name for name, _ in run.columns)
+    raise unknown_name("metric", rank_by.removeprefix("-"), known)
 
 
 def curve_names(rank_by: str) -> list[str]:
-    """The metrics whose curves show this score, in evaluation and in training."""
+    """The metrics whose curves show the score `rank_by`, in evaluation and in training."""
     metric = asked_scoring(rank_by).metric
     return [metric, _in_training(metric)]
 
 
-def _in_evaluation(rank_by: str) -> str:
-    """As for a run's best member, the return and `info/NAME` mean those of the evaluation."""
-    name = re.sub(r"^(-?)(?:episode_)?return$", rf"\1{EVAL_RETURN}", rank_by)
-    return re.sub(r"^(-?)info/", r"\1eval_info/", name)
+def _in_evaluation(metric: str) -> str:
+    """In `rank_by`, the return and `info/NAME` mean those of the evaluation."""
+    if metric in ("return", RETURN):
+        return EVAL_RETURN
+    if metric.startswith("info/"):
+        return f"eval_{metric}"
+    return metric
 
 
 def _in_training(metric: str) -> str:
-    """What stands in for a number of the evaluation."""
-    return re.sub(rf"{EVAL_RETURN}$", RETURN, metric).replace("eval_info/", "info/", 1)
+    """The metric of training that corresponds to a metric of the evaluation."""
+    if metric.endswith(EVAL_RETURN):
+        metric = metric.removesuffix(EVAL_RETURN) + RETURN
+    return metric.replace("eval_info/", "info/", 1)
 
 
-def _knows(run: RunTables, metric: str) -> bool:
-    stand_in = _in_training(metric)
-    return bool(
-        metric == EVAL_RETURN
-        or _summary_columns(run, metric)
-        or run.columns_of(stand_in)
-        or stand_in in run.columns.values()
-    )
+def _has_metric(run: RunTables, metric: str) -> bool:
+    if metric == EVAL_RETURN or _summary_columns(run, metric):
+        return True
+    in_training = _in_training(metric)
+    return bool(run.columns_of(in_training)) or in_training in run.columns.values()
+
+
+def _is_logged_by_policy(run: RunTables, metric: str) -> bool:
+    return any(policy != "" for policy in run.columns_of(metric))
 
 
 def _summary_columns(run: RunTables, metric: str) -> list[str]:
+    """The summary's column with this name, or else each policy's column of this metric."""
     names = [name for name in run.summary if name not in run.swept]
-    return [metric] if metric in names else [x for x in names if run.series_of(x)[0] == metric]
-
-
-def _recent(run: RunTables, column: str) -> np.ndarray:
-    """`column` may name one policy's metric."""
-    metric, only = run.series_of(column)
-    scores = np.full(len(run.summary), np.nan)
-    for row, curves in enumerate(member_curves(run, [metric], round(1 / _RECENT))):
-        latest = {policy: x[~np.isnan(x)][-1] for (_, policy), x in curves.values.items()}
-        if only or not latest:
-            scores[row] = latest.get(only, np.nan)
-        elif metric == RETURN:
-            agents = run.agents_of(row)
-            scores[row] = sum(x * agents.get(policy, 1) for policy, x in latest.items())
-        else:
-            scores[row] = np.mean([*latest.values()])
-    return scores
+    if metric in names:
+        return [metric]
+    return [name for name in names if run.series_of(name)[0] == metric]

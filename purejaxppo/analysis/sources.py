@@ -24,7 +24,10 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 @dataclass(frozen=True)
 class Rules:
-    """The user's choices, which the page, the command and Python take alike."""
+    """The user's choices, which the page, the command and Python take alike.
+
+    The docstring of `pj.compare` describes each of them.
+    """
 
     rank_by: str | None = None
     baselines: Baselines | None = None
@@ -40,29 +43,40 @@ def read_rules(
     names: Any = None,
     same_code: Any = False,
 ) -> Rules:
+    """Check the user's choices. The arguments are those of `pj.compare` with these names."""
     if not isinstance(rank_by, str | None):
         raise settings.invalid("rank_by", rank_by, "a metric's name, as in -episode_length")
-    if not isinstance(names, Mapping | None):
-        raise settings.invalid("names", names, 'a dict, as in {"mine.py": "Ours"}')
-    names = {clean_name(str(old)): clean_name(str(new)) for old, new in (names or {}).items()}
-    if len(set(names.values())) < len(names) or not all(names.values()):
-        raise UsageError("names must give each method a name of its own.")
     return Rules(
-        rank_by,
-        read_baselines(baselines),
-        settings.choice(INTERVALS)("intervals", intervals),
-        names,
-        settings.switch("same_code", same_code),
+        rank_by=rank_by,
+        names=_parse_names(names),
+        baselines=read_baselines(baselines),
+        intervals=settings.choice(INTERVALS)("intervals", intervals),
+        same_code=settings.switch("same_code", same_code),
     )
 
 
+def _parse_names(given: Any) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise settings.invalid("names", given, 'a dict, as in {"mine.py": "Ours"}')
+    names = {clean_name(str(old)): clean_name(str(new)) for old, new in given.items()}
+    new_names = set(names.values())
+    if len(new_names) < len(names) or "" in new_names:
+        raise UsageError("names must give each method a name of its own.")
+    return names
+
+
 def sort_sources(sources: Iterable[Source]) -> tuple[list[Path], list[outside.OutsideTable]]:
-    """The folders of runs, and the tables of outside scores."""
-    folders, tables = list[Path](), list[outside.OutsideTable]()
+    """Divide the user's `sources` into folders of runs and tables of outside scores."""
+    folders: list[Path] = []
+    tables: list[outside.OutsideTable] = []
     for source in sources:
         if isinstance(source, pd.DataFrame):
             tables.append(source)
-        elif (path := local_path(source)).is_file():
+            continue
+        path = local_path(source)
+        if path.is_file():
             tables.append(path)
         elif path.suffix.lower() == ".csv" and not path.exists():
             raise UsageError(f"There is no file {path}.")
@@ -74,20 +88,40 @@ def sort_sources(sources: Iterable[Source]) -> tuple[list[Path], list[outside.Ou
 
 
 def find_directories(folders: Sequence[Path]) -> dict[str, RunDirectory]:
-    """The runs at or below each folder, by name."""
-    found = [run.resolve() for folder in folders for run in [*find_runs(folder)] or [folder]]
-    return {name: RunDirectory(path) for name, path in name_runs(folders, found).items()}
+    """The runs at or below each of the `folders`, by name."""
+    paths = []
+    for folder in folders:
+        # A folder without runs is opened as a run, so that `RunDirectory` says what is wrong.
+        runs = list(find_runs(folder)) or [folder]
+        paths += [run.resolve() for run in runs]
+    return {name: RunDirectory(path) for name, path in name_runs(folders, paths).items()}
 
 
 def name_runs(folders: Sequence[Path], runs: Sequence[Path]) -> dict[str, Path]:
-    """By their paths below what the folders have in common, so that no new run renames them."""
-    roots = [path.parent if path in runs else path for path in map(Path.resolve, folders)]
-    return {run.relative_to(os.path.commonpath(roots)).as_posix(): run for run in runs}
+    """Name each run by its path below the folder that all `folders` have in common.
+
+    So a run keeps its name when further runs appear.
+
+    Args:
+        folders: The folders that the user named. Each may be a run itself.
+        runs: The resolved paths of the runs at or below them.
+    """
+    if not runs:
+        return {}
+    roots = []
+    for folder in folders:
+        path = folder.resolve()
+        roots.append(path.parent if path in runs else path)
+    common_root = os.path.commonpath(roots)
+    return {run.relative_to(common_root).as_posix(): run for run in runs}
 
 
 def read_runs(directories: Mapping[str, RunDirectory], rules: Rules) -> list[RunTables]:
+    """Read the runs that `directories` has by name, and check `rules.rank_by` against them."""
     identities = identify(directories, rules.same_code)
-    runs = [read_tables(each, name, identities[name]) for name, each in directories.items()]
+    runs = []
+    for name, directory in directories.items():
+        runs.append(read_tables(directory, name, identities[name]))
     check_rank_by(runs, rules.rank_by)
     return runs
 
@@ -95,27 +129,36 @@ def read_runs(directories: Mapping[str, RunDirectory], rules: Rules) -> list[Run
 def environments(
     runs: Sequence[RunTables], scores: pd.DataFrame, rules: Rules, others: Collection[str] = ()
 ) -> list[EnvComparison]:
-    """`scores` are those from outside, and `others` the environments of runs that aren't read."""
-    parts = by_environment(runs)
-    envs = {*parts, *others}
+    """A comparison for each environment, in the order of their names.
+
+    Args:
+        runs: The runs.
+        scores: The outside scores, as `outside.read_outside` returns them.
+        rules: The user's choices.
+        others: The environments of further runs, which haven't been read.
+    """
+    runs_by_env = by_environment(runs)
+    envs = {*runs_by_env, *others}
     for run in outside.as_runs(scores, envs, rules.rank_by):
-        parts.setdefault(run.env, []).append(run)
+        runs_by_env.setdefault(run.env, []).append(run)
     notes = outside.unmatched(scores, envs)
     return [
-        EnvComparison(parts[env], rules.rank_by, rules.intervals, rules.names, notes)
-        for env in sorted(parts)
+        EnvComparison(runs_by_env[env], rules.rank_by, rules.intervals, rules.names, notes)
+        for env in sorted(runs_by_env)
     ]
 
 
 def check_names(compared: Sequence[EnvComparison], names: Mapping[str, str]) -> None:
-    """Refuse a name that would rename nothing."""
+    """Raise a `UsageError` if one of the user's `names` would rename nothing in `compared`."""
     if not names:
         return
     known = set()
-    for each in compared:
-        for row in each.rows:
+    for comparison in compared:
+        for row in comparison.rows:
             for setting, text in row.texts.items():
-                known.update([clean_name(text), clean_name(f"{setting} = {text}")])
+                known.add(clean_name(text))
+                known.add(clean_name(f"{setting} = {text}"))
     for name in names:
-        if name not in known and not known.issuperset(name.split(", ")):
+        is_whole_label = all(part in known for part in name.split(", "))
+        if name not in known and not is_whole_label:
             raise unknown_name("method in names:", name, sorted(known))

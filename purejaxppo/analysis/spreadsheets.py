@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,139 +13,207 @@ import pandas as pd
 from purejaxppo.analysis.wording import clean_name, listed
 from purejaxppo.config import UsageError
 
-_DELIMITERS = ",;\t"
+_DELIMITERS = (",", ";", "\t")
+_Rows = list[list[str]]
 
 
-class Table(NamedTuple):
-    """`cells` has the columns that were asked for, by the number of their line or row."""
+class Spreadsheet(NamedTuple):
+    """A user's table. Its methods read a column, and name the row of any cell that is wrong."""
 
-    cells: pd.DataFrame
-    place: str  # such as "Line {} of scores.csv"
+    cells: pd.DataFrame  # Its index has the number of each line or row, as the user sees it.
+    place: str  # Such as "Line {} of scores.csv".
     delimiter: str = ","
 
     def where(self, row: Any) -> str:
+        """The words by which a message names the row with the index `row`."""
         return self.place.replace("{}", str(row), 1)
 
+    def check_filled(self, column: str) -> None:
+        """Raise a `UsageError` if `column` has an empty cell."""
+        for row, cell in self.cells[column].items():
+            if _text(cell) == "":
+                where = self.where(row)
+                raise UsageError(f"{where} has no {column}. Fill it in, or remove the row.")
+
     def names(self, column: str) -> pd.Series:
-        texts = self.cells[column].map(_text)
-        empty = texts.index[texts == ""]
-        if len(empty) > 0:
-            where = self.where(empty[0])
-            raise UsageError(f"{where} has no {column}. Fill it in, or remove the row.")
-        return texts
+        """The cells of `column` as text. None may be empty."""
+        self.check_filled(column)
+        return self.cells[column].map(_text)
 
     def numbers(self, column: str, are_whole: bool = False) -> pd.Series:
-        """An empty cell gives NaN."""
+        """The cells of `column` as floats, with either a point or a comma before the decimals.
+
+        Args:
+            column: The column's name. An empty cell in it gives NaN.
+            are_whole: Whether whole numbers are expected. If they aren't, "1,000" is refused as
+                ambiguous, unless another cell shows what the comma means.
+        """
         cells = self.cells[column].map(_text)
-        # One number that can be read in only one way shows how its column is written.
-        marks = {*map(_decimal_mark, cells)} - {""}
-        mark = self._usual_mark if are_whole else ""
+        marks = {_decimal_mark(cell) for cell in cells} - {""}
         if len(marks) == 1:
-            mark = marks.pop()
-        numbers = [self._number(row, cell, column, mark) for row, cell in cells.items()]
+            # A number that can be read in only one way shows how its column is written.
+            column_mark = marks.pop()
+        elif are_whole:
+            column_mark = self._usual_mark
+        else:
+            column_mark = ""
+        numbers = [self._number(row, cell, column, column_mark) for row, cell in cells.items()]
         return pd.Series(numbers, cells.index)
 
     @property
     def _usual_mark(self) -> str:
-        """Where semicolons part the cells, a comma marks decimals."""
+        """Where semicolons separate the cells, a comma marks decimals."""
         return "," if self.delimiter == ";" else "."
 
-    def _number(self, row: Any, cell: str, column: str, mark: str) -> float:
-        text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", cell.replace("−", "-"))
-        decimal = _decimal_mark(text) or mark or self._usual_mark
-        thousands = "," if decimal == "." else "."
-        grouped = re.match(rf"-?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+(?!\d)", text)
-        if grouped and not mark and len(re.sub(r"[^.,]", "", text)) == 1:
-            raise UsageError(
-                f"{self.where(row)} has {cell}, whose mark may part thousands or decimals. Write "
-                f"it as {re.sub('[.,]', '', text)}, or with another number of decimals."
-            )
-        if grouped:
-            text = grouped[0].replace(thousands, "") + text[grouped.end() :]
+    def _number(self, row: Any, cell: str, column: str, column_mark: str) -> float:
+        """Read one cell. `column_mark` is the column's decimal mark, or "" if that is unknown."""
+        if cell == "":
+            return math.nan
+        text = cell.replace("−", "-")
+        # Some countries separate thousands by a space or an apostrophe.
+        text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", text)
+
+        decimal_mark = _decimal_mark(text) or column_mark or self._usual_mark
+        thousands_mark = "," if decimal_mark == "." else "."
+        whole_part = re.match(rf"-?[1-9]\d{{0,2}}(\{thousands_mark}\d{{3}})+(?!\d)", text)
+        if whole_part:
+            if not column_mark and text.count(".") + text.count(",") == 1:
+                raise UsageError(
+                    f"{self.where(row)} has {cell}, whose mark may part thousands or decimals. "
+                    f"Write it as {text.replace(thousands_mark, '')}, or with another number of "
+                    "decimals."
+                )
+            text = whole_part[0].replace(thousands_mark, "") + text[whole_part.end() :]
+
         try:
-            number = float(text.replace(",", ".") or "nan")
+            number = float(text.replace(",", "."))
         except ValueError:
-            number = math.inf
-        if text and not math.isfinite(number):
+            number = math.nan
+        if not math.isfinite(number):
             raise UsageError(
                 f"{self.where(row)} has {cell!r} as its {column}. Write a number, as in -1200.5."
             )
         return number
 
 
-def read_table(
+def read_spreadsheet(
     source: pd.DataFrame | Path, needed: Sequence[str], optional: Sequence[str] = ()
-) -> Table:
-    """Columns are found by their names, in any order and any case. Others are passed over."""
+) -> Spreadsheet:
+    """Read some columns of a table. They are found by name, in any order and any case.
+
+    Args:
+        source: A DataFrame, or the path of a CSV file.
+        needed: The columns that it must have, in lower case.
+        optional: Further columns to keep, if it has them.
+    """
     if isinstance(source, Path):
+        table_name = str(source)
         table = _read_file(source, needed)
     else:
+        table_name = "The table"
+        # An index with a name, such as `seed`, counts as a column.
         frame = source.reset_index(drop=not any(source.index.names))
-        table = Table(frame, "Row {} of the table")
-        _check_heads("The table", [*frame], needed)
-    name = source if isinstance(source, Path) else "The table"
-    cells = table.cells.rename(columns=_head)
-    for head in (*needed, *optional):
-        if [*cells].count(head) > 1:
-            raise UsageError(f"{name} has several columns named {head}. Keep one.")
+        _check_header(table_name, frame.columns, needed)
+        table = Spreadsheet(frame, "Row {} of the table")
+
+    cells = table.cells.rename(columns=_column_name)
+    wanted = [name for name in (*needed, *optional) if name in cells]
+    for name in wanted:
+        if list(cells.columns).count(name) > 1:
+            raise UsageError(f"{table_name} has several columns named {name}. Keep one.")
     if cells.empty:
-        raise UsageError(f"{name} has no rows below its columns' names.")
-    return table._replace(cells=cells[[x for x in (*needed, *optional) if x in cells]])
+        raise UsageError(f"{table_name} has no rows below its columns' names.")
+    return table._replace(cells=cells[wanted])
 
 
-def _check_heads(name: object, heads: Sequence[Any], needed: Sequence[str]) -> None:
-    present = {_head(head) for head in heads}
-    missing = [head for head in needed if head not in present]
+def _missing_columns(header: Iterable[Any], needed: Sequence[str]) -> list[str]:
+    present = {_column_name(cell) for cell in header}
+    return [name for name in needed if name not in present]
+
+
+def _check_header(table_name: str, header: Iterable[Any], needed: Sequence[str]) -> None:
+    missing = _missing_columns(header, needed)
     if missing:
         raise UsageError(
-            f"{name} has no column named {listed(missing, last='or')}. Its first line must name "
-            f"the columns {listed(needed)}, as in docs/comparing.md."
+            f"{table_name} has no column named {listed(missing, last='or')}. Its first line must "
+            f"name the columns {listed(needed)}, as in docs/comparing.md."
         )
 
 
-def _read_file(path: Path, needed: Sequence[str]) -> Table:
-    if path.suffix.lower() == ".npz":  # such as Stable-Baselines3's evaluations.npz
+def _read_file(path: Path, needed: Sequence[str]) -> Spreadsheet:
+    if path.suffix.lower() == ".npz":  # Stable-Baselines3 writes evaluations.npz.
         raise UsageError(
             f"{path} holds arrays, and not the columns {listed(needed)}. docs/comparing.md has a "
             "few lines that turn it into a CSV file."
         )
+    rows_by_delimiter = _parse_with_each_delimiter(path)
+    delimiter, header_index = _find_header(rows_by_delimiter, needed)
+    rows = rows_by_delimiter[delimiter]
+    header = rows[header_index] if rows else []
+    _check_header(str(path), header, needed)
+
+    cells = []
+    line_numbers = []
+    for index in range(header_index + 1, len(rows)):
+        row = rows[index]
+        line = index + 1
+        if _is_blank(row):
+            continue
+        if not _is_blank(row[len(header) :]):
+            raise UsageError(
+                f"Line {line} of {path} has too many cells. Quote a cell that has a {delimiter!r}."
+            )
+        padded = row + [""] * len(header)
+        cells.append(padded[: len(header)])
+        line_numbers.append(line)
+    frame = pd.DataFrame(cells, index=line_numbers, columns=header)
+    return Spreadsheet(frame, f"Line {{}} of {path}", delimiter)
+
+
+def _parse_with_each_delimiter(path: Path) -> dict[str, _Rows]:
+    rows_by_delimiter = {}
     try:
         text = path.read_text(encoding="utf-8-sig")
-        readings = {
-            mark: [*csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)]
-            for mark in _DELIMITERS
-        }
+        for delimiter in _DELIMITERS:
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            rows_by_delimiter[delimiter] = list(reader)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except (UnicodeDecodeError, csv.Error):
         raise UsageError(f"{path} isn't UTF-8 text. Save it as CSV UTF-8.") from None
-    # A title may stand above the names.
-    delimiter, first = max(
-        ((mark, i) for mark, rows in readings.items() for i in range(len(rows))),
-        key=lambda at: len({*needed} & {*map(_head, readings[at[0]][at[1]])}),
-        default=(",", 0),
-    )
-    heads, *rows = readings[delimiter][first:] or [[]]
-    _check_heads(path, heads, needed)
-    filled = {line: row for line, row in enumerate(rows, first + 2) if "".join(row).strip()}
-    for line, row in filled.items():
-        if "".join(row[len(heads) :]).strip():
-            raise UsageError(
-                f"Line {line} of {path} has too many cells. Quote a cell that has a {delimiter!r}."
-            )
-    cells = [(row + [""] * len(heads))[: len(heads)] for row in filled.values()]
-    return Table(pd.DataFrame(cells, [*filled], heads), f"Line {{}} of {path}", delimiter)
+    return rows_by_delimiter
+
+
+def _find_header(rows_by_delimiter: dict[str, _Rows], needed: Sequence[str]) -> tuple[str, int]:
+    """The delimiter and the index of the row that name the most `needed` columns.
+
+    It need not be the first row, since a title may stand above the columns' names.
+    """
+    best = (",", 0)
+    fewest_missing = len(needed)
+    for delimiter, rows in rows_by_delimiter.items():
+        for index, row in enumerate(rows):
+            missing = len(_missing_columns(row, needed))
+            if missing < fewest_missing:
+                best = (delimiter, index)
+                fewest_missing = missing
+    return best
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return "".join(cells).strip() == ""
 
 
 def _decimal_mark(cell: str) -> str:
-    """The last point or comma, unless it may part thousands."""
+    """A number's last point or comma. It is "" if there is none, or it may separate thousands."""
     if re.fullmatch(r"[-−]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell):
         return ""
-    return re.sub(r"[^.,]", "", cell)[-1:]
+    marks = re.findall(r"[.,]", cell)
+    return marks[-1] if marks else ""
 
 
-def _head(name: Any) -> str:
-    return clean_name(str(name)).lower()
+def _column_name(cell: Any) -> str:
+    return clean_name(str(cell)).lower()
 
 
 def _text(cell: Any) -> str:

@@ -6,13 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-STATISTICS = {"mean": 0.0, "iqm": 0.25}  # the share of seeds cut from each end
-# The second is that of Agarwal et al. 2021 (arXiv:2108.13264), and too narrow with few seeds.
-STUDENT, BOOTSTRAP = INTERVALS = "student", "bootstrap"
+# Each statistic is a trimmed mean. This is the share of seeds that it cuts from each end.
+STATISTICS = {"mean": 0.0, "iqm": 0.25}
+
+STUDENT = "student"
+# Agarwal et al. 2021 (arXiv:2108.13264) use this interval. With few seeds, it is too narrow.
+BOOTSTRAP = "bootstrap"
+INTERVALS = (STUDENT, BOOTSTRAP)
+
 RESAMPLES = 2000
 # With one degree of freedom, Student's interval reaches 12.7 standard errors, and says nothing.
 FEWEST_DEGREES = 2
-_POINTS_IN_CACHE = 32
+# The resampled means of this many points fit into the processor's cache.
+_POINTS_AT_ONCE = 32
 
 
 class Estimate(NamedTuple):
@@ -23,65 +29,107 @@ class Estimate(NamedTuple):
     high: np.ndarray
 
 
+def interval_columns(name: str) -> list[str]:
+    """The names of the three columns in which a table holds the estimate `name`."""
+    return [name, f"{name}_low", f"{name}_high"]
+
+
 def estimate(by_seed: np.ndarray, statistic: str, intervals: str | None = STUDENT) -> Estimate:
-    """`by_seed` is [seeds, points]. Each point uses the seeds that aren't NaN there."""
-    ordered, counts = np.sort(by_seed, axis=0), np.sum(~np.isnan(by_seed), axis=0)
-    found = np.full((3, by_seed.shape[1]), np.nan)
-    for count in np.unique(counts[counts > 0]):
-        values, cut = ordered[:count, counts == count], int(STATISTICS[statistic] * count)
-        found[0, counts == count] = _trimmed(values, cut).mean(axis=0)
-        if intervals and count > 1:
+    """A statistic over seeds at each point, with its 95% interval. All three are [points].
+
+    Args:
+        by_seed: The values: [seeds, points]. Each point uses the seeds that aren't NaN there.
+        statistic: One of `STATISTICS`.
+        intervals: One of `INTERVALS`, or None to compute no interval.
+    """
+    ordered = np.sort(by_seed, axis=0)  # NaN comes last.
+    seed_counts = np.sum(~np.isnan(by_seed), axis=0)
+    value, low, high = np.full((3, by_seed.shape[1]), np.nan)
+    for seeds in np.unique(seed_counts[seed_counts > 0]):
+        points = seed_counts == seeds
+        known = ordered[:seeds, points]
+        cut = int(STATISTICS[statistic] * seeds)
+        value[points] = _trimmed(known, cut).mean(axis=0)
+        if intervals and seeds > 1:
             interval = _student if intervals == STUDENT else _percentile_bootstrap
-            found[1:, counts == count] = interval(values, cut)
-    return Estimate(*found)
+            low[points], high[points] = interval(known, cut)
+    return Estimate(value, low, high)
 
 
-def around(value: np.ndarray, variance: np.ndarray, freedom: np.ndarray | int) -> np.ndarray:
-    """The ends [2, ...] of Student's 95% interval, with so many degrees of freedom."""
-    reach = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
-    return np.array([value - reach, value + reach])
+def student_interval(
+    value: np.ndarray, variance: np.ndarray, degrees: np.ndarray | int
+) -> np.ndarray:
+    """The two ends of Student's 95% interval: [2, ...].
+
+    Args:
+        value: The estimate: [...].
+        variance: The variance of the estimate, which is its squared standard error: [...].
+        degrees: The degrees of freedom.
+    """
+    half_width = special.stdtrit(degrees, 0.975) * np.sqrt(variance)
+    return np.array([value - half_width, value + half_width])
 
 
 def probability_of_beating(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """That a random seed of the first scores above one of the second. A tie counts half.
+    """The probability that a random seed of `first` [..., n] beats one of `second` [..., m].
 
-    This is Mann and Whitney's U / nm, along the last axis.
+    A tie counts half. This is Mann and Whitney's U / nm, with shape [...].
     """
-    first, second = first[..., :, None], second[..., None, :]
-    return ((first > second).mean(axis=(-2, -1)) + (first >= second).mean(axis=(-2, -1))) / 2
+    first = first[..., :, None]
+    second = second[..., None, :]
+    wins = (first > second).mean(axis=(-2, -1))
+    wins_or_ties = (first >= second).mean(axis=(-2, -1))
+    return (wins + wins_or_ties) / 2
 
 
 def _trimmed(ordered: np.ndarray, cut: int) -> np.ndarray:
+    """The sorted seeds without the `cut` lowest and the `cut` highest."""
     return ordered[cut : len(ordered) - cut]
 
 
 def _student(ordered: np.ndarray, cut: int) -> np.ndarray:
-    """For a trimmed mean, the variance comes from the winsorised seeds, as in Yuen's test."""
+    """Student's interval [2, points] of the trimmed mean of `ordered` [seeds, points].
+
+    As in Yuen's test, the variance comes from the winsorised seeds: each seed that is cut counts
+    as the nearest one that is kept.
+    """
     kept = _trimmed(ordered, cut)
-    if len(kept) - 1 < FEWEST_DEGREES:
+    degrees = len(kept) - 1
+    if degrees < FEWEST_DEGREES:
         return np.full((2, ordered.shape[1]), np.nan)
-    squares = ordered.clip(kept[0], kept[-1]).var(axis=0) * len(ordered)
-    return around(kept.mean(axis=0), squares / len(kept) / (len(kept) - 1), len(kept) - 1)
+    winsorised = ordered.clip(kept[0], kept[-1])
+    sum_of_squares = winsorised.var(axis=0) * len(ordered)
+    variance_of_mean = sum_of_squares / len(kept) / degrees
+    return student_interval(kept.mean(axis=0), variance_of_mean, degrees)
 
 
 def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
     """What `scipy.stats.bootstrap` gives, quickly enough for every point of every curve.
 
-    Resampling ranks, and not values, lets all points share the draws as one matrix product.
+    It resamples ranks and not values, so all points share the draws in one matrix product.
+    `ordered` is [seeds, points], and the result is [2, points].
     """
-    weights, places = _resamples(len(ordered), cut), np.array([0.025, 0.975]) * (RESAMPLES - 1)
-    below, ends = places.astype(int), []
-    for start in range(0, ordered.shape[1], _POINTS_IN_CACHE):
-        means = ordered.T[start : start + _POINTS_IN_CACHE] @ weights
-        means.sort()  # several times quicker than np.quantile
-        ends.append(means[:, below] + (means[:, below + 1] - means[:, below]) * (places % 1))
+    weights = _resample_weights(len(ordered), cut)
+    # Each percentile lies between two of the sorted means.
+    positions = np.array([0.025, 0.975]) * (RESAMPLES - 1)
+    below = positions.astype(int)
+    fraction = positions % 1
+
+    ends = []
+    for start in range(0, ordered.shape[1], _POINTS_AT_ONCE):
+        means = ordered.T[start : start + _POINTS_AT_ONCE] @ weights  # [points, resamples]
+        means.sort()  # Sorting is several times quicker than np.quantile.
+        lower = means[:, below]
+        upper = means[:, below + 1]
+        ends.append(lower + (upper - lower) * fraction)
     return np.concatenate(ends).T
 
 
 @lru_cache(16)
-def _resamples(seeds: int, cut: int) -> np.ndarray:
-    """Each rank's weight in each draw: [seeds, draws]."""
+def _resample_weights(seeds: int, cut: int) -> np.ndarray:
+    """Each rank's weight in the trimmed mean of each resample: [seeds, resamples]."""
     ranks = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, seeds))
-    kept, weights = _trimmed(np.sort(ranks).T, cut), np.zeros((seeds, RESAMPLES))
+    kept = _trimmed(np.sort(ranks).T, cut)
+    weights = np.zeros((seeds, RESAMPLES))
     np.add.at(weights, (kept, np.arange(RESAMPLES)), 1 / len(kept))
     return weights

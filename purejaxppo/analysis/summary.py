@@ -11,30 +11,51 @@ _INFO = re.compile(r"eval_([^/]+/)?info/")
 
 
 def return_last(summary: pd.DataFrame) -> pd.DataFrame:
-    """The environment's numbers in the middle, which is what pandas hides of a wide table."""
+    """Move the environment's own numbers in `summary` to just before the return.
+
+    pandas hides the middle columns of a wide table, so the return stays visible.
+    """
     info = [name for name in summary if _INFO.match(name)]
     rest = [name for name in summary if name not in info]
     place = rest.index("eval_return")
-    return summary[[*rest[:place], *info, *rest[place:]]]
+    return summary[rest[:place] + info + rest[place:]]
 
 
 def shortened(
     summary: pd.DataFrame, ranking: Ranking, whole: str
 ) -> tuple[pd.DataFrame, list[str]]:
-    """The columns to print, and sentences to go below them. `whole` says where the rest are."""
-    summary, ranked, notes = return_last(summary), ranking.eval_metric, []
-    info = [name for name in summary if _INFO.match(name) and name != ranked]
+    """The columns of a summary to print, and sentences to go below them.
+
+    Args:
+        summary: A row for each member.
+        ranking: What makes a member the best. Its column is always kept.
+        whole: Where the reader finds all columns, as the subject of a sentence.
+    """
+    summary = return_last(summary)
+    notes = []
+    info = [name for name in summary if _INFO.match(name) and name != ranking.eval_metric]
     if len(info) > _MOST_INFO_COLUMNS:
         sums = [name for name in info if name.endswith("/sum")]
-        hidden = sums if len(info) - len(sums) <= _MOST_INFO_COLUMNS else info
+        is_enough_to_hide_sums = len(info) - len(sums) <= _MOST_INFO_COLUMNS
+        hidden = sums if is_enough_to_hide_sums else info
         summary = summary.drop(columns=hidden)
         notes.append(f"{whole} has {len(hidden)} more columns, such as {hidden[0]}.")
-    if ranking != Ranking() and ranked in summary and len(summary) > 1:
-        scores = ranking.sign * summary[ranked][~summary.diverged].dropna()
-        best = summary.member[scores.index[scores == scores.max()]].tolist()
-        what = f"the {'lowest' if ranking.sign < 0 else 'highest'} {ranked}"
-        if len(best) > 1:
-            notes.append(f"Member {best[0]} ties with {len(best) - 1} more for {what}.")
-        elif best:
-            notes.append(f"Member {best[0]} is the best, with {what}.")
+
+    is_default_ranking = ranking == Ranking()
+    if not is_default_ranking and ranking.eval_metric in summary and len(summary) > 1:
+        notes += _notes_on_best(summary, ranking)
     return summary, notes
+
+
+def _notes_on_best(summary: pd.DataFrame, ranking: Ranking) -> list[str]:
+    """A sentence that names the best member, or none if no member has a score."""
+    scores = ranking.sign * summary[ranking.eval_metric][~summary.diverged].dropna()
+    best_rows = scores.index[scores == scores.max()]
+    best = summary.member[best_rows].tolist()
+    if not best:
+        return []
+    extreme = "lowest" if ranking.sign < 0 else "highest"
+    what = f"the {extreme} {ranking.eval_metric}"
+    if len(best) > 1:
+        return [f"Member {best[0]} ties with {len(best) - 1} more for {what}."]
+    return [f"Member {best[0]} is the best, with {what}."]

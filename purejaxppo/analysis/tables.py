@@ -6,33 +6,40 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from purejaxppo.analysis.identity import Identity, identify, short_name
 from purejaxppo.analysis.wording import clean_name
 from purejaxppo.runs.directory import RunDirectory, status
 
-Series = tuple[str, str]  # a metric and a policy. A lone policy, or a total, has the name "".
+# A metric and a policy. A run's only policy has the name "", and so has a total over policies.
+Series = tuple[str, str]
 
 
 @dataclass(frozen=True, eq=False)
 class RunTables:
+    """All that a comparison needs to know of one run."""
+
     name: str
-    settings: dict[str, Any]  # as its experiment file has them
-    summary: pd.DataFrame
-    metrics: pd.DataFrame  # by member and then by step, with `seconds`
-    facts: dict[str, Any] = field(default_factory=dict)  # its status, speed and devices
-    agents: dict[str, list[int]] = field(default_factory=dict)  # by policy, for each member
-    folder: str = ""  # what it is filed under
-    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # charts and signs, by algorithm
+    settings: dict[str, Any]  # As its experiment file has them.
+    summary: pd.DataFrame  # A row for each member.
+    metrics: pd.DataFrame  # Sorted by member and then by step, with the column `seconds`.
+    facts: dict[str, Any] = field(default_factory=dict)  # Its status, speed and devices.
+    # For each policy and each member, how many agents follow the policy.
+    agents: dict[str, list[int]] = field(default_factory=dict)
+    folder: str = ""  # The name of the folder that holds it.
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # Charts and signs, by algorithm.
     identity: Identity = field(default_factory=lambda: Identity({}, []))
 
     @property
     def env(self) -> str:
+        """The name of its environment."""
         return str(self.settings.get("env", "several environments"))
 
     @property
     def swept(self) -> list[str]:
+        """The names of the settings in its sweep."""
         return list(self.settings["sweep"])
 
     @property
@@ -42,11 +49,12 @@ class RunTables:
 
     @cached_property
     def varied(self) -> list[str]:
-        """Those of them that have more than one value."""
+        """The settings in `grid` that have more than one value."""
         return [name for name in self.grid if self.summary[name].map(repr).nunique() > 1]
 
     @property
     def is_pbt(self) -> bool:
+        """Whether it uses population-based training."""
         return self.option("pbt_every") is not None
 
     @property
@@ -56,59 +64,99 @@ class RunTables:
 
     @cached_property
     def algorithms(self) -> list[str]:
-        """Each member's. A file goes by its name."""
-        fixed = self.settings.get("algorithm", next(iter(self.diagnostics), ""))
-        return short_name(list(self.summary.get("algorithm", [fixed] * len(self.summary))))
+        """Each member's algorithm. One in a user's file has the file's name."""
+        if "algorithm" in self.summary:
+            return short_name(list(self.summary["algorithm"]))
+        first_with_diagnostics = next(iter(self.diagnostics), "")
+        algorithm = self.settings.get("algorithm", first_with_diagnostics)
+        return [short_name(algorithm)] * len(self.summary)
 
     def option(self, name: str) -> Any:
-        """None if it is unset."""
-        return None if self.settings.get(name) == "none" else self.settings.get(name)
+        """The value of the setting `name`, or None if it is unset."""
+        value = self.settings.get(name)
+        return None if value == "none" else value
 
     def agents_of(self, row: int) -> dict[str, int]:
-        """How many agents follow each policy, in the member with this row of `summary`."""
+        """How many agents follow each policy, in the member with this `row` of `summary`."""
         return {name: counts[self.summary.member[row]] for name, counts in self.agents.items()}
+
+    def up_to(self, steps: np.ndarray) -> "RunTables":
+        """The run with each member's metrics only up to its entry of `steps` [members]."""
+        step_by_member = dict(zip(self.summary.member, steps, strict=True))
+        last_steps = self.metrics.member.map(step_by_member)
+        return replace(self, metrics=self.metrics[self.metrics.step <= last_steps])
 
     @cached_property
     def players(self) -> list[str]:
-        """With several agents, the policies and agents whose names begin columns.
+        """With several agents, the policies and agents whose names begin columns, longest first.
 
-        A metric's own name may have slashes too, so a slash alone tells nothing.
+        A metric's own name may have slashes too, so a slash alone doesn't show a player. Only a
+        column `NAME/episodes` or `NAME/eval_return` does.
         """
-        names = [*self.metrics, *self.summary]
-        found = (re.fullmatch(r"(.+)/(episodes|eval_return)", name, re.DOTALL) for name in names)
-        owners = {x[1] for x in found if x and not re.search(r"(^|/)(eval_)?info(/|$)", x[1])}
-        owners -= {name for name in owners if f"{name}/return" in names}  # further evaluations
-        return sorted(owners, key=lambda name: (-len(name), name))
+        columns = [*self.metrics, *self.summary]
+        players = set()
+        for column in columns:
+            name, _, metric = column.rpartition("/")
+            if not name or metric not in ("episodes", "eval_return"):
+                continue
+            is_info = re.search(r"(^|/)(eval_)?info(/|$)", name)
+            is_further_evaluation = f"{name}/return" in columns
+            if not (is_info or is_further_evaluation):
+                players.add(name)
+        return sorted(players, key=lambda name: (-len(name), name))
 
     def series_of(self, column: str) -> Series:
-        owner = next((name for name in self.players if column.startswith(f"{name}/")), "")
-        metric = column.removeprefix(f"{owner}/") if owner else column
-        own = metric.removeprefix("current_")
-        return own if own in self.swept else metric, owner
+        """The metric and the policy of the column with the name `column`."""
+        metric = column
+        policy = ""
+        for player in self.players:
+            if column.startswith(f"{player}/"):
+                metric = column.removeprefix(f"{player}/")
+                policy = player
+                break
+        # A swept setting has a column of its own, so its changing value is logged with a prefix.
+        setting = metric.removeprefix("current_")
+        if setting in self.swept:
+            metric = setting
+        return metric, policy
 
     @cached_property
     def columns(self) -> dict[Series, str]:
+        """The name of the column of `metrics` that holds each series."""
         return {self.series_of(name): name for name in self.metrics if name not in self.swept}
 
     def columns_of(self, metric: str) -> dict[str, str]:
-        """The metric's column for each policy."""
-        return {policy: name for (own, policy), name in self.columns.items() if own == metric}
+        """The name of the column that holds `metric`, for each policy that logs it."""
+        by_policy = {}
+        for (logged_metric, policy), name in self.columns.items():
+            if logged_metric == metric:
+                by_policy[policy] = name
+        return by_policy
 
 
 def read_tables(directory: RunDirectory, name: str, identity: Identity | None = None) -> RunTables:
-    """Beside other runs, it takes the `identity` that `identify` gave it among them."""
+    """Read a run's folder.
+
+    Args:
+        directory: The run.
+        name: Its name in tables and figures.
+        identity: What `identify` gave it among the runs that it is compared with, if any.
+    """
     launches = directory.manifest["launches"]
+    devices = None
+    if launches:
+        devices = f"{launches[-1]['devices']} × {launches[-1]['device']}"
     facts = {
         "status": status(directory),
         "steps_per_second": directory.steps_per_second or None,
-        "devices": f"{launches[-1]['devices']} × {launches[-1]['device']}" if launches else None,
+        "devices": devices,
     }
     return RunTables(
-        name,
-        dict(directory.manifest["experiment"]),
-        directory.summary_table(),
-        directory.metrics_table(),
-        facts,
+        name=name,
+        settings=dict(directory.manifest["experiment"]),
+        summary=directory.summary_table(),
+        metrics=directory.metrics_table(),
+        facts=facts,
         agents=directory.manifest.get("agents", {}),
         folder=clean_name(directory.path.parent.name),
         diagnostics=directory.diagnostics,
@@ -117,23 +165,33 @@ def read_tables(directory: RunDirectory, name: str, identity: Identity | None = 
 
 
 def env_sources(directory: RunDirectory) -> list[str]:
-    """Each member's environment, as the run names it."""
-    fixed = [directory.manifest["experiment"].get("env")] * directory.size
-    return [str(source) for source in directory.labels.get("env", fixed)]
+    """Each member's environment, as the run in `directory` names it."""
+    if "env" in directory.labels:
+        return [str(source) for source in directory.labels["env"]]
+    return [str(directory.manifest["experiment"].get("env"))] * directory.size
 
 
 def by_environment(runs: Sequence[RunTables]) -> dict[str, list[RunTables]]:
-    """Returns compare only within an environment, so a run that sweeps `env` comes in parts."""
+    """Sort the `runs` by the name of their environment.
+
+    Returns compare only within an environment, so a run that sweeps `env` is split into parts.
+    """
     parts: dict[str, list[RunTables]] = {}
     for run in runs:
         envs = run.summary.member.map(run.identity.labels["env"])
-        sweep = {name: x for name, x in run.settings["sweep"].items() if name != "env"}
+        sweep = dict(run.settings["sweep"])
+        sweep.pop("env", None)
         for env in envs.unique():
             part = replace(run, settings=run.settings | {"env": env, "sweep": sweep})
             if "env" in run.swept or envs.nunique() > 1:
-                summary = run.summary[envs == env].drop(columns="env", errors="ignore")
-                metrics = run.metrics[run.metrics.member.isin(summary.member)]
-                metrics = metrics.drop(columns="env", errors="ignore")
-                part = replace(part, summary=summary.reset_index(drop=True), metrics=metrics)
+                part = _with_members(part, envs == env)
             parts.setdefault(env, []).append(part)
     return dict(sorted(parts.items()))
+
+
+def _with_members(run: RunTables, is_kept: pd.Series) -> RunTables:
+    """The run with only those members that share one environment, and without its column."""
+    summary = run.summary[is_kept].drop(columns="env", errors="ignore")
+    metrics = run.metrics[run.metrics.member.isin(summary.member)]
+    metrics = metrics.drop(columns="env", errors="ignore")
+    return replace(run, summary=summary.reset_index(drop=True), metrics=metrics)

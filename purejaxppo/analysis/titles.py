@@ -24,10 +24,21 @@ _CHARTS_OF_ANY_RUN = {
 
 
 def charts(runs: Sequence[RunTables]) -> dict[str, dict[str, Any]]:
-    """By metric, what the runs' algorithms think worth a chart: a `title`, a `range`, and `log`."""
-    owns = [own.get("charts", {}) for run in runs for own in run.diagnostics.values()]
-    return {metric: chart for own in (*owns, _CHARTS_OF_ANY_RUN) for metric, chart in own.items()}
+    """The charts that the algorithms of `runs` ask for, and those that every run gets.
+
+    Returns:
+        For each metric, its chart's `title`. It may also have a `range`, and `log` for its axis.
+    """
+    by_metric = {}
+    for run in runs:
+        for diagnostics in run.diagnostics.values():
+            by_metric.update(diagnostics.get("charts", {}))
+    return by_metric | _CHARTS_OF_ANY_RUN
 
 
 def title_of(metric: str, runs: Sequence[RunTables]) -> str:
-    return str(RETURNS.get(metric) or charts(runs).get(metric, {}).get("title", metric))
+    """The title of `metric` in a chart of `runs`. It is the metric's name if they give none."""
+    if metric in RETURNS:
+        return RETURNS[metric]
+    chart = charts(runs).get(metric, {})
+    return str(chart.get("title", metric))
