@@ -265,9 +265,9 @@ def _fixed_settings(run: RunTables, algorithm: str) -> dict[str, Any]:
     for_algorithm = shared.get("algorithms", {}).get(table_name, {})
 
     fixed = {}
-    compared = {name: value for name, value in shared.items() if name not in _NOT_COMPARED}
-    for table in (compared, for_algorithm):
-        for name, value in settings.dotted(table).items():
+    for table in (shared, for_algorithm):
+        compared = {name: value for name, value in table.items() if name not in _NOT_COMPARED}
+        for name, value in settings.dotted(compared).items():
             fixed[name] = str(value) if isinstance(value, list) else value
     return fixed
 

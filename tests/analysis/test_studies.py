@@ -12,6 +12,7 @@ from folders import STEPS, noisy, scored
 
 import purejaxppo as pj
 from experiments.benchmarks.invented_run import invent_run
+from purejaxppo.runs.directory import RunDirectory
 
 
 @pytest.fixture(scope="module")
@@ -259,6 +260,22 @@ def test_algorithms_come_with_their_own_settings_in_one_sweep_or_in_several_runs
         over_tasks = pj.compare(runs).table("aggregates")
         assert over_tasks.method.tolist() == [f"algorithm = {x}" for x in table.algorithm]
     assert "lr" not in ranking(together, env="CartPole-v1")[0]  # it follows from the algorithm
+
+
+@pytest.mark.parametrize("in_algorithms_table", [False, True])
+def test_planned_steps_is_not_shown_as_a_setting_that_differs(tmp_path, in_algorithms_table):
+    for name, planned_steps, lr in [("old", 0, 1e-3), ("new", STEPS, 2e-3)]:
+        directory = RunDirectory(scored(tmp_path / name, [1, 2, 3]))
+        stored = {"planned_steps": planned_steps, "lr": lr}
+        if in_algorithms_table:
+            stored = {"algorithms": {"ppo": stored}}
+        directory.manifest["experiment"] |= stored
+        directory.save_manifest()
+
+    runs = pj.compare(tmp_path).table("runs")
+    assert "lr" in runs and "planned_steps" not in runs
+    _, caption = ranking(tmp_path, by="run")
+    assert "The methods also differ in lr." in caption
 
 
 def test_seeds_that_train_in_turn_are_all_read_where_the_slowest_is(tmp_path):
