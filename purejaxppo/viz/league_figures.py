@@ -8,64 +8,85 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import EngFormatter
 
-from purejaxppo.viz.figure import PLAIN, add_legend, dress, new_figure
+from purejaxppo.viz.figure import NO_MATH, add_legend, new_figure, style_axes
 from purejaxppo.viz.style import COLOURS
 
-_MOST_WITH_NUMBERS = 12  # rows of a heat map
+_MOST_WITH_NUMBERS = 12  # a heat map with more rows has no room for a number in each cell
 _RATING = "Rating, with 95% interval"
 
 
 def draw_matrix(
     matrix: pd.DataFrame, title: str, metric: str, agents: Sequence[str], ax: Any
 ) -> Any:
-    count, names = len(matrix), matrix.index.tolist()
+    """Draw the scores of cross-play as a heat map, and return the figure.
+
+    Args:
+        matrix: A square table of scores, with a row and a column for each player.
+        title: The heading.
+        metric: What the scores measure.
+        agents: The agents that a row's player controls. A column's player controls the rest.
+        ax: The axes to draw on, or None for a new figure.
+    """
+    count = len(matrix)
+    names = matrix.index.tolist()
     if ax is None:
-        side = min(2.2 + 0.45 * count, 12) + 0.06 * max(map(len, names))
+        side = min(2.2 + 0.45 * count, 12) + 0.06 * max(len(name) for name in names)
         ax = new_figure((side + 1, side)).add_subplot()
     image = ax.imshow(matrix.to_numpy(), cmap="viridis")
-    ax.figure.colorbar(image, ax=ax).set_label(metric, **PLAIN)
-    size = min(9, 500 / count)
+    ax.figure.colorbar(image, ax=ax).set_label(metric, **NO_MATH)
+    font_size = min(9, 500 / count)
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(count), names, fontsize=size, **slant, **PLAIN)
-    ax.set_yticks(range(count), names, fontsize=size, **PLAIN)
+    ax.set_xticks(range(count), names, fontsize=font_size, **slant, **NO_MATH)
+    ax.set_yticks(range(count), names, fontsize=font_size, **NO_MATH)
     ax.set_xlabel("Plays the rest")
-    ax.set_ylabel(f"Plays {', '.join(agents)}", **PLAIN)
+    ax.set_ylabel(f"Plays {', '.join(agents)}", **NO_MATH)
     ax.set_title(title, fontsize=10)
     if count > _MOST_WITH_NUMBERS:
         return ax.figure
     for (row, column), value in np.ndenumerate(matrix):
-        ink = "white" if image.norm(value) < 0.6 else "black"
+        colour = "white" if image.norm(value) < 0.6 else "black"
         text = f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        ax.text(column, row, text, color=ink, ha="center", va="center", fontsize=8.5)
+        ax.text(column, row, text, color=colour, ha="center", va="center", fontsize=8.5)
     return ax.figure
 
 
 def draw_ratings(ratings: pd.DataFrame, ax: Any) -> Any:
+    """Draw a tournament's ratings on `ax`, or on a new figure if that is None. Returns the figure.
+
+    If a member played with several checkpoints, the ratings are curves over training.
+    """
     has_series = ratings.duplicated(["run", "member"]).any() and ratings.step.notna().all()
     if ax is None:
-        ax = new_figure((6.4, 3.6 if has_series else 1 + 0.25 * len(ratings))).add_subplot()
-    (_over_steps if has_series else _in_order)(ratings, ax)
-    dress(ax)
+        height = 3.6 if has_series else 1 + 0.25 * len(ratings)
+        ax = new_figure((6.4, height)).add_subplot()
+    if has_series:
+        _draw_over_steps(ratings, ax)
+    else:
+        _draw_in_order(ratings, ax)
+    style_axes(ax)
     return ax.figure
 
 
-def _in_order(ratings: pd.DataFrame, ax: Any) -> None:
-    places = range(len(ratings))
-    ax.errorbar(ratings.rating, places, xerr=ratings.high - ratings.rating, fmt="o", c=COLOURS[0])
-    ax.set_yticks(places, ratings.index, fontsize=9, **PLAIN)
+def _draw_in_order(ratings: pd.DataFrame, ax: Any) -> None:
+    rows = range(len(ratings))
+    ax.errorbar(ratings.rating, rows, xerr=ratings.high - ratings.rating, fmt="o", c=COLOURS[0])
+    ax.set_yticks(rows, ratings.index, fontsize=9, **NO_MATH)
     ax.set_ylim(len(ratings) - 0.5, -0.5)
     ax.set_xlabel(_RATING)
 
 
-def _over_steps(ratings: pd.DataFrame, ax: Any) -> None:
-    """A line for each member. Of several runs, each has one colour."""
-    has_runs, colours = ratings.run.nunique() > 1, itertools.cycle(COLOURS)
+def _draw_over_steps(ratings: pd.DataFrame, ax: Any) -> None:
+    """Draw a line for each member. If there are several runs, a run's members share a colour."""
+    has_several_runs = ratings.run.nunique() > 1
+    colours = itertools.cycle(COLOURS)
     legend: dict[str, Any] = {}
-    for (run, _), own in ratings.sort_values("step").groupby(["run", "member"]):
-        name = run if has_runs else own.index[0].rpartition(" at ")[0]
+    for (run, _), rows in ratings.sort_values("step").groupby(["run", "member"]):
+        name_without_step = rows.index[0].rpartition(" at ")[0]
+        name = run if has_several_runs else name_without_step
         colour = legend[name].get_color() if name in legend else next(colours)
-        [legend[name]] = ax.plot(own.step, own.rating, marker="o", markersize=3.5, color=colour)
-        ax.vlines(own.step, own.low, own.high, color=colour, alpha=0.6)
+        [line] = ax.plot(rows.step, rows.rating, marker="o", markersize=3.5, color=colour)
+        legend[name] = line
+        ax.vlines(rows.step, rows.low, rows.high, color=colour, alpha=0.6)
     if len(legend) <= len(COLOURS):
         add_legend(ax, legend, loc="best")
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))

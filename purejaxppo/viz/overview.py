@@ -14,28 +14,30 @@ _MOST_ROWS = 10  # of each ranking
 
 
 def run_as_html(run: RunTables, path: Path) -> str:
-    environments = [*map(EnvComparison, by_environment([run]).values())]
-    return as_html(str(path), environments, [], "mean")
+    """The overview of one run, with its folder `path` as the title."""
+    environments = [EnvComparison(parts) for parts in by_environment([run]).values()]
+    return as_html(str(path), environments, by=[], statistic="mean")
 
 
 def as_html(
     title: str, environments: Sequence[EnvComparison], by: Sequence[str], statistic: str
 ) -> str:
-    found = sheets.rank_all(environments, by, statistic)
-    sheet = sheets.ranking(found, by, statistic)
+    """The best rows of each ranking, followed by the verdicts and any signs of trouble.
+
+    Args:
+        title: The heading.
+        environments: The runs in each environment.
+        by: The settings whose values each get a row. Without any, all that were varied do.
+        statistic: How a row combines its seeds: "mean" or "iqm".
+    """
+    rankings = sheets.rank_all(environments, by, statistic)
+    sheet = sheets.ranking(rankings, by, statistic)
     keys = [name for name in ("environment", "study") if name in sheet.table]
     shown = sheet.table.groupby(keys).head(_MOST_ROWS)
     sentences = [*sheet.verdicts, sheet.caption]
     if len(shown) < len(sheet.table):
         sentences.append(f"These are the best {len(shown)} of {len(sheet.table)} rows.")
-    signs = []
-    for each in environments:
-        for run in each.runs:
-            if run.facts["status"] != "finished" and not run.is_outside:
-                sentences.append(f"The run “{run.name}” is {run.facts['status']}.")
-            signs += [f"{run.name}: {sentence}" for sentence in findings(each, run)]
-    if signs:
-        sentences += [*signs, sheets.MEMBER]
+    sentences += _warnings(environments)
 
     parts = [f"<p><b>{escape(title)}</b></p>", as_cells(shown).to_html(index=False, border=0)]
     parts += [f"<p>{escape(sentence)}</p>" for sentence in sentences]
@@ -43,3 +45,18 @@ def as_html(
         items = "".join(f"<li>{escape(note)}</li>" for note in sheet.notes)
         parts.append(f"<details><summary>Notes</summary><ul>{items}</ul></details>")
     return "".join(parts)
+
+
+def _warnings(environments: Sequence[EnvComparison]) -> list[str]:
+    """A sentence for each run that hasn't finished, and then one for each sign of trouble."""
+    unfinished = []
+    signs = []
+    for comparison in environments:
+        for run in comparison.runs:
+            if run.facts["status"] != "finished" and not run.is_outside:
+                unfinished.append(f"The run “{run.name}” is {run.facts['status']}.")
+            for sentence in findings(comparison, run):
+                signs.append(f"{run.name}: {sentence}")
+    if signs:
+        signs.append(sheets.MEMBER)
+    return unfinished + signs

@@ -2,7 +2,7 @@
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
-# For the further curves that a viewer ticks, or that join a dashboard.
+# The page uses these when a viewer ticks more curves, or when more runs join a dashboard.
 MORE_COLOURS = (
     "#332288",
     "#999933",
@@ -17,7 +17,8 @@ MORE_COLOURS = (
 
 def dash_pattern(number: int) -> list[int]:
     """The lengths of a line's strokes and gaps, which differ for every number. 0 is solid."""
-    first = [[], [9, 5], [2, 4], [18, 5]]
-    if number < len(first):
-        return first[number]
-    return [10, 4] + [2, 4] * (number - 3)  # a dash, and more and more dots
+    simple_patterns = [[], [9, 5], [2, 4], [18, 5]]
+    if number < len(simple_patterns):
+        return simple_patterns[number]
+    dash, dot = [10, 4], [2, 4]
+    return dash + dot * (number - 3)

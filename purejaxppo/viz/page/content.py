@@ -1,6 +1,7 @@
 """The page's frame, and each sentence that depends on what the viewer has chosen.
 
-Python computes, words and formats. The scripts select and draw, and fill in the {slots} here.
+Python computes the numbers and writes the text. The scripts only select and draw, and fill in the
+{slots} of the sentences here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -80,15 +81,24 @@ _WORDS = {
 def page_content(
     offered: Mapping[str, Sequence[str]], compared: Sequence[EnvComparison]
 ) -> dict[str, Any]:
-    """`offered` has each environment's runs. The caller adds `env`, `pages` and `tasks`."""
-    has_variants = any(defines_task(name) for each in compared for name in each.varied)
+    """The part of the content that all tabs share. The caller adds `env`, `pages` and `tasks`.
+
+    Args:
+        offered: The names of the runs in each environment that gets a tab.
+        compared: The environments whose runs have been read.
+    """
+    # One environment holds several tasks if its runs differ in a setting that defines the task.
+    has_tasks = len(offered) > 1
+    for comparison in compared:
+        if any(defines_task(name) for name in comparison.varied):
+            has_tasks = True
     curve_heads = {}
     for name in titles.STATISTIC_TITLES:
         numbers = ["step", "seconds", name, f"{name}_low", f"{name}_high"]
         curve_heads[name] = csv_line(["environment", "group", "policy", *numbers, "member"])
     return {
         "environments": [{"name": name, "runs": runs} for name, runs in offered.items()],
-        "hasTasks": len(offered) > 1 or has_variants,
+        "hasTasks": has_tasks,
         "pages": [],
         "tasks": None,
         "colours": style.COLOURS + style.MORE_COLOURS,

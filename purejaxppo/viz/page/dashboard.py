@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from purejaxppo.analysis import outside, sources
+from purejaxppo.analysis.comparison import EnvComparison
 from purejaxppo.analysis.identity import Identity, identify
 from purejaxppo.analysis.tables import RunTables, read_tables
 from purejaxppo.config import UsageError, local_path, settings
@@ -30,6 +31,7 @@ from purejaxppo.viz.page.tasks import tasks_content
 
 # Any other name in a request means that some web site's name was pointed at this machine.
 _OWN_NAMES = ("127.0.0.1", "localhost", "::1")
+# The files that are read in a run's folder.
 _READ = ("run.json", "summary.json", "experiment.toml", "metrics/*", "checkpoints/**/*")
 
 
@@ -41,14 +43,23 @@ class Request(NamedTuple):
     metric: str = ""
 
 
-class _Found(NamedTuple):
+class _Run(NamedTuple):
     directory: RunDirectory
-    identity: str
-    state: object  # changes with its results
-    begun: float
+    identity: str  # differs for a new run in the same folder
+    state: object  # changes whenever its results do
+    begun: float  # as a timestamp
 
 
 class Dashboard(ThreadingHTTPServer):
+    """The server. Call `serve_forever` to start it.
+
+    Args:
+        given: Runs, folders of runs, and tables of outside scores.
+        port: The port on 127.0.0.1, or 0 for any free one.
+        run_code: Whether a replay may run the user's code that a run names.
+        **rules: How to compare the runs, as `sources.read_rules` takes it.
+    """
+
     def __init__(
         self, given: Sequence[sources.Source], port: int, run_code: bool, **rules: Any
     ) -> None:
@@ -56,52 +67,62 @@ class Dashboard(ThreadingHTTPServer):
         for folder in folders:
             if not folder.is_dir():
                 raise UsageError(f"There is no folder {folder}. Name a run, or a folder for runs.")
-        self._folders, self.page = [*map(Path.resolve, folders)], build_page(None)
-        self._given_tables, self._given_rules = tables, rules
-        self._outside, self._rules = outside.read_outside(tables), sources.read_rules(**rules)
-        self._files_read, self._file_problem = self._file_states(), ""
+        self._folders = [folder.resolve() for folder in folders]
+        self.page = build_page(None)
+
+        self._given_tables = tables
+        self._given_rules = rules
+        self._outside = outside.read_outside(tables)
+        self._rules = sources.read_rules(**rules)
+        self._last_file_states = self._file_states()
+        self._file_problem = ""
+
+        # By a run's name: its identity and state when it was last read, and what was read.
         self._tables: dict[str, tuple[object, RunTables]] = {}
         self._content_lock = threading.Lock()
-        self._previews, self._player = Previews(run_code), ThreadPoolExecutor(1)
+
+        self._previews = Previews(run_code)
+        self._replay_thread = ThreadPoolExecutor(1)
+        # By a run's name and identity: the version of its latest replay, and that replay.
         self._replays: dict[tuple[str, str], tuple[str, Future[dict[str, Any]]]] = {}
+
+        port = settings.whole(0, 65535)("port", port)
         try:
-            super().__init__(("127.0.0.1", settings.whole(0, 65535)("port", port)), _Handler)
+            super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise UsageError(f"Can't serve on port {port}: {error.strerror}. Use --port.") from None
 
     def content(self, request: Request, known: str = "") -> dict[str, Any] | None:
-        """None if its version would be the `known` one."""
-        runs, problems = self._runs()
+        """What the page asked for, or None if the page already has it as the version `known`."""
+        runs, problems = self._find_runs()
         with self._content_lock:
-            files = self._read_files(problems)
+            file_states = self._read_files(problems)
         directories = {name: run.directory for name, run in runs.items()}
         identities = identify(directories, self._rules.same_code)
-        offered: dict[str, list[str]] = {}
-        for name, own in identities.items():
-            for each in dict.fromkeys(own.labels["env"].values()):
-                offered.setdefault(each, []).append(name)
-        envs = set(offered)
-        for each, name in outside.names_of(self._outside, envs):
-            offered.setdefault(each, []).append(name)
+        offered = _runs_by_env(identities)
+        our_envs = set(offered)
+        for outside_env, name in outside.names_of(self._outside, our_envs):
+            offered.setdefault(outside_env, []).append(name)
+
         env = request.env or next(iter(offered), "")
-        wanted = [*offered] if request.is_across_tasks else [env]
-        shown = {x: runs[x] for each in wanted for x in offered.get(each, ()) if x in runs}
-        states = sorted((name, run.identity, run.state) for name, run in shown.items())
+        wanted_envs = list(offered) if request.is_across_tasks else [env]
+        shown = {}
+        for wanted_env in wanted_envs:
+            for name in offered.get(wanted_env, ()):
+                if name in runs:
+                    shown[name] = runs[name]
+
+        run_states = sorted((name, run.identity, run.state) for name, run in shown.items())
         asked = env, request.is_across_tasks, request.metric
-        version = _digest((offered, asked, states, files, problems))
+        version = _digest((offered, asked, run_states, file_states, problems))
         if version == known:
             return None
+
         with self._content_lock:
-            tables = self._read(shown, identities, problems)
-            compared = sources.environments(tables, self._outside, self._rules, envs)
-            compared = [each for each in compared if each.env in wanted]
-            content = page_content({x: sorted(offered[x]) for x in sorted(offered)}, compared)
-            if request.is_across_tasks:
-                content["tasks"] = tasks_content(compared, self._rules.baselines)
-            else:
-                content["pages"] = [
-                    environment_content(each, 1 / len(offered), request.metric) for each in compared
-                ]
+            tables = self._read_runs(shown, identities, problems)
+            compared = sources.environments(tables, self._outside, self._rules, our_envs)
+            compared = [comparison for comparison in compared if comparison.env in wanted_envs]
+            content = self._compute_content(request, offered, compared)
         folder = next(iter(self._folders), Path("runs"))
         return content | {
             "version": version,
@@ -113,40 +134,67 @@ class Dashboard(ThreadingHTTPServer):
         }
 
     def replay(self, name: str, member: int, known: str = "") -> dict[str, Any] | None:
-        """None while one is being made, since a request never waits, or if it is `known`."""
-        run = self._runs()[0].get(name)
+        """A run's latest replay. If it has none, or an outdated one, a new one is begun.
+
+        A request never waits, so this returns None while a replay is being made. It also returns
+        None if the page already has the replay as the version `known`.
+        """
+        runs, _ = self._find_runs()
+        run = runs.get(name)
         if run is None or not 0 <= member < run.directory.size:
             return None
-        saved = sorted(_found(run.directory.path, "checkpoints/*/*[0-9]"))
-        version = _digest((member, run.identity, saved))
-        made_from, future = self._replays.get((name, run.identity), (None, None))
-        if future is None or (future.done() and made_from != version):
-            making = self._player.submit(self._previews.make, run.directory, member)
-            self._replays[name, run.identity] = version, making
-        if future is None or not future.done() or made_from == known:
+        checkpoints = sorted(_glob(run.directory.path, "checkpoints/*/*[0-9]"))
+        version = _digest((member, run.identity, checkpoints))
+        key = name, run.identity
+        made_version, future = self._replays.get(key, (None, None))
+        if future is None or (future.done() and made_version != version):
+            new_future = self._replay_thread.submit(self._previews.make, run.directory, member)
+            self._replays[key] = version, new_future
+        if future is None or not future.done() or made_version == known:
             return None
-        return future.result() | {"version": made_from, "identity": run.identity}
+        return future.result() | {"version": made_version, "identity": run.identity}
 
     def server_close(self) -> None:
-        self._player.shutdown(wait=False, cancel_futures=True)
+        self._replay_thread.shutdown(wait=False, cancel_futures=True)
         super().server_close()
 
-    def _runs(self) -> tuple[dict[str, _Found], list[str]]:
-        """By name, the last begun first, and a sentence for each that can't be read."""
-        runs, problems = {}, []
-        paths = [path for folder in self._folders for path in find_runs(folder)]
+    def _compute_content(
+        self, request: Request, offered: Mapping[str, list[str]], compared: list[EnvComparison]
+    ) -> dict[str, Any]:
+        in_order = {env: sorted(offered[env]) for env in sorted(offered)}
+        content = page_content(in_order, compared)
+        if request.is_across_tasks:
+            content["tasks"] = tasks_content(compared, self._rules.baselines)
+        else:
+            for comparison in compared:
+                page = environment_content(comparison, share=1 / len(offered), only=request.metric)
+                content["pages"].append(page)
+        return content
+
+    def _find_runs(self) -> tuple[dict[str, _Run], list[str]]:
+        """The runs by name, with the newest first, and a sentence for each that can't be read."""
+        paths: list[Path] = []
+        for folder in self._folders:
+            paths += find_runs(folder)
+        runs = {}
+        problems = []
         for name, path in sources.name_runs(self._folders, paths).items():
             try:
-                if self._links_outside(path):
-                    raise UsageError(f"{name} is left out: it links to a file outside this folder.")
-                changed, directory = last_change(path), RunDirectory(path)
-                begun = (path / MANIFEST).stat().st_mtime
-                state = changed, status(directory)
-                runs[name] = _Found(directory, identity(directory), state, begun)
+                runs[name] = self._open_run(name, path)
             except (ValueError, OSError) as error:
-                if (path / MANIFEST).exists():  # or else it was deleted just then
+                if (path / MANIFEST).exists():  # otherwise the run has just been deleted
                     problems.append(str(error))
-        return dict(sorted(runs.items(), key=lambda item: -item[1].begun)), problems
+        newest_first = sorted(runs, key=lambda name: -runs[name].begun)
+        return {name: runs[name] for name in newest_first}, problems
+
+    def _open_run(self, name: str, path: Path) -> _Run:
+        if self._links_outside(path):
+            raise UsageError(f"{name} is left out: it links to a file outside this folder.")
+        changed = last_change(path)
+        directory = RunDirectory(path)
+        begun = (path / MANIFEST).stat().st_mtime
+        state = changed, status(directory)
+        return _Run(directory, identity(directory), state, begun)
 
     def _file_states(self) -> list[object]:
         """These change when a table of outside scores or of baselines is saved."""
@@ -154,8 +202,8 @@ class Dashboard(ThreadingHTTPServer):
         for file in *self._given_tables, self._given_rules.get("baselines"):
             if isinstance(file, str | os.PathLike):
                 try:
-                    found = local_path(file).stat()
-                    states.append((found.st_mtime_ns, found.st_size))
+                    stat = local_path(file).stat()
+                    states.append((stat.st_mtime_ns, stat.st_size))
                 except OSError:
                     states.append(None)
         return states
@@ -163,37 +211,51 @@ class Dashboard(ThreadingHTTPServer):
     def _read_files(self, problems: list[str]) -> list[object]:
         """Read those tables again if they have changed. A faulty one shows no old scores."""
         states = self._file_states()
-        if states != self._files_read:
-            self._files_read, self._file_problem = states, ""
+        if states != self._last_file_states:
+            self._last_file_states = states
+            self._file_problem = ""
             try:
                 self._rules = sources.read_rules(**self._given_rules)
                 self._outside = outside.read_outside(self._given_tables)
             except UsageError as error:
-                self._outside, self._file_problem = outside.read_outside([]), str(error)
+                self._outside = outside.read_outside([])
+                self._file_problem = str(error)
         if self._file_problem:
             problems.append(self._file_problem)
         return states
 
-    def _read(
-        self, shown: Mapping[str, _Found], identities: Mapping[str, Identity], problems: list[str]
+    def _read_runs(
+        self, shown: Mapping[str, _Run], identities: Mapping[str, Identity], problems: list[str]
     ) -> list[RunTables]:
-        """Only the runs that have changed are read again."""
-        before, self._tables = self._tables, {}
+        """The tables of the shown runs. Only those that have changed are read again."""
+        cached = self._tables
+        self._tables = {}
+        all_tables = []
         for name, run in sorted(shown.items()):
-            state, tables = before.get(name, (None, None))
-            try:
-                if tables is None or state != (run.identity, run.state):
+            version = run.identity, run.state
+            cached_version, tables = cached.get(name, (None, None))
+            if tables is None or cached_version != version:
+                try:
                     tables = read_tables(run.directory, name, identities[name])
-                self._tables[name] = (run.identity, run.state), tables
-            except (ValueError, OSError) as error:
-                problems.append(str(error))
-        return [replace(x, identity=identities[name]) for name, (_, x) in self._tables.items()]
+                except (ValueError, OSError) as error:
+                    problems.append(str(error))
+                    continue
+            self._tables[name] = version, tables
+            # A run's `Identity` depends on the other runs, so it may change while the run doesn't.
+            all_tables.append(replace(tables, identity=identities[name]))
+        return all_tables
 
     def _links_outside(self, run: Path) -> bool:
-        folders = [run / "metrics", run / "checkpoints"]
-        paths = [*folders, *(path for pattern in _READ for path in _found(run, pattern))]
-        targets = [path.resolve() for path in paths if path.is_symlink()]
-        return not all(any(map(path.is_relative_to, self._folders)) for path in targets)
+        """Whether a file that would be read is a link to somewhere outside the served folders."""
+        paths = [run / "metrics", run / "checkpoints"]
+        for pattern in _READ:
+            paths += _glob(run, pattern)
+        for path in paths:
+            if path.is_symlink():
+                target = path.resolve()
+                if not any(target.is_relative_to(folder) for folder in self._folders):
+                    return True
+        return False
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -201,31 +263,34 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         address = urlsplit(self.path)
-        query = parse_qs(address.query, keep_blank_values=True)
-        first = defaultdict(str, {name: values[0] for name, values in query.items()})
-        if urlsplit(f"//{self.headers.get('Host', '')}").hostname not in _OWN_NAMES:
+        query: dict[str, str] = defaultdict(str)
+        for name, values in parse_qs(address.query, keep_blank_values=True).items():
+            query[name] = values[0]
+        host = urlsplit(f"//{self.headers.get('Host', '')}").hostname
+
+        if host not in _OWN_NAMES:
             self._send(403, "text/plain", "Open this page as localhost or 127.0.0.1.")
         elif address.path == "/":
             self._send(200, "text/html", self.server.page)
         elif address.path == "/content":
-            request = Request(first["env"], first["across"] == "true", first["metric"])
-            self._send_json(self.server.content(request, first["known"]))
-        elif address.path == "/replay" and first["member"].isdecimal():
-            self._send_json(self.server.replay(first["run"], int(first["member"]), first["known"]))
+            request = Request(query["env"], query["across"] == "true", query["metric"])
+            self._send_json(self.server.content(request, query["known"]))
+        elif address.path == "/replay" and query["member"].isdecimal():
+            self._send_json(self.server.replay(query["run"], int(query["member"]), query["known"]))
         else:
             self._send(404, "text/plain", "Not found.")
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for each poll would bury the address."""
+        """Log nothing, since a line for each poll would bury the address that was printed."""
 
     def _send_json(self, answer: Mapping[str, Any] | None) -> None:
         self._send(200, "application/json", as_json(answer))
 
-    def _send(self, status: int, kind: str, text: str) -> None:
+    def _send(self, status: int, media_type: str, text: str) -> None:
         body = text.encode()
         with suppress(ConnectionError):  # the viewer closed the page
             self.send_response(status)
-            self.send_header("Content-Type", f"{kind}; charset=utf-8")
+            self.send_header("Content-Type", f"{media_type}; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
             self.send_header("Cache-Control", "no-store")
             self.send_header("X-Content-Type-Options", "nosniff")
@@ -233,11 +298,20 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
-def _found(run: Path, pattern: str) -> list[Path]:
+def _runs_by_env(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
+    """The names of the runs in each environment. A run that sweeps them is in several."""
+    by_env: dict[str, list[str]] = {}
+    for name, run_identity in identities.items():
+        for env in dict.fromkeys(run_identity.labels["env"].values()):
+            by_env.setdefault(env, []).append(name)
+    return by_env
+
+
+def _glob(run: Path, pattern: str) -> list[Path]:
     try:
         return list(run.glob(pattern))
-    except FileNotFoundError:  # an old checkpoint was pruned just then
-        return _found(run, pattern)
+    except FileNotFoundError:  # an old checkpoint was deleted during the search
+        return _glob(run, pattern)
 
 
 def _digest(value: Any) -> str:

@@ -1,7 +1,7 @@
 """All that the page draws of one environment: the browser only selects and smooths."""
 
 import base64
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from purejaxppo.analysis.curves import MOST_POINTS, RETURN, Curves
 from purejaxppo.analysis.findings import findings
 from purejaxppo.analysis.formats import csv_line, number_format
 from purejaxppo.analysis.groups import Group
-from purejaxppo.analysis.leaderboards import split
+from purejaxppo.analysis.leaderboards import Split, split
 from purejaxppo.analysis.ranking import Place, best_member, leaders
 from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.statistics import STATISTICS
@@ -21,83 +21,131 @@ from purejaxppo.config import settings
 from purejaxppo.viz.page.rankings import charted_settings, grouping_content, heat_maps
 from purejaxppo.viz.page.tables import csv_cell, table_content
 
-# Numbers in all curves together, which make about 7 MB. Many members get shorter curves.
-_BUDGET, _FEWEST_POINTS = 1_280_000, 20
-_MOST_DEAD_ENDS = 5000
+# All curves of a page hold at most this many numbers, which take about 7 MB. With many members,
+# each curve gets fewer points.
+_MOST_NUMBERS = 1_280_000
+_FEWEST_POINTS = 20
+_MOST_DEAD_ENDS = 5000  # in a population's ancestry
 
 
-class _Arrays:
-    """Each distinct array once, as base64 of float32. Calling it gives an array's place."""
+class _ArrayStore:
+    """Holds each distinct array once, as base64 of float32. The page refers to one by its index."""
 
     def __init__(self) -> None:
-        self.places: dict[str, int] = {}
+        self._indices: dict[str, int] = {}
 
-    def __call__(self, values: Any) -> Any:
+    def add(self, values: Any) -> int | None:
+        """Store an array unless an equal one is there, and return its index. None stays None."""
         if values is None:
             return None
         with np.errstate(over="ignore"):
-            text = base64.b64encode(np.asarray(values, "<f4").tobytes()).decode()
-        return self.places.setdefault(text, len(self.places))
+            as_float32 = np.asarray(values, "<f4")
+        text = base64.b64encode(as_float32.tobytes()).decode()
+        return self._indices.setdefault(text, len(self._indices))
+
+    def add_all(self, arrays: Iterable[Any]) -> list[int | None]:
+        return [self.add(values) for values in arrays]
+
+    def texts(self) -> list[str]:
+        return list(self._indices)
 
 
 def environment_content(
     comparison: EnvComparison, share: float = 1.0, only: str | None = None
 ) -> dict[str, Any]:
-    """It takes `share` of the page's size. With `only`, no other metric gets intervals."""
-    store = _Arrays()
-    splits = {by: split(comparison, [by] if by else []) for by in _groupings(comparison)}
-    distinct: dict[tuple[int, ...], Group] = {}
-    for found in splits.values():
-        for board in () if found.objection else found.boards:
-            distinct |= {group.members: group for group in board.groups}
-    metrics = [name for name in comparison.metrics() if not name.startswith("pbt_")]
-    points = _affordable_points(comparison, distinct, share)
-    curves = comparison.curves(metrics, points)
-    series = sorted({key for each in curves for key in each.values})
-    banded = metrics if only is None else [only, *titles.RETURNS]
-    numbers = {members: i for i, members in enumerate(distinct)}
-    offered = list(dict.fromkeys([*titles.RETURNS, *(metric for metric, _ in series)]))
+    """The content of one environment's tab.
 
+    Args:
+        comparison: The runs in the environment.
+        share: How much of the page's size it may take, from 0 to 1.
+        only: If it is given, only this metric and the returns get intervals, which saves time.
+    """
+    splits = {by: split(comparison, [by] if by else []) for by in _groupings(comparison)}
+    groups = _distinct_groups(splits.values())
+    group_indices = {group.members: index for index, group in enumerate(groups)}
+    metrics = [name for name in comparison.metrics() if not name.startswith("pbt_")]
+    points = _affordable_points(comparison, groups, share)
+    curves = comparison.curves(metrics, points)
+    all_series = _all_series(curves)
+    with_intervals = metrics if only is None else [only, *titles.RETURNS]
+    logged = [metric for metric, _ in all_series]
+    offered = list(dict.fromkeys([*titles.RETURNS, *logged]))
+
+    store = _ArrayStore()
     stored_curves = []
-    for each in curves:
-        arrays = [each.steps, each.seconds, *(each.values.get(key) for key in series)]
-        stored_curves.append([store(values) for values in arrays])
-    groups = []
-    for group in distinct.values():
-        groups.append(
+    for member_curves in curves:
+        values = [member_curves.values.get(series) for series in all_series]
+        stored_curves.append(store.add_all([member_curves.steps, member_curves.seconds, *values]))
+    stored_groups = []
+    for group in groups:
+        bands = []
+        for series in all_series:
+            metric, _ = series
+            bands.append(_bands(group, curves, series, metric in with_intervals, store))
+        stored_groups.append(
             {
                 "members": group.members,
                 "diverged": group.diverged,
                 "isPbt": group.run.is_pbt,
                 "isOutside": group.run.is_outside,
                 "runs": group.runs,
-                "bands": [_bands(group, curves, k, k[0] in banded, store) for k in series],
+                "bands": bands,
                 "lacks": _lacking_curves(group, curves, offered),
             }
         )
-    charts = titles.charts(comparison.runs)
+    runs = [_run(comparison, places, points, store) for places in leaders(comparison).values()]
+    groupings = []
+    for by, found in splits.items():
+        groupings.append(grouping_content(comparison, by, found, group_indices))
+
     content = {
         "name": comparison.env,
         "csv": csv_cell(comparison.env),
         "notices": comparison.notes,
         "interval": titles.INTERVAL_TITLES[comparison.intervals],
-        "charts": list(charts.items()),
+        "charts": list(titles.charts(comparison.runs).items()),
         "metrics": [(name, titles.title_of(name, comparison.runs)) for name in offered],
         "runsTable": _runs_table(comparison),
-        "runs": [_run(comparison, best, points, store) for best in leaders(comparison).values()],
-        "series": [(*key, csv_cell(key[1])) for key in series],
+        "runs": runs,
+        "series": [(metric, policy, csv_cell(policy)) for metric, policy in all_series],
         "members": comparison.members[["member", "seed", "diverged"]].to_dict("list"),
         "curves": stored_curves,
-        "settings": [
-            [name, [x if is_number(x) else None for x in comparison.values[name]]]
-            for name in charted_settings(comparison)
-            if not splits[name].objection
-        ],
-        "groups": groups,
-        "groupings": [grouping_content(comparison, *item, numbers) for item in splits.items()],
+        "settings": _setting_values(comparison, splits),
+        "groups": stored_groups,
+        "groupings": groupings,
         "heatMaps": heat_maps(comparison),
     }
-    return settings.plain(content) | {"arrays": list(store.places)}
+    return settings.plain(content) | {"arrays": store.texts()}
+
+
+def _distinct_groups(splits: Iterable[Split]) -> list[Group]:
+    """The groups of all groupings. Those with the same members have the same curves, so are one."""
+    by_members: dict[tuple[int, ...], Group] = {}
+    for found in splits:
+        if found.objection:
+            continue
+        for board in found.boards:
+            for group in board.groups:
+                by_members[group.members] = group
+    return list(by_members.values())
+
+
+def _all_series(curves: list[Curves]) -> list[Series]:
+    """Each pair of a metric and a policy for which some member has a curve."""
+    series: set[Series] = set()
+    for member_curves in curves:
+        series.update(member_curves.values)
+    return sorted(series)
+
+
+def _setting_values(comparison: EnvComparison, splits: dict[str, Split]) -> list[Any]:
+    """Each charted setting's name with every member's value, which is None unless a number."""
+    charted = []
+    for name in charted_settings(comparison):
+        if not splits[name].objection:
+            numbers = [value if is_number(value) else None for value in comparison.values[name]]
+            charted.append([name, numbers])
+    return charted
 
 
 def _runs_table(comparison: EnvComparison) -> dict[str, Any]:
@@ -110,19 +158,25 @@ def _runs_table(comparison: EnvComparison) -> dict[str, Any]:
 
 def _groupings(comparison: EnvComparison) -> list[str]:
     """What a viewer may group by. The first pools nothing."""
+    groupings = ["", *comparison.varied]
     ours = [run for run in comparison.runs if not run.is_outside]
     if len(ours) < 2:
-        return ["", *comparison.varied]
-    is_filed = 1 < len({run.folder for run in ours}) < len(ours)
-    return ["", *comparison.varied, *([FOLDER] if is_filed else []), NOTHING]
+        return groupings
+    folders = {run.folder for run in ours}
+    if 1 < len(folders) < len(ours):
+        groupings.append(FOLDER)
+    groupings.append(NOTHING)
+    return groupings
 
 
 def _lacking_curves(group: Group, curves: list[Curves], metrics: list[str]) -> dict[str, str]:
     """For each metric of which the group has no curve, the name of the sentence that says why."""
-    logged = {metric for member in group.members for metric, _ in curves[member].values}
+    logged: set[str] = set()
+    for member in group.members:
+        logged.update(metric for metric, _ in curves[member].values)
     has_begun = any(len(curves[member].steps) for member in group.members)
     reasons = {}
-    for metric in set(metrics) - logged:
+    for metric in sorted(set(metrics) - logged):
         if group.run.is_outside:
             reasons[metric] = "outsideLacks"
         elif not has_begun:
@@ -137,36 +191,49 @@ def _lacking_curves(group: Group, curves: list[Curves], metrics: list[str]) -> d
             reasons[metric] = "noEpisode"
         else:
             reasons[metric] = "notLogged"
-    return dict(sorted(reasons.items()))
+    return reasons
 
 
-def _affordable_points(comparison: EnvComparison, groups: Collection[Any], share: float) -> int:
-    # Each statistic of a pooled curve comes with the ends of its interval.
-    pooled = sum(len(_statistics(members)) for members in groups if len(members) > 1)
-    lines = len(comparison.members) + 3 * pooled
+def _affordable_points(comparison: EnvComparison, groups: Collection[Group], share: float) -> int:
+    """How many points a curve can have, if all curves are to fit into `share` of the page."""
+    lines = len(comparison.members)
+    for group in groups:
+        if len(group.members) > 1:
+            # Each statistic of a pooled curve comes with the two ends of its interval.
+            lines += 3 * len(_statistics(group))
     columns = max(len(run.columns) for run in comparison.runs)
-    return int(np.clip(share * _BUDGET // (lines * columns), _FEWEST_POINTS, MOST_POINTS))
+    points = share * _MOST_NUMBERS // (lines * columns)
+    return int(np.clip(points, _FEWEST_POINTS, MOST_POINTS))
 
 
-def _statistics(members: Sequence[int]) -> list[str]:
-    """The interquartile mean of fewer than four is their mean."""
-    return [*STATISTICS] if len(members) >= 4 else ["mean"]
+def _statistics(group: Group) -> list[str]:
+    """The interquartile mean of fewer than four members is their mean, and so isn't stored."""
+    return list(STATISTICS) if len(group.members) >= 4 else ["mean"]
 
 
 def _bands(
-    group: Group, curves: list[Curves], series: Series, intervals: bool, store: _Arrays
-) -> dict[str, list[int]]:
-    found = {}
-    for statistic in _statistics(group.members) if intervals else ["mean"]:
-        if band := group.band(curves, series, statistic, intervals):
-            has_interval = not np.isnan(band.estimate.low).all()
-            parts = band.estimate if has_interval else band.estimate[:1]
-            found[statistic] = [*map(store, (band.steps, band.seconds, *parts))]
-    return found
+    group: Group, curves: list[Curves], series: Series, intervals: bool, store: _ArrayStore
+) -> dict[str, list[int | None]]:
+    """By statistic: the indices of a curve's steps, seconds and values, and of any interval."""
+    bands = {}
+    statistics = _statistics(group) if intervals else ["mean"]
+    for statistic in statistics:
+        band = group.band(curves, series, statistic, intervals)
+        if band is None:
+            continue
+        arrays = [band.steps, band.seconds, band.estimate.value]
+        if not np.isnan(band.estimate.low).all():
+            arrays += [band.estimate.low, band.estimate.high]
+        bands[statistic] = store.add_all(arrays)
+    return bands
 
 
-def _run(comparison: EnvComparison, places: list[Place], points: int, store: _Arrays) -> Any:
-    run, (position, why) = places[0].group.run, best_member(places)
+def _run(
+    comparison: EnvComparison, places: list[Place], points: int, store: _ArrayStore
+) -> dict[str, Any]:
+    """What the page says of one run, whose best groups are `places`."""
+    run = places[0].group.run
+    position, why = best_member(places)
     best = int(comparison.members.member[position])
     signs = findings(comparison, run)
     if len(comparison.runs) > 1:
@@ -182,27 +249,31 @@ def _run(comparison: EnvComparison, places: list[Place], points: int, store: _Ar
     }
     if run.is_pbt and not run.metrics.empty:
         score = next(row.score for row in places[0].group.rows if row.position == position)
-        orange = f"Orange follows the ancestors of member {best}"
+        sentence = f"Orange follows the ancestors of member {best}"
         if np.isfinite(score):
-            orange += f", which scores {number_format([score])(score)}"
-        content["pbt"] = _population(run, best, points, store) | {"orange": f"{orange}. {why}"}
+            format_number = number_format([score])
+            sentence += f", which scores {format_number(score)}"
+        content["pbt"] = _population(run, best, points, store) | {"orange": f"{sentence}. {why}"}
     return content
 
 
-def _population(run: RunTables, best: int, points: int, store: _Arrays) -> dict[str, Any]:
-    tree, found = ancestry.descent(run.metrics, best), schedules(run, best, points)
+def _population(run: RunTables, best: int, points: int, store: _ArrayStore) -> dict[str, Any]:
+    """Which member copied which under PBT, and the hyperparameters that each trained with."""
+    tree = ancestry.descent(run.metrics, best)
+    history = schedules(run, best, points)
     note = "Each member has a row, and an arrow shows where a good member replaced a poor one."
     if (~tree.has_heirs).sum() > _MOST_DEAD_ENDS:
         tree = tree[tree.has_heirs]
         note += " Lines that died out aren't drawn."
-    return {
+    content: dict[str, Any] = {
         "note": note,
-        "tree": {name: store(values) for name, values in tree.items()},
+        "tree": {name: store.add(values) for name, values in tree.items()},
         "treeHead": csv_line(tree.columns),
-        "steps": store(found.steps),
-        "lineage": store(found.lineage),
-        "schedules": [
-            [name, [*map(store, values)], csv_line(["step", "member", name, "is_ancestor_of_best"])]
-            for name, values in found.values.items()
-        ],
+        "steps": store.add(history.steps),
+        "lineage": store.add(history.lineage),
+        "schedules": [],
     }
+    for name, values_by_member in history.values.items():
+        head = csv_line(["step", "member", name, "is_ancestor_of_best"])
+        content["schedules"].append([name, store.add_all(values_by_member), head])
+    return content

@@ -7,29 +7,32 @@ from purejaxppo.analysis.comparison import as_text
 from purejaxppo.analysis.tables import env_sources
 from purejaxppo.config import UsageError
 from purejaxppo.experiment import definition
+from purejaxppo.experiment.experiment import Experiment
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.viz.video.encoding import MEDIA_TYPES, data_address
+from purejaxppo.viz.video.encoding import MEDIA_TYPES, data_url
 
 if TYPE_CHECKING:
     from purejaxppo.runner.saved import SavedMembers
 
 _SECONDS = 10
-_LARGEST_SAVED_VIDEO = 3e6
+_LARGEST_SAVED_VIDEO = 3e6  # in bytes
 
 
 def identity(directory: RunDirectory) -> str:
-    """Tells a run from an earlier one of the same name, and stays as it trains."""
+    """A text that stays the same while a run trains, and differs for a new run in its folder."""
     return str((directory.path / "experiment.toml").stat().st_mtime_ns)
 
 
 class Previews:
+    """Makes short replays. Only with `run_code` does it run the user's code that a run names."""
+
     def __init__(self, run_code: bool) -> None:
         self._run_code = run_code
-        # Kept, so that each run compiles once. The text says which run the folder then held.
+        # These are kept so that each run compiles once. The key tells if the run has been replaced.
         self._saved: dict[Path, tuple[str, SavedMembers]] = {}
 
     def make(self, directory: RunDirectory, member: int) -> dict[str, Any]:
-        """`text`, an `image` if there is one, and the `member` in it if that is known."""
+        """A replay's `text`, its `image` if there is one, and its `member` if that is known."""
         try:
             return self._play(directory, member)
         except UsageError as error:
@@ -42,51 +45,64 @@ class Previews:
         experiment = definition.reopen(
             directory.path, directory.manifest["experiment"], {}, self._run_code
         )
-        envs = env_sources(directory)
-        has_checkpoint = (
-            each
-            for each in (member, *range(directory.size))
-            if envs[each] == envs[member] and directory.checkpoints.stored([each])
-        )
-        if (member := next(has_checkpoint, -1)) < 0:
-            raise UsageError("There is no checkpoint to play yet.")
-        from purejaxppo.runner.saved import SavedMembers
-        from purejaxppo.viz.video import replay
+        member = _member_with_checkpoint(directory, member)
+        from purejaxppo.viz.video import replay  # here, since it imports JAX
 
-        key = repr((identity(directory), experiment.table()))
-        if self._saved.get(directory.path, [None])[0] != key:
-            self._saved[directory.path] = key, SavedMembers(directory, experiment, self._run_code)
-        saved = self._saved[directory.path][1]
-        (trainer, state, steps), evaluation = (
-            saved.state(member, best=False),
-            saved.evaluation(member),
-        )
+        saved = self._saved_members(directory, experiment)
+        trainer, state, steps = saved.state(member, best=False)
+        evaluation = saved.evaluation(member)
         played = replay.record(trainer, state, evaluation, ".webp", seconds=_SECONDS)
-        # A population's members have left the settings that they began with.
-        swept = [] if experiment.options.pbt_every else experiment.sweep
-        labels = [f"{name} = {as_text(directory.labels[name][member])}" for name in swept]
-        labels.append(f"seed {directory.labels['seed'][member]}")
-        who = f"Member {member} ({', '.join(labels)})"
+        who = _describe_member(directory, experiment, member)
         how = "playing greedily" if evaluation.greedy else "sampling its actions"
         return {
             "member": member,
-            "image": data_address(played.content, ".webp"),
+            "image": data_url(played.content, ".webp"),
             "text": f"{who} after {steps:,} steps, {how} for up to {_SECONDS} seconds.",
         }
 
+    def _saved_members(self, directory: RunDirectory, experiment: Experiment) -> "SavedMembers":
+        from purejaxppo.runner.saved import SavedMembers
+
+        key = repr((identity(directory), experiment.table()))
+        cached_key, saved = self._saved.get(directory.path, (None, None))
+        if saved is None or cached_key != key:
+            saved = SavedMembers(directory, experiment, self._run_code)
+            self._saved[directory.path] = key, saved
+        return saved
+
+
+def _member_with_checkpoint(directory: RunDirectory, preferred: int) -> int:
+    """The preferred member, or else the first one in the same environment that can be played."""
+    envs = env_sources(directory)
+    for member in (preferred, *range(directory.size)):
+        if envs[member] == envs[preferred] and directory.checkpoints.stored([member]):
+            return member
+    raise UsageError("There is no checkpoint to play yet.")
+
+
+def _describe_member(directory: RunDirectory, experiment: Experiment, member: int) -> str:
+    labels = []
+    # With PBT, a member no longer has the swept values that it began with.
+    if not experiment.options.pbt_every:
+        for name in experiment.sweep:
+            labels.append(f"{name} = {as_text(directory.labels[name][member])}")
+    labels.append(f"seed {directory.labels['seed'][member]}")
+    return f"Member {member} ({', '.join(labels)})"
+
 
 def _saved_video(folder: Path) -> dict[str, str] | None:
-    images = [
-        path
-        for path in folder.glob("videos/*")
-        if MEDIA_TYPES.get(path.suffix, "").startswith("image/")
-        and path.resolve().is_relative_to(folder.resolve())
-        and path.stat().st_size < _LARGEST_SAVED_VIDEO
-    ]
+    """The newest small GIF or WebP that was saved in the run's folder, if there is one."""
+    images = []
+    for path in folder.glob("videos/*"):
+        is_image = MEDIA_TYPES.get(path.suffix, "").startswith("image/")
+        if not is_image or not path.resolve().is_relative_to(folder.resolve()):
+            continue
+        if path.stat().st_size < _LARGEST_SAVED_VIDEO:
+            images.append(path)
     if not images:
         return None
     newest = max(images, key=lambda path: path.stat().st_mtime)
     return {
-        "image": data_address(newest.read_bytes(), newest.suffix),
+        "image": data_url(newest.read_bytes(), newest.suffix),
         "text": f"Saved as {newest.name}.",
     }

@@ -1,7 +1,7 @@
 """An environment's leaderboards as the page gets them, for each grouping and each statistic."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -17,58 +17,63 @@ from purejaxppo.analysis.titles import STATISTIC_TITLES
 from purejaxppo.analysis.wording import ABSENT, counted
 from purejaxppo.viz.page.tables import BEATS, RANK, csv_cell, files_content, verdicts_content
 
-_Numbers = Mapping[tuple[int, ...], int]  # each group's place on the page, by its members
+_GroupIndices = Mapping[tuple[int, ...], int]  # by a group's members: its index in "groups"
 _MOST_FIRSTS = 20
 _GROUPING_TITLES = {"": "run and settings", NOTHING: "settings alone"}
 
 
 def grouping_content(
-    comparison: EnvComparison, by: str, found: Split, numbers: _Numbers
+    comparison: EnvComparison, by: str, found: Split, group_indices: _GroupIndices
 ) -> dict[str, Any]:
+    """One entry of the list "Group by", with its leaderboards for each statistic.
+
+    Args:
+        comparison: The runs in one environment.
+        by: The setting to group by, or "" to pool nothing.
+        found: The leaderboards and groups which that gives.
+        group_indices: Where the page finds each group's curves.
+    """
     content: dict[str, Any] = {"name": by, "title": _GROUPING_TITLES.get(by, by)}
     if found.objection:  # the page then shows the grouping that pools nothing
         return content | {"objection": found.objection}
+
     # The interquartile mean of fewer than four seeds is their mean.
-    has_four = any(group.seeds >= 4 for board in found.boards for group in board.groups)
-    for statistic in STATISTIC_TITLES if has_four else ["mean"]:
+    statistics = ["mean"]
+    for board in found.boards:
+        if any(group.seeds >= 4 for group in board.groups):
+            statistics = list(STATISTIC_TITLES)
+
+    for statistic in statistics:
         ranked = sheets.ranked(comparison, found, statistic)
         legends = {group.key: label for label, group in ranked.labelled().items()}
-        content[statistic] = [
-            _board(ranked._replace(places={board: places}), by, statistic, numbers, legends)
-            for board, places in ranked.places.items()
-        ]
+        content[statistic] = []
+        for board, places in ranked.places.items():
+            one_board = ranked._replace(places={board: places})
+            content[statistic].append(_board(one_board, by, statistic, group_indices, legends))
     return content
 
 
 def _board(
-    ranked: sheets.Ranked, by: str, statistic: str, numbers: _Numbers, legends: Mapping[str, str]
+    ranked: sheets.Ranked,
+    by: str,
+    statistic: str,
+    group_indices: _GroupIndices,
+    legends: Mapping[str, str],
 ) -> dict[str, Any]:
+    """The one leaderboard in `ranked`. `legends` has each group's name in charts, by its key."""
     [(board, places)] = ranked.places.items()
-    env = ranked.comparison.env
     sheet = sheets.ranking([ranked], [by] if by else [], statistic)
     sheet = sheet._replace(table=sheet.table.assign(rank=RANK, beats_first=BEATS))
-    as_number = number_format(place.score for place in places)
-    # Whichever runs are ticked, one of these is first.
-    rivals = [place for place in places if place.rank]
-    firsts = [own[0] for own in grouped(rivals, lambda place: frozenset(place.group.runs))]
-    firsts = firsts[:_MOST_FIRSTS]
+    format_number = number_format(place.score for place in places)
+    firsts = _possible_firsts(places)
 
     rows = []
     for place in places:
-        group, legend = place.group, legends[place.group.key]
-        interval = f"{as_number(place.low)} to {as_number(place.high)}"
-        row: dict[str, Any] = {"group": numbers[group.members], "key": group.key}
-        row |= {"rank": place.rank, "label": group.label, "csv": csv_cell(legend)}
-        for name in "score", "low", "high":  # a chart needs no more digits
-            row[name] = float(f"{getattr(place, name):.8g}")
-        row["cells"] = [
-            as_number(place.score),
-            ABSENT if math.isnan(place.low) else interval,
-            _seeds(group),
-        ]
+        group = place.group
+        row = _row(place, group_indices[group.members], legends[group.key], format_number)
         row["beats"] = [_probability(beats(board, place, first)) for first in firsts]
-        if legend != group.label:
-            row["legend"] = legend
+        if legends[group.key] != group.label:
+            row["legend"] = legends[group.key]
         if by:
             row["value"] = dict(group.level).get(by)
         rows.append(row)
@@ -76,11 +81,12 @@ def _board(
     title = STATISTIC_TITLES[statistic]
     if board.scoring.title != "score":
         title += f" {board.scoring.title}"
-    verdicts = [{"hidden": [], "shown": [], "sentence": board.objection}]
-    if not board.objection:
+    if board.objection:
+        verdicts = [{"hidden": [], "shown": [], "sentence": board.objection}]
+    else:
         verdicts = verdicts_content(standings(places))
     return files_content(sheet) | {
-        "heading": f"{env} {board.name}",
+        "heading": f"{ranked.comparison.env} {board.name}",
         "steps": max(board.steps, default=0) if board.first.is_finished else "unfinished",
         "notes": [note for note in sheet.notes if note not in ranked.comparison.notes],
         "verdicts": verdicts,
@@ -92,28 +98,66 @@ def _board(
     }
 
 
+def _possible_firsts(places: list[Place]) -> list[Place]:
+    """The best place of each set of runs. Whichever runs are ticked, one of these comes first."""
+    with_rank = [place for place in places if place.rank]
+    by_runs = grouped(with_rank, lambda place: frozenset(place.group.runs))
+    return [same_runs[0] for same_runs in by_runs[:_MOST_FIRSTS]]
+
+
+def _row(
+    place: Place, group_index: int, legend: str, format_number: Callable[[float], str]
+) -> dict[str, Any]:
+    interval = ABSENT
+    if not math.isnan(place.low):
+        interval = f"{format_number(place.low)} to {format_number(place.high)}"
+    return {
+        "group": group_index,
+        "key": place.group.key,
+        "rank": place.rank,
+        "label": place.group.label,
+        "csv": csv_cell(legend),
+        "score": _rounded(place.score),
+        "low": _rounded(place.low),
+        "high": _rounded(place.high),
+        "cells": [format_number(place.score), interval, _seeds(place.group)],
+    }
+
+
+def _rounded(value: float) -> float:
+    """A chart needs no more than eight digits, and further ones would enlarge the page."""
+    return float(f"{value:.8g}")
+
+
 def _seeds(group: Group) -> str:
     text = counted(group.seeds, "seed")
     if group.run.is_pbt:
         text += f" (a population of {len(group.members)})"
-    return f"{text}, {group.diverged} diverged" if group.diverged else text
+    if group.diverged:
+        text += f", {group.diverged} diverged"
+    return text
 
 
 def _probability(value: float) -> tuple[float, str] | None:
+    """The number and its text, or None if it is unknown."""
     return None if math.isnan(value) else (value, f"{value:.0%}")
 
 
-def _odds(ranked: sheets.Ranked, board: Leaderboard, places: list[Place]) -> Any:
+def _odds(ranked: sheets.Ranked, board: Leaderboard, places: list[Place]) -> dict[str, Any] | None:
+    """The probability of improvement for each pair of the best groups."""
     best = [place for place in places if place.rank][: sheets.MOST_COMPARED]
     if len(best) < 2:
         return None
-    cells = [[_probability(beats(board, row, column)) for column in best] for row in best]
-    sheet, keys = sheets.odds([ranked]), [place.group.key for place in best]
+    cells = []
+    for row in best:
+        cells.append([_probability(beats(board, row, column)) for column in best])
+    sheet = sheets.odds([ranked])
+    keys = [place.group.key for place in best]
     return {"caption": sheet.caption, "head": csv_line(sheet.table), "keys": keys, "cells": cells}
 
 
 def charted_settings(comparison: EnvComparison) -> list[str]:
-    """That runs differ in length is no question of the user's, unless one sweeps it."""
+    """The varied settings that get a chart. `total_steps` gets one only if a run swept it."""
     is_swept = any(TOTAL_STEPS in run.swept for run in comparison.runs)
     return [name for name in comparison.varied if name != TOTAL_STEPS or is_swept]
 
@@ -123,37 +167,52 @@ def heat_maps(comparison: EnvComparison) -> list[dict[str, Any]]:
     maps = []
     for pair in combinations(charted_settings(comparison), 2):
         found = split(comparison, pair)
-        for board in () if found.objection else found.boards:
+        if found.objection:
+            continue
+        for board in found.boards:
             groups = [group for group in board.groups if len(group.level) == len(pair)]
-            axes = [_axis(comparison, groups, name) for name in pair]
+            x_labels = _axis_labels(comparison, groups, pair[0])
+            y_labels = _axis_labels(comparison, groups, pair[1])
             # Two sweeps of one setting each may share a cell, and still say nothing of the pair.
-            is_full = len(axes[0]) * len(axes[1]) == len(groups)
+            is_full = len(x_labels) * len(y_labels) == len(groups)
             is_grid = is_full or set(pair) <= set(board.first.run.grid)
-            if is_grid and min(map(len, axes)) > 1 and any(len(x.scores) for x in groups):
-                maps.append(_heat_map(comparison.env, board, groups, pair, axes))
+            both_vary = len(x_labels) > 1 and len(y_labels) > 1
+            if is_grid and both_vary and any(len(group.scores) > 0 for group in groups):
+                maps.append(_heat_map(comparison.env, board, groups, pair, x_labels, y_labels))
     return maps
 
 
-def _axis(comparison: EnvComparison, groups: list[Group], name: str) -> list[str]:
-    values = {dict(x.level)[name]: comparison.values[name].iat[x.members[0]] for x in groups}
+def _axis_labels(comparison: EnvComparison, groups: list[Group], name: str) -> list[str]:
+    """The text of each value that the setting `name` has in the groups. Numbers are sorted."""
+    values = {}
+    for group in groups:
+        label = dict(group.level)[name]
+        values[label] = comparison.values[name].iat[group.members[0]]
     if all(is_number(value) for value in values.values()):
-        return sorted(values, key=lambda text: values[text])
+        return sorted(values, key=lambda label: values[label])
     return list(values)
 
 
 def _heat_map(
-    env: str, board: Leaderboard, groups: list[Group], pair: tuple[str, str], axes: list[list[str]]
+    env: str,
+    board: Leaderboard,
+    groups: list[Group],
+    pair: tuple[str, str],
+    x_labels: list[str],
+    y_labels: list[str],
 ) -> dict[str, Any]:
     means = [group.score("mean")[0] for group in groups]
-    as_number, rows = number_format(means), []
-    scores = [[math.nan] * len(axes[0]) for _ in axes[1]]
-    texts = [[""] * len(axes[0]) for _ in axes[1]]
+    format_number = number_format(means)
+    scores = [[math.nan] * len(x_labels) for _ in y_labels]
+    texts = [[""] * len(x_labels) for _ in y_labels]
+    rows = []
     for group, mean in zip(groups, means, strict=True):
-        across, up = (text for _, text in group.level)
-        y, x = axes[1].index(up), axes[0].index(across)
-        scores[y][x], texts[y][x] = mean, "diverged" if group.diverged else as_number(mean)
-        values = [_as_value(across), _as_value(up)]
-        rows.append([*values, mean, group.seeds, group.diverged])
+        (_, x_label), (_, y_label) = group.level
+        x = x_labels.index(x_label)
+        y = y_labels.index(y_label)
+        scores[y][x] = mean
+        texts[y][x] = "diverged" if group.diverged else format_number(mean)
+        rows.append([_as_value(x_label), _as_value(y_label), mean, group.seeds, group.diverged])
     table = pd.DataFrame(rows, columns=[*pair, "mean", "seeds", "diverged"], dtype=object)
     return {
         "name": f"{pair[0]} and {pair[1]}",
@@ -162,7 +221,7 @@ def _heat_map(
         "notes": board.objection,
         "sign": board.scoring.sign,
         "runs": board.runs,
-        "axes": axes,
+        "axes": [x_labels, y_labels],
         "scores": scores,
         "texts": texts,
         "csv": csv_lines(table).text(),
@@ -170,7 +229,7 @@ def _heat_map(
 
 
 def _as_value(text: str) -> float | str:
-    """So that a negative number isn't guarded as if it were a formula."""
+    """A number if the text is one. In CSV, the text "-1" would be escaped like a formula."""
     try:
         return float(text)
     except ValueError:

@@ -17,26 +17,47 @@ from purejaxppo.viz.page.environment import environment_content
 from purejaxppo.viz.page.previews import Previews
 from purejaxppo.viz.page.tasks import tasks_content
 
-_USUAL_REPLAYS, _MOST_REPLAYS = 3, 8
+_USUAL_REPLAYS = 3
+_MOST_REPLAYS = 8
 
 
 def write_report(
     given: Sequence[sources.Source], out: Folder | None, replay: bool, run_code: bool, **rules: Any
 ) -> Path:
+    """Write one HTML file that needs no server, and return its path.
+
+    Args:
+        given: Runs, folders of runs, and tables of outside scores.
+        out: The file. If None, it is report.html, in the run's folder if there is only one run.
+        replay: Whether to play an episode of the best runs.
+        run_code: Whether a replay may run the user's code that a run names.
+        **rules: How to compare the runs, as `sources.read_rules` takes it.
+    """
     folders, tables = sources.sort_sources(given)
-    directories, chosen = sources.find_directories(folders), sources.read_rules(**rules)
-    home = next(iter(directories.values())).path if len(directories) == 1 else Path()
-    path = home / "report.html" if out is None else local_path(out)
+    directories = sources.find_directories(folders)
+    chosen_rules = sources.read_rules(**rules)
+    if out is not None:
+        path = local_path(out)
+    elif len(directories) == 1:
+        [directory] = directories.values()
+        path = directory.path / "report.html"
+    else:
+        path = Path("report.html")
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report's name must end in .html, which {path} doesn't.")
-    runs = sources.read_runs(directories, chosen)
-    compared = sources.environments(runs, read_outside(tables), chosen)
-    sources.check_names(compared, chosen.names)
-    content = page_content({x.env: [run.name for run in x.runs] for x in compared}, compared)
-    content["env"] = max(compared, key=lambda each: len(each.rows)).env
-    content["pages"] = [environment_content(each, share=1 / len(compared)) for each in compared]
+
+    runs = sources.read_runs(directories, chosen_rules)
+    compared = sources.environments(runs, read_outside(tables), chosen_rules)
+    sources.check_names(compared, chosen_rules.names)
+    offered = {}
+    for comparison in compared:
+        offered[comparison.env] = [run.name for run in comparison.runs]
+    content = page_content(offered, compared)
+    content["env"] = max(compared, key=lambda comparison: len(comparison.rows)).env
+    share = 1 / len(compared)
+    content["pages"] = [environment_content(comparison, share) for comparison in compared]
     if content["hasTasks"]:
-        content["tasks"] = tasks_content(compared, chosen.baselines)
+        content["tasks"] = tasks_content(compared, chosen_rules.baselines)
     if replay:
         _add_replays(content["pages"], directories, Previews(run_code))
     write_output(path, build_page(content))
@@ -46,8 +67,15 @@ def write_report(
 def _add_replays(
     pages: list[dict[str, Any]], directories: Mapping[str, RunDirectory], previews: Previews
 ) -> None:
-    """Each takes a compilation, so the winner of every environment comes before any second."""
-    by_rank = zip_longest(*(page["runs"] for page in pages))
-    runs = [run for equals in by_rank for run in equals if run and run["name"] in directories]
-    for run in runs[: min(max(len(pages), _USUAL_REPLAYS), _MOST_REPLAYS)]:
+    """Each replay costs a compilation, so only a few runs get one.
+
+    The best run of every environment comes before any second best.
+    """
+    runs = []
+    for same_rank in zip_longest(*(page["runs"] for page in pages)):
+        for run in same_rank:
+            if run is not None and run["name"] in directories:
+                runs.append(run)
+    count = min(max(len(pages), _USUAL_REPLAYS), _MOST_REPLAYS)
+    for run in runs[:count]:
         run["replay"] = previews.make(directories[run["name"]], run["best"])

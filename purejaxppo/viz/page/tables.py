@@ -3,6 +3,7 @@
 A viewer may untick runs. That changes no number, so the page only has to leave out rows.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +12,25 @@ from purejaxppo.analysis.latex import as_latex
 from purejaxppo.analysis.ranking import Standing, verdict
 
 # In a ranking's CSV file, these stand for the two cells that depend on which rows are shown.
-RANK, BEATS = "\ufdd0", "\ufdd1"  # no text has these characters
+# Unicode reserves the characters, so no text has them.
+RANK = "\ufdd0"
+BEATS = "\ufdd1"
 _MOST_VERDICTS = 300
 
 
 def table_content(sheet: Sheet, columns: Sequence[str] = ()) -> dict[str, Any]:
+    """A table's files, and the text of its cells. Given `columns`, only those are shown."""
     cells = as_cells(sheet.table[columns] if columns else sheet.table)
     return files_content(sheet) | {"heads": list(cells), "cells": cells.to_numpy().tolist()}
 
 
 def csv_cell(text: str) -> str:
-    """With its comma, so that the page can put a chart's numbers after it."""
+    """One CSV cell with its comma, so that the page can put a chart's numbers after it."""
     return csv_line([text, 0]).removesuffix("0\r\n")
 
 
 def files_content(sheet: Sheet, has_latex: bool = True) -> dict[str, Any]:
+    """A table's caption, and its CSV and LaTeX files with a separate text for each row."""
     content = {"caption": sheet.caption, "csv": csv_lines(sheet.table)._asdict()}
     if has_latex:
         content["latex"] = as_latex(sheet)._asdict()
@@ -35,19 +40,25 @@ def files_content(sheet: Sheet, has_latex: bool = True) -> dict[str, Any]:
 def verdicts_content(rows: Sequence[Standing], scope: str = "") -> list[dict[str, Any]]:
     """The verdict of all rows, and the verdicts that take its place when runs are unticked.
 
-    One holds while the runs in `hidden` are unticked, and those in `shown`, which it names, are
-    not. So it has a successor for each of those.
+    Each holds while the runs in `hidden` are unticked, and the runs in `shown`, which its sentence
+    is about, are ticked. Unticking one of those leads to another verdict. A breadth-first search
+    finds them all, up to a limit.
     """
-    found: list[dict[str, Any]] = []
-    waiting = [frozenset[str]()]
-    seen = set(waiting)
-    while waiting and len(found) < _MOST_VERDICTS:
-        hidden = waiting.pop(0)
-        said = verdict([row for row in rows if hidden.isdisjoint(row.runs)], scope)
-        shown = sorted({run for row in said.rows for run in row.runs})
-        found.append({"hidden": sorted(hidden), "shown": shown, "sentence": said.sentence})
+    verdicts: list[dict[str, Any]] = []
+    queue: deque[frozenset[str]] = deque([frozenset()])
+    seen = set(queue)
+    while queue and len(verdicts) < _MOST_VERDICTS:
+        hidden = queue.popleft()
+        remaining = [row for row in rows if hidden.isdisjoint(row.runs)]
+        result = verdict(remaining, scope)
+        runs: set[str] = set()
+        for row in result.rows:
+            runs.update(row.runs)
+        shown = sorted(runs)
+        verdicts.append({"hidden": sorted(hidden), "shown": shown, "sentence": result.sentence})
         for run in shown:
-            if hidden | {run} not in seen:
-                seen.add(hidden | {run})
-                waiting.append(hidden | {run})
-    return found
+            next_hidden = hidden | {run}
+            if next_hidden not in seen:
+                seen.add(next_hidden)
+                queue.append(next_hidden)
+    return verdicts

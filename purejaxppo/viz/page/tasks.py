@@ -16,36 +16,50 @@ _MOST_SMALLER_STUDIES = 10
 
 
 def tasks_content(compared: Sequence[EnvComparison], baselines: Baselines | None) -> Any:
-    """The `studies`, or else the `problem` that there is with them."""
-    studies, problems = [], []
+    """The `studies` that can be shown, and as `problem`, why any others can't."""
     try:
         found = find_studies(compared, []) if compared else []
     except UsageError as error:
         return {"studies": [], "problem": str(error)}
-    for whole in found:
+
+    studies = []
+    problems = []
+    for full_study in found:
         try:
-            for hidden, study in [((), whole), *islice(_smaller(whole), _MOST_SMALLER_STUDIES)]:
-                studies.append(_study(Benchmark(compared, study, baselines)) | {"hidden": hidden})
+            smaller = islice(_smaller_studies(full_study), _MOST_SMALLER_STUDIES)
+            for hidden, study in [((), full_study), *smaller]:
+                content = _study_content(Benchmark(compared, study, baselines))
+                content["hidden"] = hidden
+                studies.append(content)
         except UsageError as error:
-            problems.append(str(error))
-    return settings.plain({"studies": studies, "problem": " ".join(dict.fromkeys(problems))})
+            if str(error) not in problems:
+                problems.append(str(error))
+    return settings.plain({"studies": studies, "problem": " ".join(problems)})
 
 
-def _smaller(study: Study) -> Iterator[tuple[Sequence[str], Study]]:
-    """Where a run holds all methods on a task, unticking it leaves a study of the other tasks."""
-    holders = []
+def _smaller_studies(study: Study) -> Iterator[tuple[Sequence[str], Study]]:
+    """Yield runs that a viewer may untick, with the study that then remains.
+
+    If one run holds all methods on a task, unticking it leaves a study of the other tasks.
+    """
+    runs_by_task = []  # the runs that hold all of our methods on that task
     for entry in study.entries:
         ours = [set(group.runs) for group in entry.groups.values() if not group.run.is_outside]
-        holders.append(set.intersection(*ours) if ours else set())
-    runs = sorted(set().union(*holders))
-    for count in range(1, min(len(runs), len(study.entries) - 2) + 1):
-        for hidden in combinations(runs, count):
-            kept = [x for x, own in zip(study.entries, holders, strict=True) if not own & {*hidden}]
+        runs_by_task.append(set.intersection(*ours) if ours else set())
+    all_runs = sorted(set().union(*runs_by_task))
+
+    most_hidden = min(len(all_runs), len(study.entries) - 2)  # a study needs two tasks
+    for count in range(1, most_hidden + 1):
+        for hidden in combinations(all_runs, count):
+            kept = []
+            for entry, runs in zip(study.entries, runs_by_task, strict=True):
+                if runs.isdisjoint(hidden):
+                    kept.append(entry)
             if len(kept) > 1:
                 yield hidden, study._replace(entries=kept)
 
 
-def _study(benchmark: Benchmark) -> dict[str, Any]:
+def _study_content(benchmark: Benchmark) -> dict[str, Any]:
     content: dict[str, Any] = {
         "name": benchmark.name,
         "notes": benchmark.notes,

@@ -15,13 +15,11 @@ from purejaxppo.viz.video.canvas import SIZE
 
 
 class MujocoScene:
+    """Draws the states of one MuJoCo model. Call it with a state, and `close` it at the end."""
+
     def __init__(self, model: Any) -> None:
-        self._model, self._data = copy.copy(model), mujoco.MjData(model)
-        self._model.vis.global_.offwidth, self._model.vis.global_.offheight = SIZE
-        # Without a GPU, shadows, reflections and multisampling take most of the time.
-        self._model.vis.quality.offsamples = self._model.vis.quality.shadowsize = 0
-        light = self._model.vis.headlight
-        light.active, light.ambient = 1, np.maximum(light.ambient, 0.45)  # brax's scenes are dim
+        self._model = _prepared_for_drawing(model)
+        self._data = mujoco.MjData(model)
         self._gl = _open_gl()
         self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
@@ -31,10 +29,12 @@ class MujocoScene:
         self._camera = mujoco.MjvCamera()
         mujoco.mjv_defaultFreeCamera(self._model, self._camera)
         if model.ncam:  # a model's first camera follows its robot
-            self._camera.type, self._camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, 0
+            self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+            self._camera.fixedcamid = 0
 
     def __call__(self, state: Any, *_: Any) -> np.ndarray:
-        if hasattr(state, "pipeline_state"):
+        """The picture of a state, as uint8 [height, width, 3]."""
+        if hasattr(state, "pipeline_state"):  # brax
             self._data.qpos = state.pipeline_state.q
         else:
             data = _data_of(state)
@@ -45,14 +45,29 @@ class MujocoScene:
         mujoco.mjv_updateScene(
             self._model, self._data, mujoco.MjvOption(), None, self._camera, everything, self._scene
         )
-        pixels, area = np.empty((SIZE[1], SIZE[0], 3), np.uint8), mujoco.MjrRect(0, 0, *SIZE)
+        width, height = SIZE
+        pixels = np.empty((height, width, 3), np.uint8)
+        area = mujoco.MjrRect(0, 0, width, height)
         mujoco.mjr_render(area, self._scene, self._context)
         mujoco.mjr_readPixels(pixels, None, area, self._context)
-        return pixels[::-1]
+        return pixels[::-1]  # OpenGL's first row is the bottom one
 
     def close(self) -> None:
         self._context.free()
         self._gl.free()
+
+
+def _prepared_for_drawing(model: Any) -> Any:
+    """A copy of the model that is bright, and quick to draw at our size."""
+    model = copy.copy(model)
+    model.vis.global_.offwidth, model.vis.global_.offheight = SIZE
+    # Without a GPU, shadows and multisampling would take most of the time.
+    model.vis.quality.offsamples = 0
+    model.vis.quality.shadowsize = 0
+    light = model.vis.headlight
+    light.active = 1
+    light.ambient = np.maximum(light.ambient, 0.45)  # brax's scenes are dim
+    return model
 
 
 def _data_of(state: Any) -> Any:
@@ -66,11 +81,12 @@ def _data_of(state: Any) -> Any:
 
 
 def _open_gl() -> Any:
-    """`mujoco.Renderer` would need MUJOCO_GL set before brax was imported."""
+    """An OpenGL context. `mujoco.Renderer` would need MUJOCO_GL set before brax was imported."""
     # A video of a host simulator sets it to egl, too late for a `mujoco` that is already imported.
     wants_egl = sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl")
     try:
-        context = import_module("mujoco.egl" if wants_egl else "mujoco").GLContext(*SIZE)
+        backend = import_module("mujoco.egl" if wants_egl else "mujoco")
+        context = backend.GLContext(*SIZE)
         context.make_current()
     # PyOpenGL reports a missing library as whatever error it first runs into.
     except Exception as error:

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,8 @@ _MOST_FRAMES_A_SECOND = 30
 
 
 class Replay(NamedTuple):
+    """A video file's content, with the length and the return of the episode that it shows."""
+
     content: bytes
     steps: int
     episode_return: float
@@ -45,83 +47,108 @@ def record(
     steps: int = 1000,
     seconds: float = math.inf,
 ) -> Replay:
-    """At the environment's own pace, and for at most `steps` and `seconds`."""
+    """Play one episode as evaluation would, and encode it at the environment's own pace.
+
+    Args:
+        trainer: The member's trainer.
+        state: The member's state.
+        evaluation: Its environments, their parameters, and whether actions are greedy.
+        suffix: The video file's suffix, such as ".gif".
+        seed: The episode's seed.
+        steps: The video ends after at most this many steps.
+        seconds: The video ends after at most this many seconds.
+    """
     encoding.check_format(suffix)
-    key, steps = jax.random.key(SEED("seed", seed)), settings.whole(1)("steps", steps)
-    steps, scored_in = min(steps, evaluation.max_steps or steps), evaluation.envs
+    key = jax.random.key(SEED("seed", seed))
+    steps = settings.whole(1)("steps", steps)
+    if evaluation.max_steps:
+        steps = min(steps, evaluation.max_steps)
+
+    eval_envs = evaluation.envs
     params = evaluation.params(state)
-    if isinstance(scored_in, RandomizedVectorEnv):
-        params = scored_in.drawn(
-            jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32"), params
-        )
-        scored_in = trainer.fixed_envs
+    if isinstance(eval_envs, RandomizedVectorEnv):
+        # The parameters are drawn here, since the renderer must know them too.
+        level = jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32")
+        params = eval_envs.drawn(level, params)
+        eval_envs = trainer.fixed_envs
     state = state.replace(env_params=params)
-    stage = _on_host if scored_in.on_host else _in_jax
-    played = Replay(b"", 0, 0.0)
 
-    def pictures(player: Player, draw: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
-        nonlocal played
-        for step, moment in enumerate(itertools.islice(_moments(player, state, key), last + 1)):
-            played = Replay(b"", step, sum(float(x[0]) for x in moment.returns.values()))
-            if step % stride == 0 or step == last or episodes.has_ended(moment)[0]:
-                picture = draw(*player.wrapped_envs.unwrapped(moment.env_state, moment.obs))
-                yield picture, f"step {step}    return {played.episode_return:.5g}"
+    open_envs = _open_on_host if eval_envs.on_host else _open_in_jax
+    with open_envs(trainer, eval_envs, state) as (envs, draw, env_steps_a_second):
+        steps_a_second = env_steps_a_second / trainer.config.action_repeat
+        steps_per_frame = math.ceil(steps_a_second / _MOST_FRAMES_A_SECOND)
+        last_step = int(min(steps, seconds * steps_a_second))
+        player = Player(envs, trainer.teams, evaluation.greedy)
+        steps_played = 0
+        episode_return = 0.0
 
-    with stage(trainer, scored_in, state) as (envs, draw, rate):
-        rate /= trainer.config.action_repeat
-        stride = math.ceil(rate / _MOST_FRAMES_A_SECOND)
-        last = int(min(steps, seconds * rate))
-        frames = pictures(Player(envs, trainer.teams, evaluation.greedy), draw)
-        content = encoding.encode(frames, suffix, rate / stride)
-    return played._replace(content=content)
+        # The encoder pulls one picture at a time, so that they needn't all be in memory.
+        def pictures() -> Iterator[tuple[Any, str]]:
+            nonlocal steps_played, episode_return
+            snapshots = itertools.islice(_play_episode(player, state, key), last_step + 1)
+            for step, snapshot in enumerate(snapshots):
+                steps_played = step
+                episode_return = sum(float(returns[0]) for returns in snapshot.returns.values())
+                is_due = step % steps_per_frame == 0 or step == last_step
+                if is_due or episodes.has_ended(snapshot)[0]:
+                    env_state, obs = player.wrapped_envs.unwrapped(snapshot.env_state, snapshot.obs)
+                    yield draw(env_state, obs), f"step {step}    return {episode_return:.5g}"
+
+        content = encoding.encode(pictures(), suffix, steps_a_second / steps_per_frame)
+    return Replay(content, steps_played, episode_return)
 
 
-def _moments(player: Player, state: TrainState, key: jax.Array) -> Iterator[Episodes]:
-    """One episode, from its start to its last state."""
-    learners, params = state.learners, jax.device_get(state.env_params)
-    moment, carries = jax.jit(partial(player.begin, count=1))(key, params)
-    envs, start = player.wrapped_envs, (moment.env_state, moment.obs)
+def _play_episode(player: Player, state: TrainState, key: jax.Array) -> Iterator[Episodes]:
+    """Yield a snapshot of one episode at its start, and after each of its steps."""
+    envs = player.wrapped_envs
+    params = jax.device_get(state.env_params)
+    snapshot, carries = jax.jit(partial(player.begin, count=1))(key, params)
+    start = (snapshot.env_state, snapshot.obs)
 
-    play_step = jax.jit(partial(player.step, learners, params=params))
-    clear_leavers = jax.jit(lambda moment: episodes.restart(envs, moment, lambda: start))
-    yield moment
+    play_step = jax.jit(partial(player.step, state.learners, params=params))
+    # While the episode goes on, this only blanks the observations of agents that have left.
+    clear_leavers = jax.jit(lambda snapshot: episodes.restart(envs, snapshot, lambda: start))
+    yield snapshot
     for step in itertools.count(1):
-        moment, carries, outcomes = play_step(moment, carries, jax.random.fold_in(key, step))
+        snapshot, carries, outcomes = play_step(snapshot, carries, jax.random.fold_in(key, step))
         if outcomes[envs.agents[0]].broken[0]:
             raise UsageError(f"The environment or the policy gave NaN or infinity by step {step}.")
-        yield moment
-        if episodes.has_ended(moment)[0]:
+        yield snapshot
+        if episodes.has_ended(snapshot)[0]:
             return
-        moment = clear_leavers(moment)
+        snapshot = clear_leavers(snapshot)
 
 
 @contextmanager
-def _in_jax(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
-    envs: Any = trainer.opponents.fixed(scored_in)
+def _open_in_jax(trainer: Trainer, eval_envs: VectorEnv, state: TrainState) -> Iterator[Any]:
+    """Yield the environments to play in, a function that draws them, and their steps a second."""
+    envs: Any = trainer.opponents.fixed(eval_envs)
     params = jax.device_get(state.env_params)
+    with renderer_for(eval_envs.env, params) as renderer:
 
-    def draw(env_state: PyTree, obs: PyTree) -> Any:
-        obs = obs if envs.is_multi_agent else obs[SOLE_AGENT]
-        copies = jax.device_get((envs.unpacked(env_state, 1), obs))
-        env_state, obs = jax.tree.map(lambda x: x[0, ...], copies)
-        return renderer.draw(env_state, params, obs)
+        def draw(env_state: PyTree, obs: PyTree) -> Any:
+            if not envs.is_multi_agent:
+                obs = obs[SOLE_AGENT]
+            batch_of_one = jax.device_get((envs.unpacked(env_state, 1), obs))
+            env_state, obs = jax.tree.map(lambda array: array[0, ...], batch_of_one)
+            return renderer.draw(env_state, params, obs)
 
-    with renderer_for(scored_in.env, params) as renderer:
         yield envs, draw, renderer.steps_a_second
 
 
 @contextmanager
-def _on_host(trainer: Trainer, scored_in: VectorEnv, state: TrainState) -> Iterator[Any]:
+def _open_on_host(trainer: Trainer, eval_envs: VectorEnv, state: TrainState) -> Iterator[Any]:
+    """Like `_open_in_jax`, for a simulator on the host, which draws itself."""
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")
-    source = scored_in.env.for_video()
-    source.is_strict = scored_in.env.is_strict
-    pooled: Any = scored_in if source is scored_in.env else vectorise(source)
+    source = eval_envs.env.for_video()
+    source.is_strict = eval_envs.env.is_strict
+    pooled: Any = eval_envs if source is eval_envs.env else vectorise(source)
     envs = Round(pooled, Watcher())
 
     def draw(env_state: PyTree, obs: PyTree) -> Any:
-        jax.block_until_ready((env_state, obs))  # its callbacks have run
+        jax.block_until_ready((env_state, obs))  # so that the simulator has taken its step
         try:
             return envs.render(env_state)
         # A missing library or screen comes as any error, from pygame, MuJoCo or OpenGL.
