@@ -1,6 +1,7 @@
-// Plotly traces and layouts. Zooms come from the state, and go back to it.
+// Plotly traces and layouts. A chart's zoom is read from the state, and written back to it.
 
-const GREY = "#8c959f", RED = "#cf222e";
+const GREY = "#8c959f";
+const RED = "#cf222e";
 const PLOT_CONFIG = {
   displaylogo: false,
   showTips: false,
@@ -8,92 +9,163 @@ const PLOT_CONFIG = {
   modeBarButtons: [["zoom2d", "pan2d", "autoScale2d"]],
 };
 
-// `id` names the chart in the state, and `files` is what `offerFiles` takes. An axis may have a
-// `scope`, for whatever else gives its numbers their meaning, or a `clock` if it counts time.
-// The legend is the page's own, since Plotly's can't wrap a name. It shows the named traces, or `key`.
-function plot(node, traces, { id, files, x = {}, y = {}, title, hasLegend, key, ...layout }) {
-  const zoomKey = (letter, own) => scoped(id, letter, ...(own.clock ? [] : [own.scope ?? own.title, own.type].filter(Boolean)));
-  node.zoomKeys = { xaxis: zoomKey("x", x), yaxis: zoomKey("y", y) };
-  node.clock = x.clock;
-  const axis = ({ scope, clock, ...own }, zoom) => ({
-    gridcolor: "#eceef1", zeroline: false, automargin: true, exponentformat: "SI", ...own,
-    title: { text: asText(own.title ?? ""), standoff: 6 },
-    ...(zoom && { autorange: false, range: clock ? clock(zoom) : zoom.slice(0, 2) }),
-  });
-  const isNew = !node.layout, titleLines = wrapped(title || "", node.clientWidth / 8);
-  const done = Plotly.react(node, traces, {
+// Draw the traces in `node`, and return a promise that is kept once they are drawn. The options:
+//   id: The chart's name in the state.
+//   files: What `offerFiles` takes.
+//   x, y: Plotly's settings of each axis. An axis may also have a `scope`, which names what its
+//     numbers mean, or if it counts time, a function `convertZoom` from a stored zoom to a range.
+//   title: The heading.
+//   hasLegend: Whether the named traces get a legend.
+//   legend: Entries to show in the legend instead.
+// Any other option goes into Plotly's layout.
+function plot(node, traces, options) {
+  const { id, files, x = {}, y = {}, title, hasLegend, legend, ...layout } = options;
+  node.zoomKeys = { xaxis: zoomKey(id, "x", x), yaxis: zoomKey(id, "y", y) };
+  node.countsTime = Boolean(x.convertZoom);
+  const isNew = !node.layout;
+  const titleLines = wrapped(title || "", node.clientWidth / 8);
+  const fullLayout = {
     font: { family: "system-ui, sans-serif", size: 12, color: "#1f2328" },
     margin: { l: 52, r: 12, t: 16 + 16 * titleLines.length, b: 40 },
-    title: { text: titleLines.map(asText).join("<br>"), x: 0, xref: "paper", font: { size: 13 } },
-    xaxis: axis(x, state.zoom[node.zoomKeys.xaxis]), yaxis: axis(y, state.zoom[node.zoomKeys.yaxis]),
-    width: node.clientWidth, height: node.clientHeight, dragmode: node.layout?.dragmode ?? "zoom",
-    showlegend: false, hoverlabel: { namelength: -1 }, ...layout,
-  }, PLOT_CONFIG);
+    title: { text: linesAsText(titleLines), x: 0, xref: "paper", font: { size: 13 } },
+    xaxis: axisLayout(x, state.zoom[node.zoomKeys.xaxis]),
+    yaxis: axisLayout(y, state.zoom[node.zoomKeys.yaxis]),
+    width: node.clientWidth,
+    height: node.clientHeight,
+    dragmode: node.layout?.dragmode ?? "zoom",
+    showlegend: false, // the page draws its own legend, since Plotly's can't wrap a name
+    hoverlabel: { namelength: -1 },
+    ...layout,
+  };
+  const done = Plotly.react(node, traces, fullLayout, PLOT_CONFIG);
   if (isNew) listenTo(node);
-  node.legend = key ?? traces.filter((trace) => trace.name).map(({ meta, legendgroup, line, marker }) =>
-    ({ text: meta, legendgroup, color: (line ?? marker).color, dash: line?.dash }));
-  drawLegend(node, hasLegend || key ? node.legend : []);
+  node.legend = legend ?? traces.filter((trace) => trace.name).map(legendItem);
+  drawLegend(node, hasLegend || legend ? node.legend : []);
   offerFiles(node, files);
   return done;
 }
 
-function drawLegend(node, entries) {
-  if (!node.nextElementSibling?.matches(".legend")) node.after(element("div", { class: "legend" }));
-  fill(node.nextElementSibling, ...entries.map(({ text, legendgroup, ...style }) => {
-    if (!legendgroup) return element("span", {}, text);
-    const attributes = { type: "button", "data-key": legendgroup, "data-mute": legendgroup, "aria-pressed": String(!state.muted.includes(legendgroup)) };
-    return element("button", attributes, svgElement("svg", { width: 40, height: 8 }, stroke(style, 0, 4)), text);
-  }));
+// A zoom holds only while the axis shows the same thing. One of time also outlasts a new unit.
+function zoomKey(id, letter, axis) {
+  if (axis.convertZoom) return scoped(id, letter);
+  const meaning = [axis.scope ?? axis.title, axis.type].filter(Boolean);
+  return scoped(id, letter, ...meaning);
 }
 
+function axisLayout({ scope, convertZoom, title, ...settings }, zoom) {
+  const layout = {
+    gridcolor: "#eceef1",
+    zeroline: false,
+    automargin: true,
+    exponentformat: "SI",
+    ...settings,
+    title: { text: asText(title ?? ""), standoff: 6 },
+  };
+  if (zoom) {
+    layout.autorange = false;
+    layout.range = convertZoom ? convertZoom(zoom) : zoom.slice(0, 2);
+  }
+  return layout;
+}
+
+function legendItem(trace) {
+  const { color } = trace.line ?? trace.marker;
+  return { text: trace.meta, legendgroup: trace.legendgroup, color, dash: trace.line?.dash };
+}
+
+function drawLegend(node, items) {
+  if (!node.nextElementSibling?.matches(".legend")) node.after(element("div", { class: "legend" }));
+  fill(node.nextElementSibling, ...items.map(legendElement));
+}
+
+// An item that stands for traces is a button that hides and shows them.
+function legendElement(item) {
+  const { text, legendgroup } = item;
+  if (!legendgroup) return element("span", {}, text);
+  const attributes = {
+    type: "button",
+    "data-key": legendgroup,
+    "data-mute": legendgroup,
+    "aria-pressed": String(!state.muted.includes(legendgroup)),
+  };
+  const sample = svgElement("svg", { width: 40, height: 8 }, stroke(item, 0, 4));
+  return element("button", attributes, sample, text);
+}
+
+// A short sample of a line, for a legend.
 function stroke({ color, dash }, x, y) {
   const pattern = dash?.includes("px") ? dash : "none";
-  return svgElement("path", { d: `M${x} ${y}h40`, stroke: color, "stroke-width": 3, "stroke-dasharray": pattern });
+  return svgElement("path", {
+    d: `M${x} ${y}h40`,
+    stroke: color,
+    "stroke-width": 3,
+    "stroke-dasharray": pattern,
+  });
 }
 
 function noteOf(node) {
   return node.parentNode.querySelector(".note");
 }
 
-// A chart's room changes with the window, and when a neighbour comes or goes.
-const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => {
-  const { clientWidth: width, layout } = target;
-  if (width && layout && width !== layout.width) Plotly.relayout(target, { width });
-}));
+// A chart's width changes with the window, and when a neighbour comes or goes.
+const resizer = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    const width = target.clientWidth;
+    if (width && target.layout && width !== target.layout.width) Plotly.relayout(target, { width });
+  }
+});
 
 function listenTo(node) {
   resizer.observe(node);
   // Plotly would take a swipe for a zoom, and the page wouldn't scroll. A tap still shows values.
-  node.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
-  node.on("plotly_relayout", (changes) => {
-    const zoom = { ...state.zoom }, names = Object.keys(changes);
-    for (const [axis, key] of Object.entries(node.zoomKeys)) {
-      if (changes[`${axis}.autorange`]) delete zoom[key];
-      else if (names.some((name) => name.startsWith(`${axis}.range`))) {
-        const ends = node.layout[axis].range.map((end) => Number(end.toPrecision(7)));
-        zoom[key] = axis === "xaxis" && node.clock ? [...ends, state.x] : ends;
-      }
-    }
-    // Going back, a chart gets its own range again, and not all that Plotly can find.
-    (names.some((name) => name.endsWith(".autorange")) ? choose : remember)({ zoom });
+  node.addEventListener("touchstart", (event) => event.stopPropagation(), {
+    capture: true,
+    passive: true,
   });
+  node.on("plotly_relayout", (changes) => rememberZoom(node, changes));
 }
 
-// The charts of a grid, by key, each in a figure with a note.
-function chartsIn(grid, keys) {
-  const old = new Map([...grid.children].map((figure) => [figure.dataset.key, figure]));
-  for (const [key, figure] of old) {
-    if (keys.includes(key)) continue;
-    resizer.unobserve(figure.firstChild);
-    Plotly.purge(figure.firstChild);
-    figure.remove();
+function rememberZoom(node, changes) {
+  const zoom = { ...state.zoom };
+  const changed = Object.keys(changes);
+  for (const [axis, key] of Object.entries(node.zoomKeys)) {
+    if (changes[`${axis}.autorange`]) {
+      delete zoom[key];
+    } else if (changed.some((name) => name.startsWith(`${axis}.range`))) {
+      zoom[key] = node.layout[axis].range.map((end) => Number(end.toPrecision(7)));
+      if (axis === "xaxis" && node.countsTime) zoom[key].push(state.x);
+    }
   }
-  return keys.map((key, i) => {
-    const parts = [element("div", { class: "chart" }), element("p", { class: "note", hidden: true })];
-    const figure = old.get(key) ?? element("figure", { "data-key": key }, ...parts);
+  // When a zoom is undone, Plotly shows all of the data. Drawing again restores our own range.
+  if (changed.some((name) => name.endsWith(".autorange"))) choose({ zoom });
+  else remember({ zoom });
+}
+
+// Give a grid one figure for each key, and return the node of each figure's chart.
+function chartsIn(grid, keys) {
+  const figures = new Map();
+  for (const figure of [...grid.children]) {
+    if (keys.includes(figure.dataset.key)) {
+      figures.set(figure.dataset.key, figure);
+    } else {
+      resizer.unobserve(figure.firstChild);
+      Plotly.purge(figure.firstChild);
+      figure.remove();
+    }
+  }
+  const charts = [];
+  for (const [i, key] of keys.entries()) {
+    const figure = figures.get(key) ?? newFigure(key);
     if (grid.children[i] !== figure) grid.insertBefore(figure, grid.children[i] ?? null);
-    return figure.firstChild;
-  });
+    charts.push(figure.firstChild);
+  }
+  return charts;
+}
+
+function newFigure(key) {
+  const chart = element("div", { class: "chart" });
+  const note = element("p", { class: "note", hidden: true });
+  return element("figure", { "data-key": key }, chart, note);
 }
 
 // Plotly reads tags, templates and formulas in its labels, and users' names must stay text.
@@ -101,85 +173,153 @@ function asText(text) {
   return String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 }
 
+function linesAsText(lines) {
+  return lines.map(asText).join("<br>");
+}
+
+// The fields that name a trace. `meta` keeps the name unescaped, for the legend.
 function named(name) {
   return { name: asText(name), meta: name };
 }
 
-// What the traces behind one entry of a legend share.
-function entry(...key) {
+// The fields that all traces share which one item of the legend stands for.
+function legendGroup(...key) {
   const legendgroup = scoped(...key);
   return { legendgroup, visible: state.muted.includes(legendgroup) ? "legendonly" : true };
 }
 
-function line(x, y, style, more = {}) {
+// A single point is drawn as a dot.
+function lineTrace(x, y, style, more = {}) {
   const mode = y.filter(Number.isFinite).length > 1 ? "lines" : "markers";
   return { type: "scatter", mode, x, y, line: style, marker: { color: style.color }, ...more };
 }
 
-function band(x, low, high, color, more) {
-  const known = [...x.keys()].filter((i) => Number.isFinite(low[i])), back = known.toReversed();
+// A shaded interval. Its outline runs forwards along `low`, and back along `high`.
+function bandTrace(x, low, high, color, more) {
+  const forwards = [...x.keys()].filter((i) => Number.isFinite(low[i]));
+  const backwards = forwards.toReversed();
   return {
-    type: "scatter", mode: "none", fill: "toself", fillcolor: `${color}2e`, showlegend: false, hoverinfo: "skip",
-    x: [...known, ...back].map((i) => x[i]), y: [...known.map((i) => low[i]), ...back.map((i) => high[i])], ...more,
+    type: "scatter",
+    mode: "none",
+    fill: "toself",
+    fillcolor: `${color}2e`, // the last two digits are the opacity
+    showlegend: false,
+    hoverinfo: "skip",
+    x: [...forwards, ...backwards].map((i) => x[i]),
+    y: [...forwards.map((i) => low[i]), ...backwards.map((i) => high[i])],
+    ...more,
   };
 }
 
-// Many lines as one trace, which Plotly draws far faster than a trace for each.
-function bundle(lines, style, opacity) {
-  const joined = (part) => lines.flatMap((each) => [...part(each), null]);
+// Many lines, each {x, y, text}, as one trace. Plotly draws that far faster than a trace for each.
+function manyLinesTrace(lines, style, opacity) {
+  const x = [];
+  const y = [];
+  const text = [];
+  for (const line of lines) {
+    // A null ends a line.
+    x.push(...line.x, null);
+    y.push(...line.y, null);
+    text.push(...line.x.map(() => line.text), null);
+  }
   return {
-    type: "scatter", mode: "lines", line: { width: 1, ...style }, opacity, showlegend: false,
-    x: joined((each) => each.x), y: joined((each) => each.y),
-    text: joined((each) => each.x.map(() => each.text)),
+    type: "scatter",
+    mode: "lines",
+    line: { width: 1, ...style },
+    opacity,
+    showlegend: false,
+    x,
+    y,
+    text,
     hovertemplate: "%{y:.4~g}<extra>%{text}</extra>",
   };
 }
 
+// A value without an interval gets a bar of no length.
 function errorBars(values, lows, highs) {
   return {
-    array: values.map((value, i) => (highs[i] ?? value) - value), width: 0,
+    array: values.map((value, i) => (highs[i] ?? value) - value),
     arrayminus: values.map((value, i) => value - (lows[i] ?? value)),
+    width: 0,
   };
 }
 
-function heatMap(z, x, y, text, scale) {
+// `z` and `text` are lists of rows. `scale` has Plotly's settings for the colours.
+function heatMapTrace(z, x, y, text, scale) {
   return {
-    type: "heatmap", z, x, y, text, texttemplate: "%{text}", xgap: 2, ygap: 2,
-    hoverinfo: "text", hoverongaps: false, showscale: false, ...scale,
+    type: "heatmap",
+    z,
+    x,
+    y,
+    text,
+    texttemplate: "%{text}",
+    xgap: 2,
+    ygap: 2,
+    hoverinfo: "text",
+    hoverongaps: false,
+    showscale: false,
+    ...scale,
   };
 }
 
-// Lines of at most so many characters. A setting stays with its value where it can.
-function wrapped(text, most) {
-  const width = Math.max(Math.floor(most), 10), lines = [];
-  const words = text.split(/(?<=,) /).flatMap((part) => (part.length > width ? part.match(new RegExp(`\\S{1,${width}}`, "gu")) : [part]));
-  for (const word of words.filter(Boolean)) {
-    if (lines.length && lines.at(-1).length + word.length < width) lines[lines.length - 1] += ` ${word}`;
-    else lines.push(word);
+// The text as lines of at most so many characters. It is broken at commas where that is enough,
+// so that a setting stays with its value.
+function wrapped(text, mostCharacters) {
+  const width = Math.max(Math.floor(mostCharacters), 10);
+  const shortWord = new RegExp(`\\S{1,${width}}`, "gu");
+  const afterComma = /(?<=,) /;
+  const pieces = text
+    .split(afterComma)
+    .flatMap((part) => (part.length > width ? part.match(shortWord) : [part]));
+  const lines = [];
+  for (const piece of pieces.filter(Boolean)) {
+    const fits = lines.length > 0 && lines.at(-1).length + piece.length < width;
+    if (fits) lines[lines.length - 1] += ` ${piece}`;
+    else lines.push(piece);
   }
   return lines;
 }
 
+// An axis that has the names at 0, 1, 2 and so on.
 function namedAxis(names, more = {}) {
-  const ticktext = names.map((name) => wrapped(name, 14).map(asText).join("<br>"));
+  const ticktext = names.map((name) => linesAsText(wrapped(name, 14)));
   return { showgrid: false, tickvals: [...names.keys()], ticktext, ...more };
 }
 
-// A layout with a row for each name, the first at the top. A name stands above its row, where it has the whole width.
+// Options for a chart with a row for each name, the first at the top. It also sets the chart's
+// height. A name stands above its row, where it has the whole width. `room` is the number of
+// pixels that a row needs for its data.
 function namedRows(node, names, { room, scope }) {
-  const lines = names.map((name) => wrapped(name, (Math.min(node.clientWidth, PICTURE.width) - 30) / 7));
-  const height = room + 16 * Math.max(...lines.map((own) => own.length));
-  node.style.height = `${90 + height * names.length}px`;
-  const annotations = lines.map((own, y) => ({
-    text: own.map(asText).join("<br>"), y, yshift: room / 2 - 6, yanchor: "bottom", x: 0, xref: "paper", xanchor: "left", align: "left", showarrow: false,
+  const characters = (Math.min(node.clientWidth, PICTURE.width) - 30) / 7;
+  const linesByRow = names.map((name) => wrapped(name, characters));
+  const mostLines = Math.max(...linesByRow.map((lines) => lines.length));
+  const rowHeight = room + 16 * mostLines;
+  node.style.height = `${90 + rowHeight * names.length}px`;
+
+  const annotations = linesByRow.map((lines, y) => ({
+    text: linesAsText(lines),
+    y,
+    yshift: room / 2 - 6,
+    yanchor: "bottom",
+    x: 0,
+    xref: "paper",
+    xanchor: "left",
+    align: "left",
+    showarrow: false,
   }));
-  const below = room / 2 / height;
-  return { annotations, margin: { l: 12, r: 16, t: 32, b: 40 }, y: { visible: false, range: [names.length - 1 + below, below - 1], scope } };
+  const below = room / 2 / rowHeight; // the share of a row that lies below its data's middle
+  return {
+    annotations,
+    margin: { l: 12, r: 16, t: 32, b: 40 },
+    y: { visible: false, range: [names.length - 1 + below, below - 1], scope },
+  };
 }
 
-// Logarithmic where the values are positive and far apart.
+// The axis is logarithmic if the values are positive and far apart.
 function numberAxis(values) {
   const [low, high] = extent(values);
-  if (!(low > 0 && high > 8 * low)) return { type: "linear", tickformat: "~g" };
+  const isLogarithmic = low > 0 && high > 8 * low;
+  if (!isLogarithmic) return { type: "linear", tickformat: "~g" };
+  // "D2" puts ticks at 2 and 5 too, which a range of few powers of ten needs.
   return { type: "log", tickformat: "~g", dtick: high > 100 * low ? undefined : "D2" };
 }

@@ -1,189 +1,385 @@
 // Metrics over training: the learning curves and the diagnostics.
 
-// A curve for each group and policy that has the metric.
+// A curve for each group and each chosen policy that has the metric. Only the main chart has
+// intervals, and a line for each member of a population.
 function curvesOf(metric, groups, { statistic, isMain }) {
-  const policies = policiesOf(metric), isAlone = allGroups().length === 1;
-  const isChosen = ({ name }) => name === state.policy || !policies.some((each) => each.name === state.policy);
-  // A policy has the same dashes in every chart, and beside no other group, a colour of its own.
-  const allPolicies = [...new Set(["", ...view.page.series.map(([, policy]) => policy)])], { dashes } = view.content;
-  return groups.flatMap((group) => policies.flatMap((own) => {
-    const stored = group.bands[own.place][statistic] ?? group.bands[own.place].mean, p = allPolicies.indexOf(own.policy);
-    if (!stored || !isChosen(own)) return [];
-    const [steps, seconds] = stored.slice(0, 2).map(array), [y, low, high] = stored.slice(2).map(array).map(smoothed);
-    const hasMembers = state.seeds || (group.isPbt && isMain);
-    const dash = dashes[p % dashes.length].map((length) => `${length}px`).join() || "solid";
-    return [{
-      group, steps, seconds, y, ...(isMain && state.intervals && { low, high }),
-      policy: own.policy, who: own.name, label: isAlone && own.name ? "" : group.legend, csv: view.page.csv + group.csv + own.csv,
-      style: { color: isAlone && p > 0 ? colour(p) : group.colour, dash },
-      isDiverged: group.diverged === group.members.length,
-      members: hasMembers ? group.members.flatMap((row) => memberCurve(row, own.place)) : [],
-    }];
-  }));
+  const policies = chosenPolicies(metric);
+  const isOnlyGroup = allGroups().length === 1;
+  const curves = [];
+  for (const group of groups) {
+    for (const { policy, index, name, csv } of policies) {
+      const stored = group.bands[index][statistic] ?? group.bands[index].mean;
+      if (!stored) continue;
+      const [steps, seconds, y, low, high] = stored.map(array);
+      const curve = {
+        group,
+        steps,
+        seconds,
+        y: smoothed(y),
+        policy,
+        policyName: name,
+        label: isOnlyGroup && name ? "" : group.legend,
+        csv: view.page.csv + group.csv + csv,
+        style: lineStyle(group, policy, isOnlyGroup),
+        isDiverged: group.diverged === group.members.length,
+        members: [],
+      };
+      if (low && isMain && state.intervals) {
+        curve.low = smoothed(low);
+        curve.high = smoothed(high);
+      }
+      if (state.seeds || (group.isPbt && isMain)) curve.members = memberCurves(group, index);
+      curves.push(curve);
+    }
+  }
+  return curves;
 }
 
-function memberCurve(row, place) {
-  const { member, seed, diverged } = view.page.members, stored = view.page.curves[row];
-  if (stored[2 + place] === null) return [];
-  const name = words("member", { member: member[row], seed: seed[row] }), y = smoothed(array(stored[2 + place]));
-  return [{ name, member: member[row], steps: array(stored[0]), seconds: array(stored[1]), y, isDiverged: diverged[row] }];
+// The policy that the viewer has chosen if it has the metric, and otherwise all that have it.
+function chosenPolicies(metric) {
+  const policies = policiesOf(metric);
+  const chosen = policies.filter(({ name }) => name === state.policy);
+  return chosen.length ? chosen : policies;
+}
+
+// A policy has the same dashes in every chart. If there is one group, it also has its own colour.
+function lineStyle(group, policy, isOnlyGroup) {
+  const allPolicies = unique(["", ...view.page.series.map(([, name]) => name)]);
+  const index = allPolicies.indexOf(policy);
+  const { dashes } = view.content;
+  const pattern = dashes[index % dashes.length];
+  return {
+    color: isOnlyGroup && index > 0 ? colour(index) : group.colour,
+    dash: pattern.length ? pattern.map((length) => `${length}px`).join(",") : "solid",
+  };
+}
+
+function memberCurves(group, seriesIndex) {
+  const curves = [];
+  for (const row of group.members) {
+    const [steps, seconds, ...bySeries] = view.page.curves[row];
+    if (bySeries[seriesIndex] === null) continue;
+    const { member, seed, diverged } = rowAt(view.page.members, row);
+    curves.push({
+      name: words("member", { member, seed }),
+      member,
+      steps: array(steps),
+      seconds: array(seconds),
+      y: smoothed(array(bySeries[seriesIndex])),
+      isDiverged: diverged,
+    });
+  }
+  return curves;
 }
 
 function coincide(first, second) {
+  if (first.y.length !== second.y.length) return false;
   const isClose = (a, b) => Object.is(a, b) || Math.abs(a - b) <= 1e-5 * Math.abs(a);
-  return first.y.length === second.y.length && first.y.every((value, i) => isClose(value, second.y[i]));
+  return first.y.every((value, i) => isClose(value, second.y[i]));
 }
 
-// Policies with one reward have one curve, and the last drawn would hide the others.
-function merged(curves) {
-  const kept = [];
+// Policies that share a reward have equal curves, and the last drawn would hide the others. So
+// they become one curve. Each curve gets the `policyNames` that it stands for, and a `name`.
+function mergeEqualCurves(curves) {
+  const merged = [];
   for (const curve of curves) {
-    const twin = kept.find((each) => each.group === curve.group && coincide(each, curve));
-    if (twin) twin.equals.push(curve.who);
-    else kept.push({ ...curve, equals: [curve.who] });
+    const equal = merged.find((other) => other.group === curve.group && coincide(other, curve));
+    if (equal) equal.policyNames.push(curve.policyName);
+    else merged.push({ ...curve, policyNames: [curve.policyName] });
   }
-  const name = (curve) => [curve.label, curve.equals.join(" = "), curve.isDiverged && words("diverged")].filter(Boolean).join(", ");
-  return kept.map((curve) => ({ ...curve, name: name(curve) }));
+  for (const curve of merged) {
+    const parts = [curve.label, curve.policyNames.join(" = ")];
+    if (curve.isDiverged) parts.push(words("diverged"));
+    curve.name = parts.filter(Boolean).join(", ");
+  }
+  return merged;
 }
 
-// Groups keep their own colours, so one may cover another.
-function coverage(curves) {
-  const covered = curves.filter((curve, i) => curves.slice(i + 1).some((later) => coincide(curve, later)));
+function namesOf(curves) {
+  return curves.map((curve) => curve.name);
+}
+
+// Equal curves of different groups aren't merged, so a sentence names those that are covered.
+function coveredSentence(curves) {
+  const covered = [];
+  for (const [i, curve] of curves.entries()) {
+    const drawnLater = curves.slice(i + 1);
+    if (drawnLater.some((other) => coincide(curve, other))) covered.push(curve);
+  }
   if (!covered.length) return "";
   if (covered.length === curves.length - 1) return words("allEqual");
-  return words("covered", { names: covered.map((curve) => curve.name) });
+  return words("covered", { names: namesOf(covered) });
 }
 
+// The intervals lie at the back, the members' thin lines above them, and the curves on top.
 function curveTraces(curves, range) {
-  // A dot very far off the chart has a place that SVG can't write.
-  const far = range && 1e9 * Math.max(...range.map(Math.abs));
-  const near = (y) => (far ? y.map((value) => Math.max(-far, Math.min(value, far))) : y);
-  const shared = (curve) => entry(curve.group.key, curve.policy);
-  const members = (curve) => curve.members.map((each) =>
-    ({ x: each[state.x], y: each.y, text: each.name + (each.isDiverged ? `, ${words("diverged")}` : "") }));
-  return [
-    ...curves.filter((curve) => curve.low).map((curve) => band(curve[state.x], curve.low, curve.high, curve.style.color, shared(curve))),
-    ...curves.filter((curve) => curve.members.length).map((curve) =>
-      ({ ...bundle(members(curve), curve.style, curve.members.length > 30 ? 0.2 : 0.4), ...shared(curve) })),
-    ...curves.map((curve) => line(curve[state.x], near(curve.y), { ...curve.style, width: 2 },
-      { ...named(curve.name), hovertemplate: "%{y:.4~g} at %{x:.4~s}", ...shared(curve) })),
-  ];
+  const bands = [];
+  const members = [];
+  const lines = [];
+  for (const curve of curves) {
+    const x = curve[state.x];
+    const shared = legendGroup(curve.group.key, curve.policy);
+    if (curve.low) bands.push(bandTrace(x, curve.low, curve.high, curve.style.color, shared));
+    if (curve.members.length) members.push({ ...membersTrace(curve), ...shared });
+    const more = { ...named(curve.name), hovertemplate: "%{y:.4~g} at %{x:.4~s}", ...shared };
+    lines.push(lineTrace(x, clippedFarOutside(curve.y, range), { ...curve.style, width: 2 }, more));
+  }
+  return [...bands, ...members, ...lines];
 }
 
-// A zoom is kept in the units that it was made in, and shown as the same stretch of training.
+function membersTrace(curve) {
+  const lines = [];
+  for (const member of curve.members) {
+    let text = member.name;
+    if (member.isDiverged) text += `, ${words("diverged")}`;
+    lines.push({ x: member[state.x], y: member.y, text });
+  }
+  const opacity = lines.length > 30 ? 0.2 : 0.4;
+  return manyLinesTrace(lines, curve.style, opacity);
+}
+
+// A point that is very far off the chart has a coordinate that SVG can't write.
+function clippedFarOutside(values, range) {
+  if (!range) return values;
+  const limit = 1e9 * Math.max(Math.abs(range[0]), Math.abs(range[1]));
+  if (!limit) return values;
+  return values.map((value) => Math.max(-limit, Math.min(value, limit)));
+}
+
+// A zoom is kept in the unit that it was made in, and shown as the same stretch of training.
 function timeAxis(curves) {
-  const clock = ([start, end, units]) => {
-    if (units === state.x || !IS_VALID.x(units)) return [start, end];
-    const at = (value) => extent(curves.map((curve) => interpolated(value, curve[units], curve[state.x])));
-    return [at(start)[0], at(end)[1]];
-  };
-  return { title: state.x === "steps" ? "Environment steps" : "Seconds of training", rangemode: "tozero", clock };
+  function convertZoom([start, end, unit]) {
+    if (unit === state.x || !IS_VALID.x(unit)) return [start, end];
+    const onEachCurve = (value) =>
+      curves.map((curve) => interpolated(value, curve[unit], curve[state.x]));
+    const [earliest] = extent(onEachCurve(start));
+    const [, latest] = extent(onEachCurve(end));
+    return [earliest, latest];
+  }
+  const title = state.x === "steps" ? "Environment steps" : "Seconds of training";
+  return { title, rangemode: "tozero", convertZoom };
 }
 
-// Beyond its points, a curve keeps its mean speed.
+// Convert a time between two units, given a curve's points in both. Before the first point and
+// after the last, the curve is taken to keep its mean speed.
 function interpolated(value, from, to) {
-  const i = from.findIndex((each) => each >= value);
-  if (i < 1) return (value * to.at(i)) / from.at(i);
-  return to[i - 1] + ((value - from[i - 1]) / (from[i] - from[i - 1])) * (to[i] - to[i - 1]);
+  const next = from.findIndex((time) => time >= value);
+  if (next === 0) return (value * to[0]) / from[0];
+  if (next === -1) return (value * to.at(-1)) / from.at(-1);
+  const share = (value - from[next - 1]) / (from[next] - from[next - 1]);
+  return to[next - 1] + share * (to[next] - to[next - 1]);
 }
 
-// The axis that suits the sound curves, and a sentence about any that it cuts off.
+// The y `axis` for a metric's curves, and those curves that are partly `offChart` with it.
 function valueAxis(metric, curves) {
   const { range, log } = new Map(view.page.charts).get(metric) ?? {};
-  if (log) return [{ type: "log", dtick: 1 }, ""];
-  if (metric === "steps_per_second") return [{ rangemode: "tozero", tickformat: "~s" }, ""];
-  if (range) {
-    const isOff = (value) => value < range[0] || value > range[1], off = curves.filter(({ y }) => isOff(y.findLast(Number.isFinite)));
-    return [{ range }, off.length > 0 && words("offChart", { names: off.map((each) => each.name) })];
+  if (log) return { axis: { type: "log", dtick: 1 }, offChart: [] };
+  if (metric === "steps_per_second") {
+    return { axis: { rangemode: "tozero", tickformat: "~s" }, offChart: [] };
   }
-  const all = curves.flatMap((curve) => [curve, ...curve.members.map((each) => ({ ...each, name: curve.name }))]);
-  const sound = all.some((each) => !each.isDiverged) ? all.filter((each) => !each.isDiverged) : all;
-  const median = (values) => values.filter(Number.isFinite).sort((a, b) => a - b).find((_, i, { length }) => i === (length - 1) >> 1);
-  // Failing that, the first point is from before anything went wrong.
-  const usual = (each) => Math.min(median(each.y.map(Math.abs)), each.isDiverged ? Math.abs(each.y[0]) : Infinity);
-  // An update that goes wrong can send an algorithm's own numbers beyond all bounds, and leave them finite.
-  const limit = /^(episode|eval)_|^info\//.test(metric) ? Infinity : Math.max(100 * median(sound.map(usual)), 1);
-  const [low, high] = extent(sound.flatMap((each) => each.y).filter((value) => Math.abs(value) <= limit));
-  const span = high - low || Math.abs(high) || 1, isFar = (value) => value < low - 2 * span || value > high + 2 * span;
-  const beyond = low <= high ? all.filter((each) => each.y.some(isFar)) : [];
-  // The bands of two or three seeds can be so wide that they would flatten the curves.
-  const [bottom, top] = extent([low, high, ...sound.flatMap((each) => [each.low ?? [], each.high ?? []].flat())]);
-  const fitted = [Math.max(bottom, low - span) - span / 10, Math.min(top, high + span) + span / 10];
-  if (!beyond.length) return [high > low && (bottom < fitted[0] || top > fitted[1]) ? { range: fitted } : {}, ""];
-  return [{ range: fitted }, words("offChart", { names: beyond.map((each) => each.name) })];
-}
-
-// The points in sight, each after the names that Python has written out for a file.
-function curvesFile(curves, statistic, [start, end]) {
-  const lines = (names, { y, low, high, member, ...time }) => y.flatMap((value, i) => {
-    const isShown = Number.isFinite(value) && start <= time[state.x][i] && time[state.x][i] <= end;
-    return isShown ? [names + numbersLine([time.steps[i], time.seconds[i], value, low?.[i], high?.[i], member])] : [];
+  if (!range) return fittedAxis(metric, curves);
+  const offChart = curves.filter((curve) => {
+    const last = curve.y.findLast(Number.isFinite);
+    return last < range[0] || last > range[1];
   });
-  const shown = curves.filter(({ group, policy }) => entry(group.key, policy).visible === true);
-  return view.content.files.curves[statistic] + shown.flatMap((curve) => [curve, ...curve.members].flatMap((each) => lines(curve.csv, each))).join("");
+  return { axis: { range }, offChart };
 }
 
+// An axis that suits the healthy lines, so that neither diverged ones nor wide bands flatten them.
+function fittedAxis(metric, curves) {
+  const lines = [];
+  for (const curve of curves) {
+    lines.push(curve);
+    for (const member of curve.members) lines.push({ ...member, name: curve.name });
+  }
+  let healthy = lines.filter((line) => !line.isDiverged);
+  if (!healthy.length) healthy = lines;
+
+  const limit = largestPlausible(metric, healthy);
+  const values = healthy.flatMap((line) => line.y);
+  const [low, high] = extent(values.filter((value) => Math.abs(value) <= limit));
+  if (low > high) return { axis: {}, offChart: [] }; // there is no value at all
+  const span = high - low || Math.abs(high) || 1;
+  const isFar = (value) => value < low - 2 * span || value > high + 2 * span;
+  const offChart = lines.filter((line) => line.y.some(isFar));
+
+  // The bands of two or three seeds can be very wide, so they get at most one span on each side.
+  const bandEdges = healthy
+    .filter((line) => line.low)
+    .flatMap((line) => [...line.low, ...line.high]);
+  const [bottom, top] = extent([low, high, ...bandEdges]);
+  const padding = span / 10;
+  const range = [Math.max(bottom, low - span) - padding, Math.min(top, high + span) + padding];
+  const cutsBands = high > low && (bottom < range[0] || top > range[1]);
+  return { axis: offChart.length || cutsBands ? { range } : {}, offChart };
+}
+
+// A bad update can make an algorithm's own metrics huge, and still leave them finite. The axis
+// ignores values beyond 100 times the usual size. An environment's metrics are all believed.
+function largestPlausible(metric, lines) {
+  if (/^(episode|eval)_|^info\//.test(metric)) return Infinity;
+  const usualSizes = lines.map((line) => {
+    const size = median(line.y.map(Math.abs));
+    // A diverged line's first point is from before anything went wrong.
+    return line.isDiverged ? Math.min(size, Math.abs(line.y[0])) : size;
+  });
+  return Math.max(100 * median(usualSizes), 1);
+}
+
+// Of an even number of finite values, this is the lower of the two middle ones.
+function median(values) {
+  const sorted = ascending(values.filter(Number.isFinite));
+  return sorted[Math.floor((sorted.length - 1) / 2)];
+}
+
+// A CSV file of the points that are in sight. Python has written the names that begin each line.
+function curvesFile(curves, statistic, [start, end]) {
+  let text = view.content.files.curves[statistic];
+  for (const curve of curves) {
+    if (legendGroup(curve.group.key, curve.policy).visible !== true) continue;
+    for (const line of [curve, ...curve.members]) {
+      const { steps, seconds, y, low, high, member } = line;
+      for (const [i, time] of line[state.x].entries()) {
+        if (Number.isFinite(y[i]) && start <= time && time <= end) {
+          text +=
+            curve.csv + numbersLine([steps[i], seconds[i], y[i], low?.[i], high?.[i], member]);
+        }
+      }
+    }
+  }
+  return text;
+}
+
+// `notes` are sentences for below the chart. Other options are those of `plot`.
 function plotCurves(node, metric, curves, { id, statistic, notes = [], y, ...layout }) {
-  const shown = merged(curves), [axis, cut] = valueAxis(metric, shown), title = titleOf(metric);
-  const twins = shown.find((curve) => curve.equals.length > 1)?.equals;
-  const remarks = [...notes, twins && words("twins", { names: twins }), coverage(shown), cut];
+  const shown = mergeEqualCurves(curves);
+  const { axis, offChart } = valueAxis(metric, shown);
+
+  const remarks = [...notes];
+  const merged = shown.find((curve) => curve.policyNames.length > 1);
+  if (merged) remarks.push(words("twins", { names: merged.policyNames }));
+  remarks.push(coveredSentence(shown));
+  if (offChart.length) remarks.push(words("offChart", { names: namesOf(offChart) }));
   say(noteOf(node), remarks);
-  const caption = words("curves", { title, env: envName(), statistic: view.content.statistics[statistic] });
+
+  const title = titleOf(metric);
+  const caption = [
+    words("curves", { title, env: envName(), statistic: view.content.statistics[statistic] }),
+  ];
+  if (state.smoothing) caption.push(words("smoothed", { percent: 2 * state.smoothing }));
+  caption.push(...remarks.filter(Boolean));
+
   return plot(node, curveTraces(shown, axis.range), {
-    id, x: timeAxis(curves), y: { ...y, ...axis, scope: metric }, hasLegend: true, ...layout,
+    id,
+    x: timeAxis(curves),
+    y: { ...y, ...axis, scope: metric },
+    hasLegend: true,
+    ...layout,
     files: {
       subject: `${title} ${state.by} ${statistic} against ${state.x}`.toLowerCase(),
-      caption: [caption, state.smoothing && words("smoothed", { percent: 2 * state.smoothing }), ...remarks].filter(Boolean).join(" "),
+      caption: caption.join(" "),
       csv: () => curvesFile(curves, statistic, node.layout.xaxis.range),
     },
   });
 }
 
-// Why some groups have no curve of the metric.
+// Sentences that say why some groups have no curve of the metric.
 function missingCurves(metric, groups, curves) {
-  const lacking = groups.filter((group) => !curves.some((curve) => curve.group === group));
-  const byReason = Map.groupBy(lacking, (group) => group.lacks[metric] ?? "notLogged");
-  return [...byReason].map(([reason, own]) => words(reason, { names: own.map((group) => group.legend) }));
+  const drawn = new Set(curves.map((curve) => curve.group));
+  const missing = groups.filter((group) => !drawn.has(group));
+  const byReason = Map.groupBy(missing, (group) => group.lacks[metric] ?? "notLogged");
+  const sentences = [];
+  for (const [reason, affected] of byReason) {
+    sentences.push(words(reason, { names: affected.map((group) => group.legend) }));
+  }
+  return sentences;
 }
 
 function drawCurves(groups) {
-  const { metric, statistic } = state, all = allGroups().length;
+  const { metric, statistic } = state;
   const curves = curvesOf(metric, groups, { statistic, isMain: true });
   $("#learning figure").hidden = !curves.length;
-  say($("#no-curves"), missingCurves(metric, groups, curves), !groups.length && words("noneDrawn"));
+  say($("#no-curves"), groups.length ? missingCurves(metric, groups, curves) : words("noneDrawn"));
   if (!curves.length) return;
-  const hasBand = curves.some((curve) => curve.low), hasPopulation = groups.some((group) => group.isPbt);
-  const notes = [
-    groups.length < all && words("someDrawn", { shown: groups.length, all }),
-    hasBand ? words("band", view.page) : state.intervals && !hasPopulation && words("noBand"),
-    hasPopulation && words("population"),
-    groups.some((group) => group.diverged > 0 && group.diverged < group.members.length) && words("withoutDiverged"),
-    state.x === "seconds" && curves.some((curve) => curve.group.isOutside) && words("noTimes"),
-    metric === "episode_return" && curves.some((curve) => curve.policy) && words("perAgent"),
-  ];
-  return plotCurves($("#curves"), metric, curves, { id: "curves", statistic, notes, y: { title: titleOf(metric) } });
-}
-
-function drawDiagnostics(groups) {
-  const found = view.page.charts
-    .map(([metric, { title = metric }]) => ({ metric, title, curves: curvesOf(metric, groups, { statistic: "mean" }) }))
-    .filter(({ curves }) => curves.length);
-  $("#diagnostics").hidden = !found.length;
-  return chartsIn($("#diagnostics .grid"), found.map(({ metric }) => metric)).map((node, i) => {
-    const { metric, title, curves } = found[i], notes = missingCurves(metric, groups.filter((group) => !group.isOutside), curves);
-    return plotCurves(node, metric, curves, { id: metric, statistic: "mean", title, notes, y: { tickformat: "~g" } });
+  const notes = curveNotes(groups, curves);
+  return plotCurves($("#curves"), metric, curves, {
+    id: "curves",
+    statistic,
+    notes,
+    y: { title: titleOf(metric) },
   });
 }
 
-// The returns, then the environment's and the extensions' metrics, and then the rest.
+// The sentences below the main chart.
+function curveNotes(groups, curves) {
+  const notes = [];
+  const all = allGroups().length;
+  if (groups.length < all) notes.push(words("someDrawn", { shown: groups.length, all }));
+
+  const hasPopulation = groups.some((group) => group.isPbt);
+  if (curves.some((curve) => curve.low)) {
+    notes.push(words("band", { interval: view.page.interval }));
+  } else if (state.intervals && !hasPopulation) {
+    notes.push(words("noBand"));
+  }
+  if (hasPopulation) notes.push(words("population"));
+
+  if (groups.some((group) => group.diverged > 0 && group.diverged < group.members.length)) {
+    notes.push(words("withoutDiverged"));
+  }
+  if (state.x === "seconds" && curves.some((curve) => curve.group.isOutside)) {
+    notes.push(words("noTimes"));
+  }
+  if (state.metric === "episode_return" && curves.some((curve) => curve.policy)) {
+    notes.push(words("perAgent"));
+  }
+  return notes;
+}
+
+function drawDiagnostics(groups) {
+  const charts = [];
+  for (const [metric, { title = metric }] of view.page.charts) {
+    const curves = curvesOf(metric, groups, { statistic: "mean", isMain: false });
+    if (curves.length) charts.push({ metric, title, curves });
+  }
+  $("#diagnostics").hidden = !charts.length;
+  const metrics = charts.map(({ metric }) => metric);
+  const nodes = chartsIn($("#diagnostics .grid"), metrics);
+  const ourGroups = groups.filter((group) => !group.isOutside);
+  return charts.map(({ metric, title, curves }, i) => {
+    const notes = missingCurves(metric, ourGroups, curves);
+    return plotCurves(nodes[i], metric, curves, {
+      id: metric,
+      statistic: "mean",
+      title,
+      notes,
+      y: { tickformat: "~g" },
+    });
+  });
+}
+
+// The two returns come first, then the environment's and the extensions' metrics, then the rest.
+function orderedMetrics() {
+  const offered = view.page.metrics.map(([metric]) => metric);
+  const [firstReturn, secondReturn, ...others] = unique([...offered, state.metric]);
+  const withPrefix = others.filter((metric) => metric.includes("/"));
+  const rest = others.filter((metric) => !metric.includes("/"));
+  return [firstReturn, secondReturn, ...withPrefix, ...rest];
+}
+
 function drawControls() {
-  const isOwn = (metric) => metric.includes("/"), order = [...new Set([...view.page.metrics.map(([metric]) => metric), state.metric])];
-  const metrics = [...order.slice(0, 2), ...order.filter(isOwn), ...order.slice(2).filter((metric) => !isOwn(metric))];
-  fillSelect("metric", metrics.map((metric) => [metric, titleOf(metric)]));
-  fillSelect("by", view.page.groupings.map(({ name, title }) => [name, title]));
+  const metrics = orderedMetrics().map((metric) => [metric, titleOf(metric)]);
+  fillSelect("metric", metrics);
+  const groupings = view.page.groupings.map(({ name, title }) => [name, title]);
+  fillSelect("by", groupings);
   const policies = policiesOf(state.metric).filter(({ name }) => name);
   fillSelect("policy", [["", "all"], ...policies.map(({ name }) => [name])]);
   $("[name=policy]").parentNode.hidden = policies.length < 2;
-  for (const name of ["statistic", "x", "smoothing"]) if ($(`[name=${name}]`).value !== String(state[name])) $(`[name=${name}]`).value = state[name];
-  for (const name of ["intervals", "seeds"]) $(`[name=${name}]`).checked = state[name];
+
+  for (const name of ["statistic", "x", "smoothing"]) {
+    const control = $(`[name=${name}]`);
+    if (control.value !== String(state[name])) control.value = state[name];
+  }
+  $("[name=intervals]").checked = state.intervals;
+  $("[name=seeds]").checked = state.seeds;
 }

@@ -12,28 +12,57 @@ function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+// Give `parent` these children, which are elements or texts. It reuses the nodes that it has.
 function fill(parent, ...children) {
-  const focused = document.activeElement, selection = getSelection();
+  const focused = document.activeElement;
+  const selection = getSelection();
   const { anchorNode, anchorOffset, focusNode, focusOffset, isCollapsed } = selection;
-  patchChildren(parent, [...element("div", {}, ...children).childNodes]);
-  // A row that moves in the ranking loses both, and so does a number that changes.
-  if (parent.contains(focused) && focused !== document.activeElement) focused.focus({ preventScroll: true });
-  const ends = [[anchorNode, anchorOffset], [focusNode, focusOffset]];
-  if (!isCollapsed && ends.every(([node]) => node.isConnected) && ends.some(([node]) => parent.contains(node))) {
-    selection.setBaseAndExtent(...ends.flatMap(([node, at]) => [node, Math.min(at, node.length ?? node.childNodes.length)]));
+
+  const holder = element("div", {}, ...children); // this turns the texts into nodes
+  patchChildren(parent, [...holder.childNodes]);
+
+  // A row that moves in the ranking loses the focus and the selection, as does a changed number.
+  if (parent.contains(focused) && focused !== document.activeElement) {
+    focused.focus({ preventScroll: true });
+  }
+  if (isCollapsed || !anchorNode.isConnected || !focusNode.isConnected) return;
+  if (parent.contains(anchorNode) || parent.contains(focusNode)) {
+    const start = Math.min(anchorOffset, lengthOf(anchorNode));
+    const end = Math.min(focusOffset, lengthOf(focusNode));
+    selection.setBaseAndExtent(anchorNode, start, focusNode, end);
   }
 }
 
+// The characters of a text, or the children of an element.
+function lengthOf(node) {
+  return node.length ?? node.childNodes.length;
+}
+
+// An old node stands for a new one if they have the same tag, and the same key or position.
+function identityOf(node, position) {
+  const key = node.dataset?.key ?? `at ${position}`;
+  return `${node.nodeName} ${key}`;
+}
+
 function patchChildren(parent, wanted) {
-  const identity = (node, i) => `${node.nodeName} ${node.dataset?.key ?? `at ${i}`}`;
-  const old = new Map([...parent.childNodes].map((node, i) => [identity(node, i), node]));
-  const nodes = wanted.map((fresh, i) => {
-    const node = old.get(identity(fresh, i));
-    old.delete(identity(fresh, i));
-    return node ? patched(node, fresh) : fresh;
-  });
+  const unused = new Map();
+  for (const [position, node] of parent.childNodes.entries()) {
+    unused.set(identityOf(node, position), node);
+  }
+  const nodes = [];
+  for (const [position, fresh] of wanted.entries()) {
+    const identity = identityOf(fresh, position);
+    const old = unused.get(identity);
+    unused.delete(identity);
+    if (old) patch(old, fresh);
+    nodes.push(old ?? fresh);
+  }
+
   const kept = new Set(nodes);
-  for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+  for (const node of [...parent.childNodes]) {
+    if (!kept.has(node)) node.remove();
+  }
+  // Only the nodes that are out of order are moved.
   let next = parent.firstChild;
   for (const node of nodes) {
     if (node === next) next = next.nextSibling;
@@ -41,51 +70,67 @@ function patchChildren(parent, wanted) {
   }
 }
 
-function patched(node, fresh) {
+// Make `node` look like `fresh`.
+function patch(node, fresh) {
   if (node instanceof Text) {
     if (node.data !== fresh.data) node.data = fresh.data;
-    return node;
+    return;
   }
-  for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
-  for (const { name, value } of fresh.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  for (const name of node.getAttributeNames()) {
+    // Notes that the viewer has opened stay open.
+    if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
   if (node instanceof HTMLInputElement) node.checked = fresh.checked;
   patchChildren(node, [...fresh.childNodes]);
-  return node;
 }
 
-// Sentences in a paragraph, which takes no room without any.
+// Put sentences, or lists of them, into a paragraph. Without any, the paragraph is hidden.
 function say(node, ...sentences) {
   const text = sentences.flat().filter(Boolean).join(" ");
   node.hidden = !text;
   fill(node, text);
 }
 
-// Options are [value, text]. It shows the state's choice if that is offered, and gives what it shows.
-function fillSelect(name, options, fallback = options[0][0]) {
+// Fill the list `name` with options, each [value, text] or [value], and return the chosen value.
+// That is the state's choice if it is offered, and otherwise the first.
+function fillSelect(name, options) {
   const select = $(`select[name=${name}]`);
-  const value = options.some(([each]) => each === state[name]) ? state[name] : fallback;
-  fill(select, ...options.map(([each, text]) => element("option", { value: each, "data-key": each }, text ?? each)));
-  if (select.value !== value) select.value = value;
-  return value;
-}
-
-// Columns are [head, a row's cell, a class].
-function fillTable(table, columns, rows, keyOf) {
-  const cells = (tag, content) => columns.map((column) =>
-    element(tag, { "data-key": column[0], class: column[2] ?? false }, content(column)));
-  fill(
-    table,
-    element("tr", {}, ...cells("th", ([head]) => head)),
-    ...rows.map((row) => element("tr", { "data-key": `row ${keyOf(row)}` }, ...cells("td", ([, cell]) => cell(row)))),
+  const values = options.map(([value]) => value);
+  const chosen = values.includes(state[name]) ? state[name] : values[0];
+  const nodes = options.map(([value, text]) =>
+    element("option", { value, "data-key": value }, text ?? value),
   );
+  fill(select, ...nodes);
+  if (select.value !== chosen) select.value = chosen;
+  return chosen;
 }
 
-// These lines of a table that Python has written out.
+// A column has a `head`, a function `cell` from a row to its content, and perhaps a `className`.
+function fillTable(table, columns, rows, keyOf) {
+  const heads = columns.map((column) => tableCell("th", column, column.head));
+  const nodes = [element("tr", {}, ...heads)];
+  for (const row of rows) {
+    const cells = columns.map((column) => tableCell("td", column, column.cell(row)));
+    nodes.push(element("tr", { "data-key": `row ${keyOf(row)}` }, ...cells));
+  }
+  fill(table, ...nodes);
+}
+
+function tableCell(tag, column, content) {
+  return element(tag, { "data-key": column.head, class: column.className ?? false }, content);
+}
+
+// Show some lines, given by their indices, of a table that Python has written out.
 function fillSheet(table, { heads, cells }, lines) {
-  fillTable(table, heads.map((head, i) => [head, (line) => cells[line][i]]), lines, (line) => cells[line].slice(0, 2));
+  const columns = heads.map((head, i) => ({ head, cell: (line) => cells[line][i] }));
+  fillTable(table, columns, lines, (line) => cells[line].slice(0, 2));
 }
 
 function notesList(notes) {
+  const summary = element("summary", {}, words("notes", { count: notes.length }));
   const items = notes.map((note) => element("li", {}, note));
-  return element("details", { hidden: !notes.length }, element("summary", {}, words("notes", { count: notes.length })), element("ul", {}, ...items));
+  return element("details", { hidden: !notes.length }, summary, element("ul", {}, ...items));
 }

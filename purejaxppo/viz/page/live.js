@@ -3,90 +3,134 @@
 const POLL_MILLISECONDS = 2000;
 const live = {
   answered: null, // the request that the content is the answer to
-  seen: null, // the runs that aren't news, and of those, any that the viewer hasn't yet seen go
+  seen: null, // the runs that the viewer has seen. A deleted one stays until the viewer moves on.
   replays: new Map(), // by environment and run
   isPointerDown: false,
-  wake: () => {},
+  wake: () => {}, // ends the wait for the next poll
 };
 
+// The query that asks for what the viewer has chosen.
 function request() {
   const { env, across, metric } = state;
   return String(new URLSearchParams({ env, across, metric }));
 }
 
+// Poll at once if the viewer has chosen something that the content lacks.
 function wakeUp() {
   if (request() !== live.answered) live.wake();
 }
 
-async function ask(address) {
+async function fetchJson(address) {
   const response = await fetch(address);
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
 
 async function refresh() {
-  const asked = request(), content = await ask(`content?${asked}&known=${view.content?.version}`);
-  // Drawing would cut short a drag or a click.
-  if (asked !== request() || live.isPointerDown) return;
-  const isNews = content || asked !== live.answered;
-  view.content = content ?? view.content;
+  const asked = request();
+  // The answer is null if the content is still the known version.
+  const content = await fetchJson(`content?${asked}&known=${view.content?.version}`);
+  if (asked !== request()) return; // the viewer has chosen something else meanwhile
+  if (live.isPointerDown) return; // drawing would cut short a drag or a click
+
+  const needsDrawing = Boolean(content) || asked !== live.answered;
+  if (content) view.content = content;
   live.seen ??= new Set(offeredRuns());
-  // From now on, a newer run elsewhere doesn't take the view away.
+  // From now on, a newer run in another environment doesn't take the view away.
   remember({ env: view.content.env });
   live.answered = request();
-  if (!state.across) offeredRuns(envName()).forEach((name) => live.seen.add(name));
-  if (isNews) await draw();
-  const run = view.page && drawReplay();
-  if (run) {
-    const key = scoped(run.name), known = liveReplay(run).version;
-    const replay = await ask(`replay?${new URLSearchParams({ run: run.name, member: run.best, known })}`);
-    if (replay) live.replays.set(key, replay);
-    if (replay && view.page) drawReplay();
+  if (!state.across) {
+    for (const name of offeredRuns(envName())) live.seen.add(name);
   }
+  if (needsDrawing) await draw();
+  if (view.page) await refreshReplay();
 }
 
-// Not one of a deleted run with the same name, nor of a member in another environment.
+async function refreshReplay() {
+  const run = drawReplay();
+  if (!run) return;
+  const key = scoped(run.name);
+  const query = new URLSearchParams({
+    run: run.name,
+    member: run.best,
+    known: liveReplay(run).version,
+  });
+  const replay = await fetchJson(`replay?${query}`);
+  if (!replay) return;
+  live.replays.set(key, replay);
+  if (view.page) drawReplay(); // the viewer may have left the tab meanwhile
+}
+
+// The run's latest replay, unless it is of a deleted run with the same name, or of a member in
+// another environment.
 function liveReplay(run) {
-  const replay = live.replays.get(scoped(run.name)), own = view.page.members.member.slice(run.first, run.first + run.size);
-  const isCurrent = replay?.identity === new Map(view.content.identities).get(run.name) && own.includes(replay.member ?? run.best);
-  return isCurrent ? replay : { text: words("makingReplay") };
+  const replay = live.replays.get(scoped(run.name));
+  const identity = new Map(view.content.identities).get(run.name);
+  const members = view.page.members.member.slice(run.first, run.first + run.size);
+  if (replay && replay.identity === identity && members.includes(replay.member ?? run.best)) {
+    return replay;
+  }
+  return { text: words("makingReplay") };
 }
 
-async function follow() {
-  for (;;) {
+async function pollForever() {
+  while (true) {
     const asked = request();
     try {
       if (!document.hidden || !view.content) await refresh();
       say($("#connection"), words("live"));
     } catch (error) {
-      say($("#connection"), view.content ? words("offline", { error: error.message }) : error.message);
+      // Until the first content has come, there are no sentences to choose from.
+      const message = view.content ? words("offline", { error: error.message }) : error.message;
+      say($("#connection"), message);
     }
-    if (asked !== request() && live.answered !== request()) continue;
-    await new Promise((resolve) => setTimeout((live.wake = resolve), POLL_MILLISECONDS));
+    const hasNewRequest = asked !== request() && live.answered !== request();
+    if (!hasNewRequest) await waitForNextPoll();
   }
 }
 
+function waitForNextPoll() {
+  return new Promise((resolve) => {
+    live.wake = resolve;
+    setTimeout(resolve, POLL_MILLISECONDS);
+  });
+}
+
+// The names of the runs in one environment, or without `env`, in all.
 function offeredRuns(env) {
-  return [...new Set(view.content.environments.filter(({ name }) => !env || name === env).flatMap(({ runs }) => runs))];
+  const environments = view.content.environments.filter(({ name }) => !env || name === env);
+  return unique(environments.flatMap(({ runs }) => runs));
 }
 
-function goneRuns() {
+function deletedRuns() {
+  if (!live.seen) return [];
   const offered = offeredRuns();
-  return [...live.seen ?? []].filter((name) => !offered.includes(name));
+  return [...live.seen].filter((name) => !offered.includes(name));
 }
 
-// The viewer has moved on, so the deleted runs need no further word.
+// Like `choose`, for when the viewer moves on. The notice of deleted runs is then dropped.
 function chooseAnew(changes) {
-  for (const name of goneRuns()) live.seen.delete(name);
+  for (const name of deletedRuns()) live.seen.delete(name);
   return choose(changes);
 }
 
-// What has gone wrong, and if there is nothing to draw, why.
-function liveSentences(isEmpty) {
-  const { folder, problems, environments } = view.content, gone = goneRuns();
-  const notices = [gone.length > 0 && words("gone", { names: gone }), ...problems];
-  if (!isEmpty) return notices;
+// Sentences about what has gone wrong in a dashboard's folder.
+function liveNotices() {
+  const notices = [];
+  const deleted = deletedRuns();
+  if (deleted.length) notices.push(words("gone", { names: deleted }));
+  return [...notices, ...view.content.problems];
+}
+
+// Sentences that say why a dashboard has nothing to draw.
+function whyEmpty() {
   if (live.answered !== request()) return [words("loading")];
-  if (!environments.length) return [...notices, words("noRuns", { folder })];
-  return [...notices, !state.across && !offeredRuns(envName()).length && words("noRunsHere", { env: envName() })];
+  const { folder, environments } = view.content;
+  const sentences = liveNotices();
+  if (!environments.length) {
+    sentences.push(words("noRuns", { folder }));
+  } else if (!state.across && !offeredRuns(envName()).length) {
+    sentences.push(words("noRunsHere", { env: envName() }));
+  }
+  return sentences;
 }

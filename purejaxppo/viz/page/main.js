@@ -2,77 +2,142 @@
 
 async function draw() {
   if (!view.content) return;
-  const { pages, tasks, folder } = view.content;
-  if (state.across && !tasks && !folder) remember({ across: false });
+  const { pages, tasks } = view.content;
+  // A report without the tab "Across tasks" will never get one, whatever the address asks for.
+  if (state.across && !tasks && !isDashboard()) remember({ across: false });
   view.page = state.across ? null : pages.find(({ name }) => name === envName());
-  const isUnticked = view.page && !tickedRuns().length;
-  if (isUnticked) view.page = null;
-  const hasTasks = state.across && Boolean(tasks), isEmpty = !view.page && !hasTasks;
+  const noneIsTicked = Boolean(view.page) && !tickedRuns().length;
+  if (noneIsTicked) view.page = null;
+  const showsTasks = state.across && Boolean(tasks);
+
   $("#environment").hidden = !view.page;
-  $("#tasks").hidden = !hasTasks;
+  $("#tasks").hidden = !showsTasks;
   drawPicker();
   drawTabs();
-  say($("#empty"), folder && isEmpty && liveSentences(true), isUnticked && words("noTicks"));
-  say($("#command"), !view.content.environments.length && view.content.command);
-  say($("#notice"), folder && !isEmpty && liveSentences(false), view.page?.notices ?? []);
-  const runs = view.page ? tickedRuns() : [];
-  const title = hasTasks ? words("across") : runs.length > 1 ? envName() : runs[0]?.name ?? "purejaxppo";
-  fill($("#title"), (document.title = title));
-  await Promise.all(view.page ? drawEnvironment() : hasTasks ? drawTasks() : []);
-  if (folder) remember(); // the curves' colours
+  drawNotices({ isEmpty: !view.page && !showsTasks, noneIsTicked });
+  const title = showsTasks ? words("across") : environmentTitle();
+  document.title = title;
+  fill($("#title"), title);
+
+  let charts = [];
+  if (view.page) charts = drawEnvironment();
+  else if (showsTasks) charts = drawTasks();
+  await Promise.all(charts);
+  if (isDashboard()) remember(); // so that the curves keep their colours after a reload
+  // Tests and benchmarks wait for this count.
   document.body.dataset.drawn = Number(document.body.dataset.drawn ?? 0) + 1;
 }
 
+function environmentTitle() {
+  if (!view.page) return "purejaxppo";
+  const runs = tickedRuns();
+  return runs.length > 1 ? envName() : runs[0].name;
+}
+
+function drawNotices({ isEmpty, noneIsTicked }) {
+  const reasons = isDashboard() && isEmpty ? whyEmpty() : [];
+  if (noneIsTicked) reasons.push(words("noTicks"));
+  say($("#empty"), reasons);
+  say($("#command"), view.content.environments.length ? "" : view.content.command);
+
+  const notices = isDashboard() && !isEmpty ? liveNotices() : [];
+  if (view.page) notices.push(...view.page.notices);
+  say($("#notice"), notices);
+}
+
+// Returns a promise for each chart.
 function drawEnvironment() {
   const groups = drawnGroups();
   drawControls();
   drawRuns();
   drawReplay();
   drawRanking(groups);
-  return [drawCurves(groups), drawSensitivity(), drawHeatMaps(), drawOdds(), drawPopulation(), drawDiagnostics(groups)].flat();
+  return [
+    drawCurves(groups),
+    ...drawSensitivity(),
+    ...drawHeatMaps(),
+    ...drawOdds(),
+    ...drawPopulation(),
+    ...drawDiagnostics(groups),
+  ];
 }
 
 function drawTabs() {
-  const { environments, hasTasks, folder } = view.content;
-  const tab = (attributes, isCurrent, ...text) => element("button", { type: "button", "aria-current": isCurrent && "page", ...attributes }, ...text);
-  const news = (runs) => (live.seen && runs.some((name) => !live.seen.has(name)) ? [" ", element("mark", {}, words("newRun"))] : []);
-  $("nav").hidden = folder ? !environments.length : !hasTasks;
-  fill(
-    $("nav"),
-    ...environments.map(({ name, runs }) =>
-      tab({ "data-key": `in ${name}`, "data-env": name }, !state.across && name === envName(), name, ...news(runs))),
-    ...(hasTasks || state.across ? [tab({ "data-key": "tasks", id: "across" }, state.across, words("across"))] : []),
-  );
+  const { environments, hasTasks } = view.content;
+  $("nav").hidden = isDashboard() ? !environments.length : !hasTasks;
+  const tabs = [];
+  for (const { name, runs } of environments) {
+    const isOpen = !state.across && name === envName();
+    const tab = tabButton(name, isOpen, { "data-key": `in ${name}`, "data-env": name });
+    const hasNewRun = live.seen && runs.some((run) => !live.seen.has(run));
+    if (hasNewRun) tab.append(" ", element("mark", {}, words("newRun")));
+    tabs.push(tab);
+  }
+  if (hasTasks || state.across) {
+    tabs.push(tabButton(words("across"), state.across, { "data-key": "tasks", id: "across" }));
+  }
+  fill($("nav"), ...tabs);
+}
+
+function tabButton(text, isOpen, attributes) {
+  const current = isOpen ? "page" : false;
+  return element("button", { type: "button", "aria-current": current, ...attributes }, text);
 }
 
 addEventListener("change", ({ target }) => {
-  const { name, value, checked, dataset } = target;
-  if ("group" in dataset) drawOnly(toggled(drawnKeys(), dataset.group, checked));
-  else if ("run" in dataset) tickRuns([dataset.run], checked);
-  else choose({ [name]: { boolean: checked, number: Number(value), string: value }[typeof DEFAULTS[name]] });
+  if ("group" in target.dataset) {
+    drawOnly(toggled(drawnKeys(), target.dataset.group, target.checked));
+  } else if ("run" in target.dataset) {
+    tickRuns([target.dataset.run], target.checked);
+  } else {
+    choose({ [target.name]: valueOfControl(target) });
+  }
 });
 
+// A control's value, in the type that the state has for it.
+function valueOfControl(control) {
+  const type = typeof DEFAULTS[control.name];
+  if (type === "boolean") return control.checked;
+  if (type === "number") return Number(control.value);
+  return control.value;
+}
+
+// What each button does, by its id.
 const ACTIONS = {
   "show-best": () => drawOnly(null),
   "show-none": () => drawOnly([]),
-  "all-runs": () => tickRuns(pickedRuns(), true),
-  "no-runs": () => tickRuns(pickedRuns(), false),
+  "all-runs": () => tickRuns(pickerRuns(), true),
+  "no-runs": () => tickRuns(pickerRuns(), false),
   across: () => chooseAnew({ across: true }),
 };
 
 addEventListener("click", ({ target }) => {
   const button = target.closest?.("button");
   if (!button) return;
-  if (button.dataset.save) button.closest("figure").files[button.dataset.save]();
-  else if (button.dataset.mute) choose({ muted: toggled(state.muted, button.dataset.mute) });
-  else if (button.dataset.env) chooseAnew({ env: button.dataset.env, across: false });
-  else ACTIONS[button.id]?.();
+  const { save, mute, env } = button.dataset;
+  if (save) button.closest("figure").files[save]();
+  else if (mute) choose({ muted: toggled(state.muted, mute) });
+  else if (env) chooseAnew({ env, across: false });
+  else if (button.id in ACTIONS) ACTIONS[button.id]();
 });
 
-addEventListener("hashchange", () => choose((state = stateInAddress())));
-addEventListener("pointerdown", (event) => { live.isPointerDown = event.button === 0 && event.target.tagName !== "SELECT"; }, true);
-for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => { live.isPointerDown = false; });
+addEventListener("hashchange", () => {
+  state = stateInAddress();
+  choose({});
+});
 
+// A list that opens swallows the pointer's release, so a press on one doesn't count.
+function notePointerDown(event) {
+  live.isPointerDown = event.button === 0 && event.target.tagName !== "SELECT";
+}
+addEventListener("pointerdown", notePointerDown, { capture: true });
+for (const name of ["pointerup", "pointercancel", "blur"]) {
+  addEventListener(name, () => {
+    live.isPointerDown = false;
+  });
+}
+
+// A report holds its content, whereas a dashboard has to ask for it.
 view.content = JSON.parse($("#content").textContent);
 if (view.content) draw();
-else follow();
+else pollForever();

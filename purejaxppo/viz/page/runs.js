@@ -1,102 +1,201 @@
 // Single runs: their state, their replays, and the history of a population. The best comes first.
 
+const STEPS_AXIS = { title: "Environment steps", rangemode: "tozero" };
+
 function tickRuns(names, isShown) {
-  return chooseAnew({ hidden: names.reduce((list, name) => toggled(list, name, !isShown), state.hidden) });
+  let hidden = state.hidden;
+  for (const name of names) hidden = toggled(hidden, name, !isShown);
+  return chooseAnew({ hidden });
 }
 
-function pickedRuns() {
-  return offeredRuns(state.across ? "" : envName());
+// The names of the runs that can be ticked in the open tab.
+function pickerRuns() {
+  return state.across ? offeredRuns() : offeredRuns(envName());
 }
 
 function drawPicker() {
-  const names = pickedRuns(), shown = names.filter((name) => !state.hidden.includes(name));
+  const names = pickerRuns();
+  const shown = names.filter((name) => !isHidden(name));
   $("#picker").hidden = names.length < 2 && shown.length === names.length;
   if (names.length && !shown.length) $("#picker").open = true;
   fill($("#picker summary"), words("picker", { shown: shown.length, all: names.length }));
-  fill($("#picker span"), ...names.map((name) =>
-    element("label", { "data-key": name }, element("input", { type: "checkbox", checked: shown.includes(name), "data-run": name }), " ", name)));
+  const labels = names.map((name) => {
+    const box = element("input", { type: "checkbox", checked: !isHidden(name), "data-run": name });
+    return element("label", { "data-key": name }, box, " ", name);
+  });
+  fill($("#picker span"), ...labels);
 }
 
 function drawRuns() {
-  const { runsTable: table } = view.page, isShown = (line) => !state.hidden.includes(table.cells[line][0]);
-  const keep = (text, line) => isShown(line) && text;
+  const table = view.page.runsTable;
+  const isShown = (line) => !isHidden(table.cells[line][0]); // the first cell is the run's name
   fillSheet($("#runs"), table, [...table.cells.keys()].filter(isShown));
   say($("#runs-note"), table.caption);
-  offerFiles($("#runs"), { subject: "runs", caption: table.caption, csv: () => fileOf(table.csv, keep), latex: () => fileOf(table.latex, keep) });
-  fill($("#findings"), ...tickedRuns().toSorted((a, b) => a.first - b.first).flatMap((run) => run.findings.map((sentence) => element("li", {}, sentence))));
+  offerFiles($("#runs"), {
+    subject: "runs",
+    caption: table.caption,
+    csv: () => fileOf(table.csv, isShown),
+    latex: () => fileOf(table.latex, isShown),
+  });
+
+  const inTableOrder = tickedRuns().toSorted((a, b) => a.first - b.first);
+  const findings = inTableOrder.flatMap((run) => run.findings);
+  fill($("#findings"), ...findings.map((sentence) => element("li", {}, sentence)));
 }
 
-// The run that a section's list has chosen among these. Without any, the section is hidden.
-function chosenRun(name, runs) {
-  $(`#${name}`).hidden = !runs.length;
+// Offer the runs in a section's list, and return the chosen one. Without any, hide the section.
+function chosenRun(section, runs) {
+  $(`#${section}`).hidden = !runs.length;
   if (!runs.length) return null;
-  const chosen = fillSelect(name, runs.map((run) => [run.name]));
-  $(`[name=${name}]`).hidden = view.page.runs.length < 2;
+  const options = runs.map((run) => [run.name]);
+  const chosen = fillSelect(section, options);
+  $(`[name=${section}]`).hidden = view.page.runs.length < 2;
   return runs.find((run) => run.name === chosen);
 }
 
+// Returns the run whose replay is shown, or null.
 function drawReplay() {
-  const run = chosenRun("replay", tickedRuns().filter((each) => each.replay || (view.content.folder && !each.isOutside)));
+  // A report holds its replays, whereas a dashboard can make one for any of our runs.
+  const hasReplay = (run) => run.replay || (isDashboard() && !run.isOutside);
+  const run = chosenRun("replay", tickedRuns().filter(hasReplay));
   if (!run) return null;
-  const { image, text, member } = run.replay ?? liveReplay(run), img = $("#replay img");
+  const { image, text, member } = run.replay ?? liveReplay(run);
+
+  const img = $("#replay img");
   img.hidden = !image;
   if (!image) img.removeAttribute("src");
   else if (img.src !== image) img.src = image;
-  const standing = member === run.best ? run.why : words("otherReplay", { member: run.best });
-  say($("#replay .note"), text, member !== undefined && standing, text.includes("greedily") && words("greedy"));
+
+  const sentences = [text];
+  if (member === run.best) sentences.push(run.why);
+  else if (member !== undefined) sentences.push(words("otherReplay", { member: run.best }));
+  if (text.includes("greedily")) sentences.push(words("greedy"));
+  say($("#replay .note"), sentences);
   return run;
 }
 
 function drawPopulation() {
-  const run = chosenRun("population", tickedRuns().filter((each) => each.pbt));
+  const populations = tickedRuns().filter((run) => run.pbt);
+  const run = chosenRun("population", populations);
   if (!run) return [];
-  const { pbt } = run, steps = array(pbt.steps), lineage = array(pbt.lineage);
-  say($("#population > .note"), pbt.note, pbt.orange);
-  const bold = { color: colour(1), width: 3 }, x = { title: "Environment steps", rangemode: "tozero" };
-  const names = pbt.schedules.map(([name]) => name);
-  return [drawAncestry(run, bold, x, `${pbt.note} ${pbt.orange}`), ...chartsIn($("#population .grid"), names).map((node, i) => {
-    const lines = pbt.schedules[i][1].map((place, member) => ({ x: steps, y: array(place), text: `member ${member}` }));
-    const own = lineage.map((member, point) => lines[member].y[point]);
-    const rows = ({ y }, member) => steps.map((step, point) => [step, member, y[point], Number(lineage[point] === member)]);
-    return plot(node, [
-      bundle(lines, { color: GREY, shape: "vh" }, 0.35),
-      line(steps, own, { ...bold, shape: "vh" }, { hovertemplate: "%{y:.4~g}<extra></extra>" }),
-    ], {
-      id: `${names[i]} of ${run.name}`, title: names[i], x, y: numberAxis(lines.flatMap((each) => each.y)),
-      files: {
-        subject: `schedule of ${names[i]} in ${run.name}`,
-        caption: `${words("schedule", { name: names[i], run: run.name })} ${pbt.orange}`,
-        csv: () => pbt.schedules[i][2] + lines.flatMap(rows).map(numbersLine).join(""),
-      },
-    });
-  })];
+  const { note, orange, schedules } = run.pbt;
+  say($("#population > .note"), note, orange);
+  const ancestry = plotAncestry($("#ancestry"), run);
+  const names = schedules.map(([name]) => name);
+  const nodes = chartsIn($("#population .grid"), names);
+  return [ancestry, ...schedules.map((schedule, i) => plotSchedule(nodes[i], run, schedule))];
 }
 
-function drawAncestry({ name, size, best, pbt }, bold, x, caption) {
-  const columns = Object.entries(pbt.tree).map(([column, place]) => [column, array(place)]);
-  const tree = columns[0][1].map((_, i) => Object.fromEntries(columns.map(([column, values]) => [column, values[i]])));
-  // A copy takes no time, but upright arrows would cover each other.
-  const [shortest] = extent(tree.map(({ step, end }) => end - step)), isCopy = (row) => row.member !== row.pbt_parent;
-  const layer = (label, rows, { color, width }) => {
-    const lines = rows.map((row) => ({
-      x: [row.step, row.step + 0.6 * shortest, row.end], y: [row.pbt_parent, row.member, row.member],
-      text: isCopy(row) ? words("copied", { member: row.member, parent: row.pbt_parent }) : `member ${row.member}`,
-    }));
-    const sizes = rows.flatMap((row) => [0, isCopy(row) ? 6 + width : 0, 0, 0]);
-    const marker = { symbol: "arrow", angleref: "previous", color, size: sizes, opacity: 1, line: { width: 0 } };
-    return { ...bundle(lines, { color, width, backoff: 0 }, 1), mode: size > 64 ? "lines" : "lines+markers", marker, hovertemplate: "%{text}<extra></extra>", ...named(label), ...entry(name, label) };
-  };
-  $("#ancestry").style.height = `${Math.min(Math.max(240, 70 + 24 * size), 800)}px`;
-  return plot($("#ancestry"), [
-    layer(words("diedOut"), tree.filter((row) => !row.has_heirs), { color: "#c5cbd3", width: 1 }),
-    layer(words("otherAncestors"), tree.filter((row) => row.has_heirs && !row.is_ancestor), { color: colour(0), width: 1.5 }),
-    layer(words("ancestors", { member: best }), tree.filter((row) => row.is_ancestor), bold),
-  ], {
-    id: `ancestry of ${name}`, hasLegend: true, x, y: { title: "Member", range: [-0.5, size - 0.5], dtick: Math.ceil(size / 32) },
+// The style of the line that follows the best member's ancestors.
+function ancestorStyle() {
+  return { color: colour(1), width: 3 };
+}
+
+// One hyperparameter over training, with a line for each member.
+function plotSchedule(node, run, [name, arrayByMember, csvHead]) {
+  const steps = array(run.pbt.steps);
+  const ancestors = array(run.pbt.lineage); // at each point, the best member's ancestor
+  const lines = arrayByMember.map((index, member) => ({
+    x: steps,
+    y: array(index),
+    text: `member ${member}`,
+  }));
+  const inherited = ancestors.map((member, point) => lines[member].y[point]);
+
+  function csv() {
+    let text = csvHead;
+    for (const [member, { y }] of lines.entries()) {
+      for (const [point, step] of steps.entries()) {
+        const isAncestor = ancestors[point] === member;
+        text += numbersLine([step, member, y[point], Number(isAncestor)]);
+      }
+    }
+    return text;
+  }
+
+  // The shape "vh" draws steps, since a value holds until it is changed.
+  const traces = [
+    manyLinesTrace(lines, { color: GREY, shape: "vh" }, 0.35),
+    lineTrace(
+      steps,
+      inherited,
+      { ...ancestorStyle(), shape: "vh" },
+      { hovertemplate: "%{y:.4~g}<extra></extra>" },
+    ),
+  ];
+  return plot(node, traces, {
+    id: `${name} of ${run.name}`,
+    title: name,
+    x: STEPS_AXIS,
+    y: numberAxis(lines.flatMap((line) => line.y)),
     files: {
-      subject: `ancestry in ${name}`,
-      caption,
-      csv: () => pbt.treeHead + tree.map((row) => numbersLine(Object.values(row))).join(""),
+      subject: `schedule of ${name} in ${run.name}`,
+      caption: `${words("schedule", { name, run: run.name })} ${run.pbt.orange}`,
+      csv,
     },
   });
+}
+
+// Which member copied which. A segment is one member's training between two rounds of copying.
+function plotAncestry(node, run) {
+  const { name, size, best, pbt } = run;
+  const columns = {};
+  for (const [column, index] of Object.entries(pbt.tree)) columns[column] = array(index);
+  const segments = columns.step.map((_, i) => rowAt(columns, i));
+
+  // A copy takes no time, but upright arrows would cover each other, so they slant.
+  const [shortest] = extent(segments.map(({ step, end }) => end - step));
+  const slant = 0.6 * shortest;
+  const diedOut = segments.filter((segment) => !segment.has_heirs);
+  const others = segments.filter((segment) => segment.has_heirs && !segment.is_ancestor);
+  const ancestors = segments.filter((segment) => segment.is_ancestor);
+  const traces = [
+    segmentsTrace(run, diedOut, slant, words("diedOut"), { color: "#c5cbd3", width: 1 }),
+    segmentsTrace(run, others, slant, words("otherAncestors"), { color: colour(0), width: 1.5 }),
+    segmentsTrace(run, ancestors, slant, words("ancestors", { member: best }), ancestorStyle()),
+  ];
+
+  node.style.height = `${Math.min(Math.max(240, 70 + 24 * size), 800)}px`;
+  return plot(node, traces, {
+    id: `ancestry of ${name}`,
+    hasLegend: true,
+    x: STEPS_AXIS,
+    y: { title: "Member", range: [-0.5, size - 0.5], dtick: Math.ceil(size / 32) },
+    files: {
+      subject: `ancestry in ${name}`,
+      caption: `${pbt.note} ${pbt.orange}`,
+      csv: () => pbt.treeHead + segments.map((row) => numbersLine(Object.values(row))).join(""),
+    },
+  });
+}
+
+// Each segment leads from its parent's row to its own, and then along that row.
+function segmentsTrace(run, segments, slant, label, { color, width }) {
+  const lines = [];
+  const arrowSizes = [];
+  for (const { step, end, member, pbt_parent: parent } of segments) {
+    const isCopy = member !== parent;
+    lines.push({
+      x: [step, step + slant, end],
+      y: [parent, member, member],
+      text: isCopy ? words("copied", { member, parent }) : `member ${member}`,
+    });
+    // There is a size for each of the three points, and one for the gap before the next line.
+    arrowSizes.push(0, isCopy ? 6 + width : 0, 0, 0);
+  }
+  return {
+    ...manyLinesTrace(lines, { color, width, backoff: 0 }, 1),
+    mode: run.size > 64 ? "lines" : "lines+markers",
+    marker: {
+      symbol: "arrow",
+      angleref: "previous",
+      color,
+      size: arrowSizes,
+      opacity: 1,
+      line: { width: 0 },
+    },
+    hovertemplate: "%{text}<extra></extra>",
+    ...named(label),
+    ...legendGroup(run.name, label),
+  };
 }

@@ -1,36 +1,73 @@
 // A table's or a chart's numbers and picture, as files whose names say what they hold.
 
 const SVG = "http://www.w3.org/2000/svg";
-const PICTURE = { font: "Arial, Helvetica, sans-serif", size: 12, line: 18, margin: 12, width: 760 };
+const PICTURE = {
+  font: "Arial, Helvetica, sans-serif",
+  size: 12,
+  line: 18,
+  margin: 12,
+  width: 760,
+};
+const ruler = new OffscreenCanvas(1, 1).getContext("2d"); // it only measures texts
 
-// `node` is a chart or a table, in a figure. `csv` and `latex` give its files' text, as it stands then.
+// Put the buttons that save files below `node`, which is a chart or a table in a figure.
+// `csv` and `latex` are functions that give a file's text when a button is pressed.
 function offerFiles(node, { subject, caption, csv, latex }) {
-  const where = state.across ? [] : [envName(), view.page.runs.length === 1 ? view.page.runs[0].name : ""];
-  const slug = (text) => text.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "");
-  const name = [...where, subject].map((part) => [...slug(part)].slice(0, 60).join("")).filter(Boolean).join("_");
+  const name = fileName(subject);
   const picture = node.matches(".chart") ? chartPicture : tablePicture;
   const figure = node.closest("figure");
   figure.files = {
     CSV: () => download(`${name}.csv`, view.content.files.mark + csv()),
     SVG: async () => download(`${name}.svg`, captioned(await picture(node), caption)),
-    ...(latex && { LaTeX: () => download(`${name}.tex`, latex()) }),
   };
-  const bar = figure.querySelector(".save") ?? figure.appendChild(element("div", { class: "save" }));
-  fill(bar, ...saveButtons(subject, Object.keys(figure.files)));
+  if (latex) figure.files.LaTeX = () => download(`${name}.tex`, latex());
+
+  if (!figure.querySelector(".save")) figure.append(element("div", { class: "save" }));
+  fill(figure.querySelector(".save"), ...saveButtons(subject, Object.keys(figure.files)));
+}
+
+function fileName(subject) {
+  const parts = [];
+  if (!state.across) {
+    parts.push(envName());
+    if (view.page.runs.length === 1) parts.push(view.page.runs[0].name);
+  }
+  parts.push(subject);
+  return parts.map(slug).filter(Boolean).join("_");
+}
+
+// At most 60 letters, digits, underscores and hyphens.
+function slug(text) {
+  const hyphenated = text.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "");
+  const characters = [...hyphenated];
+  return characters.slice(0, 60).join("");
 }
 
 function saveButtons(subject, kinds) {
-  return ["Save", ...kinds.map((kind) => element("button", { type: "button", "data-save": kind, "aria-label": words("save", { subject, kind }) }, kind))];
+  const buttons = kinds.map((kind) => {
+    const label = words("save", { subject, kind });
+    return element("button", { type: "button", "data-save": kind, "aria-label": label }, kind);
+  });
+  return ["Save", ...buttons];
 }
 
-// A file that Python has written line by line. `keep` gives a row's text, or false to leave it out.
-function fileOf({ rows, between }, keep) {
-  return rows.map((text, line) => (between[line] ?? "") + (keep(text, line) || "")).join("") + (between[rows.length] ?? "");
+// Join a file that Python has written as `rows`, and the texts `between` them, such as a header.
+// `isShown` says by its index whether a row is kept.
+function fileOf({ rows, between }, isShown) {
+  let text = "";
+  for (const [line, row] of rows.entries()) {
+    text += between[line] ?? "";
+    if (isShown(line)) text += row;
+  }
+  return text + (between[rows.length] ?? "");
 }
 
-// A chart's points as a line of a file. They are float32, whose further digits mean nothing.
+// A chart's numbers as a line of a CSV file. They are float32, so further digits mean nothing.
 function numbersLine(numbers) {
-  return `${numbers.map((value) => (Number.isFinite(value) ? Number(value.toPrecision(8)) : "")).join()}\r\n`;
+  const cells = numbers.map((value) =>
+    Number.isFinite(value) ? Number(value.toPrecision(8)) : "",
+  );
+  return `${cells.join(",")}\r\n`;
 }
 
 function download(name, text) {
@@ -39,53 +76,83 @@ function download(name, text) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-// At one size on any screen, with the same zoom, and with a legend of what is drawn.
+// A chart as SVG, with its zoom and a legend of what is drawn. Its size is the same on any screen.
 async function chartPicture(node) {
   const layout = { ...node.layout, font: { ...node.layout.font, family: PICTURE.font } };
   const data = node.data.filter((trace) => trace.visible !== "legendonly");
   const size = { width: PICTURE.width, height: Math.max(node.clientHeight, 360) };
-  const text = await Plotly.toImage({ data, layout }, { format: "svg", imageDataOnly: true, ...size });
-  const svg = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
+  const source = await Plotly.toImage(
+    { data, layout },
+    { format: "svg", imageDataOnly: true, ...size },
+  );
+  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+
   let y = size.height;
-  for (const { text, legendgroup, ...style } of node.legend.filter((each) => !state.muted.includes(each.legendgroup))) {
-    const x = PICTURE.margin + (legendgroup ? 48 : 0);
-    if (legendgroup) svg.append(stroke(style, PICTURE.margin, y + PICTURE.line - 4));
-    for (const line of fitted(text, size.width - x - PICTURE.margin)) svg.append(svgText(line, x, (y += PICTURE.line)));
+  for (const item of node.legend) {
+    if (state.muted.includes(item.legendgroup)) continue;
+    let x = PICTURE.margin;
+    if (item.legendgroup) {
+      svg.append(stroke(item, x, y + PICTURE.line - 4));
+      x += 48;
+    }
+    for (const text of wrappedToWidth(item.text, size.width - x - PICTURE.margin)) {
+      y += PICTURE.line;
+      svg.append(svgText(text, x, y));
+    }
   }
   svg.setAttribute("height", y + 6);
   return svg;
 }
 
 function tablePicture(node) {
-  const textOf = (cell) => (cell.querySelector("b") ?? cell).textContent;
-  const rows = [...node.querySelectorAll("tr")].map((row) => ({
-    cells: [...row.cells].map(textOf), weight: row.querySelector("td") ? "normal" : "bold",
-  }));
-  const widthOf = (column) => extent(rows.map(({ cells }) => textWidth(cells[column] ?? "", "bold")))[1] + 20;
+  const rows = [...node.querySelectorAll("tr")];
+  const [, numColumns] = extent(rows.map((row) => row.cells.length));
   const svg = svgElement("svg", { height: (rows.length + 1) * PICTURE.line });
   let x = PICTURE.margin;
-  for (let column = 0; rows.some(({ cells }) => column < cells.length); x += widthOf(column++)) {
-    rows.forEach(({ cells, weight }, i) => svg.append(svgText(cells[column] ?? "", x, (i + 1.5) * PICTURE.line, weight)));
+  for (let column = 0; column < numColumns; column++) {
+    let widest = 0;
+    for (const [i, row] of rows.entries()) {
+      const text = cellText(row.cells[column]);
+      const weight = row.querySelector("td") ? "normal" : "bold";
+      svg.append(svgText(text, x, (i + 1.5) * PICTURE.line, weight));
+      widest = Math.max(widest, textWidth(text, "bold"));
+    }
+    x += widest + 20;
   }
   svg.setAttribute("width", Math.ceil(Math.max(x, 480)));
   return svg;
 }
 
-function fitted(text, width) {
+// Of a score's cell, only the bold score counts. The rest of it is for narrow screens.
+function cellText(cell) {
+  if (!cell) return "";
+  return (cell.querySelector("b") ?? cell).textContent;
+}
+
+// The text as lines that are narrower than `width` pixels.
+function wrappedToWidth(text, width) {
   const lines = [];
   for (const word of text.split(/\s+/)) {
-    if (lines.length && textWidth(`${lines.at(-1)} ${word}`) < width) lines[lines.length - 1] += ` ${word}`;
+    const fits = lines.length > 0 && textWidth(`${lines.at(-1)} ${word}`) < width;
+    if (fits) lines[lines.length - 1] += ` ${word}`;
     else lines.push(word);
   }
   return lines;
 }
 
+// The text of an SVG file, which has the picture on white with its caption below.
 function captioned(svg, caption) {
-  const [width, top] = ["width", "height"].map((name) => Number(svg.getAttribute(name)));
-  const lines = fitted(caption, width - 2 * PICTURE.margin);
-  const height = top + lines.length * PICTURE.line + PICTURE.margin;
-  svg.prepend(svgElement("title", {}, caption), svgElement("rect", { width, height, fill: "white" }));
-  svg.append(...lines.map((line, i) => svgText(line, PICTURE.margin, top + (i + 1) * PICTURE.line)));
+  const width = Number(svg.getAttribute("width"));
+  const pictureHeight = Number(svg.getAttribute("height"));
+  const lines = wrappedToWidth(caption, width - 2 * PICTURE.margin);
+  const height = pictureHeight + lines.length * PICTURE.line + PICTURE.margin;
+  svg.prepend(
+    svgElement("title", {}, caption),
+    svgElement("rect", { width, height, fill: "white" }),
+  );
+  for (const [i, text] of lines.entries()) {
+    svg.append(svgText(text, PICTURE.margin, pictureHeight + (i + 1) * PICTURE.line));
+  }
   svg.setAttribute("height", height);
   svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
   return new XMLSerializer().serializeToString(svg);
@@ -99,10 +166,9 @@ function svgElement(tag, attributes, ...children) {
 }
 
 function svgText(text, x, y, weight = "normal") {
-  return svgElement("text", { x, y, "font-family": PICTURE.font, "font-size": PICTURE.size, "font-weight": weight }, text);
+  const font = { "font-family": PICTURE.font, "font-size": PICTURE.size, "font-weight": weight };
+  return svgElement("text", { x, y, ...font }, text);
 }
-
-const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 
 function textWidth(text, weight = "normal") {
   ruler.font = `${weight} ${PICTURE.size}px ${PICTURE.font}`;

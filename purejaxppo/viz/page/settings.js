@@ -1,50 +1,86 @@
 // The score against the settings, in each leaderboard that varies them: one at a time, and any two.
 
-const MOST_TICKED = 6;
+const MOST_TICKS = 6; // up to so many values of a setting each get a tick on the axis
+const SCORE_COLOURS = [
+  [0, "#f6f6f6"],
+  [1, "#5aa6d6"],
+];
 
 // Whether a few values would run together on a scale, as they do beside one that is far off.
-function isCrowded(numbers) {
-  const scale = numberAxis(numbers).type === "log" ? Math.log : Number;
-  const at = [...new Set(numbers)].map(scale).sort((a, b) => a - b);
-  return at.length <= MOST_TICKED && at.some((value, i) => value - at[i - 1] < (at.at(-1) - at[0]) / 8);
+function isCrowded(values) {
+  if (values.length > MOST_TICKS) return false;
+  const isLogarithmic = numberAxis(values).type === "log";
+  const positions = ascending(isLogarithmic ? values.map(Math.log) : values);
+  const leastGap = (positions.at(-1) - positions[0]) / 8;
+  for (let i = 1; i < positions.length; i++) {
+    if (positions[i] - positions[i - 1] < leastGap) return true;
+  }
+  return false;
 }
 
+// A "level" is a row that pools all members with one value of the setting. A "choice" is a row
+// that pools only the seeds of one choice of all settings.
 function drawSensitivity() {
-  const found = view.page.settings.flatMap(([name, numbers]) => boards(name).flatMap((board) => {
-    const levels = board.rows.filter((row) => !row.isOutside), values = new Set(levels.map((row) => row.value));
-    return levels.length > 1 && values.size === levels.length ? [{ name, numbers, board, levels }] : [];
-  }));
-  $("#sensitivity").hidden = !found.length;
+  const charts = [];
+  for (const [name, numbers] of view.page.settings) {
+    for (const board of boards(name)) {
+      const levels = board.rows.filter((row) => !row.isOutside);
+      const values = unique(levels.map((row) => row.value));
+      if (levels.length > 1 && values.length === levels.length) {
+        charts.push({ name, numbers, board, levels });
+      }
+    }
+  }
+  $("#sensitivity").hidden = !charts.length;
+
   const choices = boards("").flatMap((board) => board.rows);
-  say($("#sensitivity > .note"), words("sensitivity", view.page), choices.some((row) => row.diverged) && words("crosses"));
-  const nodes = chartsIn($("#sensitivity .grid"), found.map(({ name, board }) => `${name} in ${board.heading}`));
-  return nodes.map((node, i) => plotSensitivity(node, found[i], choices));
+  const sentences = [words("sensitivity", { interval: view.page.interval })];
+  if (choices.some((row) => row.diverged)) sentences.push(words("crosses"));
+  say($("#sensitivity > .note"), sentences);
+
+  const keys = charts.map(({ name, board }) => `${name} in ${board.heading}`);
+  const nodes = chartsIn($("#sensitivity .grid"), keys);
+  return charts.map((chart, i) => plotSensitivity(nodes[i], chart, choices));
 }
 
+// `numbers` has each member's value of the setting `name`, or null where that is no number.
 function plotSensitivity(node, { name, numbers, board, levels }, allChoices) {
-  const members = levels.flatMap((row) => row.members), isNumeric = members.every((m) => numbers[m] !== null);
-  const middle = (row) => (isNumeric ? row.members.map((m) => numbers[m]).sort((a, b) => a - b)[row.members.length >> 1] : row.members[0]);
-  levels.sort((a, b) => middle(a) - middle(b));
-  const placeOf = new Map(levels.flatMap((row, place) => row.members.map((m) => [m, place])));
-  const choices = allChoices.filter((row) => placeOf.has(row.members[0]));
-  const values = [...new Set(members.map((m) => numbers[m]))], isScaled = isNumeric && !isCrowded(values);
-  const dots = (rows, more) => ({
-    type: "scatter", mode: "markers", x: rows.map((row) => (isScaled ? middle(row) : placeOf.get(row.members[0]))), y: rows.map((row) => row.score),
-    text: rows.map((row) => asText(row.label)), hovertemplate: "%{y:.4~g}<extra>%{text}</extra>", ...more,
-  });
-  const scored = levels.filter((row) => row.score !== null), diverged = choices.filter((row) => row.diverged);
-  const error_y = errorBars(...["score", "low", "high"].map((part) => scored.map((row) => row[part])));
-  const x = isScaled ? numberAxis(values) : namedAxis(levels.map((row) => row.value), { range: [-0.5, levels.length - 0.5] });
-  if (isScaled && values.length <= MOST_TICKED) x.tickvals = values;
+  const members = levels.flatMap((row) => row.members);
+  const values = unique(members.map((member) => numbers[member]));
+  const isNumeric = !values.includes(null);
+  // A level may pool a range of numbers, and then stands at the middle one.
+  const numberOf = (row) => {
+    const sorted = ascending(row.members.map((member) => numbers[member]));
+    return sorted[Math.floor(sorted.length / 2)];
+  };
+  if (isNumeric) levels.sort((a, b) => numberOf(a) - numberOf(b));
+  else levels.sort((a, b) => a.members[0] - b.members[0]);
+
+  const levelOfMember = new Map();
+  for (const [index, level] of levels.entries()) {
+    for (const member of level.members) levelOfMember.set(member, index);
+  }
+  const choices = allChoices.filter((row) => levelOfMember.has(row.members[0]));
+
+  // The levels stand on a scale of their numbers if possible, and otherwise at equal distances.
+  let xAxis;
+  let xOf;
+  if (isNumeric && !isCrowded(values)) {
+    xAxis = numberAxis(values);
+    if (values.length <= MOST_TICKS) xAxis.tickvals = values;
+    xOf = numberOf;
+  } else {
+    const labels = levels.map((row) => row.value);
+    xAxis = namedAxis(labels, { range: [-0.5, levels.length - 0.5] });
+    xOf = (row) => levelOfMember.get(row.members[0]);
+  }
+
   say(noteOf(node), `${board.heading}.`);
-  return plot(node, [
-    dots(choices.filter((row) => !row.diverged), { marker: { color: GREY, size: 6, opacity: 0.55 } }),
-    dots(diverged, {
-      y: diverged.map(() => 0), yaxis: "y2", marker: { color: RED, size: 8, symbol: "x" }, hovertemplate: "diverged<extra>%{text}</extra>",
-    }),
-    dots(scored, { mode: isNumeric ? "lines+markers" : "markers", marker: { color: colour(0), size: 8 }, error_y }),
-  ], {
-    id: `sensitivity to ${name} in ${board.heading}`, x: { ...x, title: name }, y: { title: board.axis },
+  const traces = [...choiceTraces(choices, xOf), levelsTrace(levels, xOf, isNumeric)];
+  return plot(node, traces, {
+    id: `sensitivity to ${name} in ${board.heading}`,
+    x: { ...xAxis, title: name },
+    y: { title: board.axis },
     yaxis2: { overlaying: "y", range: [-0.03, 1], fixedrange: true, visible: false },
     files: {
       subject: `sensitivity to ${name} ${state.statistic}`,
@@ -54,20 +90,74 @@ function plotSensitivity(node, { name, numbers, board, levels }, allChoices) {
   });
 }
 
+function dotsTrace(rows, xOf, more) {
+  return {
+    type: "scatter",
+    mode: "markers",
+    x: rows.map(xOf),
+    y: rows.map((row) => row.score),
+    text: rows.map((row) => asText(row.label)),
+    hovertemplate: "%{y:.4~g}<extra>%{text}</extra>",
+    ...more,
+  };
+}
+
+// Choices that diverged have no score. They are crosses at the foot of a second, hidden y axis.
+function choiceTraces(choices, xOf) {
+  const healthy = choices.filter((row) => !row.diverged);
+  const diverged = choices.filter((row) => row.diverged);
+  const dots = dotsTrace(healthy, xOf, { marker: { color: GREY, size: 6, opacity: 0.55 } });
+  const crosses = dotsTrace(diverged, xOf, {
+    y: diverged.map(() => 0),
+    yaxis: "y2",
+    marker: { color: RED, size: 8, symbol: "x" },
+    hovertemplate: "diverged<extra>%{text}</extra>",
+  });
+  return [dots, crosses];
+}
+
+function levelsTrace(levels, xOf, isNumeric) {
+  const scored = levels.filter((row) => row.score !== null);
+  const scores = scored.map((row) => row.score);
+  const lows = scored.map((row) => row.low);
+  const highs = scored.map((row) => row.high);
+  return dotsTrace(scored, xOf, {
+    mode: isNumeric ? "lines+markers" : "markers",
+    marker: { color: colour(0), size: 8 },
+    error_y: errorBars(scores, lows, highs),
+  });
+}
+
 function drawHeatMaps() {
   const maps = view.page.heatMaps.filter(isTicked);
   $("#heat").hidden = !maps.length;
   if (!maps.length) return [];
-  const chosen = fillSelect("heat", [...new Set(maps.map(({ name }) => name))].map((name) => [name]));
-  const shown = maps.filter(({ name }) => name === chosen);
-  return chartsIn($("#heat .charts"), shown.map((map) => map.caption)).map((node, i) => {
-    const { names, axes: [xs, ys], scores, texts, sign, caption, notes, csv } = shown[i];
-    const scale = { colorscale: [[0, "#f6f6f6"], [1, "#5aa6d6"]], reversescale: sign < 0 };
-    say(noteOf(node), caption, notes);
-    node.style.height = `${Math.max(240, 100 + 30 * ys.length)}px`;
-    return plot(node, [heatMap(scores, [...xs.keys()], [...ys.keys()], texts, scale)], {
-      id: caption, x: namedAxis(xs, { title: names[0] }), y: namedAxis(ys, { title: names[1] }),
-      files: { subject: `score by ${chosen}`, caption, csv: () => csv },
-    });
+  const pairs = unique(maps.map((map) => map.name));
+  const options = pairs.map((pair) => [pair]);
+  const chosen = fillSelect("heat", options);
+  const shown = maps.filter((map) => map.name === chosen);
+  const captions = shown.map((map) => map.caption);
+  const nodes = chartsIn($("#heat .charts"), captions);
+  return shown.map((map, i) => plotHeatMap(nodes[i], map));
+}
+
+function plotHeatMap(node, map) {
+  const [xName, yName] = map.names;
+  const [xLabels, yLabels] = map.axes;
+  say(noteOf(node), map.caption, map.notes);
+  node.style.height = `${Math.max(240, 100 + 30 * yLabels.length)}px`;
+  const scale = { colorscale: SCORE_COLOURS, reversescale: map.sign < 0 }; // darker is better
+  const trace = heatMapTrace(
+    map.scores,
+    [...xLabels.keys()],
+    [...yLabels.keys()],
+    map.texts,
+    scale,
+  );
+  return plot(node, [trace], {
+    id: map.caption,
+    x: namedAxis(xLabels, { title: xName }),
+    y: namedAxis(yLabels, { title: yName }),
+    files: { subject: `score by ${map.name}`, caption: map.caption, csv: () => map.csv },
   });
 }

@@ -1,124 +1,222 @@
-// The content, as the state selects from it.
+// The parts of the content that the state selects.
 
 const view = {
-  content: null,
+  content: null, // all that Python has sent
   page: null, // the chosen environment's part of it
-  decoded: new WeakMap(), // by page: its arrays
+  decoded: new WeakMap(), // for each page, the arrays that have been decoded so far
 };
 
-// One of the sentences in content.py, with its slots filled. A list is of names.
+// One of the sentences in content.py, with its slots filled. A slot may be a list of names.
 function words(key, slots = {}) {
-  const text = (value) => {
-    if (!Array.isArray(value)) return value;
-    const names = [...new Set(value)].map((name) => `“${name}”`);
-    return (names.length > 3 ? [...names.slice(0, 3), view.content.words.others] : names).join(", ");
-  };
-  return view.content.words[key].replace(/\{(\w+)\}/g, (_, slot) => text(slots[slot]));
+  return view.content.words[key].replace(/\{(\w+)\}/g, (_, slot) => {
+    const value = slots[slot];
+    return Array.isArray(value) ? listOfNames(value) : value;
+  });
+}
+
+function listOfNames(names) {
+  const quoted = unique(names).map((name) => `“${name}”`);
+  if (quoted.length <= 3) return quoted.join(", ");
+  return [...quoted.slice(0, 3), view.content.words.others].join(", ");
+}
+
+function isDashboard() {
+  return Boolean(view.content.folder);
 }
 
 function envName() {
-  const { env, environments, folder } = view.content;
-  // A dashboard's environment may come back, but a report's never will.
-  const isKnown = folder || environments.some(({ name }) => name === state.env);
-  return (isKnown && state.env) || env;
+  // An environment that a dashboard lacks may come back, but one that a report lacks never will.
+  const isKnown = isDashboard() || view.content.environments.some(({ name }) => name === state.env);
+  return isKnown && state.env ? state.env : view.content.env;
 }
 
-function array(place) {
+// The page's array with this index. Python has stored it as base64 of float32.
+function array(index) {
   if (!view.decoded.has(view.page)) view.decoded.set(view.page, []);
-  const decode = (text) => new Float32Array(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
-  return view.decoded.get(view.page)[place] ??= Array.from(decode(view.page.arrays[place]));
+  const decoded = view.decoded.get(view.page);
+  if (!decoded[index]) {
+    const bytes = Uint8Array.from(atob(view.page.arrays[index]), (byte) => byte.charCodeAt(0));
+    decoded[index] = Array.from(new Float32Array(bytes.buffer));
+  }
+  return decoded[index];
 }
 
-// The first pools nothing, and stands in where no runs differ as was asked.
+// If the runs can't be grouped by `name`, this gives the first grouping, which pools nothing.
 function grouping(name = state.by) {
-  return view.page.groupings.find((each) => each.name === name && !each.objection) ?? view.page.groupings[0];
+  const { groupings } = view.page;
+  return groupings.find((other) => other.name === name && !other.objection) ?? groupings[0];
 }
 
+function isHidden(runName) {
+  return state.hidden.includes(runName);
+}
+
+// Whether all the runs of a group, a method or a heat map are ticked.
 function isTicked({ runs }) {
-  return !runs.some((name) => state.hidden.includes(name));
+  return !runs.some(isHidden);
 }
 
 function tickedRuns() {
-  return view.page.runs.filter((run) => !state.hidden.includes(run.name));
+  return view.page.runs.filter((run) => !isHidden(run.name));
 }
 
 // A grouping's leaderboards, each with the rows of the ticked runs, best first.
 function boards(name) {
-  return (grouping(name)[state.statistic] ?? grouping(name).mean).flatMap((board) => {
-    const rows = board.rows.map((row, line) => ({ ...view.page.groups[row.group], legend: row.label, line, ...row })).filter(isTicked);
-    const ranks = rows.map((row) => row.rank).filter(Boolean);
-    const rankOf = ({ rank }) => (rank && ranks.length > 1 ? ranks.indexOf(rank) + 1 : null);
-    return rows.length ? [{ ...board, rows: rows.map((row) => ({ ...row, rank: rankOf(row) })) }] : [];
-  });
+  const chosen = grouping(name);
+  const result = [];
+  for (const board of chosen[state.statistic] ?? chosen.mean) {
+    const rows = tickedRows(board);
+    if (rows.length) result.push({ ...board, rows });
+  }
+  return result;
+}
+
+// Each row also gets its group's fields, its `line` in the files, and its rank among these rows.
+function tickedRows(board) {
+  const rows = [];
+  for (const [line, row] of board.rows.entries()) {
+    const group = view.page.groups[row.group];
+    if (isTicked(group)) rows.push({ ...group, ...row, line, legend: row.legend ?? row.label });
+  }
+  const ranks = rows.map((row) => row.rank).filter(Boolean);
+  for (const row of rows) {
+    row.rank = row.rank && ranks.length > 1 ? ranks.indexOf(row.rank) + 1 : null;
+  }
+  return rows;
 }
 
 // Of the verdicts that Python has written, the one for the ticked runs.
 function chosenVerdict(verdicts) {
-  const holds = ({ hidden, shown }) => isTicked({ runs: shown }) && hidden.every((name) => state.hidden.includes(name));
-  return verdicts.find(holds)?.sentence ?? words("noVerdict");
-}
-
-// Each once, though outside scores may stand in several leaderboards.
-function allGroups() {
-  return [...new Map(boards().flatMap((board) => board.rows).map((row) => [row.key, row])).values()];
-}
-
-// Until the viewer ticks rows, the best are drawn, and stay while better ones join them.
-function drawnKeys() {
-  const scope = scoped(grouping().name), { colours, mostDrawn } = view.content;
-  if (state.drawn[scope]) return state.drawn[scope];
-  const groups = allGroups(), known = new Set(view.page.groupings.flatMap((each) => each.mean ?? []).flatMap(({ rows }) => rows.map((row) => row.key)));
-  const keys = new Set((state.best[scope] ?? []).filter((key) => known.has(key)));
-  for (const [best] of Map.groupBy(groups, (row) => row.runs[0]).values()) if (keys.size < colours.length) keys.add(best.key);
-  for (const row of groups) if (keys.size < mostDrawn) keys.add(row.key);
-  return (state.best[scope] = [...keys]);
-}
-
-// A group keeps its colour. Only when all are taken does one that isn't drawn give its colour up.
-function drawnGroups() {
-  const keys = drawnKeys(), owners = (state.colours[scoped(grouping().name)] ??= []);
-  const groups = allGroups().filter((row) => keys.includes(row.key));
-  for (const { key } of groups.filter((row) => !owners.includes(row.key))) {
-    const unused = owners.length < view.content.colours.length ? -1 : owners.findIndex((owner) => !keys.includes(owner));
-    owners[unused < 0 ? owners.length : unused] = key;
+  for (const { hidden, shown, sentence } of verdicts) {
+    if (hidden.every(isHidden) && !shown.some(isHidden)) return sentence;
   }
-  return groups.map((row) => ({ ...row, colour: colour(owners.indexOf(row.key)) }));
+  return words("noVerdict");
 }
 
-// Without keys, the best are drawn.
+// Each ticked group once, though outside scores may stand in several leaderboards.
+function allGroups() {
+  const byKey = new Map();
+  for (const board of boards()) {
+    for (const row of board.rows) byKey.set(row.key, row);
+  }
+  return [...byKey.values()];
+}
+
+// The keys of the groups whose curves are drawn. Until the viewer ticks any, those are the best.
+// A group that was drawn stays, even when better ones arrive.
+function drawnKeys() {
+  const scope = scoped(grouping().name);
+  if (state.drawn[scope]) return state.drawn[scope];
+
+  const existing = existingKeys();
+  const drawnBefore = state.best[scope] ?? [];
+  const keys = new Set(drawnBefore.filter((key) => existing.has(key)));
+  const groups = allGroups();
+  const byRun = Map.groupBy(groups, (group) => group.runs[0]);
+  for (const [bestOfRun] of byRun.values()) {
+    if (keys.size < view.content.colours.length) keys.add(bestOfRun.key);
+  }
+  for (const group of groups) {
+    if (keys.size < view.content.mostDrawn) keys.add(group.key);
+  }
+  state.best[scope] = [...keys];
+  return state.best[scope];
+}
+
+// The keys of the groups of every grouping, whether their runs are ticked or not.
+function existingKeys() {
+  const keys = new Set();
+  for (const { mean } of view.page.groupings) {
+    for (const board of mean ?? []) {
+      for (const row of board.rows) keys.add(row.key);
+    }
+  }
+  return keys;
+}
+
+// The drawn groups, each with its colour. A group keeps its colour even while it isn't drawn,
+// unless all colours are taken and another group needs one.
+function drawnGroups() {
+  const keys = drawnKeys();
+  const groups = allGroups().filter((group) => keys.includes(group.key));
+  const scope = scoped(grouping().name);
+  state.colours[scope] ??= [];
+  const owners = state.colours[scope];
+  for (const { key } of groups) {
+    if (owners.includes(key)) continue;
+    const notDrawn = owners.findIndex((owner) => !keys.includes(owner));
+    if (owners.length >= view.content.colours.length && notDrawn >= 0) owners[notDrawn] = key;
+    else owners.push(key);
+  }
+  return groups.map((group) => ({ ...group, colour: colour(owners.indexOf(group.key)) }));
+}
+
+// Draw just the groups with these keys. If `keys` is null, the best are drawn.
 function drawOnly(keys) {
   const scope = scoped(grouping().name);
   delete state.best[scope];
   delete state.drawn[scope];
-  return choose(keys ? { drawn: { ...state.drawn, [scope]: keys } } : {});
+  if (keys) state.drawn[scope] = keys;
+  return choose({});
 }
 
-function colour(place) {
-  return view.content.colours[place % view.content.colours.length];
+function colour(index) {
+  return view.content.colours[index % view.content.colours.length];
 }
 
 function titleOf(metric) {
   return new Map(view.page.metrics).get(metric) ?? metric;
 }
 
-// Each policy that has the metric, with its place among the series. A total comes first.
+// Each policy that has the metric, with its index among the page's series. The total, whose
+// policy is "", comes first. It needs a name only beside other policies.
 function policiesOf(metric) {
-  const found = view.page.series.flatMap(([name, policy, csv], place) => (name === metric ? [{ policy, place, csv }] : []));
-  return found.map((each) => ({ ...each, name: each.policy || (found.length > 1 ? view.content.total : "") }));
+  const policies = [];
+  for (const [index, [seriesMetric, policy, csv]] of view.page.series.entries()) {
+    if (seriesMetric === metric) policies.push({ policy, index, csv, name: policy });
+  }
+  for (const item of policies) {
+    if (!item.policy && policies.length > 1) item.name = view.content.total;
+  }
+  return policies;
 }
 
-// A centred moving mean, which narrows at the ends so that it shifts nothing.
+// A centred moving mean. Its window narrows at the ends, so that it shifts nothing.
 function smoothed(values) {
-  const reach = Math.ceil((state.smoothing * values.length) / 100);
-  if (!reach) return values;
-  const first = values.findIndex(Number.isFinite), last = values.findLastIndex(Number.isFinite);
+  const fullRadius = Math.ceil((state.smoothing * values.length) / 100);
+  if (!fullRadius) return values;
+  const first = values.findIndex(Number.isFinite);
+  const last = values.findLastIndex(Number.isFinite);
   return values.map((value, i) => {
-    const own = Math.min(reach, i - first, last - i);
-    return own > 0 ? values.slice(i - own, i + own + 1).reduce((a, b) => a + b) / (2 * own + 1) : value;
+    const radius = Math.min(fullRadius, i - first, last - i);
+    if (radius <= 0) return value;
+    const neighbours = values.slice(i - radius, i + radius + 1);
+    return neighbours.reduce((a, b) => a + b) / neighbours.length;
   });
 }
 
+// The lowest and the highest of the finite values. Without any, it is [Infinity, -Infinity].
 function extent(values) {
-  const widen = ([low, high], value) => [Math.min(low, value), Math.max(high, value)];
-  return values.filter(Number.isFinite).reduce(widen, [Infinity, -Infinity]);
+  let low = Infinity;
+  let high = -Infinity;
+  for (const value of values.filter(Number.isFinite)) {
+    low = Math.min(low, value);
+    high = Math.max(high, value);
+  }
+  return [low, high];
+}
+
+function unique(values) {
+  return [...new Set(values)];
+}
+
+function ascending(numbers) {
+  return numbers.toSorted((a, b) => a - b);
+}
+
+// One row of a table that is stored as a list of values for each column.
+function rowAt(columns, index) {
+  const row = {};
+  for (const [name, values] of Object.entries(columns)) row[name] = values[index];
+  return row;
 }
