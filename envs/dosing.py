@@ -20,7 +20,7 @@ class Dosing:
     targets = np.array([3e-4, 4e-5], np.float32)
 
     def reset(self, key: jax.Array, params: dict[str, float]) -> tuple[jax.Array, jax.Array]:
-        state = self.targets * jax.random.uniform(key, (2,), maxval=2.0)
+        state = jax.random.uniform(key, (2,), maxval=2.0) * self.targets
         return state, state
 
     def step(

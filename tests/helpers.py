@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from purejaxppo.environments import spaces
 from purejaxppo.experiment.groups import Trainers
 from purejaxppo.experiment.plan import plan
 from purejaxppo.kernels.target import compiling_for
+from purejaxppo.runner import programs
 from purejaxppo.runner.evaluation import Evaluation
 from purejaxppo.runs.checkpoints import Checkpoint
 from purejaxppo.runs.directory import RunDirectory
@@ -36,7 +38,6 @@ NOISE = f"{__file__}:Noise"
 needs_opengl = pytest.mark.skipif(
     sys.platform == "linux" and not ctypes.util.find_library("EGL"), reason="EGL isn't installed"
 )
-ROOM_FOR_TWO = 4.8e-5  # GB: a member of `tiny` takes 19 kB
 # Whatever PPO's defaults are, the tests know this network's answers, and it compiles quickest.
 PLAIN_PPO = {"activation": "tanh", "layer_norm": False, "stagger": False}
 
@@ -133,6 +134,20 @@ def tiny(iterations=10, **changes):
     """Settings for `pj.run(NOISE, ...)`. Runs that share them share their compiled programs."""
     settings = {"num_envs": 4, "rollout_steps": 8, "epochs": 1, "minibatches": 2, "hidden": [8]}
     return plain_if_ppo(settings | {"total_steps": 32 * iterations, "seeds": 3} | changes)
+
+
+def room_for_two():
+    """A `max_memory_gb` that holds two members of `tiny`. Their size depends on the processor."""
+    sizes = []
+    measure = programs._bytes_needed
+
+    def recorded(program):
+        sizes.append(measure(program))
+        return sizes[-1]
+
+    with mock.patch.object(programs, "_bytes_needed", recorded):
+        pj.run(NOISE, **tiny(10))  # its three members have a device each
+    return 2.5 * max(sizes) / 1e9
 
 
 def film(env, suffix=".gif", greedy=None, settings=(), **how):

@@ -176,7 +176,7 @@ def test_a_sweep_gives_each_algorithm_its_own_defaults_and_resumes(tmp_path, sin
     ppo, pqn = stored["algorithms"].values()
     of_ppo = pj.Config().activation
     assert of_ppo != "relu"
-    assert (ppo["activation"], ppo["clip"], ppo["gamma"]) == (of_ppo, 0.1, 0.99)
+    assert (ppo["activation"], ppo["clip"], ppo["gamma"]) == (of_ppo, 0.1, 0.995)
     assert (pqn["activation"], pqn["q_lambda"], pqn["gamma"]) == ("relu", 0.3, 0.5)
     assert "clip" not in pqn and stored["num_envs"] == 4
     assert whole.metrics.groupby("algorithm").td_loss.count().tolist() == [0, 3]

@@ -20,6 +20,7 @@ from helpers import NOISE, tiny
 
 warnings.simplefilter("ignore")
 jax.jit(lambda x: x + 1)(0)  # JAX finds here that it has no cache
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # however fast this machine is
 before = dict(jax.config.values)
 pj.run(NOISE, **tiny(2), lr=float(sys.argv[1]))
 assert jax.config.values == before

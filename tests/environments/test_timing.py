@@ -110,7 +110,7 @@ def test_the_period_follows_a_members_parameters():
     [
         ({"sweep": {"env_params.dt": [0.01, 0.02]}}, [0.01, 0.02]),
         ({"schedule": {"env_params.dt": [0.05, 0.02]}}, [0.02]),
-        ({"schedule": {"env_params.dt": lambda progress, hyper: hyper.gamma / 99}}, [0.01]),
+        ({"schedule": {"env_params.dt": lambda progress, hyper: hyper.clip / 20}}, [0.01]),
         ({"randomize": {"dt": "0.01..0.02"}}, [None]),
         ({"randomize": {"g": "9.0..11.0"}}, [0.05]),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from helpers import NOISE, ROOM_FOR_TWO, Clock, assert_same, small, tiny
+from helpers import NOISE, Clock, assert_same, room_for_two, small, tiny
 
 import purejaxppo as pj
 from purejaxppo.cli import flags
@@ -71,7 +71,7 @@ def test_a_sweep_compiles_once_for_each_static_choice(compilations):
 
 def test_members_that_dont_fit_together_train_in_equal_batches():
     together = pj.run(NOISE, **tiny(10))
-    batched = pj.run(NOISE, **tiny(10, seeds=5), max_memory_gb=ROOM_FOR_TWO)
+    batched = pj.run(NOISE, **tiny(10, seeds=5), max_memory_gb=room_for_two())
     lists = sorted(batched.path.glob("checkpoints/*/members.json"))
     assert [json.loads(path.read_text()) for path in lists] == [[0, 1], [2, 3], [4]]
     pd.testing.assert_frame_equal(batched.metrics.query("seed < 3"), together.metrics, atol=1e-4)

@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 from helpers import (
     NOISE,
-    ROOM_FOR_TWO,
     Clock,
     assert_same,
     assert_same_run,
     final_state,
     rewrite_checkpoint,
+    room_for_two,
     small,
     stop_at,
     tiny,
@@ -218,13 +218,13 @@ def test_a_run_keeps_its_random_generator(trained, opened, is_named, single_step
 
 def test_an_edit_to_the_stored_file_is_noticed(half):
     path = half / "experiment.toml"
-    path.write_text(path.read_text().replace("gamma = 0.99", "gamma = 0.5"))
-    with pytest.raises(pj.UsageError, match=r"gamma = 0.99, which can't become 0.5"):
+    path.write_text(path.read_text().replace("gamma = 0.995", "gamma = 0.5"))
+    with pytest.raises(pj.UsageError, match=r"gamma = 0.995, which can't become 0.5"):
         pj.resume(half)
 
 
 def test_on_a_smaller_machine_a_batch_is_split_and_goes_on(whole, half):
-    resumed = pj.resume(half, max_memory_gb=ROOM_FOR_TWO)
+    resumed = pj.resume(half, max_memory_gb=room_for_two())
     batches = [json.loads(p.read_text()) for p in sorted(half.glob("checkpoints/*/members.json"))]
     assert batches == [[0, 1, 2], [0, 1], [2]]
     pd.testing.assert_frame_equal(resumed.metrics, whole.metrics, atol=1e-4)
