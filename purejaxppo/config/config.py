@@ -166,6 +166,8 @@ class Config(TrainingConfig, NetworkConfig):
         values |= implied_defaults(algorithm, parsed)
         values |= parsed
         values["algorithm"] = algorithm
+        if values["planned_steps"] is None:
+            values["planned_steps"] = values["total_steps"]
         vars(self).clear()  # an attempt with another algorithm may have left its values
         vars(self).update(values)
         self._check_sizes()

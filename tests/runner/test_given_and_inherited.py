@@ -97,7 +97,7 @@ def test_a_given_deviation_wins_over_the_runs_and_one_that_is_not_given_does_not
         run = pj.run(source, **tiny(1, seeds=1) | {"lr": 0.0} | settings)
         return run, np.exp(run.policy().params["log_std"])
 
-    first, learned = log_std(REAL, initial_std=0.5, lr=0.1)
+    first, learned = log_std(REAL, initial_std=0.5, lr=0.1, std_warmup=0)
     assert abs(learned - 0.5).min() > 0.01
     for given in 0.9, 0.5:
         run, std = log_std(REAL, init_from=first.path, initial_std=given)
@@ -137,7 +137,7 @@ def test_a_squashed_policy_starts_with_the_same_actions_within_wider_bounds(trai
 
 
 def test_an_extended_runs_rate_follows_the_new_length_however_it_falls():
-    for how in {"anneal_lr": True}, {"schedule": {"lr": [1e-3, 0]}}:
+    for how in {"anneal_lr": True, "lr": 1e-3}, {"schedule": {"lr": [1e-3, 0]}}:
         run = pj.run(NOISE, **tiny(2, seeds=1), **how)
         rates = pj.resume(run.path, total_steps=128).metrics.lr
         assert rates[2] == pytest.approx(1e-3 * (1 / 2 if "anneal_lr" in how else 1 / 3))

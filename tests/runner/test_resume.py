@@ -146,7 +146,7 @@ def test_an_extended_run_anneals_as_the_longer_one_does(half):
     longer = pj.resume(half, total_steps=20 * 32)
     rates = longer.metrics.query("member == 0").lr
     expected = [1 - i / 10 for i in range(5)] + [1 - i / 20 for i in range(5, 20)]
-    np.testing.assert_allclose(rates, np.multiply(expected, 1e-3), rtol=1e-5)
+    np.testing.assert_allclose(rates, np.multiply(expected, 3e-3), rtol=1e-5)
     assert "total_steps = 640" in (half / "experiment.toml").read_text()
     assert pj.load(half).summary.steps.tolist() == [640] * 3
 
@@ -155,7 +155,7 @@ def test_an_extended_run_anneals_as_the_longer_one_does(half):
     ("changes", "message"),
     [
         ({"total_steps": 64}, "already trained 160"),
-        ({"lr": 0.1}, "trained with lr = 0.001"),
+        ({"lr": 0.1}, "trained with lr = 0.003"),
         ({"seeds": 4}, "trained with seeds = 3"),
         ({"sweep": {"clip": [0.1, 0.2]}}, "trained with clip"),
         ({"env": "CartPole-v1"}, "trained with env"),
