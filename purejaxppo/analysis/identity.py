@@ -191,7 +191,10 @@ def _file_of(setting: str, value: Any) -> str:
 
 
 def _fingerprint_of(setting: str, recorded: Mapping[str, Fingerprint]) -> Fingerprint | None:
-    """A table's fingerprint covers its entries: `policies` covers `policies.sender.network`."""
+    """The fingerprint recorded for a setting, or else for the nearest setting that contains it.
+
+    For `policies.sender.network`, it tries that name, then `policies.sender`, then `policies`.
+    """
     while setting and setting not in recorded:
         setting = setting.rpartition(".")[0]
     return recorded.get(setting)

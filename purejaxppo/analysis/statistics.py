@@ -106,8 +106,16 @@ def _student(ordered: np.ndarray, cut: int) -> np.ndarray:
 def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
     """What `scipy.stats.bootstrap` gives, quickly enough for every point of every curve.
 
-    It resamples ranks and not values, so all points share the draws in one matrix product.
-    `ordered` is [seeds, points], and the result is [2, points].
+    A resample draws ranks, which are positions in the sorted seeds. Its trimmed mean is then a
+    weighted sum of the sorted seeds. The weights are the same at every point, so one matrix
+    product gives all the means.
+
+    Args:
+        ordered: The values, sorted along the seeds: [seeds, points].
+        cut: How many seeds the trimmed mean leaves out at each end.
+
+    Returns:
+        The low and the high end of the 95% interval: [2, points].
     """
     weights = _resample_weights(len(ordered), cut)
     # Each percentile lies between two of the sorted means.

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from purejaxppo.cli.output import allow_any_text
+from purejaxppo.cli.output import replace_unencodable_characters
 from purejaxppo.cli.parser import parse
 from purejaxppo.config import UsageError
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     if argv is None:
         argv = sys.argv[1:]
-    allow_any_text()
+    replace_unencodable_characters()
     try:
         command = parse(argv)
         with warnings.catch_warnings():

@@ -200,7 +200,7 @@ def add_dotted(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             )
 
 
-def join_negatives(argv: Sequence[str]) -> list[str]:
+def attach_negative_values(argv: Sequence[str]) -> list[str]:
     """Turn `--lr -1e-3` into `--lr=-1e-3`. Otherwise argparse would take -1e-3 for a flag."""
     joined: list[str] = []
     for word in argv:

@@ -24,7 +24,7 @@ _TRIALS_SHOWN = 10
 _IN_ASCII = {"−": "-", "–": "-", "“": '"', "”": '"', "×": "x", "±": "+-", "…": "..."}
 
 
-def allow_any_text() -> None:
+def replace_unencodable_characters() -> None:
     """Replace each character that the output's encoding lacks, where Python would raise."""
     codecs.register_error("purejaxppo", _replace_character)
     for stream in sys.stdout, sys.stderr:

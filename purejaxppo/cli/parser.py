@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> Callable[[], None]:
     """The function of the command that `argv` names, with its arguments bound."""
-    argv = flags.join_negatives(argv)
+    argv = flags.attach_negative_values(argv)
     parser = _build_parser(argv)
     parsed, unknown_words = parser.parse_known_args(argv)
     given = vars(parsed)

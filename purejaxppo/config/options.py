@@ -128,7 +128,7 @@ class Options(Settings):
     init_step: int | None = setting(
         None,
         kind.optional(kind.whole(0, 2**63 - 1)),
-        "The step of its kept policy to start from. Without it, the last.",
+        "Start from the policy that keep_every saved at this step. Without it, from the last.",
         needs="init_from",
     )
     init_policies: tuple[str, ...] | None = setting(

@@ -1,6 +1,7 @@
 """The parsers of those settings that are more than a number, a switch or a choice.
 
 Each has its setting's name. It returns the value in its standard form, or raises a `UsageError`.
+A *table* is TOML's word for a dict of names and values.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Parsers, which check and tidy a setting's value, and the tables that settings come in."""
+"""Parsers, which check and tidy a setting's value, and the tables that settings come in.
+
+A *table* is TOML's word for a dict of names and values.
+"""
 
 import math
 import re

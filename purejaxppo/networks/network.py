@@ -128,7 +128,8 @@ class Network(nn.Module):
         if head.module is None:
             return orthogonal_dense(head.size, head.gain, f"{name}_head")(features)
 
-        # The algorithm calls such a head later, with further inputs, so it gets a function.
+        # A head with its own module takes further inputs, such as an action. The algorithm gives
+        # those later, so this returns a function.
         module = head.module
         features = features.astype(jnp.float32)
 

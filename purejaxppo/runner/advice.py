@@ -18,7 +18,7 @@ _COSTLY_RESET_IN_STEPS = 3
 _COSTLY_RESET_IN_OPERATIONS = 2000
 
 
-def describe_path(programs: Sequence[Programs]) -> str:
+def describe_hardware(programs: Sequence[Programs]) -> str:
     """The devices and kernels in use, as "2 CPU cores, as 2 JAX devices, with compiled kernels"."""
     used = max((group_programs.placement.devices for group_programs in programs), key=len)
     hardware = devices.describe(used)

@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 
         training = Training(self.experiment, self.directory, scheduler, strict)
         if processes.is_writer():
-            announce(advice.describe_path(training.programs))
+            announce(advice.describe_hardware(training.programs))
             for sentence in advice.warnings_for(self.experiment.members, training.programs):
                 warnings.warn(sentence, RuntimeWarning, stacklevel=4)
         show_progress = progress if processes.is_writer() else False

@@ -27,6 +27,8 @@ _FLUSH_SECONDS = 2.0
 class Recorder:
     """Writes metrics, kept policies, checkpoints and the summary, in the first process only.
 
+    A kept policy is one that `keep_every` saves during training.
+
     Metrics and policies reach the disk before the checkpoint of their iteration, and the
     checkpoint does before the summary. So wherever a process is killed, the folder becomes
     consistent again once all that lies beyond the last checkpoint is dropped.

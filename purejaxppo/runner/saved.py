@@ -139,7 +139,7 @@ class SavedMembers:
             greedy: As for `is_greedy`.
             seed: The seed of the episodes. With 0, they are those of the run's own evaluation.
             best: Whether to play each member's best policy.
-            step: The step of the kept policies to play, if any.
+            step: The step at which `keep_every` saved the policies to play, if any.
             **changes: New values for options that begin with `eval_`.
 
         Returns:
@@ -200,6 +200,7 @@ class SavedMembers:
         step: int | None,
         seed: int,
     ) -> dict[int, dict[str, Any]]:
+        """Load and evaluate members that were saved together. The result is a dict by member."""
         arrays, steps = playing_arrays(self._directory, members, best, step)
         abstract_state = transfer.for_playing(programs.abstract_state)
         state = _state_on_devices(arrays, abstract_state, group, group.rows_of(members))
@@ -207,7 +208,7 @@ class SavedMembers:
         outcomes = {}
         for row, member in enumerate(members):
             scores = settings.plain({name: values[row].item() for name, values in columns.items()})
-            # A kept policy may be from before its member diverged.
+            # With `step`, the policy was saved during training, perhaps before any divergence.
             diverged_in_training = step is None and self._directory.outcome(member)["diverged"]
             diverged = diverged_in_training or scores["eval_return"] is None
             outcomes[member] = {"steps": steps[row], **scores, "diverged": diverged}

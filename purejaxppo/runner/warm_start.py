@@ -97,7 +97,7 @@ class _SourceRun:
 
     Args:
         directory: That run's folder.
-        step: The step of the kept policies to read, or None for the newest checkpoint.
+        step: The step at which `keep_every` saved the policies, or None for the newest checkpoint.
         parts: The paths in a `LearnerState` that are to be read from a checkpoint.
     """
 

@@ -127,7 +127,9 @@ def _write_large(zipped: ZipFile, name: str, array: LargeArray) -> dict[str, Any
     for row, read_pieces in enumerate(array.rows):
         positions = []
         for number, piece in enumerate(read_pieces()):
-            _write_entry(zipped, _entry_name(name, row, number), piece.trimmed().values)
+            # The unfilled end of a buffer repeats one value. Reading puts those repeats back.
+            values = piece.without_repeats().values
+            _write_entry(zipped, _entry_name(name, row, number), values)
             positions.append({"start": piece.start, "shape": piece.shape})
         positions_by_row.append(positions)
     return {"shape": array.shape, "dtype": storable(array.dtype).name, "pieces": positions_by_row}

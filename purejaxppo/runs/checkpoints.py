@@ -55,7 +55,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, size: int = 0) -> None:
         self._folder = folder
-        self._has_read_back = False
+        self._has_verified_a_save = False  # `save` reads its first checkpoint back, as a test.
         self._damaged: set[Path] = set()
         # The rows of large arrays that passed their check, as (checkpoint, name, member).
         self._checked: set[tuple[Path, str, int]] = set()
@@ -142,8 +142,8 @@ class Checkpoints:
         with writing(path):
             if not path.exists():
                 # The first one is read back, to find out early if the disk doesn't keep data.
-                _write(path, checkpoint.arrays, members, read_back=not self._has_read_back)
-                self._has_read_back = True
+                _write(path, checkpoint.arrays, members, read_back=not self._has_verified_a_save)
+                self._has_verified_a_save = True
             for old in _numbered_folders(batch)[:-_CHECKPOINTS_KEPT]:
                 # It is renamed before it is deleted, so that nobody finds it half deleted. If
                 # another program is reading it, the next save deletes it.

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     shape: Sequence[int]
     values: np.ndarray
 
-    def trimmed(self) -> "Piece":
+    def without_repeats(self) -> "Piece":
         """The same piece, without the repeats at the end of each axis."""
         values = self.values
         for axis in range(values.ndim):

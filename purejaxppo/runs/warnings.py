@@ -9,7 +9,7 @@ import numpy as np
 from purejaxppo.config.eval_sets import eval_column
 from purejaxppo.runs.directory import RunDirectory
 
-# For each such metric, what a count above zero means.
+# The metrics that count things going wrong, and what a count above zero means.
 _MEANINGS = {
     "nonfinite_steps": "the environment or an extension gave NaN or infinity; the step was lost",
     "discarded": "an update wasn't finite, and was skipped; if that goes on, lower lr",
@@ -50,9 +50,9 @@ def describe_warnings(directory: RunDirectory) -> list[str]:
 
 
 def logged_problems(directory: RunDirectory) -> Iterator[Problem]:
-    """Yield a `Problem` for each member and each of those metrics that was ever above zero."""
+    """Yield a `Problem` for each member and each metric in `_MEANINGS` that was ever above 0."""
     logged = directory.metric_files.columns()
-    columns = [column for column in logged if _is_sign(column, logged)]
+    columns = [column for column in logged if _counts_problems(column, logged)]
     table = directory.metric_files.read(["member", "step", *columns])
     if table is None:
         return
@@ -72,7 +72,7 @@ def logged_problems(directory: RunDirectory) -> Iterator[Problem]:
             yield Problem(int(member), policy, metric, int(iteration), int(total))
 
 
-def _is_sign(column: str, logged: Collection[str]) -> bool:
+def _counts_problems(column: str, logged: Collection[str]) -> bool:
     """Whether a column is one of a policy's own counts of problems.
 
     A user's `info/discarded` or `mine/discarded` may mean anything. So the column's prefix must

@@ -18,7 +18,7 @@ from purejaxppo.analysis.schedules import schedules
 from purejaxppo.analysis.statistics import estimate, probability_of_beating
 from purejaxppo.analysis.tables import RunTables
 from purejaxppo.runs.directory import RunDirectory
-from purejaxppo.runs.warnings import _is_sign
+from purejaxppo.runs.warnings import _counts_problems
 
 NAN = np.nan
 DIAGNOSTICS = RunDirectory(ROOT / "tests/stored/format-1/run").diagnostics
@@ -366,9 +366,9 @@ def test_a_slash_in_a_metrics_name_makes_no_policy_and_no_warning():
     assert [run.series_of(name) for name in names] == [(name[2:], "a") for name in names]
     assert run.columns_of("lr") == {"a": "a/lr"}
     logged = [f"a/{x}" for x in ("episodes", "episode_return", "episode_length", "nonfinite_steps")]
-    assert _is_sign("a/discarded", logged)
+    assert _counts_problems("a/discarded", logged)
     for name in "a/info/discarded", "a/mine/discarded", "info/nonfinite_steps":
-        assert not _is_sign(name, [*logged, name])
+        assert not _counts_problems(name, [*logged, name])
 
 
 def test_an_environments_number_is_weighed_by_episodes():

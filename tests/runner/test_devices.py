@@ -44,7 +44,7 @@ print(RunDirectory(run.path).manifest["launches"][0]["devices"], jax.device_coun
 
 
 def test_a_run_on_a_gpu_names_its_card():
-    assert advice.describe_path(on_a_card(pj.PPO(Clock(), small()))).endswith("Test card")
+    assert advice.describe_hardware(on_a_card(pj.PPO(Clock(), small()))).endswith("Test card")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""The `VectorEnv` for simulators on the host. Its state is a ticket for the pool (see `pool`)."""
+"""The `VectorEnv` for simulators on the host, which run outside the compiled program.
+
+A `Pool` holds the simulators. The state in the program is only a *ticket*: three integers with
+which the pool finds a member's simulators.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -46,7 +50,10 @@ class HostVectorEnv(VectorEnv):
 
     def check_room(self, count: int, members: int = 1) -> None:
         """Raise an error if there aren't enough simulators for each member to have `count`."""
-        needed = count * members if self.env.is_users_instance else count
+        needed = count
+        if self.env.is_users_instance:  # The user built the simulators, so all members share them.
+            needed = count * members
+        # `size` is None if any number of simulators can be built.
         if self.env.size and needed > self.env.size:
             raise UsageError(self.env.too_few(needed))
 
