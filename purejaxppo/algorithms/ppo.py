@@ -47,7 +47,7 @@ def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
 
 
 def act(learner: Learner, outputs: Outputs, hyper: Hyper) -> ActionDistribution:
-    """What training draws its actions from."""
+    """The distribution that a rollout draws its actions from: the policy itself."""
     return outputs.distribution
 
 
@@ -66,7 +66,7 @@ class Sample(NamedTuple):
 def learn(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper, key: jax.Array
 ) -> tuple[LearnerState, Metrics]:
-    """From a rollout [steps, rows] to the next parameters. Algorithm 1 of the paper."""
+    """Train the network on a rollout [steps, rows]. Algorithm 1 of the paper."""
     config = learner.config
     multipliers = state.algorithm
     hyper = hyper.replace(
@@ -209,18 +209,22 @@ def objective_of(config: Config) -> Any:
 
 
 def has_kl_penalty(config: Config) -> bool:
-    """A user's own objective says so with an attribute."""
+    """Whether the objective has a KL penalty. A user's own says so with `adapts_kl = True`."""
     objective = objective_of(config)
     return objective in (adaptive_kl, clip_kl) or getattr(objective, "adapts_kl", False)
 
 
 def has_moved_too_far(metrics: Metrics, hyper: Hyper) -> jax.Array:
-    """The early stop of OpenAI's Spinning Up. With `~`, a KL that is NaN stops the updates too."""
+    """Whether the KL is above 1.5 × `kl_target`, or NaN. Spinning Up stops the epochs there."""
     return ~(metrics["approx_kl"] <= 1.5 * hyper.kl_target)
 
 
 class Rule(NamedTuple):
-    """Multiply by `if_high` above `band` × target, and by `if_low` below target / `band`."""
+    """How a multiplier follows the KL.
+
+    It is multiplied by `if_high` when the KL is above `band` × its target, and by `if_low` when the
+    KL is below its target / `band`.
+    """
 
     band: float
     if_high: float
@@ -240,7 +244,7 @@ LR_RULE = Rule(2.0, 1 / 1.5, 1.5, 100.0)
 def adapt_to_kl(
     learner: Learner, state: LearnerState, rollout: Rollout, hyper: Hyper
 ) -> tuple[LearnerState, Metrics]:
-    """Move the multipliers by how far the update took the policy. Section 4 of the paper."""
+    """Adapt the multipliers of `kl_coef` and `lr` to the update's KL. Section 4 of the paper."""
     config = learner.config
     if not (has_kl_penalty(config) or config.kl_lr):
         return state, {}

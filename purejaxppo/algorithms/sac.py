@@ -49,7 +49,7 @@ class Trained(NamedTuple):
 
 
 def replay_buffer(learner: Learner) -> core.ReplayBuffer:
-    """The buffer's methods. Its contents are in `state.algorithm["buffer"]`."""
+    """The object that adds and samples transitions. They are in `state.algorithm["buffer"]`."""
     config = learner.config
     return core.ReplayBuffer(learner, config.buffer_size, config.batch_size, config.return_steps)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from purejaxppo.analysis.wording import clean_name, listed
 from purejaxppo.config import settings
-from purejaxppo.config.references import is_object
+from purejaxppo.config.references import is_object_placeholder
 from purejaxppo.fingerprints import Fingerprint, differences
 from purejaxppo.runs.directory import RunDirectory
 
@@ -88,7 +88,7 @@ def short_name(value: Any) -> Any:
         return {name: short_name(entry) for name, entry in value.items()}
     if not _holds_code(value):
         return value
-    if is_object(value):
+    if is_object_placeholder(value):
         return value.removeprefix("<object: ").removesuffix(">")
     return _file_name(value).rpartition(":")[2]
 
@@ -183,7 +183,7 @@ def _flat_settings(directory: RunDirectory, member: int) -> dict[str, Any]:
 
 def _file_of(setting: str, value: Any) -> str:
     """The file that a setting names, without its folder, or "" if it names none."""
-    if not isinstance(value, str) or is_object(value):
+    if not isinstance(value, str) or is_object_placeholder(value):
         return ""
     if ".py:" in value or setting == "opponent":
         return _file_name(value)

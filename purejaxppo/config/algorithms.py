@@ -90,7 +90,10 @@ def function(algorithm: str, module: ModuleType, name: str) -> Any:
 
 
 def optional_part(algorithm: str, name: str, default: Any) -> Any:
-    """A constant that a file may leave out. It then gets that of the built-in `FAMILY`."""
+    """The constant `name` in the algorithm's file, or else in the built-in one that it copies.
+
+    The file names that built-in algorithm as its `FAMILY`. If neither has it, this gives `default`.
+    """
     module = load(algorithm)
     if not hasattr(module, name) and module.FAMILY in BUILT_IN:
         module = load(module.FAMILY)
@@ -98,7 +101,7 @@ def optional_part(algorithm: str, name: str, default: Any) -> Any:
 
 
 def diagnostics(chosen: Iterable[str]) -> dict[str, Any]:
-    """Each algorithm's charts and signs of trouble, in JSON's types.
+    """Each algorithm's charts, and the shapes of curves that the report warns of, as JSON.
 
     A run's manifest holds them, so that a report can show them without running the file.
     """
@@ -116,11 +119,12 @@ def label(algorithm: str) -> str:
 
 
 def table_key(algorithm: str) -> str:
-    """Its key in the table `algorithms`, such as "mine_py". A dot would begin a nested key."""
+    """The algorithm's key in the setting `algorithms`, such as "mine_py", which has no dot."""
     return re.sub(r"\W", "_", label(algorithm))
 
 
 def _check_module(module: ModuleType, path: Path) -> None:
+    """Refuse an algorithm's file that lacks a required function, constant or field."""
     required = _REQUIRED_CONSTANTS + _REQUIRED_FUNCTIONS
     missing = [part for part in required if not hasattr(module, part)]
     if missing:
@@ -135,6 +139,7 @@ def _check_module(module: ModuleType, path: Path) -> None:
 
 
 def _check_fields(entries: Iterable[Any], fields: set[str], path: Path) -> None:
+    """Refuse an entry of the file's `CHARTS` or `SIGNS` that lacks one of these `fields`."""
     for entry in entries:
         if not (isinstance(entry, dict) and fields.issubset(entry)):
             raise UsageError(

@@ -1,4 +1,8 @@
-"""`Config` and `Hyper`: what a user names, and an algorithm's defaults for the rest."""
+"""`Config` and `Hyper`: what a user names, and an algorithm's defaults for the rest.
+
+A setting's *declaration* holds its default, its parser and its help. A setting `is_traced` if it is
+a hyperparameter, which belongs in `Hyper`. All others belong in `Config`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -83,7 +87,7 @@ def implied_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def batch_defaults(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the algorithm's own `batch_defaults` chooses, if it has one."""
+    """The algorithm's defaults for `num_envs` and the like, given the run's length, if any."""
     module = algorithms.load(algorithm)
     if not hasattr(module, "batch_defaults"):
         return {}
@@ -116,9 +120,9 @@ class Config(TrainingConfig, NetworkConfig):
         object.__setattr__(self, "given", given)
         if "algorithm" in given:
             algorithm = algorithms.parse("algorithm", given["algorithm"])
-            self._resolve(algorithm)
+            self._set_values(algorithm)
         else:
-            _for_any_algorithm(self._resolve)
+            _for_any_algorithm(self._set_values)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
@@ -156,7 +160,7 @@ class Config(TrainingConfig, NetworkConfig):
     def __reduce__(self) -> tuple[Any, ...]:
         return _config, (self.given,)
 
-    def _resolve(self, algorithm: str) -> None:
+    def _set_values(self, algorithm: str) -> None:
         """Give every attribute its value: the given one, or else this algorithm's default."""
         parsed = _parse_all(algorithm, self.given, is_traced=False)
         values = {}
@@ -173,6 +177,7 @@ class Config(TrainingConfig, NetworkConfig):
         self._check_sizes()
 
     def _check_sizes(self) -> None:
+        """Refuse sizes of the run, the rollout and the window that don't fit together."""
         if self.total_steps < self.batch_steps:
             raise UsageError(
                 f"total_steps = {self.total_steps} is less than one rollout: num_envs "
@@ -236,7 +241,10 @@ class Hyper(SharedHyper):
         return _hyper(algorithm, values)
 
     def __getattr__(self, name: str) -> Any:
-        """Until its algorithm is known, a default is that of the first algorithm that fits."""
+        """The default of a hyperparameter that wasn't given, while the algorithm is unknown.
+
+        It comes from the first algorithm that has this one and all the given ones.
+        """
         if not name.startswith("_") and self.algorithm is None:
             for algorithm in (*algorithms.BUILT_IN, *algorithms.files):
                 takes_given = vars(self).keys() <= settings_of(algorithm).keys()
@@ -254,7 +262,7 @@ class Hyper(SharedHyper):
 def _declared(module: ModuleType) -> dict[str, Setting]:
     """The shared settings and the algorithm's own, with the algorithm's defaults.
 
-    Those in its `LACKS` are included, since shared code still reads their defaults.
+    Those that it ignores (its `LACKS`) are included, since shared code reads their defaults.
     """
     _check_declarations(module)
     declared = SETTINGS | module.SETTINGS
@@ -265,6 +273,7 @@ def _declared(module: ModuleType) -> dict[str, Setting]:
 
 
 def _check_declarations(module: ModuleType) -> None:
+    """Refuse an algorithm's file whose `SETTINGS`, `DEFAULTS` or `LACKS` has a wrong name."""
     for name, declaration in module.SETTINGS.items():
         is_taken = name in SETTINGS or name in OPTION_FIELDS
         if is_taken or not isinstance(declaration, Setting):

@@ -49,7 +49,10 @@ class Setting:
     search: Any = None
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        """On a class, this is the declaration. An instance that has no value gets the default."""
+        """Read on a class, a setting is this declaration. Read on an instance, it is the default.
+
+        An instance that has a value of its own holds that as an attribute, so this isn't called.
+        """
         if instance is None:
             return self
         if self.is_traced and instance.algorithm is None:

@@ -1,4 +1,8 @@
-"""The option `eval_sets`, and the names of an evaluation's columns."""
+"""The option `eval_sets`, and the names of an evaluation's columns.
+
+An evaluation *set* is a further evaluation with a name, in an environment or with parameters of its
+own. A *column* is a metric's name in a run's results. A *table* is a dict of settings.
+"""
 
 import re
 from typing import Any
@@ -16,7 +20,7 @@ SHARES = ("cut_share", "nonfinite_share")
 
 
 def eval_column(eval_set: str, name: str) -> str:
-    """A set's column for a `name` such as `return` or `info/X`. The main evaluation's set is ""."""
+    """The column of a metric such as `return` in `eval_set`. The main evaluation's set is ""."""
     return f"eval_{eval_set}/{name}" if eval_set else f"eval_{name}"
 
 
@@ -26,7 +30,7 @@ def is_score(column: str) -> bool:
 
 
 def is_share(column: str) -> bool:
-    """Whether a column holds one of the `SHARES` of any evaluation."""
+    """Whether a column holds the share of evaluated episodes that were stopped, or gave NaN."""
     return bool(re.fullmatch(f"eval_({SET_NAME}/)?({'|'.join(SHARES)})", column))
 
 
@@ -46,6 +50,7 @@ def eval_sets(name: str, value: Any) -> Table:
 
 
 def _eval_set(option: str, name: str, value: Any) -> Table:
+    """Parse the set `name`: a table with any of `env`, `env_options` and `env_params`."""
     place = f"{option}.{name}"
     if not (isinstance(name, str) and re.fullmatch(SET_NAME, name)):
         raise UsageError(

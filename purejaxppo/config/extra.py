@@ -1,4 +1,7 @@
-"""`hyper.extra` as users' functions get it."""
+"""`hyper.extra` as users' functions get it.
+
+It holds the hyperparameters of extensions and of users' own code, by name.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches

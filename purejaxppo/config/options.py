@@ -33,6 +33,7 @@ def is_run(source: Any) -> bool:
 
 
 def _parse_init_from(name: str, value: Any) -> Any:
+    """A policy or a function stays as it is, and a path becomes absolute."""
     if is_given_policy(value) and not (isinstance(value, str) and local_path(value).exists()):
         return value
     if not isinstance(value, str | os.PathLike):
@@ -170,14 +171,17 @@ class Options(Settings):
         return read_ranking(self.rank_by)
 
     def played_in(self, eval_set: str) -> tuple[Any, Any, Any]:
-        """The `env`, `env_options` and `env_params` of a set, or for "", of the main evaluation."""
+        """The `env`, `env_options` and `env_params` of a named evaluation, or of the main one.
+
+        `eval_set` is a key of `eval_sets`, or "" for the main evaluation.
+        """
         if not eval_set:
             return self.eval_env, self.eval_env_options, self.eval_env_params
         fields = self.eval_sets[eval_set]
         return fields.get("env"), fields["env_options"], fields["env_params"]
 
     def for_playing(self) -> "Options":
-        """A copy with the defaults for the options that concern training, search and logs."""
+        """A copy that keeps only the options for evaluating a run, with defaults for the rest."""
         return Options(**{name: getattr(self, name) for name in FOR_PLAYING})
 
     def _refuse_those_without_effect(self) -> None:

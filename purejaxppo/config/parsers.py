@@ -1,7 +1,9 @@
 """The parsers of those settings that are more than a number, a switch or a choice.
 
-Each has its setting's name. It returns the value in its standard form, or raises a `UsageError`.
-A *table* is TOML's word for a dict of names and values.
+Each parser is named after its setting, and takes that `name`, for messages, and the user's `value`.
+It returns the value in its standard form, or raises a `UsageError`.
+
+A *table* is TOML's word for a dict of names and values. `kind` is the module of basic parsers.
 """
 
 import os
@@ -15,7 +17,7 @@ from purejaxppo.config.errors import UsageError
 from purejaxppo.config.extra import Extra
 from purejaxppo.config.paths import local_path
 from purejaxppo.config.ranges import is_range, read_range
-from purejaxppo.config.references import is_object, is_reference
+from purejaxppo.config.references import is_object_placeholder, is_reference
 from purejaxppo.config.settings import Parser, Table
 
 ENCODERS = ("flatten", "one_hot", "cnn", "cnn_channels_first", "cnn_channels_last", "nature_cnn")
@@ -46,7 +48,7 @@ def encoder(name: str, value: Any) -> Any:
 
 
 def scaling(name: str, value: Any) -> Table:
-    """The rules of scaling that a stored run was trained with. Users no longer choose them."""
+    """Parse how a stored run scales its inputs. Text is refused: users no longer choose this."""
     if isinstance(value, str):
         raise UsageError("scaling is no setting any more: a stored run keeps its own. Drop it.")
     return kind.table(name, value)
@@ -162,7 +164,7 @@ def extra(name: str, value: Any) -> Mapping[str, Any]:
 
 
 def _parse_entries(name: str, table: Mapping[str, Any], parse: Parser) -> Table:
-    """Flatten `table`, and parse each entry. One that is "none" is dropped, as a flag may want."""
+    """Flatten `table` to dotted names, and parse each entry. An entry that is "none" is dropped."""
     parsed = {}
     for key, entry in kind.dotted(table).items():
         is_none = entry is None or (isinstance(entry, str) and entry == "none")
@@ -172,12 +174,14 @@ def _parse_entries(name: str, table: Mapping[str, Any], parse: Parser) -> Table:
 
 
 def _schedule_entry(name: str, value: Any) -> Any:
+    """Parse one schedule: a function, its place as `file.py:name`, or a list of numbers."""
     if callable(value) or is_reference(value):
         return value
     return _numbers(name, value, "a list of numbers, such as [0.05, 0], or a function")
 
 
 def _randomize_entry(name: str, value: Any) -> Any:
+    """Parse what one parameter is drawn from: a range such as "0.5..2", or a list of values."""
     if isinstance(value, str):
         read_range(name, value)  # only to check it
         return value
@@ -185,13 +189,14 @@ def _randomize_entry(name: str, value: Any) -> Any:
 
 
 def _absolute(value: Any) -> Any:
-    """A path becomes absolute, so that it means the same from any working directory."""
-    if isinstance(value, str | os.PathLike) and not is_object(value):
+    """Make a path absolute, so that it works from any directory. Other values stay as they are."""
+    if isinstance(value, str | os.PathLike) and not is_object_placeholder(value):
         return str(local_path(value).absolute())
     return value
 
 
 def _extension(entry: Any) -> Any:
+    """Parse one extension: a name, an object, or a table with a `name` and its arguments."""
     if isinstance(entry, str):
         return kind.code([*EXTENSIONS])("extension", entry)
     if not isinstance(entry, Mapping):
@@ -206,6 +211,7 @@ def _extension(entry: Any) -> Any:
 
 
 def _deviation(name: str, value: Any) -> Any:
+    """Parse a standard deviation of noise: a number, a list or a range, with nothing below 0."""
     wanted = 'a deviation of at least 0, a list with one for each element, or a range like "0..0.1"'
     if is_range(value):
         lowest = read_range(name, value).low

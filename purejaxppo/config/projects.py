@@ -78,7 +78,10 @@ def local_files(path: Path) -> set[Path]:
 
 
 def model_files(path: Path) -> set[Path]:
-    """The XML files at or below the folder of `path`, whose names it holds as strings."""
+    """The XML files, such as robot models, that the Python file `path` names in its strings.
+
+    Only files at or below its folder count.
+    """
     found = set()
     for node in _syntax_nodes(path):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -114,7 +117,10 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _import_for_functions(path: Path, neighbours: dict[str, Path]) -> None:
-    """Import the neighbours that only functions import. When those are called, it is too late."""
+    """Import now the neighbours that are imported inside functions.
+
+    By the time that such a function is called, the file's folder is no longer in `sys.path`.
+    """
     wanted: set[Path] = set()
     for file in [path, *neighbours.values()]:
         wanted.update(_imported_by(file, path.parent, only_in_functions=True))
@@ -126,7 +132,10 @@ def _import_for_functions(path: Path, neighbours: dict[str, Path]) -> None:
 
 
 def _forget_stale_modules(neighbours: dict[str, Path], is_edited: bool) -> None:
-    """Drop from `sys.modules` what has a neighbour's name, but is another file or an older one."""
+    """Drop each module with a neighbour's name from `sys.modules`, if it is outdated.
+
+    It is outdated if it came from another file, or if the code `is_edited` since it was loaded.
+    """
     for name, file in neighbours.items():
         loaded = Path(getattr(sys.modules.get(name), "__file__", None) or file).resolve()
         is_other_file = loaded != file

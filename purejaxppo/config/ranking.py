@@ -1,4 +1,7 @@
-"""What "best" means: the option `rank_by`."""
+"""What "best" means: the option `rank_by`.
+
+Members are ranked by a metric of the main evaluation, or of a further, named one: a *set*.
+"""
 
 import re
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Users' code named in text, as `path/to/file.py:Name` or `package.module:Name`."""
+"""Users' code named in text, as `path/to/file.py:Name` or `package.module:Name`.
+
+Such text is called a *reference*.
+"""
 
 import importlib
 import inspect
@@ -37,7 +40,7 @@ def refuse_model_file(name: str) -> None:
         )
 
 
-def is_object(value: Any) -> bool:
+def is_object_placeholder(value: Any) -> bool:
     """Whether `value` is the text `<object: Name>`, which a run stores for a Python object."""
     return isinstance(value, str) and bool(_OBJECT.fullmatch(value))
 

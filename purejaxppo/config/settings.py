@@ -1,6 +1,7 @@
 """Parsers, which check and tidy a setting's value, and the tables that settings come in.
 
-A *table* is TOML's word for a dict of names and values.
+A *table* is TOML's word for a dict of names and values. A *reference* names code in text, as in
+`file.py:Name`.
 """
 
 import math
@@ -106,7 +107,7 @@ def values_in(value: Any) -> list[Any]:
     return values
 
 
-def own_name(name: str) -> str:
+def without_policy_prefix(name: str) -> str:
     """A dotted name without any policy: both `lr` and `policies.sender.lr` give `lr`."""
     return name.split(".", 2)[-1] if name.startswith("policies.") else name
 
@@ -149,7 +150,7 @@ def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Parser:
 
 
 def takes_whole_numbers(parse: Parser) -> bool:
-    """Whether `taking_whole_numbers` has marked this parser."""
+    """Whether this parser is marked as one of whole numbers, by `taking_whole_numbers`."""
     return getattr(parse, "is_whole", False)
 
 

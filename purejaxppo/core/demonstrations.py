@@ -1,4 +1,8 @@
-"""Demonstrations, checked against a policy's spaces."""
+"""Demonstrations, checked against a policy's spaces.
+
+A *table* is a dict of arrays [steps, ...] by dotted name, such as `obs.position`. A *field* is the
+first word of such a name, and a *part* is one array of a field.
+"""
 
 from typing import Any, NamedTuple
 
@@ -53,12 +57,13 @@ def read_demonstrations(
     obs_space = spaces.as_tree(observation_space, "obs")
     critic_and_mask = [spaces.CRITIC_KEY, spaces.MASK_KEY]
     optional = critic_and_mask if action_space is None else [spaces.CRITIC_KEY]
-    obs = _observations(table, "obs", obs_space, optional)
+    obs = _read_observations(table, "obs", obs_space, optional)
     terminated = table["terminated"]
     truncated = table["truncated"]
 
     if _names_under(table, "next_obs"):
-        next_obs = spaces.sensed(_observations(table, "next_obs", obs_space, critic_and_mask))
+        # `sensed` keeps the actor's parts: it drops the action mask and the critic's part.
+        next_obs = spaces.sensed(_read_observations(table, "next_obs", obs_space, critic_and_mask))
         has_next_obs = np.ones_like(terminated)
     else:
         next_obs = jax.tree.map(lambda x: np.roll(x, -1, axis=0), spaces.sensed(obs))
@@ -66,10 +71,10 @@ def read_demonstrations(
 
     action = None
     if action_space is not None:
-        action = _field(table, "action", spaces.as_tree(action_space, "action"))
+        action = _read_field(table, "action", spaces.as_tree(action_space, "action"))
     reward = None
     if "reward" in table:
-        reward = _field(table, "reward", _ANY_NUMBER)
+        reward = _read_field(table, "reward", _ANY_NUMBER)
     return Demonstrations(obs, action, reward, next_obs, has_next_obs, terminated, truncated)
 
 
@@ -78,10 +83,10 @@ def _names_under(table: Table, path: str) -> list[str]:
     return [name for name in table if name == path or name.startswith(f"{path}.")]
 
 
-def _observations(table: Table, field: str, space: PyTree, optional: list[str]) -> PyTree:
+def _read_observations(table: Table, field: str, space: PyTree, optional: list[str]) -> PyTree:
     """Read `obs` or `next_obs`, with None for each `optional` part that the table lacks."""
     if not isinstance(space, dict):
-        return _field(table, field, space)
+        return _read_field(table, field, space)
     space = dict(space)
     table = dict(table)
     for part in optional:
@@ -91,10 +96,10 @@ def _observations(table: Table, field: str, space: PyTree, optional: list[str]) 
     # Data that was recorded from the simulator itself has just the array.
     if field in table and spaces.sensed(space).keys() == {spaces.BARE_KEY}:
         table[f"{field}.{spaces.BARE_KEY}"] = table.pop(field)
-    return _field(table, field, space)
+    return _read_field(table, field, space)
 
 
-def _field(table: Table, field: str, space: PyTree) -> PyTree:
+def _read_field(table: Table, field: str, space: PyTree) -> PyTree:
     """Read all the parts of one field, such as `action`, into the containers of its space."""
     parts = spaces.named_parts({field: space})
     stored_names = _names_under(table, field)
@@ -109,11 +114,11 @@ def _field(table: Table, field: str, space: PyTree) -> PyTree:
             raise UsageError(
                 f"The demonstrations have {name}, but the space has only {', '.join(parts)}."
             )
-    arrays = [_part(table[name], part, name) for name, part in parts.items()]
+    arrays = [_checked_part(table[name], part, name) for name, part in parts.items()]
     return jax.tree.unflatten(jax.tree.structure(space), arrays)
 
 
-def _part(values: np.ndarray, part: Any, name: str) -> np.ndarray:
+def _checked_part(values: np.ndarray, part: Any, name: str) -> np.ndarray:
     """Check one array [steps, ...] against its space `part`, and give it that space's dtype."""
     label = f"{name} in the demonstrations"
     steps = len(values)

@@ -1,6 +1,7 @@
 """Episodes as a *table*: arrays [steps, ...] by dotted name, with one episode after another.
 
 A file of episodes is such a table in NumPy's `.npz`. See docs/demonstrations.md.
+Throughout, `where` names the file or the episode that is being read, for error messages.
 """
 
 import io
@@ -76,7 +77,7 @@ def as_table(source: Any) -> Table:
     The table always has `terminated` and `truncated`, and one of them is true at its last step.
     """
     if isinstance(source, str | os.PathLike):
-        return _from_arrays(_read(local_path(source)), str(source))
+        return _from_arrays(_read_npz(local_path(source)), str(source))
     if isinstance(source, Mapping):
         return _from_arrays(source, "the demonstrations")
     if not isinstance(source, Sequence) or len(source) == 0:
@@ -94,7 +95,7 @@ def as_table(source: Any) -> Table:
     return joined
 
 
-def _read(path: Path) -> Table:
+def _read_npz(path: Path) -> Table:
     arrays = {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
@@ -121,7 +122,7 @@ def _read_array(stored: Any, name: str, path: Path) -> np.ndarray:
 
 def _from_arrays(arrays: Mapping[str, Any], where: str) -> Table:
     """The table of a dict that holds many episodes. `where` names the dict in messages."""
-    table = _checked(arrays, where)
+    table = _checked_table(arrays, where)
     if "terminated" not in table and "truncated" not in table:
         raise UsageError(
             f"Nothing in {where} says where episodes end. Add terminated or truncated, with a flag "
@@ -135,7 +136,7 @@ def _from_episode(episode: Any, where: str) -> Table:
     if not isinstance(episode, Mapping):
         kind = type(episode).__name__
         raise UsageError(f"{where} must be a dict of arrays, such as obs and action, not a {kind}.")
-    table = _with_endings(_checked(episode, where), where)
+    table = _with_endings(_checked_table(episode, where), where)
     for name in _ENDINGS:
         if table[name][:-1].any():
             raise UsageError(
@@ -145,10 +146,10 @@ def _from_episode(episode: Any, where: str) -> Table:
     return table
 
 
-def _checked(arrays: Mapping[str, Any], where: str) -> Table:
+def _checked_table(arrays: Mapping[str, Any], where: str) -> Table:
     """Check that all arrays hold numbers, have known names and are equally long."""
     table = {}
-    for name, values in _by_path(arrays).items():
+    for name, values in _flattened_by_dotted_name(arrays).items():
         field, _, part = name.partition(".")
         allowed_fields = _FIELDS_WITH_PARTS if part else _FIELDS
         if field not in allowed_fields:
@@ -173,14 +174,14 @@ def _checked(arrays: Mapping[str, Any], where: str) -> Table:
     return table
 
 
-def _by_path(tree: Mapping[Any, Any]) -> dict[str, Any]:
+def _flattened_by_dotted_name(tree: Mapping[Any, Any]) -> dict[str, Any]:
     """Flatten nested dicts and tuples to dotted names. A list holds steps, so it stays whole."""
     by_path = {}
     for name, value in tree.items():
         if isinstance(value, tuple):
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            for path, part in _by_path(value).items():
+            for path, part in _flattened_by_dotted_name(value).items():
                 by_path[f"{name}.{path}"] = part
         else:
             by_path[str(name)] = value
@@ -188,6 +189,7 @@ def _by_path(tree: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _as_array(values: Any, label: str) -> np.ndarray:
+    """`values` as an array of numbers [steps, ...]. `label` names it in error messages."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -203,7 +205,10 @@ def _as_array(values: Any, label: str) -> np.ndarray:
 
 
 def _with_endings(table: Table, where: str) -> Table:
-    """Give the table both kinds of ending as flags. A last step with no ending is truncated."""
+    """The table with `terminated` and `truncated` as one boolean for each step.
+
+    If the last step isn't terminated, it is marked as truncated.
+    """
     table = dict(table)
     any_array = next(iter(table.values()))
     steps = len(any_array)

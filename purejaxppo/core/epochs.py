@@ -1,4 +1,7 @@
-"""Epochs of gradient steps over a rollout, with one loss or with several."""
+"""Epochs of gradient steps over a rollout, with one loss or with several.
+
+A *window* is a stretch of consecutive steps of one row. Without memory, it is a single step.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -186,6 +189,7 @@ class Batch:
     def _descend(
         self, params: PyTree, opt_state: optax.OptState, hyper: Hyper, gradient: Gradient
     ) -> tuple[PyTree, optax.OptState, Metrics]:
+        """Take an optimiser's step along `gradient`, unless the minibatch has no valid sample."""
         optimizer = flat_optimizer(self._learner.config.optimizer, params, hyper.lr)
         vector = as_vector(params)
         has_samples = self._info.num_valid > 0
@@ -251,7 +255,7 @@ def run_updates(
 def _network_optimizer(
     learner: Learner, params: PyTree, lr: Number, critic_lr: "Number | None"
 ) -> optax.GradientTransformation:
-    """The optimiser of the network's parameters as one vector, with a rate for the critic's."""
+    """The optimiser of the network as one vector, with `critic_lr` for the critic's own layers."""
     if critic_lr is None:
         return flat_optimizer(learner.config.optimizer, params, lr)
 

@@ -1,4 +1,8 @@
-"""The gradient of a loss on one minibatch, with the extensions' losses added."""
+"""The gradient of a loss on one minibatch, with the extensions' losses added.
+
+A *window* is a stretch of consecutive steps of one row. Without memory, it is a single step.
+`over_rows` calls the function that it is given, as one fast compiled kernel where it can.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -109,11 +113,13 @@ def minibatch_gradient(
 
 
 def _extension_minibatch(windows: Windows) -> Minibatch:
+    """The `Minibatch` that an extension's loss reads, from the windows of one gradient step."""
     assert windows.for_extensions
     return windows.for_extensions._replace(valid=windows.valid, samples=windows.samples)
 
 
 def _check_shapes(loss: Loss, results: Metrics, shape: tuple[int, ...]) -> None:
+    """Refuse a `loss` whose results don't have `shape`, which is one number for each sample."""
     for name, values in results.items():
         if jnp.shape(values) != shape:
             raise UsageError(

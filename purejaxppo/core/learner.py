@@ -1,4 +1,8 @@
-"""One policy as its algorithm sees it: its settings, and how its network is called."""
+"""One policy as its algorithm sees it: its settings, and how its network is called.
+
+A *carry* is a recurrent network's memory. `sort_inputs` splits an observation into what the actor
+reads, what only the critic reads, and the action mask.
+"""
 
 import math
 from collections.abc import Callable

@@ -46,7 +46,7 @@ class MinibatchInfo(NamedTuple):
     statistics: dict[str, tuple[jax.Array, jax.Array]]  # by field: the mean and the deviation
 
     def standardise(self, samples: Any) -> Any:
-        """Bring each field that has statistics to mean 0 and standard deviation 1."""
+        """Bring each field of `samples` that is in `statistics` to mean 0 and deviation 1."""
         standardised = {}
         for name, (mean, std) in self.statistics.items():
             standardised[name] = (getattr(samples, name) - mean) / (std + 1e-8)

@@ -1,4 +1,7 @@
-"""Running statistics that scale observations and rewards, as pytree state."""
+"""Running statistics that scale observations and rewards, as pytree state.
+
+A *part* is one array of an observation. A Dict or a Tuple space has several.
+"""
 
 from typing import Self
 
@@ -156,7 +159,7 @@ def normalise_obs(stats: Inputs, inputs: Inputs) -> Inputs:
 def update_obs_stats(
     stats: Inputs, inputs: Inputs, valid: jax.Array, axis_name: AxisName = ()
 ) -> Inputs:
-    """Add the valid ones of `inputs` [*valid.shape, ...] to the statistics of each part."""
+    """Add the valid samples of `inputs` [*valid.shape, ...] to the statistics of each part."""
 
     def update(x: jax.Array, part_stats: Moments | None) -> Moments | None:
         if part_stats is None:

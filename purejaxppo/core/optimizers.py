@@ -61,7 +61,7 @@ def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTra
         params: Parameters in the structure that the vector stands for.
         lr: The learning rate, which may be traced.
     """
-    make_optimizer = _find(choice)
+    make_optimizer = _optimizer_factory(choice)
     inner = make_optimizer(lr)
     if choice in _ELEMENTWISE:
         return inner
@@ -82,7 +82,7 @@ def flat_optimizer(choice: Any, params: PyTree, lr: Number) -> optax.GradientTra
 
 def check_optimizer(choice: Any, shapes: PyTree) -> None:
     """Refuse an optimiser that `flat_optimizer` can't run on parameters of these shapes."""
-    make = _find(choice)
+    make = _optimizer_factory(choice)
     if choice in _ELEMENTWISE:
         return
     params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
@@ -120,7 +120,7 @@ class EnsembleState(NamedTuple):
 
 
 def _for_each_network(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Run `inner` on each network of an ensemble by itself, so that it sees kernels as matrices."""
+    """Run `inner` on each of the stacked networks alone, so that it sees weights as matrices."""
 
     def init(params: PyTree) -> EnsembleState:
         return EnsembleState(jax.vmap(inner.init)(params), jnp.array(False))
@@ -135,15 +135,16 @@ def _for_each_network(inner: optax.GradientTransformation) -> optax.GradientTran
     return optax.GradientTransformation(init, update)
 
 
-def _find(choice: Any) -> MakeOptimizer:
+def _optimizer_factory(choice: Any) -> MakeOptimizer:
     """The function from a learning rate to the optimiser that the setting names."""
-    make = _by_name(choice) if isinstance(choice, str) else choice
+    make = _optax_factory(choice) if isinstance(choice, str) else choice
     if not isinstance(make(1.0), optax.GradientTransformation):
         raise UsageError(f"optimizer = {choice!r} must return an optax GradientTransformation.")
     return make
 
 
-def _by_name(name: str) -> MakeOptimizer:
+def _optax_factory(name: str) -> MakeOptimizer:
+    """optax's optimiser of this name, as a function of the learning rate, and with our ε."""
     offered = vars(optax.contrib) | vars(optax)
     if name not in offered or not _needs_only_a_rate(offered[name]):
         known = [other for other, make in offered.items() if _needs_only_a_rate(make)]
@@ -158,6 +159,7 @@ def _by_name(name: str) -> MakeOptimizer:
 
 
 def _needs_only_a_rate(function: Any) -> bool:
+    """Whether `function` takes `learning_rate` first, and has defaults for all other arguments."""
     if not (inspect.isfunction(function) or isinstance(function, partial)):
         return False
     parameters = inspect.signature(function).parameters

@@ -1,4 +1,7 @@
-"""A replay buffer on the device, for off-policy algorithms."""
+"""A replay buffer on the device, for off-policy algorithms.
+
+The package flashbax stores the transitions.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +104,8 @@ class ReplayBuffer:
         return state.is_full | (state.current_index >= transitions)
 
     def _sample_n_steps(self, state: PyTree, key: jax.Array, gamma: Number) -> Transition:
+        """Draw first steps at random, and extend each to `steps` steps or to its episode's end."""
+
         def read(indices: jax.Array) -> Transition:
             return jax.tree.map(lambda x: x[0, indices], state.experience)
 
@@ -108,7 +113,7 @@ class ReplayBuffer:
         starts = jax.random.randint(key, (self._batch_size,), 0, jnp.maximum(filled, 1))
         # The buffer holds each step's rows side by side, so a row's next step is `rows` further on.
         rows = self._learner.config.num_envs * len(self._learner.agents)
-        stored_since = (state.current_index - 1 - starts) % self._capacity
+        num_stored_later = (state.current_index - 1 - starts) % self._capacity
 
         first = read(starts)
         reward = first.reward
@@ -120,7 +125,7 @@ class ReplayBuffer:
             next_indices = (starts + step * rows) % self._capacity
             following = read(next_indices)
             is_same_episode = ~last.terminated & ~last.truncated & following.valid
-            has_been_played = stored_since >= step * rows
+            has_been_played = num_stored_later >= step * rows
             continues &= is_same_episode & has_been_played
 
             reward += jnp.where(continues, gamma**step * following.reward, 0.0)

@@ -1,4 +1,8 @@
-"""The rollout: the policy acts in all environments for `rollout_steps` steps."""
+"""The rollout: the policy acts in all environments for `rollout_steps` steps.
+
+A *carry* is a recurrent network's memory. A *kernel* is one fast function that our compiler makes
+for a CPU.
+"""
 
 import math
 from collections.abc import Mapping
@@ -44,7 +48,7 @@ class Feedback(NamedTuple):
 
 
 class TrainingEnvs(Protocol):
-    """Parallel environments that restart their own episodes. Each dict is by policy."""
+    """Parallel environments that restart their own episodes. Dicts are keyed by policy name."""
 
     rollout_steps: int
     rows: dict[str, int]  # environments × the agents that follow the policy
@@ -204,7 +208,7 @@ def _decide(
 
     # A recurrent critic must run at every step, and one that shares the actor's layers costs
     # nothing more. Any other critic runs later, on the whole rollout at once, in `add_values`.
-    keeps_value = model.memory or not model.network.has_two_trunks
+    records_value_now = model.memory or not model.network.has_two_trunks
     decision = Decision(
         obs=obs,
         carry=model.recorded(carry),
@@ -212,7 +216,7 @@ def _decide(
         # A policy that can only be sampled, such as a flow, has no distribution to record.
         distribution=distribution if hasattr(distribution, "log_prob") else None,
         action=distribution.sample(noise),
-        value=outputs.value if keeps_value else None,
+        value=outputs.value if records_value_now else None,
     )
     return outputs.carry, decision
 
@@ -230,6 +234,7 @@ def add_values(
         return forward(learner.model, state.params, state.obs_stats, carry, obs).value
 
     def critic_where_needed(inputs: tuple[jax.Array, Any]) -> jax.Array:
+        """V for the rows that are flagged as `needed`, and 0 for the others."""
         needed, critic_inputs = inputs
         zeros = jnp.zeros(len(needed), jnp.float32)
         return only_if_any(needed, lambda: jnp.where(needed, critic(critic_inputs), zeros), zeros)

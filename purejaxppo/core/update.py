@@ -1,4 +1,7 @@
-"""One gradient step, with the guard against numbers that aren't finite."""
+"""One gradient step, with the guard against numbers that aren't finite.
+
+`over_rows` calls the function that it is given, as one fast compiled kernel where it can.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +81,7 @@ def train_if(
     def train_due_members() -> tuple[LearnerState, Metrics]:
         return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), train(), untrained)
 
+    # Under `vmap`, `any_row` gives one flag for all members: whether any of them is due.
     return jax.lax.cond(any_row(is_due), train_due_members, lambda: untrained)
 
 

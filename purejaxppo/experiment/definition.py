@@ -1,4 +1,8 @@
-"""Storing an experiment and copies of its code in a run's folder, and reading it from there."""
+"""Storing an experiment and copies of its code in a run's folder, and reading it from there.
+
+A *table* is a dict of settings, as a TOML file holds them. The *manifest* is the JSON file that
+describes a run. A *source* is a user's Python file that a setting names, as in `file.py:Name`.
+"""
 
 import dataclasses
 import warnings
@@ -8,7 +12,7 @@ from typing import Any
 
 from purejaxppo.config import OPTION_FIELDS, SETTINGS, UsageError, settings
 from purejaxppo.config.projects import local_files, model_files
-from purejaxppo.config.references import code_name, is_object, names_code
+from purejaxppo.config.references import code_name, is_object_placeholder, names_code
 from purejaxppo.config.settings import values_in
 from purejaxppo.config.writing import write_file
 from purejaxppo.experiment import files as experiment_file
@@ -92,7 +96,9 @@ def reopen(
 
 def without_edits(experiment: Experiment, folder: Path) -> Experiment:
     """`experiment`, with the folder's copies in place of the files that were edited since."""
-    table = map_values(experiment.table(), lambda value: experiment_file.anchored(value, Path()))
+    table = map_values(
+        experiment.table(), lambda value: experiment_file.with_absolute_path(value, Path())
+    )
     edited = set()
     for source in _sources(table):
         if copy_of(source, folder).exists() and _has_changed(source, folder):
@@ -103,16 +109,16 @@ def without_edits(experiment: Experiment, folder: Path) -> Experiment:
 
 
 def objects_of(experiment: Experiment) -> dict[str, Any]:
-    """The settings that `reopen` must be given again, since no file can hold them."""
+    """The settings whose values are Python objects, which `reopen` must be given again."""
     objects = {}
     for name, described in describe(experiment).items():
-        if any(is_object(value) for value in values_in(described)):
+        if any(is_object_placeholder(value) for value in values_in(described)):
             objects[name] = experiment.table()[name]
     return objects
 
 
 def fixed_settings(described: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
-    """Those of a run's settings that a resume may not change, and `also` these."""
+    """The settings in `described` that a resume may not change, and those named in `also`."""
     declarations = SETTINGS | OPTION_FIELDS
     fixed = {}
     for name, value in described.items():
@@ -121,7 +127,7 @@ def fixed_settings(described: Mapping[str, Any], also: Collection[str] = ()) -> 
             fixed[name] = value
     by_algorithm = described.get("algorithms", {})
     fixed["algorithms"] = {key: fixed_settings(table, also) for key, table in by_algorithm.items()}
-    # An opponent or a teacher may have moved. The run's record tells whether it is the same one.
+    # The file of an opponent or a teacher may have moved, so only its name is compared here.
     for name in ("opponent", "extensions"):
         if name in fixed:
             fixed[name] = map_values(fixed[name], _without_its_folder)
@@ -141,7 +147,7 @@ def _refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], folder: P
     fixed_now = fixed_settings(now)
     for name, stored in fixed_settings(before).items():
         # An environment may come back inside one of its library's wrappers, or outside it.
-        if name == "env" and is_object(stored):
+        if name == "env" and is_object_placeholder(stored):
             continue
         old = map_values(stored, code_name)
         new = map_values(fixed_now.get(name), code_name)
@@ -171,7 +177,7 @@ def _sources(table: Mapping[str, Any]) -> set[Path]:
 
 
 def _sources_in_use(experiment: Experiment) -> set[Path]:
-    """The experiment's Python files, but for those in whose place it uses the run's copies."""
+    """The experiment's Python files, except those that the run's own copies have replaced."""
     replaced = {source_file(original) for original in experiment.copies.values()}
     return _sources(experiment_file.storable(experiment.table())) - replaced
 
@@ -204,6 +210,7 @@ def _copy_code(sources: set[Path], folder: Path) -> None:
 
 
 def _next_backup(file: Path) -> Path:
+    """The first of the paths FILE.1, FILE.2 and so on that doesn't exist yet."""
     number = 1
     while file.with_name(f"{file.name}.{number}").exists():
         number += 1
@@ -231,7 +238,7 @@ def _with_own_copies(
     for value in values_in(stored):
         source = source_file(value)
         if source in edited:
-            copies[value] = experiment_file.at_place(value, copy_of(source, folder))
+            copies[value] = experiment_file.with_file_replaced(value, copy_of(source, folder))
     experiment = plan_table(experiment_file.with_text_replaced(stored, copies), changes)
 
     in_use = values_in(experiment.table())  # `changes` may have replaced some
@@ -251,6 +258,7 @@ def _with_own_copies(
 
 
 def _relabelled(axis: Axis, new_labels: Mapping[str, str]) -> Axis:
+    """A swept setting's values, with each label that is a key of `new_labels` replaced."""
     if not isinstance(axis, list):
         return axis
     return [Choice(value, new_labels.get(label, label)) for value, label in axis]

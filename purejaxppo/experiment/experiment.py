@@ -1,4 +1,8 @@
-"""An experiment: its settings, sweep and seeds, and the members that they make."""
+"""An experiment: its settings, sweep and seeds, and the members that they make.
+
+A *point* of the sweep is one value for each swept setting. A *table* is a dict of settings, as a
+TOML file holds them. The table `algorithms` has the settings that hold for only one algorithm.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -48,7 +52,7 @@ class Experiment:
 
     @cached_property
     def algorithms(self) -> list[str]:
-        """Its one algorithm, or the swept ones."""
+        """The algorithms that the experiment trains: one, or several if they are swept."""
         swept = None
         if "algorithm" in self.sweep:
             swept = sweeps.as_written(self.sweep["algorithm"])
@@ -102,7 +106,7 @@ class Experiment:
         for name in self.sweep:
             self.check_name(name)
         for name, axis in self.sweep.items():
-            declaration = self.declared.get(kind.own_name(name))
+            declaration = self.declared.get(kind.without_policy_prefix(name))
             if isinstance(axis, sweeps.Range) and declaration is not None:
                 declaration.parse(name, axis.low)
                 declaration.parse(name, axis.high)
@@ -141,6 +145,7 @@ class Experiment:
         return with_text_replaced(table, self.copies)
 
     def _check_algorithm_tables(self) -> None:
+        """Refuse an unknown algorithm or setting in the table `algorithms`."""
         tables = kind.table("algorithms", self.settings.get("algorithms", {}))
         by_key = {algorithms.table_key(algorithm): algorithm for algorithm in self.algorithms}
         if len(by_key) < len(self.algorithms):
@@ -196,12 +201,12 @@ class Experiment:
         return table
 
     def _varying_defaults(self, algorithm: str, given: Mapping[str, Any]) -> set[str]:
-        """The defaults that follow a setting which differs between members or policies."""
+        """The settings whose defaults depend on a setting that varies by member or by policy."""
         declared = settings_of(algorithm)
         varying: set[str] = set()
-        in_tables = kind.dotted(given).keys() - given.keys()
-        for dotted_name in [*self.sweep, *in_tables]:
-            name = kind.own_name(dotted_name)
+        nested_names = kind.dotted(given).keys() - given.keys()
+        for dotted_name in [*self.sweep, *nested_names]:
+            name = kind.without_policy_prefix(dotted_name)
             if name in declared:
                 for implied in declared[name].implies.values():
                     varying |= implied.keys()

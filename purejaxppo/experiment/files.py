@@ -1,4 +1,7 @@
-"""Experiment files: TOML or YAML, with code named as `file.py:Name` or `package.module:Name`."""
+"""Experiment files: TOML or YAML, with code named as `file.py:Name` or `package.module:Name`.
+
+Such text is a *reference*. A *table* is a dict of settings, as these files hold them.
+"""
 
 import re
 import sys
@@ -14,7 +17,7 @@ import tomlkit
 from purejaxppo.config import UsageError, local_path
 from purejaxppo.config import settings as kind
 from purejaxppo.config.projects import PREFIX
-from purejaxppo.config.references import code_name, is_object
+from purejaxppo.config.references import code_name, is_object_placeholder
 from purejaxppo.config.settings import values_in
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -45,12 +48,13 @@ def read_file(path: Path) -> dict[str, Any]:
         raise kind.invalid("env", stored["env"], 'an id in quotes, such as "CartPole-v1"')
 
     def restore(value: Any) -> Any:
-        return None if value == _NONE else anchored(value, path.parent)
+        return None if value == _NONE else with_absolute_path(value, path.parent)
 
     return map_values(stored, restore)
 
 
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The line of `text` that a TOML error points at, quoted for a message."""
     found = re.search(r"at line (\d+)", str(error))
     if found is None:
         return "its last line"
@@ -59,6 +63,7 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def _read_yaml(text: str, path: Path) -> dict[str, Any]:
+    """The table in a YAML file's `text`, with numbers such as 3e-4 read as numbers."""
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -116,7 +121,7 @@ def source_file(value: Any) -> Path | None:
     return local_path(found[1]) if found else None
 
 
-def at_place(code: str, file: Path) -> str:
+def with_file_replaced(code: str, file: Path) -> str:
     """The reference `code`, with `file` in place of its own file, and with the same `:Name`."""
     return _FILE_REFERENCE.sub(lambda found: f"{file}{found[2] or ''}", code)
 
@@ -134,7 +139,7 @@ def copy_of(source: Path, folder: Path) -> Path:
     return folder / "code" / digest / source.name
 
 
-def anchored(value: Any, folder: Path) -> Any:
+def with_absolute_path(value: Any, folder: Path) -> Any:
     """A reference to code, with its file's whole path. Any other value comes back as it is.
 
     The file is looked for in `folder`, then in the working directory, and then among the copies
@@ -145,7 +150,7 @@ def anchored(value: Any, folder: Path) -> Any:
         return value
     for place in (folder / source, source, copy_of(source, folder)):
         if place.is_file():
-            return at_place(value, place.resolve())
+            return with_file_replaced(value, place.resolve())
     return value
 
 
@@ -155,7 +160,7 @@ def refuse_missing_objects(table: Mapping[str, Any]) -> None:
         if name == "init_from":  # a run keeps the weights that it starts from
             continue
         for entry in values_in(value):
-            if not is_object(entry):
+            if not is_object_placeholder(entry):
                 continue
             # A run keeps its opponent and its teacher as files.
             is_kept = code_name(entry) in ("Policy", "JointPolicy") and name != "sweep"
@@ -192,13 +197,13 @@ def _none_as_text(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _storable(value: Any) -> Any:
-    """One value in TOML's types. Code becomes `module:Name` if it can be imported again so."""
+    """One value in TOML's types. Code becomes `module:Name` if importable, or `<object: Name>`."""
     if value is None:
         return _NONE
     if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
         value = kind.without_arrays(value)
     if isinstance(value, str | int | float):
-        return anchored(value, Path())
+        return with_absolute_path(value, Path())
     module = getattr(value, "__module__", "")
     name = "dict" if isinstance(value, Mapping) else kind.plain(value)
     is_importable = module != "__main__" and not str(module).startswith(PREFIX)

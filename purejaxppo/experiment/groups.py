@@ -1,4 +1,8 @@
-"""Members that can share one compiled program, with the inputs that tell them apart."""
+"""Members that can share one compiled program, with the inputs that tell them apart.
+
+Such members form a *group*. A *teacher* is the trained policy that the extension `distillation`
+imitates. `extra` holds the hyperparameters of extensions and of users' own code.
+"""
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -47,7 +51,7 @@ class MemberGroup:
         return jax.tree.map(lambda x: x[row], self.inputs)
 
     def layouts(self) -> dict[str, Layout]:
-        """The layout of each policy's network, by the policy's name."""
+        """What the inputs and outputs of each policy's network stand for, by the policy's name."""
         return {name: layout_of(team.model) for name, team in self.trainer.teams.items()}
 
     def init(self, seed: jax.Array, hyper: Hyper, env_params: PyTree) -> TrainState:
@@ -118,6 +122,7 @@ class Trainers:
         return groups
 
     def _build_trainer(self, env: Env, config: Config) -> Trainer:
+        """A `Trainer` for `config`, with its teachers loaded, and able to load its opponent."""
         if self._get_policy is None:
             return Trainer(env, config, strict=self._strict)
         changes = self._load_teachers(config.given, prefix="")
@@ -152,7 +157,7 @@ def build_env(env: Any, options: Mapping[str, Any], ranking: Ranking) -> Env:
     if isinstance(built, HostAdapter):
         # This is [NAME] for the metrics info/NAME and info/NAME/sum, and [] for the return.
         info_names = re.findall(r"^info/(.+?)(?:/sum)?$", ranking.metric)
-        built.numbers.make_room(info_names)
+        built.numbers.make_room(info_names)  # so that the simulators report those entries of `info`
     return built
 
 
@@ -167,7 +172,7 @@ def check_sweep(groups: Sequence[MemberGroup]) -> None:
 
 
 def check_swept_extras(groups: Sequence[MemberGroup], sweep: Mapping[str, Axis]) -> None:
-    """Check that all that a sweep could draw for `extra` is in the range that is declared."""
+    """Check that each value that a sweep could give a number in `extra` is in its range."""
     for name, axis in sweep.items():
         if isinstance(axis, Range):
             values = [axis.low, axis.high]
@@ -180,7 +185,7 @@ def check_swept_extras(groups: Sequence[MemberGroup], sweep: Mapping[str, Axis])
 
 
 def check_extras(groups: Sequence[MemberGroup]) -> None:
-    """Check that some group reads each name in `extra`. They must all have been traced."""
+    """Refuse a name in `extra` that no group has read. Call it once JAX has traced every group."""
     reads = Reads()
     for group in groups:
         reads.names |= group.trainer.reads.names
@@ -233,6 +238,7 @@ def _inputs(trainer: Trainer, member: Member) -> PyTree:
 
 
 def _check_action_space(env: Env, params: PyTree, member: Member) -> None:
+    """Refuse `params` that would give the environment another action space."""
     if hasattr(env, "action_space_for") and env.action_space_for(params) != env.action_space:
         raise UsageError(
             f"env_params {dict(member.env_params)} would change the action space, which is fixed "

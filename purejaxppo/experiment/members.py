@@ -1,4 +1,7 @@
-"""An experiment's members: each seed with each choice of the swept settings."""
+"""An experiment's members: each seed with each choice of the swept settings.
+
+A *table* is a dict of settings, as a TOML file holds them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -74,7 +77,7 @@ class Member:
 
 
 def merged(table: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
-    """A copy of `table` with `value` at a dotted name. Two tables there are joined."""
+    """A copy of `table` with `value` at a dotted name. A table there is merged with a new one."""
     for key in reversed(name.split(".")):
         value = {key: value}
     kind.check_depth(name.partition(".")[0], value)
@@ -82,7 +85,7 @@ def merged(table: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
 
 
 def overlaid(old: Any, new: Any) -> Any:
-    """`new`. But if both are tables, at any depth, the keys that only `old` has are kept."""
+    """`old` with `new` laid over it: two tables are merged key by key, and otherwise `new` wins."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
     joined = dict(old)

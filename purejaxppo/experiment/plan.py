@@ -1,4 +1,9 @@
-"""From a preset, a file, an environment or a trainer, and the user's changes, to an experiment."""
+"""From a preset, a file, an environment or a trainer, and the user's changes, to an experiment.
+
+A *table* is a dict of settings, as a TOML file holds them. `stored` is the table of the preset or
+the file, and `changes` is the user's. A *first value* is a setting such as `initial_std`, which is
+the initial value of something that is learned.
+"""
 
 import os
 from collections.abc import Collection, Mapping
@@ -153,7 +158,10 @@ def _without_first_values(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_overridden(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop what would defeat a change. So a given `lr` drops a preset's schedule of it."""
+    """`stored` without the entries that would undo one of the `changes`.
+
+    For example, giving `lr` drops a preset's schedule of `lr`.
+    """
     changed = set(kind.dotted(changes))
     changed.update(kind.dotted(kind.table("sweep", changes.get("sweep", {}))))
     for name in list(changed):
@@ -206,7 +214,10 @@ def _pop_options(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
 def _change_each_algorithm(
     stored: Any, changes: Mapping[str, Any], new_sweep: Mapping[str, Any], chosen: list[str]
 ) -> dict[str, Any]:
-    """The table `algorithms`, where a change for all wins over the value stored for one."""
+    """The `stored` settings of each algorithm, with `changes` replacing those that they name.
+
+    If the user has chosen the algorithms anew, those that aren't `chosen` are dropped.
+    """
     by_key: dict[str, Any] = {}
     for key, table in kind.table("algorithms", stored).items():
         by_key[key] = kind.table(f"algorithms.{key}", table)
@@ -221,6 +232,7 @@ def _change_each_algorithm(
 
 
 def _refuse_set_and_swept(set_names: Collection[str], sweep: Mapping[str, sweeps.Axis]) -> None:
+    """Refuse a setting that is given a fixed value, and is also swept."""
     for name, axis in sweep.items():
         values = sweeps.as_written(axis) if isinstance(axis, list) else [axis.text]
         for value in values:

@@ -1,4 +1,8 @@
-"""Continuing a run whose whole command is given again, as when a cluster requeues its job."""
+"""Continuing a run whose whole command is given again, as when a cluster requeues its job.
+
+A *reference* names a user's code in text, as in `file.py:Name`. The *manifest* is the JSON file
+that describes a run.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -71,6 +75,7 @@ def refuse_differences(folder: Path, differences: list[Difference]) -> None:
 def _differences(
     before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str]
 ) -> list[Difference]:
+    """The settings that a resume may not change, and that differ between `before` and `now`."""
     old = definition.fixed_settings(before, also_fixed)
     new = definition.fixed_settings(now, also_fixed)
     # These three are listed first, since a change in one of them often explains the others.
@@ -102,6 +107,7 @@ def _moved_code(before: Mapping[str, Any], now: Mapping[str, Any], folder: Path)
 
 
 def _files_by_reference(table: Mapping[str, Any]) -> dict[str, Path]:
+    """The Python file of each reference among the settings in `table`."""
     files = {}
     for value in values_in(table):
         file = source_file(value)

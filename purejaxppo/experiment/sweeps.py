@@ -1,4 +1,7 @@
-"""The points of a sweep: its whole grid, or random draws from its lists and ranges."""
+"""The points of a sweep: its whole grid, or random draws from its lists and ranges.
+
+A *point* is one value for each swept setting. An *axis* is one setting's list or range.
+"""
 
 import itertools
 import math
@@ -12,7 +15,7 @@ from purejaxppo.config import UsageError
 from purejaxppo.config import settings as kind
 from purejaxppo.config.declarations import Setting
 from purejaxppo.config.ranges import read_range
-from purejaxppo.config.references import code_name, is_object
+from purejaxppo.config.references import code_name, is_object_placeholder
 
 _MOST_REDRAWS = 100  # how often a point is drawn, on average, before we give up on a new one
 
@@ -38,7 +41,7 @@ class Range:
     whole: bool
 
     def at(self, share: float) -> Choice:
-        """The value that `share` of all draws lie below."""
+        """The value at the quantile `share`, from 0 to 1, of the draws from this range."""
         # A whole number n stands for all from n to n + 1, so that the last is as likely as any.
         high = self.high + 1 if self.whole else self.high
         if self.log:
@@ -75,7 +78,7 @@ def read_sweep(sweep: Any, known: Mapping[str, Setting]) -> dict[str, Axis]:
             labels = _labels(values)
             axes[name] = [Choice(value, label) for value, label in zip(values, labels, strict=True)]
         else:
-            declaration = known.get(kind.own_name(name))
+            declaration = known.get(kind.without_policy_prefix(name))
             whole = declaration is not None and kind.takes_whole_numbers(declaration.parse)
             bounds = read_range(f"sweep.{name}", written, whole)
             axes[name] = Range(written, bounds.low, bounds.high, bounds.log, bounds.whole)
@@ -142,7 +145,7 @@ def distinct(name: str, values: Any) -> list[Any]:
     if not listed:
         raise kind.invalid(name, [], "at least one value")
     # A stored run has only the class's name of each Python object, so those may look alike.
-    counts = Counter(repr(value) for value in listed if not is_object(value))
+    counts = Counter(repr(value) for value in listed if not is_object_placeholder(value))
     for text, count in counts.items():
         if count > 1:
             raise UsageError(f"{name} lists {text} more than once. Remove the repeat.")

@@ -1,4 +1,7 @@
-"""Adversarial motion priors (Peng et al. 2021, arXiv:2104.02180)."""
+"""Adversarial motion priors (Peng et al. 2021, arXiv:2104.02180).
+
+A discriminator D learns to tell the demonstrations' transitions from the policy's.
+"""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -151,7 +154,7 @@ class AMP:
         return state, jax.tree.map(jnp.mean, metrics)
 
     def _score(self, weights: Any, transitions: jax.Array) -> jax.Array:
-        """D of transitions [..., n], as [...]."""
+        """The discriminator's output for each of the transitions [..., n], as [...]."""
         scores: Any = self.discriminator.apply(weights, transitions)
         return scores[..., 0]
 

@@ -1,4 +1,7 @@
-"""A curriculum that follows results, after OpenAI et al. 2019, arXiv:1910.07113."""
+"""A curriculum that follows results, after OpenAI et al. 2019, arXiv:1910.07113.
+
+The *level* is the task's difficulty, from 0 for the easiest to 1 for the environment's own.
+"""
 
 from typing import Any, ClassVar
 

@@ -32,7 +32,7 @@ class Distillation:
         reads: Where the teacher's parts are in this run's observation. With `{"hidden": "critic"}`,
             its part `hidden` is the one called `critic` here. A part that isn't listed has the
             same name in both. A dotted name, such as `"critic.payload"`, reaches into a Dict. For
-            a teacher whose observation is no Dict, give one name in place of the table.
+            a teacher whose observation is no Dict, give one name in place of the dict.
     """
 
     EXTRA: ClassVar = {
@@ -131,6 +131,7 @@ class Distillation:
         return {name: parts[source] for name, source in sources.items()}
 
     def _check_parts(self, teacher_space: gymnasium.Space, student_space: gymnasium.Space) -> None:
+        """Refuse a run that lacks a part that the teacher reads, or has it in another shape."""
         teacher_parts = _named_parts(teacher_space)
         student_parts = _named_parts(student_space)
         sources = self._sources(teacher_space)

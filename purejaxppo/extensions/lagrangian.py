@@ -120,5 +120,6 @@ class Lagrangian:
         return unit * (advantage - context.mean(advantage, rollout.valid)), target
 
     def _value(self, state: Any, obs: Any, context: Context) -> jax.Array:
+        """The cost critic's prediction of the cost to come, for each observation."""
         values: Any = self.critic.apply(state["params"], context.flatten_obs(obs))
         return values[..., 0]

@@ -1,4 +1,8 @@
-"""Sampling for learnability (Rutherford et al. 2024, arXiv:2408.15099)."""
+"""Sampling for learnability (Rutherford et al. 2024, arXiv:2408.15099).
+
+A *level* is the seed of an episode's `reset`. Its *learnability* is p(1 − p), where p is the
+policy's rate of success on it. A *search* plays new levels, and keeps the most learnable.
+"""
 
 import math
 from typing import Any, ClassVar

@@ -1,4 +1,9 @@
-"""Prioritised level replay (Jiang et al. 2021, arXiv:2010.03934 and arXiv:2110.02439)."""
+"""Prioritised level replay (Jiang et al. 2021, arXiv:2010.03934 and arXiv:2110.02439).
+
+A *level* is the seed of an episode's `reset`. A buffer, `kept`, holds the levels with the highest
+*score*, which estimates how much is left to learn on each. The score `max_mc` is a level's highest
+return so far, less the mean of the critic's values.
+"""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -232,7 +237,7 @@ class LevelReplay:
         return Levels(new.seed, score, episodes, highest, new.last_played)
 
     def _mean_term(self, levels: Levels) -> jax.Array:
-        """The score without the best return, which may rise, or 0 where there is no episode."""
+        """Each level's score, less the highest return that `max_mc` adds. It is 0 if unplayed."""
         mean = jnp.where(levels.episodes > 0, levels.score, 0.0)
         if self.score == "max_mc":
             mean -= jnp.where(levels.episodes > 0, levels.highest_return, 0.0)
@@ -240,7 +245,11 @@ class LevelReplay:
 
 
 def replay_probabilities(kept: Levels, now: jax.Array, hyper: Hyper) -> jax.Array:
-    """(1 − ρ) · P_score + ρ · P_staleness for each slot of the buffer, at the iteration `now`."""
+    """The probability of replaying each kept level, at the iteration `now`.
+
+    It is (1 − ρ) · P_score + ρ · P_staleness. P_score favours the levels with the highest scores,
+    and P_staleness those that have gone unplayed for longest.
+    """
     is_filled = jnp.isfinite(kept.score)
     positions = jnp.arange(len(kept.score))
     best_first = jnp.argsort(-kept.score)

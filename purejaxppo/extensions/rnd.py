@@ -1,4 +1,7 @@
-"""Random network distillation (Burda et al. 2019, arXiv:1810.12894)."""
+"""Random network distillation (Burda et al. 2019, arXiv:1810.12894).
+
+A predictor learns to copy a fixed random network. Its error is a bonus for new observations.
+"""
 
 from typing import Any, ClassVar
 
@@ -132,5 +135,6 @@ class RND:
         return jnp.mean((predicted - self.target.apply(state["target"], obs)) ** 2, axis=-1)
 
     def _value(self, state: Any, obs: Any, context: Context) -> jax.Array:
+        """The prediction of the bonus to come by the bonus's own critic, for each observation."""
         values: Any = self.critic.apply(state["params"]["critic"], context.flatten_obs(obs))
         return values[..., 0]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from purejaxppo.config import local_path, resolve
-from purejaxppo.config.references import is_object, is_reference, names_code
+from purejaxppo.config.references import is_object_placeholder, is_reference, names_code
 from purejaxppo.config.settings import is_sequence, values_in
 from purejaxppo.fingerprints.comparing import Fingerprint
 from purejaxppo.fingerprints.objects import fingerprint_of, name_of
@@ -53,7 +53,7 @@ def _load_references(value: Any) -> Any:
         return {name: _load_references(item) for name, item in value.items()}
     if is_sequence(value):
         return tuple(_load_references(item) for item in value)
-    if is_object(value) or not is_reference(value):
+    if is_object_placeholder(value) or not is_reference(value):
         return value
     # Other text may have a colon too. A real reference names a file that exists, or a module that
     # has been imported by now.

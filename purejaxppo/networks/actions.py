@@ -1,4 +1,8 @@
-"""From a network's outputs to a distribution over a whole action space."""
+"""From a network's outputs to a distribution over a whole action space.
+
+A *part* is one array of an action, and an *element* is one number of a part. A Box's *half-width*
+is the distance from its centre to its bounds. `leading` is the shape of a batch.
+"""
 
 import math
 from typing import Any, Self
@@ -152,7 +156,7 @@ class ActionSpace:
                 # Each Box takes its entries from the front of `log_std`, and leaves the rest.
                 count = part_outputs.shape[-1] if self.num_stds else 0
                 part_log_std, log_std = jnp.split(log_std, [count])
-                parts.append(self._over_box(part, part_outputs, part_log_std))
+                parts.append(self._box_distribution(part, part_outputs, part_log_std))
             else:
                 parts.append(_categorical(part, part_outputs, allowed))
         return ActionDistribution(tuple(parts), self)
@@ -202,7 +206,7 @@ class ActionSpace:
         vectors = []
         for part, value in zip(self.parts, self.flatten(self.clip(action)), strict=True):
             if isinstance(part, Box):
-                centre, half_width = _centre_and_half_width_in(part, value.shape)
+                centre, half_width = _broadcast_centre_and_half_width(part, value.shape)
                 vectors.append((value - centre) / half_width)
             else:
                 for element, choices in enumerate(spaces.choice_counts(part)):
@@ -214,7 +218,7 @@ class ActionSpace:
         sizes = [output_size(part) for part in self.parts]
         flat = []
         for part, values in zip(self.parts, _split(vectors, sizes), strict=True):
-            centre, half_width = _centre_and_half_width_in(part, values.shape)
+            centre, half_width = _broadcast_centre_and_half_width(part, values.shape)
             flat.append(centre + half_width * values)
         return self.unflatten(flat)
 
@@ -257,10 +261,10 @@ class ActionSpace:
                 is_stuck |= (~has_a_choice).any(-1)
         return is_stuck
 
-    def _over_box(self, part: Box, outputs: jax.Array, log_std: jax.Array) -> Any:
+    def _box_distribution(self, part: Box, outputs: jax.Array, log_std: jax.Array) -> Any:
         """The distribution of one Box part, from its own outputs and its entries of `log_std`."""
         shape = (*outputs.shape[:-1], output_size(part))
-        centre, half_width = _centre_and_half_width_in(part, shape)
+        centre, half_width = _broadcast_centre_and_half_width(part, shape)
         if self.kind == "beta":
             alpha, beta = jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1)
             return Beta(alpha, beta, centre, half_width)
@@ -297,7 +301,9 @@ def centre_and_half_width(part: Box) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, (high - low) / 2
 
 
-def _centre_and_half_width_in(part: Box, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+def _broadcast_centre_and_half_width(
+    part: Box, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
     centre, half_width = centre_and_half_width(part)
     return jnp.broadcast_to(centre, shape), jnp.broadcast_to(half_width, shape)
 
@@ -337,6 +343,7 @@ def _sum_over_elements(terms_by_part: list[jax.Array]) -> jax.Array:
 
 
 def _categorical(part: Any, outputs: jax.Array, allowed: jax.Array | None) -> Categorical:
+    """The distribution of one discrete part, from its logits and its flags of `allowed` choices."""
     logits = _by_element(part, outputs)
     if allowed is not None:
         allowed = _by_element(part, allowed)
@@ -365,6 +372,7 @@ def _by_element(part: Any, flat: jax.Array) -> jax.Array:
 
 
 def _clip(part: Any, value: jax.Array) -> jax.Array:
+    """One part of an action, clipped to its Box, and rounded if that holds whole numbers."""
     if not isinstance(part, Box):
         return value
     if not spaces.is_real(part):

@@ -36,7 +36,10 @@ class Bounded(distrax.Transformed):
 
 
 def as_distrax(distribution: Any) -> Any:
-    """Convert the policy in one state. Several parts make a `Joint`, and choices count from 0."""
+    """Our action distribution for a single state, as a distrax distribution.
+
+    An action of several parts gives a `distrax.Joint`. Discrete choices count from 0.
+    """
     space = distribution.space
     if isinstance(distribution, OwnDistribution):
         return space.function(distribution.outputs)
@@ -48,6 +51,7 @@ def as_distrax(distribution: Any) -> Any:
 
 
 def _convert_part(ours: Any, shape: tuple[int, ...]) -> Any:
+    """Our distribution of one part of an action as distrax's, over values of this `shape`."""
     # Our parameters have one axis of elements, which becomes the part's own shape.
     ours = jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), ours)
     elements: Any

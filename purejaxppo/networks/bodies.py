@@ -1,6 +1,8 @@
 """Choosing a network's *body*: the first module, which turns an observation into features.
 
 The body is a built-in `Encoder`, or the user's module from the setting `encoder` or `network`.
+
+A *part* is one array of an observation, and a *plan* says which encoder reads each part.
 """
 
 from collections.abc import Mapping
@@ -50,6 +52,7 @@ def choose_bodies(config: NetworkConfig, inputs: Inputs) -> Bodies:
 
 
 def _check_settings(config: NetworkConfig) -> None:
+    """Refuse settings for the encoder and the network that conflict, or that have no effect."""
     if config.network is not None and config.encoder is not None:
         raise UsageError("network replaces the encoder too: set network or encoder, not both.")
     if config.critic_hidden is not None and config.critic_network is not None:

@@ -1,4 +1,8 @@
-"""Any Flax recurrent cell, Linen or NNX, as memory."""
+"""Any Flax recurrent cell, Linen or NNX, as memory.
+
+A cell's *carry* is its hidden state. Linen and NNX are Flax's two interfaces. Within
+`blaming(name)`, an error in the user's code becomes a `UsageError` with that name.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -33,6 +37,8 @@ class CellMemory(nn.Module):
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, jax.Array]:
+        """Run the cell along `x` [rows, steps, n], and reset it where a step is `first`."""
+
         def step(_: nn.Module, carry: PyTree, x: jax.Array, first: jax.Array) -> PyTree:
             starts_anew = first | (carry["has_begun"] == 0)
             before = select(starts_anew, self.initial_carry(), carry["cell"])
@@ -79,7 +85,7 @@ def cell_memory(source: Any, size: int, options: Mapping[str, Any]) -> CellMemor
 
 
 def _from_nnx_class(cls: Any, size: int, options: Mapping[str, Any], label: str) -> CellMemory:
-    """An NNX cell is told its input's width when it is made, so it is made once that is known."""
+    """A memory layer from an NNX cell's class, which builds it once the input's width is known."""
     from flax import nnx
 
     arguments = {"in_features": size, "hidden_features": size, **options}
@@ -96,6 +102,7 @@ def _from_nnx_class(cls: Any, size: int, options: Mapping[str, Any], label: str)
 
 
 def _from_cell(cell: Any, size: int, label: str) -> CellMemory:
+    """A memory layer from a cell that is already built."""
     from flax import nnx
 
     if not hasattr(cell, "initialize_carry"):
@@ -111,6 +118,7 @@ def _from_cell(cell: Any, size: int, label: str) -> CellMemory:
 
 
 def _check_carry(memory: CellMemory) -> None:
+    """Refuse a cell whose first carry has an array without the batch as its first axis."""
     with blaming(f"The memory {memory.label}"):
         shapes = [x.shape for x in jax.tree.leaves(jax.eval_shape(memory.initial_carry))]
     if any(shape[:1] != (1,) for shape in shapes):

@@ -25,12 +25,13 @@ class NnxModule(nn.Module):
         from flax import nnx
 
         def parameters(key: jax.Array) -> PyTree:
+            """New parameters for the module. Dropout and BatchNorm are refused."""
             module = self.build(rngs=nnx.Rngs(key))
             for _, layer in nnx.iter_graph(module):
                 is_random = isinstance(layer, nnx.Dropout) and not layer.deterministic
                 reads_batch = isinstance(layer, nnx.BatchNorm) and not layer.use_running_average
                 if is_random or reads_batch:
-                    raise _not_a_function(type(layer).__name__)
+                    raise _impure_network_error(type(layer).__name__)
             return nnx.to_pure_dict(nnx.state(module, nnx.Param))
 
         # A new module is built, and its parameters are replaced by the stored ones. Nothing reads
@@ -81,10 +82,10 @@ def apply_custom(module: nn.Module, *inputs: PyTree, name: str) -> Any:
     try:
         result = copy(*inputs)
     except flax.errors.InvalidRngError as error:
-        raise _not_a_function("random numbers") from error
+        raise _impure_network_error("random numbers") from error
     for collection in copy.variables:
         if collection != "params":  # such as the `batch_stats` of BatchNorm
-            raise _not_a_function(collection)
+            raise _impure_network_error(collection)
     return result
 
 
@@ -109,7 +110,7 @@ def _refuse_other_libraries(source: Any, setting: str) -> None:
             )
 
 
-def _not_a_function(cause: str) -> UsageError:
+def _impure_network_error(cause: str) -> UsageError:
     return UsageError(
         f"The network uses {cause}. Acting and learning must agree, so a "
         "network must depend on its parameters and one observation alone: "

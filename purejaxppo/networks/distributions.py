@@ -127,7 +127,7 @@ class TanhNormal(NamedTuple):
         return self.base.entropy() + mean_log_slope + jnp.log(self.half_width)
 
     def kl_divergence(self, other: Self) -> jax.Array:
-        """That of the Gaussians, since one invertible map of both leaves a KL unchanged."""
+        """The KL of the Gaussians before tanh. Squashing both alike leaves a KL unchanged."""
         return self.base.kl_divergence(other.base)
 
 
@@ -143,7 +143,7 @@ class Beta(NamedTuple):
     half_width: jax.Array
 
     def sample(self, key_data: jax.Array) -> jax.Array:
-        """No simple noise gives a Beta, so this takes a key for each element, from `key_noise`."""
+        """A draw for each element. `key_data` holds a random key for each, from `key_noise`."""
 
         def draw(data: jax.Array, alpha: jax.Array, beta: jax.Array) -> jax.Array:
             return jax.random.beta(as_key(data), alpha, beta, dtype=jnp.float32)
@@ -178,6 +178,7 @@ class Beta(NamedTuple):
         return betaln(other.alpha, other.beta) - unnormalised
 
     def _stretched(self, x: jax.Array) -> jax.Array:
+        """Map `x` from [0, 1] onto the Box."""
         return self.centre + self.half_width * (2 * x - 1)
 
 

@@ -1,4 +1,7 @@
-"""From observations to one row of features each, with an encoder for each part of the space."""
+"""From observations to one row of features each, with an encoder for each part of the space.
+
+A *part* is one array of an observation. A *plan* says which encoder reads each part.
+"""
 
 import math
 from collections.abc import Mapping
@@ -58,6 +61,7 @@ class Encoder(nn.Module):
     def _encode(
         self, part: Any, choice: Any, scaling: Scaling, value: jax.Array, name: str
     ) -> jax.Array:
+        """The features [batch, n] of one part's `value`, by the encoder `choice`."""
         batch = len(value)
         if isinstance(choice, nn.Module):
             return as_features(apply_custom(choice, value, name=name), batch, "encoder")
@@ -74,6 +78,7 @@ class Encoder(nn.Module):
 
     @nn.nowrap
     def _balanced(self, features: list[jax.Array]) -> list[jax.Array]:
+        """Each part's features times a weight, which is smaller for a wider part."""
         widths = []
         for part, choice, part_features in zip(self.parts, self.plan, features, strict=True):
             if choice == "one_hot":
@@ -106,11 +111,12 @@ def plan_encoders(tree: PyTree, requested: Any, config: NetworkConfig) -> dict[s
 
     plan = {}
     for path, part in parts.items():
-        plan[path] = _choose(path, part, requested.get(path), config.encoder_options)
+        plan[path] = _choose_encoder(path, part, requested.get(path), config.encoder_options)
     return plan
 
 
-def _choose(path: str, part: Any, choice: Any, options: Mapping[str, Any]) -> Any:
+def _choose_encoder(path: str, part: Any, choice: Any, options: Mapping[str, Any]) -> Any:
+    """The encoder of one part: the user's module, or the checked name of a built-in one."""
     if choice is None:
         choice = _default_encoder(part)
     if not isinstance(choice, str) or ":" in choice:  # a module, or text such as file.py:Module
@@ -164,6 +170,7 @@ def _one_hot(part: Any, value: jax.Array) -> jax.Array:
 
 
 def _divided(value: jax.Array, scaling: Scaling) -> jax.Array:
+    """`value` as float32, divided by the scaling's divisor."""
     value = value.astype(jnp.float32)
     divisor: Any = np.float32(scaling.divisor)
     if np.all(divisor == 1):

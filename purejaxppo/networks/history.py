@@ -3,6 +3,9 @@
 They are joined along one axis, with the newest last. With `action_delay` the network also reads the
 action before each, since actions that haven't taken effect yet are part of the state. The
 `action_mask` and the part `critic` aren't stacked.
+
+A *frame* is one step's observation or action, and a *stack* is the last few frames, joined.
+`spaces.sensed(obs)` gives the parts of an observation that are stacked.
 """
 
 from typing import Any
@@ -79,7 +82,7 @@ class History:
         return stacks | {ACTIONS_KEY: actions}
 
     def newest(self, shown: PyTree) -> PyTree:
-        """Undo `shown`, which gives the present observation alone."""
+        """Undo `shown`: take the present observation out of the stacks."""
 
         def newest_frame(part: Any, stack: jax.Array) -> jax.Array:
             frame = jnp.split(stack, self._length, _stack_axis(part))[-1]
@@ -93,6 +96,7 @@ class History:
         return without_actions | frames
 
     def _stacked_space(self, part: Any) -> Any:
+        """The space of a stack of frames, given the space `part` of one frame."""
         axis = _stack_axis(part)
         low, high = spaces.bounds(part)
         low = np.concatenate([_as_frame(part, low)] * self._length, axis)
@@ -121,7 +125,7 @@ def _stack_axis(part: Any) -> int:
 
 
 def _gains_an_axis(part: Any) -> bool:
-    """A single number, or an image without channels, needs a new axis to be stacked along."""
+    """Whether a part needs a new axis to be stacked along, as a number or a grey image does."""
     return not part.shape or (is_image(part) and len(part.shape) == 2)
 
 

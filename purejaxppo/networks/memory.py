@@ -132,7 +132,7 @@ class MinGRU(nn.Module):
 
 
 def _on_all_steps(layer: nn.Module, x: jax.Array, first: jax.Array) -> jax.Array:
-    """Apply a dense layer to x [rows, steps, n], with the steps first in the result."""
+    """Apply a dense layer to x [rows, steps, n]. The result is [steps, rows, outputs]."""
     outputs = layer(x.swapaxes(0, 1).reshape(first.size, -1))
     return outputs.reshape(*first.T.shape, -1)
 

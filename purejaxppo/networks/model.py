@@ -1,4 +1,8 @@
-"""One policy's network, joined to the spaces it reads and acts in."""
+"""One policy's network, joined to the spaces it reads and acts in.
+
+A *part* is one array of an observation or an action. A *trunk* is the actor's or the critic's
+hidden layers, and a *head* is a last layer on a trunk. A *carry* is the recurrent memory.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -104,7 +108,7 @@ class Model:
         )
 
         # The user's code is loaded and kept now, since its file may be edited later.
-        self.code = {name: _resolved(getattr(config, name)) for name in _MAY_BE_CODE}
+        self.code = {name: _with_code_loaded(getattr(config, name)) for name in _MAY_BE_CODE}
         exact_spaces = _exact_spaces((obs_space, action_space, joint_space))
         self._identity = (self.algorithm, config, self.code, exact_spaces)
 
@@ -126,7 +130,7 @@ class Model:
         return {role: self.memory.blank_carry(rows) if self.memory else () for role in roles}
 
     def recorded(self, carry: PyTree) -> PyTree:
-        """What a rollout keeps of a step's carry. Of a transformer's, that is the newest entry."""
+        """The part of a carry that a rollout stores: a transformer's newest entry, or else all."""
         if self.config.memory == "transformer":
             return history.newest(carry)
         return carry
@@ -271,7 +275,7 @@ class Model:
         return any(module is not None for module in modules)
 
     def _plain_encoder(self) -> Encoder:
-        """A built-in encoder of the actor's parts, for a critic that doesn't copy `network`.
+        """A built-in encoder, for a critic with its own layers beside a user's `network`.
 
         The parts arrive scaled as for the user's network, so it takes that network's scalings.
         """
@@ -286,11 +290,12 @@ class Model:
         )
 
     def _apply_to_example(self, params: PyTree) -> PyTree:
+        """Run the network on zeros, to show any error that only `apply` raises."""
         carry, _ = self.network.apply({"params": params}, *self._example())
         return carry
 
     def _example(self) -> tuple[PyTree, ...]:
-        """Arguments for the network. They have two rows, which shows up a lost batch axis."""
+        """Zeros as arguments for the network. Two rows reveal a dropped batch axis."""
         obs, critic_obs, _ = spaces.zeros(self.spaces, (2,))
         return self.blank_carry(2), obs, critic_obs, jnp.ones((2, 1), bool)
 
@@ -298,7 +303,7 @@ class Model:
         return Model, (self.config, self.raw_obs_space, self.actions.tree, self.joint_space)
 
     def __eq__(self, other: object) -> bool:
-        """Policies of equal trainers have one structure as pytrees, and share compiled programs."""
+        """Models built from equal settings, code and spaces are equal, and so compile once."""
         if self is other:
             return True
         try:
@@ -310,7 +315,8 @@ class Model:
         return hash(self.config.hidden)
 
 
-def _resolved(code: Any) -> Any:
+def _with_code_loaded(code: Any) -> Any:
+    """A setting's value, or a dict of them, with the object in place of each `file.py:Name`."""
     if isinstance(code, Mapping):
         return {path: resolve(encoder) for path, encoder in code.items()}
     return resolve(code)
@@ -335,6 +341,8 @@ def _is_policy_and_value(answer: Any, samples_shape: tuple[int, ...]) -> bool:
 
 
 def _check_heads(heads: Any, source: Any) -> None:
+    """Refuse `heads` unless it is a dict of valid `Head`s. The function `source` returned it."""
+
     def is_valid(name: Any, head: Any) -> bool:
         is_free = isinstance(name, str) and name not in ("features", "log_std")
         return is_free and isinstance(head, Head) and head.trunk in ("actor", "critic")

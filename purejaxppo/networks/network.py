@@ -1,4 +1,8 @@
-"""The network: encoder, dense layers, memory and heads, for the actor and for the critic."""
+"""The network: encoder, dense layers, memory and heads, for the actor and for the critic.
+
+The *body* turns an observation into features. A *trunk* is the dense layers and any memory after
+it. A *head* is a last layer on a trunk. A *carry* is the state of the memory.
+"""
 
 import math
 import re
@@ -118,6 +122,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _log_std(self) -> jax.Array:
+        """The parameter that holds the log of each Gaussian's deviation. It may be empty."""
         if self.num_stds == 0:
             return jnp.zeros(0)
         initial = nn.initializers.constant(math.log(self.config.initial_std), jnp.float32)
@@ -125,6 +130,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _head(self, name: str, head: Head, features: jax.Array) -> Any:
+        """A linear head's outputs for `features`, or a function if the head has its own module."""
         if head.module is None:
             return orthogonal_dense(head.size, head.gain, f"{name}_head")(features)
 
@@ -143,7 +149,7 @@ class Network(nn.Module):
     def _shared_trunk(
         self, carry: PyTree, x: jax.Array, critic_obs: PyTree, first: jax.Array
     ) -> tuple[PyTree, jax.Array, jax.Array]:
-        """The next carry, and the features for the actor's heads and for the critic's."""
+        """Run one trunk for both. Returns the next carry, the actor's features and the critic's."""
         actor_carry, actor_x = self._run(self._trunk("actor"), carry["actor"], x, first)
         critic_x = actor_x
         # A critic with observations or layers of its own adds dense layers to the shared trunk.
@@ -159,7 +165,7 @@ class Network(nn.Module):
     def _separate_trunks(
         self, carry: PyTree, x: jax.Array, obs: PyTree, critic_obs: PyTree, first: jax.Array
     ) -> tuple[PyTree, jax.Array, jax.Array]:
-        """The next carry, and the features for the actor's heads and for the critic's."""
+        """Run both trunks. Returns the next carry, the actor's features and the critic's."""
         critic_x = x
         if self.critic_body:
             critic_x = self.critic_body.copy(name="critic_plain_body")(obs)
@@ -185,6 +191,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _trunk(self, role: str) -> Trunk:
+        """Build the trunk of the `role` "actor" or "critic", with the widths that it needs."""
         config = self.config
         is_critic = role == "critic"
         if is_critic and config.critic_hidden is not None:
@@ -201,7 +208,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _run(self, trunk: Trunk, *inputs: Any) -> tuple[PyTree, jax.Array]:
-        """Run a trunk, with its parameters beside the heads', where stored runs have them."""
+        """Run a trunk. Its parameters are stored at this network's top level, as in older runs."""
         trunk = trunk.copy(name=f"{trunk.role}_trunk")
         nn.share_scope(self, trunk)
         return trunk(*inputs)
@@ -217,11 +224,13 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _features(self, encoded: Any, first: jax.Array) -> jax.Array:
+        """Check what the body returned, and flatten it to [rows × steps, n]."""
         setting = "encoder" if self.config.network is None else "network"
         return as_features(encoded, first.size, setting)
 
     @nn.nowrap
     def _with_critic_obs(self, x: jax.Array, critic_obs: PyTree) -> jax.Array:
+        """The features `x`, joined with those of the observations that only the critic sees."""
         assert self.critic_obs_encoder
         encoded = self.critic_obs_encoder.copy(name="critic_encoder")(critic_obs)
         return jnp.concatenate([x.astype(encoded.dtype), encoded], axis=-1)

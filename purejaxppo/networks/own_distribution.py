@@ -48,7 +48,7 @@ class OwnDistribution(struct.PyTreeNode):
                 return -self._log_prob(distribution, action)
 
             try:
-                return _total(distribution.entropy())
+                return _sum_of_leaves(distribution.entropy())
             except NotImplementedError:
                 return self._expectation(distribution, surprise)
 
@@ -64,7 +64,7 @@ class OwnDistribution(struct.PyTreeNode):
                 return _kl_estimate(self._log_prob(old, action), self._log_prob(new, action))
 
             try:
-                return _total(old.kl_divergence(new))
+                return _sum_of_leaves(old.kl_divergence(new))
             except NotImplementedError:
                 return self._expectation(old, estimate)
 
@@ -98,6 +98,7 @@ class OwnDistribution(struct.PyTreeNode):
         return self.space.unflatten([leaf.ravel().astype(jnp.float32) for leaf in leaves])
 
     def _log_prob(self, distribution: Any, action: PyTree) -> jax.Array:
+        """log π(action) under one state's `distribution`, summed over the action's elements."""
         # The distribution expects a value in the containers, shapes and dtypes of its own samples.
         example = jax.eval_shape(lambda: distribution.sample(seed=jax.random.key(0)))
         example_leaves, structure = jax.tree.flatten(example)
@@ -105,7 +106,7 @@ class OwnDistribution(struct.PyTreeNode):
         leaves = []
         for part, elements, like in zip(self.space.parts, flat, example_leaves, strict=True):
             leaves.append(_away_from_bounds(part, elements).reshape(like.shape).astype(like.dtype))
-        return _total(distribution.log_prob(jax.tree.unflatten(structure, leaves)))
+        return _sum_of_leaves(distribution.log_prob(jax.tree.unflatten(structure, leaves)))
 
     def _expectation(self, distribution: Any, term: Callable[[PyTree], jax.Array]) -> jax.Array:
         """The mean of `term(action)` over a few actions drawn from the distribution."""
@@ -154,6 +155,7 @@ class OwnActionSpace(ActionSpace):
         raise errors[0]
 
     def distribution(self, outputs: jax.Array, log_std: jax.Array, mask: PyTree = None) -> Any:
+        """The user's distribution for these outputs, in which `mask` rules out choices."""
         if mask is not None:
             if self.has_box or self.num_outputs != sum(self.sizes):
                 raise UsageError(
@@ -172,6 +174,7 @@ class OwnActionSpace(ActionSpace):
         return [key_noise(key, leading)]
 
     def _try_every_method(self) -> PyTree:
+        """Call each method once, to raise an error if `num_outputs` doesn't suit the function."""
         policy = OwnDistribution(jnp.zeros(self.num_outputs, jnp.float32), self)
         action = policy.sample(self.noise(jax.random.key(0), ()))
         return (
@@ -212,5 +215,5 @@ def _kl_estimate(old_log_prob: jax.Array, log_prob: jax.Array) -> jax.Array:
     return jnp.expm1(log_prob - old_log_prob) - (log_prob - old_log_prob)
 
 
-def _total(terms: PyTree) -> jax.Array:
+def _sum_of_leaves(terms: PyTree) -> jax.Array:
     return jnp.asarray(sum(x.sum() for x in jax.tree.leaves(terms)), jnp.float32)

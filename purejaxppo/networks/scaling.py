@@ -1,4 +1,8 @@
-"""How each part of an observation is brought to a size that a network can learn from."""
+"""How each part of an observation is brought to a size that a network can learn from.
+
+A *part* is one array of an observation. A `Grid` is a Box that declares itself an image, with its
+channels last.
+"""
 
 import math
 from collections.abc import Sequence

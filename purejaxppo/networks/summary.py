@@ -36,13 +36,14 @@ def _observation_lines(model: Model) -> list[str]:
 
 
 def _part_line(model: Model, path: str, part: Any) -> str:
-    reading = _encoder(as_read(part, model.config), model.plan[path])
+    reading = _encoder_text(as_read(part, model.config), model.plan[path])
     if model.plan[path] != "one_hot":
         reading = f"{model.scaling(path)}, {reading}"
-    return f"{_name('obs', path)}: {_space(part)} -> {reading}"
+    return f"{_dotted_name('obs', path)}: {_space_text(part)} -> {reading}"
 
 
 def _layer_lines(model: Model) -> list[str]:
+    """Lines that list the hidden layers, and say whether the actor and the critic share them."""
     config = model.config
     layers = [f"dense {list(config.hidden)}"] if config.network is None else ["the network"]
     if model.memory:
@@ -73,19 +74,20 @@ def _action_lines(model: Model) -> list[str]:
             kind = _OVER_A_BOX[actions.kind]
         else:
             kind = "categorical"
-        lines.append(f"{_name('action', path)}: {_space(part)} <- {kind}")
+        lines.append(f"{_dotted_name('action', path)}: {_space_text(part)} <- {kind}")
     return lines
 
 
-def _name(root: str, path: str) -> str:
+def _dotted_name(root: str, path: str) -> str:
     return f"{root}.{path}" if path else root
 
 
-def _space(part: Any) -> str:
+def _space_text(part: Any) -> str:
     return f"Box{part.shape} {part.dtype}" if isinstance(part, Box) else str(part)
 
 
-def _encoder(part: Any, choice: Any) -> str:
+def _encoder_text(part: Any, choice: Any) -> str:
+    """The name of the encoder `choice`, and for a built-in one, how many features it gives."""
     if not isinstance(choice, str):
         return choice.label if isinstance(choice, NnxModule) else type(choice).__name__
     encoder = Encoder((part,), (choice,), (Scaling(),))

@@ -1,4 +1,7 @@
-"""The gated Transformer-XL as memory (Parisotto et al. 2020, arXiv:1910.06764)."""
+"""The gated Transformer-XL as memory (Parisotto et al. 2020, arXiv:1910.06764).
+
+`first` flags the steps that begin an episode. A step's *reach* is how many steps it may attend to.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from purejaxppo.config import UsageError
-from purejaxppo.config.references import is_object
+from purejaxppo.config.references import is_object_placeholder
 from purejaxppo.config.settings import values_in
 from purejaxppo.experiment import definition
-from purejaxppo.experiment.files import at_place, copy_of, map_values, source_file
+from purejaxppo.experiment.files import copy_of, map_values, source_file, with_file_replaced
 from purejaxppo.fingerprints.functions import digest_of
 from purejaxppo.runner.stored_policies import StoredPolicies
 from purejaxppo.runs.directory import RunDirectory
@@ -49,7 +49,7 @@ class GivenPolicies:
         if copy not in self._loaded:
             # If the policy was built from Python objects, only its source can name them again. So
             # its copy is used only when the source was an object too, and is gone.
-            if copy.exists() and (not _needs_objects(copy) or is_object(source)):
+            if copy.exists() and (not _needs_objects(copy) or is_object_placeholder(source)):
                 self._loaded[copy] = self._load_copy(copy)
             else:
                 self._loaded[copy] = load_given_policy(setting, source, member, self._run_code)
@@ -80,7 +80,7 @@ class GivenPolicies:
         file = source_file(value)
         if file is None:
             return value
-        return at_place(value, copy_of(file, self._folder))
+        return with_file_replaced(value, copy_of(file, self._folder))
 
 
 def load_given_policy(
@@ -89,7 +89,7 @@ def load_given_policy(
     """As `GivenPolicies.get`, but always from `source` itself, and never from a run's copy."""
     if not isinstance(source, str):
         return source
-    if is_object(source):
+    if is_object_placeholder(source):
         raise UsageError(f"{setting} was a Python object, and wasn't kept. Give it again.")
     if Path(source).is_file():
         return load_policy(source)
@@ -102,4 +102,4 @@ def load_given_policy(
 def _needs_objects(policy_file: Path) -> bool:
     """Whether the policy's network or algorithm was given as a Python object, and not by name."""
     code = read_policy(policy_file).own_code()
-    return any(is_object(value) for value in values_in(code))
+    return any(is_object_placeholder(value) for value in values_in(code))

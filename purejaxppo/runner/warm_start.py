@@ -10,7 +10,7 @@ import numpy as np
 
 from purejaxppo.config import Options, UsageError, blaming, resolve, settings, unknown_name
 from purejaxppo.config.options import is_given_policy, is_run
-from purejaxppo.config.references import is_object, names_code
+from purejaxppo.config.references import is_object_placeholder, names_code
 from purejaxppo.config.settings import values_in
 from purejaxppo.experiment import definition
 from purejaxppo.experiment.groups import MemberGroup, Trainers
@@ -23,7 +23,7 @@ from purejaxppo.runs.directory import RunDirectory
 from purejaxppo.trainer.layouts import Layout, layout_of
 from purejaxppo.trainer.policy import POLICY_PARTS
 from purejaxppo.trainer.policy_file import StoredPolicy, read_policy
-from purejaxppo.trainer.weights import Weights, fitted, weights_of
+from purejaxppo.trainer.weights import Weights, converted_to_fit, weights_of
 
 WeightsReader = Callable[[str], Weights]  # It takes a policy's name.
 
@@ -38,7 +38,7 @@ def starting_arrays(options: Options, group: MemberGroup) -> dict[int, Arrays]:
     for name in options.init_policies or ():
         if name not in teams:
             raise unknown_name("policy in init_policies:", name, teams)
-    if is_object(source):
+    if is_object_placeholder(source):
         raise UsageError("The run stopped before it saved its start. Give init_from again.")
 
     if not is_run(source):
@@ -64,7 +64,7 @@ def _fitted_arrays(read_weights: WeightsReader, options: Options, group: MemberG
     teams = group.trainer.teams
     arrays = {}
     for policy in options.init_policies or teams:
-        for name, array in fitted(read_weights(policy), teams[policy]).items():
+        for name, array in converted_to_fit(read_weights(policy), teams[policy]).items():
             arrays[f"state.learners.{policy}.{name}"] = np.asarray(array)
     return arrays
 

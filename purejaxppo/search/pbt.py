@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from purejaxppo.config import Hyper, UsageError
 from purejaxppo.config.declarations import Setting
-from purejaxppo.config.settings import own_name
+from purejaxppo.config.settings import without_policy_prefix
 from purejaxppo.core.state import TrainState
 from purejaxppo.environments.spaces import named_parts
 from purejaxppo.experiment.experiment import Experiment
@@ -189,7 +189,7 @@ def _check(experiment: Experiment) -> None:
         raise UsageError("pbt_every needs at least 2 members. Add seeds, samples or a sweep.")
     traced = [name for name, setting in experiment.declared.items() if setting.is_traced]
     for name in experiment.sweep:
-        if own_name(name).partition(".")[0] not in traced:
+        if without_policy_prefix(name).partition(".")[0] not in traced:
             raise UsageError(
                 f"{name} can't be swept with pbt_every: members that copy each other may "
                 f"differ only in {', '.join(traced)}."

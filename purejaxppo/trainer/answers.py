@@ -39,7 +39,7 @@ def check_params(name: str, state: PyTree) -> None:
 
 
 def unpack(owner: str, answer: Any, wanted: str) -> tuple[Any, ...]:
-    """`answer`, if it is a tuple with an entry for each name in `wanted`: "state, metrics"."""
+    """`answer`, if it is a tuple with an entry for each name in `wanted`, as "state, metrics"."""
     if type(answer) is not tuple or len(answer) != len(wanted.split()):
         raise UsageError(f"{owner} must return ({wanted}). The metrics may be {{}}.")
     return answer
@@ -123,6 +123,7 @@ def checked_rollout(owner: str, stored: Rollout, shown: Rollout, changed: Any) -
     """
 
     def choose_leaf(path: Any, stored_leaf: jax.Array, shown_leaf: jax.Array, new: Any) -> Any:
+        """The `new` array if the function replaced this one, and else the stored array."""
         if jnp.shape(new) != shown_leaf.shape:
             raise UsageError(
                 f"{owner} changed the shape of rollout{jax.tree_util.keystr(path)} "
@@ -169,7 +170,7 @@ def merge_metrics(metrics: Metrics, reports: Mapping[str, Metrics]) -> Metrics:
 
 
 def synchronised(tree: PyTree, axis_name: AxisName) -> PyTree:
-    """One value for all of a member's devices: the mean of floats, and else the first device's."""
+    """Make `tree` equal on all devices: floats get their mean, and the rest device 0's value."""
 
     def synchronise(array: jax.Array) -> jax.Array:
         by_device = jax.lax.all_gather(array, axis_name)

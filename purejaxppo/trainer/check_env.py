@@ -31,6 +31,8 @@ class _WideVectorEnv(JaxVectorEnv):
     """Keeps small whole numbers as int32, so that 300 shows up and doesn't wrap round to 44."""
 
     def _spaces(self, name: str) -> dict[str, PyTree]:
+        """The spaces of this name, with an observation's small integer types widened to int32."""
+
         def widen(part: Any) -> Any:
             is_whole = np.issubdtype(part.dtype, np.integer)
             if isinstance(part, Box) and is_whole and np.dtype(part.dtype).itemsize < 4:
@@ -72,7 +74,7 @@ def check_env(env: Any, *, steps: int = 200, seed: int = 0) -> None:
 
 
 def _play(envs: VectorEnv, copies: int, steps: int, key: jax.Array) -> Iterator[_Moment]:
-    """Play random actions. Each step is shown twice: before it, after any restart, and after it."""
+    """Play random actions, and yield what the copies show before each step and after it."""
     params = strongly_typed(envs.default_params)
 
     @jax.jit

@@ -99,7 +99,7 @@ def check_one_member(state: TrainState) -> None:
 
 
 def check_within_the_run(state: TrainState, config: Config) -> None:
-    """Refuse a step after the last iteration. Under `jit` or `vmap`, that can't be known."""
+    """Refuse a step after the last iteration. Under `jit` or `vmap`, nothing is checked."""
     if isinstance(state.iteration, jax.core.Tracer) or jnp.ndim(state.iteration) > 0:
         return
     if int(jax.device_get(state.iteration)) >= config.iterations:
@@ -135,6 +135,7 @@ def _check_host_settings(envs: VectorEnv, config: Config) -> None:
 
 
 def _check_wrappers(envs: VectorEnv, config: Config) -> None:
+    """Refuse an `action_repeat`, `action_delay` or `obs_noise` that the environment can't take."""
     repeats = config.action_repeat > 1
     if isinstance(envs.env, Seat) and (repeats or config.action_delay):
         name = "action_repeat" if repeats else "action_delay"

@@ -1,4 +1,8 @@
-"""Behaviour cloning: a policy that is fitted to the actions of demonstrations."""
+"""Behaviour cloning: a policy that is fitted to the actions of demonstrations.
+
+A *window* is a stretch of consecutive steps of one episode. A *carry* is a recurrent network's
+memory. A `Team` holds what is fixed about one policy, such as its network and its settings.
+"""
 
 import math
 from functools import partial
@@ -107,7 +111,7 @@ def clone(
     if lacks_critic_part:
         blank = spaces.zeros(model.raw_obs_space[spaces.CRITIC_KEY], data.terminated.shape)
         data = data._replace(obs=data.obs | {spaces.CRITIC_KEY: blank})
-    if lacks_critic_part or _blank_outputs(model).value is None:
+    if lacks_critic_part or _output_shapes(model).value is None:
         data = data._replace(reward=None)
 
     steps = _by_episode(data, team.config.window_length)
@@ -121,11 +125,12 @@ def clone(
             "Cloning gave weights that aren't finite. Lower lr, and check the scale of the "
             "demonstrations, and that the policy's distribution can give their actions."
         )
-    obs_stats = _for_training(obs_stats, model, lacks_critic_part)
+    obs_stats = _with_training_counts(obs_stats, model, lacks_critic_part)
     return Policy(params, obs_stats, return_stats, model, team.agents)
 
 
 def _team_to_clone(trainer: Trainer) -> Team:
+    """The trainer's only `Team`. It is refused unless it has one agent and an actor to fit."""
     if trainer.envs.is_multi_agent:
         agents = ", ".join(trainer.envs.agents)
         raise UsageError(f"pj.clone is for one agent, but this environment has {agents}.")
@@ -135,12 +140,12 @@ def _team_to_clone(trainer: Trainer) -> Team:
     name = algorithms.label(team.config.algorithm)
     if "actor" not in team.model.heads:
         raise UsageError(f"pj.clone fits a head named actor, and {name} has none. Clone with PPO.")
-    if not hasattr(_blank_outputs(team.model).distribution, "log_prob"):
+    if not hasattr(_output_shapes(team.model).distribution, "log_prob"):
         raise UsageError(f"pj.clone needs an action's likelihood, which {name} doesn't give.")
     return team
 
 
-def _blank_outputs(model: Model) -> Any:
+def _output_shapes(model: Model) -> Any:
     """The shapes of what the network gives."""
     inputs = spaces.zeros(model.spaces, (1, 1))
     first = jnp.ones((1, 1), bool)
@@ -231,7 +236,7 @@ def _fit(
 
     def one_round(state: Any, key: jax.Array) -> tuple[Any, None]:
         params, _ = state
-        carries, values = _read_episodes(model, params, inputs, length)
+        carries, values = _memories_and_values(model, params, inputs, length)
         targets = None if steps.reward is None else _returns(steps, values, gamma)
         by_step = inputs, steps.action, targets, steps.valid
         by_window = jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[2:]), by_step)
@@ -258,7 +263,7 @@ def _fit(
 
 
 def _with_history(model: Model, obs: PyTree, action: PyTree) -> PyTree:
-    """What the network reads at each step [episodes, steps, ...]."""
+    """The observations [episodes, steps, ...], stacked with earlier ones if `history` is set."""
     history = model.history
     if history is None:
         return obs
@@ -276,7 +281,9 @@ def _with_history(model: Model, obs: PyTree, action: PyTree) -> PyTree:
     return jax.vmap(one_episode)(obs, action)
 
 
-def _read_episodes(model: Model, params: PyTree, inputs: Inputs, length: int) -> tuple[PyTree, Any]:
+def _memories_and_values(
+    model: Model, params: PyTree, inputs: Inputs, length: int
+) -> tuple[PyTree, Any]:
     """Run the network over whole episodes, in windows of `length` steps.
 
     Returns:
@@ -324,7 +331,7 @@ def _returns(steps: _Steps, values: jax.Array, gamma: Any) -> jax.Array:
 def _draw_noise(
     key: jax.Array, actions: ActionSpace, leading: tuple[int, ...], std: float
 ) -> list[jax.Array]:
-    """Gaussian noise for each part of the action, [*leading, elements]."""
+    """Gaussian noise for each part of a batch of actions, [*leading, elements]."""
     noise = []
     for number, part in enumerate(actions.parts):
         shape = (*leading, math.prod(part.shape))
@@ -350,7 +357,7 @@ def _loss(
 
 
 def _with_noise(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
-    """The action, with `noise` on its Box parts, in their half-widths."""
+    """The action with `noise` added to its Box parts. A noise of 1 is half the Box's width."""
     if not isinstance(policy, ActionDistribution):  # a user's own may not give a noisy action
         return action
     values = policy.space.flatten(action)
@@ -371,15 +378,15 @@ def _with_noise(policy: Any, action: PyTree, noise: list[jax.Array]) -> PyTree:
     return policy.space.unflatten(values)
 
 
-def _for_training(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> Inputs:
-    """The normaliser, with counts that say how fast training may move it.
+def _with_training_counts(obs_stats: Inputs, model: Model, lacks_critic_part: bool) -> Inputs:
+    """The normaliser, with larger sample counts, so that training moves it only slowly.
 
-    The weights were fitted to these scales, so they count as 2^24 more steps than they are. A part
-    that the data lacks counts as one step, since training takes a count of 0 for a fixed scale.
+    The network was fitted to these statistics, so 2^24 is added to their counts. A part that the
+    data lacks gets the count 1, since training never updates statistics whose count is 0.
     """
 
     def with_more_steps(stats: PyTree, high: int, low: int) -> PyTree:
-        """A count is stored as two numbers, and stands for high · 2^24 + low."""
+        """`stats` with high · 2^24 + low added to each count, which is stored as [high, low]."""
         more = jnp.array([high, low], jnp.int32)
         return jax.tree.map(
             lambda x: x.replace(count=x.count + more),

@@ -1,4 +1,8 @@
-"""Changing a trained actor's weights for other bounds of its actions, or another `initial_std`."""
+"""Changing a trained actor's weights for other bounds of its actions, or another `initial_std`.
+
+`arrays` are a policy's weights by dotted path. The *head* is the actor's last layer. A Box's
+*half-width* is the distance from its centre to its bounds. A `Layout` records those two.
+"""
 
 import math
 from typing import Any
@@ -87,7 +91,10 @@ def with_same_std(arrays: Arrays, model: Model, old_initial_std: float) -> Array
 
 
 def _linear_change(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """For each element of a Box: z in the old half-widths is factor · z + shift in the new."""
+    """The factor and the shift that turn an output z for the `old` Box into one for the `new`.
+
+    The same action is factor · z + shift there. Both have an entry for each element of a Box.
+    """
     factors: list[float] = []
     shifts: list[float] = []
     for old_part, new_part in zip(old["action"].values(), new["action"].values(), strict=True):
@@ -180,7 +187,7 @@ def _box_elements(model: Model, action: PyTree) -> jax.Array:
 
 
 def _random_inputs(model: Model, key: jax.Array) -> Any:
-    """A normalised part is drawn from a Gaussian, and any other uniformly within its bounds."""
+    """Random observations: Gaussian for a normalised part, and else uniform within its bounds."""
     parts, structure = jax.tree.flatten(model.spaces)
     are_normalised = jax.tree.leaves(model.normalised_parts())
     inputs = []

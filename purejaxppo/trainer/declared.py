@@ -1,4 +1,8 @@
-"""The numbers that extensions declare in `EXTRA`, and the checks that keep them in their ranges."""
+"""The numbers that extensions declare in `EXTRA`, and the checks that keep them in their ranges.
+
+These are an extension's own hyperparameters, which it reads from `hyper.extra`. A `Team` holds one
+policy's settings and extensions. `refuse(message)` reports a mistake.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +12,7 @@ import numpy as np
 
 from purejaxppo.config import Hyper, UsageError, resolve, settings_of
 from purejaxppo.config.declarations import Setting
-from purejaxppo.config.settings import dotted, own_name
+from purejaxppo.config.settings import dotted, without_policy_prefix
 from purejaxppo.trainer.teams import Team
 
 Teams = Mapping[str, Team]
@@ -20,7 +24,7 @@ def declarations_of(teams: Teams, name: str) -> list[Setting]:
 
     There may be several, since each policy has its own extensions.
     """
-    setting, _, extra_name = own_name(name).partition(".")
+    setting, _, extra_name = without_policy_prefix(name).partition(".")
     declarations = []
     for policy, team in teams.items():
         if name.startswith("policies.") and not name.startswith(f"policies.{policy}."):
@@ -32,7 +36,7 @@ def declarations_of(teams: Teams, name: str) -> list[Setting]:
     return declarations
 
 
-def check_extra(teams: Teams, name: str, value: Any, refuse: Refuse, table: str = "") -> None:
+def check_extra(teams: Teams, name: str, value: Any, refuse: Refuse, prefix: str = "") -> None:
     """Check one value of a number in `extra` against the range that its extensions declare.
 
     Args:
@@ -40,13 +44,13 @@ def check_extra(teams: Teams, name: str, value: Any, refuse: Refuse, table: str 
         name: A dotted name. Any that isn't in `extra` was checked when it was parsed, and passes.
         value: The number.
         refuse: It is called with the message if the number is out of range.
-        table: What the message puts before the name, such as "sweep.".
+        prefix: What the message puts before the name, such as "sweep.".
     """
-    if not own_name(name).startswith("extra."):
+    if not without_policy_prefix(name).startswith("extra."):
         return
     for declaration in declarations_of(teams, name):
         try:
-            declaration.parse(table + name, value)
+            declaration.parse(prefix + name, value)
         except UsageError as error:
             refuse(str(error))
 
@@ -58,9 +62,9 @@ def check_hyper(teams: Teams, hyper: Hyper, refuse: Refuse) -> None:
 
 
 def check_schedule(teams: Teams, schedule: Mapping[str, Any], refuse: Refuse) -> None:
-    """Check the values through which `Config.schedule` takes the numbers in `extra`."""
+    """Check that each schedule of a number in `extra` stays within that number's range."""
     for name, entry in schedule.items():
-        if own_name(name).startswith("extra.") and declarations_of(teams, name):
+        if without_policy_prefix(name).startswith("extra.") and declarations_of(teams, name):
             for value in _sample_values(resolve(entry)):
                 check_extra(teams, name, value, refuse, "schedule.")
 

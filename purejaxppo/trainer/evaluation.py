@@ -1,4 +1,8 @@
-"""Playing whole episodes without learning."""
+"""Playing whole episodes without learning.
+
+A *carry* is a policy's recurrent memory. `under_way` is the state of the episodes that are being
+played. A step is *broken* if it gave a NaN or an infinity.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -111,7 +115,7 @@ class Player:
     def step_envs(
         self, under_way: Episodes, actions: dict[str, PyTree], key: jax.Array, params: PyTree
     ) -> tuple[Episodes, dict[str, Outcome]]:
-        """The second half of `step`. It takes the same key, and uses another part of it."""
+        """The second half of `step`: apply the actions. It takes the same `key` as `act`."""
         key = jax.random.split(key, 2 + len(self.teams))[0]
         guard = guards.step_guard()
         return episodes.step(self.wrapped_envs, under_way, actions, key, params, guard)
@@ -160,6 +164,7 @@ class Player:
             is_broken = outcomes[envs.agents[0]].broken
 
             def update_while_playing(new: jax.Array, old: jax.Array) -> jax.Array:
+                """The `new` score in an environment's first episode, and the `old` one later."""
                 return jnp.where(loop.playing, guards.nan_where(is_broken, new), old)
 
             new_scores = (stepped.returns, episodes.info_metrics(stepped, outcomes, envs.agents))

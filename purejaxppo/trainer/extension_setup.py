@@ -51,7 +51,7 @@ def build_extensions(entries: Sequence[Any]) -> dict[str, Any]:
 
 
 def declared_extras(extensions: Mapping[str, Any]) -> dict[str, list[Setting]]:
-    """For each name in `hyper.extra`, its declaration in each extension that has it in `EXTRA`."""
+    """The extensions' own hyperparameters from their `EXTRA`: all declarations of each name."""
     declarations: dict[str, list[Setting]] = {}
     for owner, extension in extensions.items():
         extra = getattr(extension, "EXTRA", {})
@@ -78,6 +78,7 @@ def spaces_for_init(learner: Learner, policy: str, envs: VectorEnv) -> Spaces:
     agent = learner.agents[0]
 
     def example_vectors(params: PyTree) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A flat observation, a flat action and the features, of which only the widths matter."""
         inputs = spaces.zeros(model.spaces, (1, 1))
         first = jnp.ones((1, 1), bool)
         outputs = model.apply(params, model.blank_carry(1), inputs, first)
@@ -103,7 +104,11 @@ def spaces_for_init(learner: Learner, policy: str, envs: VectorEnv) -> Spaces:
 
 
 def _build(entry: Any) -> Any:
-    """`entry` is a name, a class or an object, or a table with one as `name`, and with options."""
+    """The extension for one entry of the setting `extensions`.
+
+    The entry is a name, a class or an object. Or it is a dict with one of those under `name`, whose
+    other keys are the class's arguments.
+    """
     options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
     source = options.pop("name")
     if isinstance(source, str):

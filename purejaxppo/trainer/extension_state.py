@@ -32,7 +32,10 @@ def read(state: LearnerState, name: str) -> PyTree:
 def write(
     state: LearnerState, name: str, new: PyTree, owner: str, axis_name: AxisName
 ) -> LearnerState:
-    """Check the `new` state that the method `owner` of the extension `name` gave, and store it."""
+    """Check the `new` state of the extension `name`, and store it in the policy's `state`.
+
+    `owner` names the method that returned it, for error messages.
+    """
 
     def synchronise_if_changed(old_leaf: jax.Array, new_leaf: jax.Array) -> jax.Array:
         if new_leaf is old_leaf:
@@ -83,7 +86,10 @@ def without_rows(states: States) -> tuple[States, dict[str, PyTree]]:
 
 
 def copy_to_duplicates(states: States, duplicates: Mapping[ExtensionId, ExtensionId]) -> States:
-    """Give each duplicate, as `find_duplicates` has found them, the state of its original."""
+    """Where several policies list one extension, copy its state from the first to the others.
+
+    `duplicates` maps each later listing to the first, which is the only one that is called.
+    """
     states = dict(states)
     for (policy, name), (original_policy, original_name) in duplicates.items():
         extensions = states[policy].extensions

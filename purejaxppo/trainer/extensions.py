@@ -1,4 +1,9 @@
-"""Calling a policy's extensions in order, and checking what each returns."""
+"""Calling a policy's extensions in order, and checking what each returns.
+
+An *extension* is a class whose methods the trainer calls at fixed points, to add a bonus or a loss.
+`owner` names such a method for error messages, as in "RND.on_rollout". A *level* is the seed of an
+episode's `reset`.
+"""
 
 import dataclasses
 import zlib
@@ -68,7 +73,7 @@ class Extensions:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """The defaults of the numbers in `extra` that they declare. A number may have none."""
+        """The default of each number in `hyper.extra` that an extension declares with one."""
         defaults = {}
         for name, declarations in self.declared.items():
             if declarations[0].default is not None:
@@ -77,7 +82,7 @@ class Extensions:
 
     @property
     def data(self) -> dict[str, Any]:
-        """What they have read from files: the attributes that each names in its `DATA`."""
+        """What the extensions have read from files: the attributes that each names in `DATA`."""
         data = {}
         for name, extension in self.by_name.items():
             for attribute in getattr(extension, "DATA", ()):
@@ -87,17 +92,17 @@ class Extensions:
 
     @property
     def change_the_task(self) -> bool:
-        """Whether one sets the environment's parameters, or chooses its levels."""
+        """Whether any extension sets the environment's parameters, or chooses its levels."""
         return bool(self.with_method("env_params") or self.with_method("choose_levels"))
 
     @property
     def read_noiseless_obs(self) -> bool:
-        """Whether one asks for `rollout.noiseless_obs`, which the environments must then keep."""
+        """Whether any extension asks for `rollout.noiseless_obs`, so that it must be kept."""
         extensions = self.by_name.values()
         return any(getattr(extension, "READS_NOISELESS_OBS", False) for extension in extensions)
 
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """What they add to the network's parameters, and the rest of their states."""
+        """The parameters that the extensions add to the network's, and their other state."""
         if not self.with_method("init"):
             return {}, {}
         return member_by_member(self._init)(key)
@@ -158,7 +163,7 @@ class Extensions:
         return state, rollout, total_masked, reports
 
     def loss(self, state: LearnerState, context: Context) -> Callable[..., Any] | None:
-        """What becomes `learner.extension_loss`. It is None if no extension has a loss.
+        """The extensions' losses as one function, for `run_epochs`, or None if none has a loss.
 
         A loss that is NaN for one sample would make the whole gradient NaN, even with a weight of
         0. So the losses are computed twice for each minibatch. `_prepare_loss` finds such samples,
@@ -208,6 +213,7 @@ class Extensions:
             return getattr(self.by_name[name], method)(*arguments, context)
 
     def _init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """Call each extension's `init`. Returns their trained `params`, and their other state."""
         params = {}
         states = {}
         for number, name in enumerate(self.with_method("init")):
@@ -317,7 +323,10 @@ class Extensions:
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), (outputs, minibatch))
 
     def _with_declared_dtypes(self, samples: Any) -> Any:
-        """A rollout or minibatch with its observations in their space's own, wider dtypes."""
+        """A rollout or minibatch, with its observations cast back to the dtypes of their space.
+
+        A rollout may store them in narrower dtypes, to save memory.
+        """
 
         def cast(part: Any, values: jax.Array) -> jax.Array:
             return values.astype(spaces.dtype_of(part))

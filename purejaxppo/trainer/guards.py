@@ -27,7 +27,7 @@ def step_guard() -> FindBroken | None:
 def zero_nonfinite(tree: PyTree) -> PyTree:
     """Replace each NaN and infinity by 0.
 
-    Their samples get no weight anyway, but 0 × NaN is NaN, which would reach the gradient.
+    A sample that has one gets no weight anyway, but 0 × NaN is NaN, which would reach the gradient.
     """
 
     def replace(array: jax.Array) -> jax.Array:
@@ -77,7 +77,7 @@ def nan_where(is_broken: jax.Array, scores: jax.Array) -> jax.Array:
 
 
 def unless_overflowed(new: PyTree, old: PyTree, axis_name: AxisName) -> tuple[PyTree, Any]:
-    """The `new` statistics, or the `old` if any has overflowed, and whether one has."""
+    """The `new` statistics, or the `old` if any new one isn't finite, and a flag for that case."""
     if is_debugging():
         return new, False
     numbers = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(new)], dtype=jnp.float32)

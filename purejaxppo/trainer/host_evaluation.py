@@ -33,7 +33,7 @@ def scores_in_rounds(
     max_steps: int | None,
     simulators: int,
 ) -> Scores:
-    """As `Player.scores`, on at most `simulators` simulators. Each plays one episode a round."""
+    """Score `count` episodes, on at most `simulators` simulators that each play one in a round."""
     envs: Any = player.envs
     rounds, width = rounds_and_width(envs, count, simulators)
     if not max_steps and not envs.env.has_time_limit:
@@ -42,10 +42,12 @@ def scores_in_rounds(
     # This number depends on the weights, so under `vmap` there is one for each member. From it
     # the host learns how many members need simulators, even if they all share one key.
     weights = [leaf for leaf in jax.tree.leaves(learners) if leaf.size > 0]
-    member = sum(leaf.ravel()[0].astype(jnp.float32) for leaf in weights)
+    member_marker = sum(leaf.ravel()[0].astype(jnp.float32) for leaf in weights)
 
     def play_round(number: jax.Array) -> Scores:
-        round_player = dataclasses.replace(player, envs=Round(envs, bar, number, rounds, member))
+        round_player = dataclasses.replace(
+            player, envs=Round(envs, bar, number, rounds, member_marker)
+        )
         round_key = jax.random.fold_in(key, number)
         return round_player.scores(learners, params, round_key, width, max_steps)
 
@@ -69,6 +71,7 @@ class _ProgressBar(Watcher):
         self._episodes = episodes
 
     def began(self, number: int, members: int) -> None:
+        """Round `number` begins. In the first round, create the bar."""
         if number == 0:
             is_shown = self._envs.show_progress
             if is_shown is None:
@@ -85,12 +88,14 @@ class _ProgressBar(Watcher):
         self._steps = 0
 
     def stepped(self, playing: np.ndarray) -> None:
+        """A step was played. `playing` flags the episodes that haven't ended yet."""
         self._steps += 1
         if not self._bar.disable:
             self._bar.set_description_str(f"step {self._steps:,}", refresh=False)
             self._bar.update(self._done + int((~playing).sum()) - self._bar.n)
 
     def ended(self, is_last: bool, playing: np.ndarray) -> None:
+        """A round has ended. After the last round, close the bar."""
         self._done += playing.size
         if is_last:
             self._bar.close()

@@ -1,4 +1,9 @@
-"""One iteration: a rollout of all policies together, and then each one's learning."""
+"""One iteration: a rollout of all policies together, and then each one's learning.
+
+A `Team` holds what is fixed about one policy. An extension's *rows* are the part of its state that
+it keeps for each row. A *level* is the seed of an episode's `reset`. A *duplicate* is an extension
+that changes the environment, and that an earlier policy lists too, so it is skipped.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -95,7 +100,9 @@ class Iteration:
         learner_states = {}
         for (name, team), policy_key in zip(self._teams.items(), policy_keys, strict=True):
             learner_states[name] = team.init(policy_key)
-        self._check_memory([learner_state.algorithm for learner_state in learner_states.values()])
+        self._check_fits_on_device(
+            [learner_state.algorithm for learner_state in learner_states.values()]
+        )
         learner_states, first_extension_row = extension_state.without_rows(learner_states)
 
         carries = {}
@@ -198,6 +205,10 @@ class Iteration:
         return setup.envs.have_lost_steps(scored)
 
     def _set_up(self, state: TrainState, axis_name: AxisName, device: Any) -> _Setup:
+        """Prepare a rollout: its random keys, scheduled values, opponents and levels.
+
+        `device` is the number of this device, or None if the environments aren't split.
+        """
         key = jax.random.fold_in(state.key, state.iteration)
         if device is not None:
             key = jax.random.fold_in(key, device)
@@ -239,6 +250,7 @@ class Iteration:
         return TeamSimulator(setup.envs, policy, setup.start, setup.rollout_key, actions)
 
     def _scheduled_values(self, state: TrainState, axis_name: AxisName) -> ScheduledValues:
+        """This iteration's progress, hyperparameters and environment parameters."""
         last_iteration = max(self._config.iterations - 1, 1)
         share_done = jnp.minimum(state.iteration / last_iteration, 1.0).astype(jnp.float32)
         # Extending a run lowers `share_done`. The progress then waits until that has caught up.
@@ -261,7 +273,7 @@ class Iteration:
         progress: jax.Array,
         axis_name: AxisName,
     ) -> PyTree:
-        """`env_params`, after each extension with the method of that name has changed them."""
+        """The environment's parameters, after each extension's `env_params` has changed them."""
         learner_states = extension_state.with_rows(state.learners, state.extension_rows)
         writers = self.schedule.written_params
         for number, (name, team) in enumerate(self._teams.items()):
@@ -287,7 +299,7 @@ class Iteration:
                 writers |= written
         return env_params
 
-    def _check_memory(self, algorithm_states: PyTree) -> None:
+    def _check_fits_on_device(self, algorithm_states: PyTree) -> None:
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(algorithm_states))
         if size > device_memory():
             self._refuse(
@@ -297,7 +309,10 @@ class Iteration:
             )
 
     def _check_one_writer(self, writers: Mapping[str, str], earlier: Mapping[str, str]) -> None:
-        """Refuse a parameter that is set twice. Each dict maps a parameter to whoever sets it."""
+        """Refuse an environment parameter that is set twice, as by a schedule and an extension.
+
+        `writers` and `earlier` each map a parameter's name to the name of whoever sets it.
+        """
         for name, writer in writers.items():
             if name in earlier:
                 other = earlier[name]

@@ -44,15 +44,16 @@ def _describe_obs(model: Model, path: str, part: Any) -> str:
     scaling: Any = model.scaling(path)
     if encoder == "one_hot":
         low, high = spaces.bounds(part)
-        return f"one_hot from {_brief(low)} to {_brief(high)}"
+        return f"one_hot from {_numbers_as_text(low)} to {_numbers_as_text(high)}"
     if np.ndim(scaling.divisor) > 0:
-        scaling = f"divided by {_brief(scaling.divisor)}"
+        scaling = f"divided by {_numbers_as_text(scaling.divisor)}"
     if not isinstance(encoder, str):
         encoder = "a module"
     return f"{scaling}, {encoder}"
 
 
 def _describe_action(part: Any) -> dict[str, Any]:
+    """One part of the action: a Box's centre and half-width, or else its first and last choices."""
     if isinstance(part, Box):
         centre, half_width = centre_and_half_width(part)
         return {"centre": centre.tolist(), "half_width": half_width.tolist()}
@@ -60,7 +61,7 @@ def _describe_action(part: Any) -> dict[str, Any]:
     return {"first": low.ravel().astype(int).tolist(), "last": high.ravel().astype(int).tolist()}
 
 
-def _brief(numbers: Any) -> str:
+def _numbers_as_text(numbers: Any) -> str:
     """Up to 8 numbers as text, and more as their count and a checksum."""
     flat = np.ravel(numbers).astype("<f8")
     if len(flat) > 8:

@@ -1,4 +1,7 @@
-"""One policy's learning in an iteration: its algorithm's `learn`, and the steps around that."""
+"""One policy's learning in an iteration: its algorithm's `learn`, and the steps around that.
+
+A `Team` holds what is fixed about one policy. Its *extensions* may add a bonus or a loss.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -97,7 +100,8 @@ def learn_from(
     )
     state = state.replace(obs_stats=obs_stats, return_stats=return_stats)
 
-    # A NaN or an infinity can cost samples or whole updates. `lost_share` is the larger loss.
+    # A NaN or an infinity can cost samples or whole updates. `lost_share` is the larger of those
+    # two shares. "spoilt" is the share of the samples whose loss from an extension wasn't finite.
     share_of_updates = learn_metrics.pop("lost_share", 0.0)
     num_masked += jnp.round(loss_reports.pop("spoilt", 0.0) * num_samples).astype(jnp.int32)
     metrics["nonfinite_steps"] += num_masked
@@ -129,7 +133,9 @@ def _checked_learn(
         The next state, the algorithm's metrics, and those of each extension's loss.
     """
     owner = place_of(team.algorithm.learn)
-    answer = team.call("learn")(learner, answers.copy_containers(state), rollout, hyper, key)
+    answer = team.algorithm_function("learn")(
+        learner, answers.copy_containers(state), rollout, hyper, key
+    )
     new_state, metrics = answers.unpack(owner, answer, "state, metrics")
     if not (isinstance(new_state, LearnerState) and isinstance(metrics, dict)):
         raise UsageError(f"{owner} must return state.replace(...) and a dict of metrics.")

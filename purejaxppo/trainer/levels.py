@@ -83,6 +83,7 @@ class LevelChoice:
 
 
 def _check_can_choose(name: str, envs: VectorEnv, config: Config) -> None:
+    """Refuse the extension `name` where it couldn't choose the seeds of `reset`."""
     if envs.on_host:
         raise UsageError(
             f"{name} chooses the keys of reset, so it needs a JAX environment. "

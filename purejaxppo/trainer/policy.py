@@ -1,4 +1,8 @@
-"""Trained policies, to be used one observation at a time."""
+"""Trained policies, to be used one observation at a time.
+
+A *carry* is what a policy remembers between steps: its recurrent memory, and its *history*, which
+is the last few observations. An observation's `critic` part is seen by the critic alone.
+"""
 
 import os
 from collections.abc import Mapping
@@ -70,7 +74,7 @@ class Policy(struct.PyTreeNode):
             the observation is, as a Gymnasium environment wants it.
         """
         action, carry = _act(self, self._for_actor(obs), carry, key, None)
-        return _in_types_of(obs, self, action), carry
+        return _as_numpy_if_obs_is(obs, self, action), carry
 
     def value(self, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's estimate of the discounted return, with reward scaling undone.
@@ -147,7 +151,7 @@ class Policy(struct.PyTreeNode):
         return spaces.conform(space, obs, "obs")
 
     def _for_actor(self, obs: PyTree) -> PyTree:
-        """As `_conform`, with zeros for a `critic` part that is left out."""
+        """`obs` as arrays that fit its space, with zeros for a missing `critic` part."""
         space = self.model.raw_obs_space
         if spaces.is_bare(space) and not isinstance(obs, Mapping):
             obs = {spaces.BARE_KEY: obs}
@@ -206,7 +210,7 @@ def network_params(params: Mapping[str, PyTree]) -> dict[str, PyTree]:
 
 
 def scaling_of(policy: Any) -> Any:
-    """The rules of scaling that a policy was trained with. For any other object, None."""
+    """The setting `scaling` that a policy was trained with, or None for any other object."""
     if isinstance(policy, JointPolicy):
         policy = next(iter(policy.policies.values()))
     return policy.model.config.scaling if isinstance(policy, Policy) else None
@@ -231,6 +235,7 @@ def _make_carry(model: Model, memory: PyTree, past: PyTree, action: PyTree) -> P
 
 
 def _save(policies: Mapping[str, Policy], path: str | os.PathLike[str], *, is_joint: bool) -> Path:
+    """Write the policies' descriptions and arrays to one file, and return its path."""
     networks = {}
     arrays = {}
     for name, policy in policies.items():
@@ -247,7 +252,7 @@ def _save(policies: Mapping[str, Policy], path: str | os.PathLike[str], *, is_jo
     return file
 
 
-def _in_types_of(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
+def _as_numpy_if_obs_is(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
     """`action` in NumPy's types if `obs` came in those, and else as it is."""
     is_traced = isinstance(jax.tree.leaves(action)[0], jax.core.Tracer)
     if is_traced or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(obs)):
@@ -256,6 +261,7 @@ def _in_types_of(obs: PyTree, policy: Policy, action: PyTree) -> PyTree:
 
 
 def _as_numpy(space: Any, action: jax.Array) -> Any:
+    """One part of an action in NumPy's types, as its Gymnasium `space` accepts it."""
     array = np.array(action, space.dtype)
     if isinstance(space, Box):  # float32 may have rounded a bound to just outside the Box
         return np.asarray(array.clip(space.low, space.high))
@@ -266,6 +272,7 @@ def _as_numpy(space: Any, action: jax.Array) -> Any:
 def _act(
     policy: Policy, obs: PyTree, carry: PyTree, key: jax.Array | None, joint_obs: PyTree
 ) -> tuple[PyTree, PyTree]:
+    """The action and the next carry. With a `key` the action is sampled, and without, the mode."""
     action_space = policy.model.actions
     outputs, past = policy._forward(obs, carry, joint_obs)
     if key is None:
@@ -312,7 +319,7 @@ class JointPolicy(struct.PyTreeNode):
             action, next_carry[agent] = _act(
                 policy, inputs[agent], carry.get(agent), agent_key, joint_obs
             )
-            actions[agent] = _in_types_of(obs, policy, action)
+            actions[agent] = _as_numpy_if_obs_is(obs, policy, action)
         return actions, next_carry
 
     def value(self, obs: Mapping[str, PyTree], carry: PyTree = None) -> dict[str, jax.Array]:

@@ -1,7 +1,9 @@
 """A policy's network and spaces as JSON, and the `Model` that is built from that again.
 
-A run's manifest and a policy's file hold the same description. Building executes no code
-that the description names: the caller passes any code of the user's own.
+A run's folder and a policy's file hold the same description. Building executes no code that the
+description names: the caller passes any code of the user's own.
+
+A *fingerprint* is a set of hashes of some code and its data, by which an edit is noticed.
 """
 
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ import numpy as np
 
 from purejaxppo.config import SETTINGS, NetworkConfig, UsageError, algorithms, local_path
 from purejaxppo.config import settings as kind
-from purejaxppo.config.references import code_name, is_object, names_code
+from purejaxppo.config.references import code_name, is_object_placeholder, names_code
 from purejaxppo.environments.stored_spaces import space_from_json, space_to_json
 from purejaxppo.fingerprints import Fingerprint, differences
 from purejaxppo.fingerprints.objects import without_changing_data
@@ -39,7 +41,7 @@ def describe_network(model: Model, agents: tuple[str, ...], scales_rewards: bool
     return {
         "agents": list(agents),
         "settings": {name: _as_json(value) for name, value in settings.items()},
-        "code": _steady_fingerprints(model),
+        "code": _stable_fingerprints(model),
         "observation_space": space_to_json(model.raw_obs_space),
         "action_space": space_to_json(model.actions.tree),
         "joint_space": space_to_json(model.joint_space),
@@ -49,7 +51,7 @@ def describe_network(model: Model, agents: tuple[str, ...], scales_rewards: bool
 
 
 def own_code(described: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of one policy's settings that name code of the user's own, as they were stored."""
+    """The settings in a policy's description that name the user's own code, with their values."""
     settings = described["settings"]
     names = [name for name in NetworkConfig.declared() if holds_code(settings.get(name))]
     return {name: settings[name] for name in names}
@@ -67,7 +69,7 @@ def build_model(described: Mapping[str, Any], given: Mapping[str, Any], use_edit
     for name, stored in own_code(described).items():
         if name not in given or _lacks_an_object(given[name]):
             raise UsageError(
-                f"The policy's {name} is code of your own ({_brief(stored)}), which is never "
+                f"The policy's {name} is code of your own ({_code_names(stored)}), which is never "
                 f"loaded unasked. Give it again, as in pj.load_policy(path, {name}=...) or "
                 f"pj.load(path, {name}=...)."
             )
@@ -81,7 +83,7 @@ def build_model(described: Mapping[str, Any], given: Mapping[str, Any], use_edit
         space_from_json(described["joint_space"]),
     )
     if not use_edits:
-        _check_code(described["code"], model)
+        _refuse_edited_code(described["code"], model)
     return model
 
 
@@ -98,7 +100,7 @@ def _fingerprints(model: Model) -> dict[str, Fingerprint]:
     return fingerprints
 
 
-def _steady_fingerprints(model: Model) -> dict[str, Fingerprint]:
+def _stable_fingerprints(model: Model) -> dict[str, Fingerprint]:
     """`_fingerprints`, without the data that calling the network changes, such as a counter."""
     before = _fingerprints(model)
     if not before:
@@ -108,7 +110,8 @@ def _steady_fingerprints(model: Model) -> dict[str, Fingerprint]:
     return {name: without_changing_data(before[name], after[name]) for name in before}
 
 
-def _check_code(stored: Mapping[str, Fingerprint], model: Model) -> None:
+def _refuse_edited_code(stored: Mapping[str, Fingerprint], model: Model) -> None:
+    """Refuse a `model` whose code has other fingerprints than the `stored` ones."""
     current = _fingerprints(model)
     for name, fingerprint in stored.items():
         if name in current:
@@ -140,8 +143,9 @@ def _as_json(value: Any) -> Any:
 
 def _lacks_an_object(value: Any) -> bool:
     """Whether `value` holds the text `<object: Name>`, where it should hold that object."""
-    return any(is_object(entry) for entry in kind.values_in(value))
+    return any(is_object_placeholder(entry) for entry in kind.values_in(value))
 
 
-def _brief(stored: Any) -> str:
+def _code_names(stored: Any) -> str:
+    """The names of the code in a stored setting, with commas between them."""
     return ", ".join(code_name(entry) for entry in kind.values_in(stored) if names_code(entry))

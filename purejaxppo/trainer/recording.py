@@ -1,4 +1,8 @@
-"""A policy's episodes as data. They are played as evaluation plays them, but a step at a time."""
+"""A policy's episodes as data. They are played as evaluation plays them, but a step at a time.
+
+A *carry* is a policy's recurrent memory. `under_way` is the state of the episodes that are being
+played.
+"""
 
 import math
 from collections.abc import Callable
@@ -32,7 +36,7 @@ def record_episodes(
     greedy: bool,
     max_steps: int | None,
 ) -> list[Episode]:
-    """The episodes that `Trainer.play` scores, when it is given the same arguments."""
+    """Play `count` episodes as `Trainer.play` does, and return each as a dict of arrays."""
     if envs.is_multi_agent:
         raise UsageError(
             f"Episodes are recorded for one agent, but this run has {', '.join(envs.agents)}. "
@@ -70,12 +74,12 @@ def _record_on_host(
     greedy: bool,
     max_steps: int | None,
 ) -> list[Episode]:
-    """Play the episodes in rounds, as `scores_in_rounds` does."""
+    """Play the episodes in several rounds, since the host has only so many simulators."""
     if max_steps is None and not envs.env.has_time_limit:
         max_steps = host_evaluation.LONGEST_EPISODE
-    rounds, width = host_evaluation.rounds_and_width(envs, count, trainer.config.num_envs)
+    rounds, per_round = host_evaluation.rounds_and_width(envs, count, trainer.config.num_envs)
     player = Player(Round(envs, Watcher()), trainer.teams, greedy)
-    record = _recorder(trainer, player, learners, params, width, max_steps)
+    record = _recorder(trainer, player, learners, params, per_round, max_steps)
     recorded = []
     for number in range(rounds):
         try:

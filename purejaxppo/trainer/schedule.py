@@ -1,4 +1,7 @@
-"""`Config.schedule`: hyperparameters and environment parameters that follow the run's progress."""
+"""`Config.schedule`: hyperparameters and environment parameters that follow the run's progress.
+
+The *progress* rises from 0 in the first iteration to 1 in the last.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +22,7 @@ from purejaxppo.config import (
     unknown_name,
 )
 from purejaxppo.config.extra import Extra, Reads
-from purejaxppo.config.settings import own_name
+from purejaxppo.config.settings import without_policy_prefix
 from purejaxppo.environments.params import with_parts
 from purejaxppo.environments.spaces import named_parts
 
@@ -69,7 +72,7 @@ class Schedule:
 
     @property
     def written_params(self) -> dict[str, str]:
-        """The environment's parameters that it sets. Each maps to "schedule", for messages."""
+        """The names of the environment's scheduled parameters, each mapped to "schedule"."""
         names = [name for name in self._entries if name in self._params]
         return {name.removeprefix(_PARAMS_PREFIX): "schedule" for name in names}
 
@@ -86,12 +89,12 @@ class Schedule:
         """
         values = {}
         for name in self._entries:
-            is_rate = own_name(name) in LEARNING_RATES
+            is_rate = without_policy_prefix(name) in LEARNING_RATES
             values[name] = self._value(name, share_done if is_rate else progress, hyper)
         return values
 
     def final_params(self, params: PyTree, hyper: Hyper) -> PyTree:
-        """`params` at the end of their schedules. Evaluation uses these, so its scores compare."""
+        """`params` at the end of their schedules, which is the task that evaluation plays."""
         if not self.written_params:
             return params
         hyper = hyper.with_values(extra=Extra(hyper.extra, Reads()))
@@ -99,6 +102,7 @@ class Schedule:
         return scheduled_params(params, self.values(end, end, hyper))
 
     def _value(self, name: str, progress: jax.Array, hyper: Hyper) -> jax.Array:
+        """The value of the entry `name` at this `progress`, from its points or its function."""
         entry = self._entries[name]
         if isinstance(entry, tuple):
             value = _interpolate(np.asarray(entry, np.float32), progress)
@@ -143,7 +147,7 @@ def _takes_hyper(function: Callable[..., Any]) -> bool:
 
 
 def _argument_faults(name: str, function: Callable[..., Any]) -> list[str]:
-    """A message, if `function` seems to expect another argument than our rising progress.
+    """A list with one message if `function` seems not to take the progress, or else an empty one.
 
     Stable-Baselines3 passes the progress that remains, and optax the number of gradient steps.
     """
@@ -159,7 +163,7 @@ def _argument_faults(name: str, function: Callable[..., Any]) -> list[str]:
     rises_from_zero = at_0 == 0 and 0 < at_1 < at_1e9 < at_1e10
     # A function of steps makes only a small share of its change between 0 and 1, and then settles.
     small_share = 0.2 if argument in ("count", "step", "steps") else 0.01
-    if "remaining" in argument or (own_name(name) == "lr" and rises_from_zero):
+    if "remaining" in argument or (without_policy_prefix(name) == "lr" and rises_from_zero):
         fault = "seems to take the progress that remains, as in Stable-Baselines3"
     elif at_1e9 == at_1e10 and abs(at_1 - at_0) < small_share * np.ptp(values):
         fault = "seems to count steps, and would hardly move"
@@ -172,15 +176,15 @@ def _argument_faults(name: str, function: Callable[..., Any]) -> list[str]:
     ]
 
 
-def _with_value(table: Any, path: Sequence[str], value: jax.Array) -> Any:
-    """A copy of the nested `table`, with `value` under the keys in `path`."""
+def _with_value(nested: Any, path: Sequence[str], value: jax.Array) -> Any:
+    """A copy of the nested `nested`, with `value` under the keys in `path`."""
     if not path:
         return value
     key, *rest = path
     if not rest:
         # This must not look up the old value, which would count as a read of a name in `extra`.
-        return table | {key: value}
-    return table | {key: _with_value(table.get(key, {}), rest, value)}
+        return nested | {key: value}
+    return nested | {key: _with_value(nested.get(key, {}), rest, value)}
 
 
 def _interpolate(points: np.ndarray, progress: jax.Array) -> jax.Array:

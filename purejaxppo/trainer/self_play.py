@@ -1,4 +1,8 @@
-"""The opponents in a game in turns: the policy itself, its past selves, or a fixed policy."""
+"""The opponents in a game in turns: the policy itself, its past selves, or a fixed policy.
+
+A *past self* is a copy of the policy's weights from an earlier iteration. The *pool* holds several
+of those. A `Seat` is a game as one of its players meets it.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -128,7 +132,7 @@ class Opponents:
         return policy
 
     def _weights(self, state: TrainState) -> dict[str, PyTree]:
-        """What the pool keeps of the policy."""
+        """The policy's present `params` and `obs_stats`, which are what the pool stores."""
         learner_state = state.learners[self._team.name]
         params = network_params(learner_state.params)
         return {"params": params, "obs_stats": learner_state.obs_stats}
@@ -142,18 +146,20 @@ class Opponents:
 
 
 def _refuse_game_settings(config: Config) -> None:
+    """For an environment that is no game in turns: refuse any setting that only games use."""
     for name, setting in SETTINGS.items():
         if setting.is_for_games and getattr(config, name) != setting.default:
             raise UsageError(f"{name} is for games in turns, such as pgx/connect_four.")
 
 
 def _already_loaded(opponent: Any) -> Any:
+    """`opponent` itself, if it is a policy. A path is refused, since this can't read files."""
     if isinstance(opponent, str):
         raise UsageError(f"this trainer can't load {opponent}. Use pj.Trainer, or give a policy.")
     return opponent
 
 
 def _pool_keys(state: TrainState) -> jax.Array:
-    """A key to store a self and a key to draw one. All devices get the same, and so one pool."""
+    """Two keys: to store a past self, and to draw one. All devices get the same keys."""
     key = jax.random.fold_in(state.key, state.iteration)
     return jax.random.split(jax.random.fold_in(key, _POOL_STREAM))

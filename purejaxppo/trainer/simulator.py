@@ -11,7 +11,7 @@ from purejaxppo.trainer.training_envs import Randomness, ScoredEpisodes, TeamEnv
 
 
 class TeamSimulator:
-    """The core's `Simulator`, which describes the methods. It is for a run of one policy.
+    """Lets an algorithm step the training environments, in a run that has one policy.
 
     Args:
         envs: The environments of this iteration.
@@ -31,6 +31,8 @@ class TeamSimulator:
         self.start = start
 
     def states(self) -> ScoredEpisodes:
+        """Play the rollout again, and return the state before each step, stacked [steps, ...]."""
+
         def replay(state: ScoredEpisodes, step: Any) -> tuple[ScoredEpisodes, ScoredEpisodes]:
             action, randomness = step
             next_state, _ = self._step(state, action, randomness)
@@ -53,6 +55,7 @@ class TeamSimulator:
     def _step(
         self, state: ScoredEpisodes, action: PyTree, randomness: Randomness
     ) -> tuple[ScoredEpisodes, Transition]:
+        """Step every environment with `action`. Returns the next state and the `Transition`."""
         obs = self._envs.observe(state)[self._policy]
         # Of a decision, the environments read only the observation and the action.
         decision = Decision(obs, None, None, None, action, None)

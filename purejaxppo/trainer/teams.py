@@ -66,7 +66,7 @@ class Team:
 
         self.algorithm = algorithms.load(config.algorithm)
         self.config = _with_code_loaded(config, [*self.algorithm.SETTINGS, "optimizer"])
-        self.learner = Learner(self.config, self.model, agents, self.call("act"))
+        self.learner = Learner(self.config, self.model, agents, self.algorithm_function("act"))
         self.extensions = Extensions(self.learner, name, envs)
         self.param_shapes = self.model.param_shapes | self.extensions.param_shapes
         check_optimizer(self.config.optimizer, self.param_shapes)
@@ -79,13 +79,14 @@ class Team:
                 "critic_network have no effect. Drop them."
             )
 
-    def call(self, function: str) -> Any:
-        """The algorithm's function of this name: "init", "act" or "learn"."""
+    def algorithm_function(self, function: str) -> Any:
+        """Look up the algorithm's function of this name: "init", "act" or "learn"."""
         return algorithms.function(self.config.algorithm, self.algorithm, function)
 
     def init(self, key: jax.Array) -> LearnerState:
         """The policy's state before any training."""
         extension_params, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
+        # `member_by_member(f)` is `f`, except that under `vmap` a CPU loops over the members.
         params = member_by_member(self.model.init)(key) | extension_params
         state = LearnerState(
             params=params,
@@ -97,7 +98,7 @@ class Team:
         )
 
         def init_algorithm(state: LearnerState, key: jax.Array) -> PyTree:
-            return strongly_typed(self.call("init")(self.learner, state, key))
+            return strongly_typed(self.algorithm_function("init")(self.learner, state, key))
 
         algorithm_state = member_by_member(init_algorithm)(state, jax.random.fold_in(key, 2))
         return state.replace(algorithm=algorithm_state)
@@ -121,7 +122,7 @@ class Team:
     def inherits(self) -> Mapping[str, str | None]:
         """The parts of the algorithm's state that `init_from` copies.
 
-        Each maps to the setting that gives its first value instead, if there is one.
+        Each part maps to None, or to a setting. If that setting is given, the part isn't copied.
         """
         return algorithms.optional_part(self.config.algorithm, "INHERITED", {})
 
@@ -134,7 +135,7 @@ class Team:
         schedule = self.config.schedule
         if f"policies.{self.name}.{rate}" in schedule:
             return False
-        # A schedule for all policies passes over one that has its own value.
+        # A schedule for all policies doesn't apply to a policy that has its own value.
         if rate in schedule and rate not in hyper.policies.get(self.name, {}):
             return False
         return self.config.anneal_lr
@@ -236,7 +237,7 @@ def _policy_of(config: Config, agents: tuple[str, ...]) -> Callable[[str], Any]:
 
 
 def _with_code_loaded(config: Config, names: list[str]) -> Config:
-    """`config`, with the object itself for each of these settings that reads file.py:Name."""
+    """`config`, in which each setting in `names` that is `file.py:Name` becomes that object."""
     loaded = {}
     for name in names:
         if name in config.given and name in vars(config):

@@ -1,4 +1,8 @@
-"""The trainer: an algorithm in an environment, as the pure functions `init`, `step` and `train`."""
+"""The trainer: an algorithm in an environment, as the pure functions `init`, `step` and `train`.
+
+A `Team` holds what is fixed about one policy. A *kernel* is one fast function that our compiler
+makes for a CPU. A *fault* is a message about a mistake in the settings or the environment.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -37,7 +41,7 @@ from purejaxppo.trainer.host_evaluation import scores_in_rounds
 from purejaxppo.trainer.iteration import Iteration
 from purejaxppo.trainer.policy import JointPolicy, Policy, network_params
 from purejaxppo.trainer.teams import Team, form_teams
-from purejaxppo.trainer.weights import fitted, weights_of
+from purejaxppo.trainer.weights import converted_to_fit, weights_of
 
 # Below this, a device waits longer for the others than it works on its share of a minibatch.
 _MIN_SAMPLES_PER_DEVICE = 256
@@ -136,7 +140,7 @@ class Trainer:
         learners = dict(state.learners)
         for name, team in self.teams.items():
             weights = weights_of(policy, name)._replace(is_own=True)
-            learners[name] = with_parts(learners[name], fitted(weights, team))
+            learners[name] = with_parts(learners[name], converted_to_fit(weights, team))
         return state.replace(learners=learners)
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
@@ -285,7 +289,7 @@ class Trainer:
         """The names of the numbers in `extra` that `hyper` or a schedule sets, for any policy."""
         names = set()
         for dotted_name in [*named_parts(hyper), *self.config.schedule]:
-            name = settings.own_name(dotted_name)
+            name = settings.without_policy_prefix(dotted_name)
             if name.startswith("extra."):
                 names.add(name.removeprefix("extra."))
         return names
@@ -300,12 +304,12 @@ class Trainer:
         return all(_can_learn_on_device(team, envs_per_device) for team in self.teams.values())
 
     def choosing_kernels(self) -> Any:
-        """A context, or a decorator, in which a CPU uses the compiler if the settings allow it."""
+        """A context or decorator, within which a CPU uses our compiler if the settings allow it."""
         compiles = all(team.config.kernels != "plain" for team in self.teams.values())
         return choosing(compiles=compiles, compiles_environment=self.config.physics != "vmap")
 
     def with_kernels(self, function: Callable[..., Any], envs: VectorEnv) -> Callable[..., Any]:
-        """`function`, which steps `envs`, with the fastest kernels of whatever platform runs it."""
+        """Wrap `function`, which steps `envs`, so that it uses the platform's fastest kernels."""
         return for_each_platform(self.choosing_kernels()(function), calls_host=envs.on_host)
 
     def _named_settings(self, config: Config | None) -> dict[str, Any]:
@@ -320,7 +324,7 @@ class Trainer:
         return named_settings
 
     def _config_for_env(self, named_settings: dict[str, Any]) -> Config:
-        """If the user gave a fixed number of simulators, that is the default of `num_envs`."""
+        """The `Config`. A fixed number of simulators from the user is the default `num_envs`."""
         simulators = self.env.size if self.envs.on_host else None
         if not simulators:
             return Config(**named_settings)
@@ -353,6 +357,7 @@ class Trainer:
         max_steps: int | None,
         debugging: bool,
     ) -> Scores:
+        """Score `count` episodes. `debugging` only makes `jit` trace again when it changes."""
         envs = self.opponents.fixed(envs)
         player = Player(envs, self.teams, greedy)
 
@@ -377,7 +382,7 @@ class Trainer:
         checks.check_hyper(hyper, list(self.teams))
         by_policy = {}
         for name, team in self.teams.items():
-            values = _overridden(team.own_hyper, hyper.policies.get(name, {}))
+            values = _merged_hyperparameters(team.own_hyper, hyper.policies.get(name, {}))
             if values:
                 by_policy[name] = values
         hyper = hyper.with_values(policies=by_policy)
@@ -400,8 +405,10 @@ def _can_learn_on_device(team: Team, envs_per_device: int) -> bool:
     return not team.may_differ_by_device
 
 
-def _overridden(from_config: Mapping[str, Any], from_hyper: Mapping[str, Any]) -> dict[str, Any]:
-    """One policy's hyperparameters. `from_hyper` wins, and within `extra` it does so by name."""
+def _merged_hyperparameters(
+    from_config: Mapping[str, Any], from_hyper: Mapping[str, Any]
+) -> dict[str, Any]:
+    """One policy's hyperparameters from both sources. Where both have a name, `from_hyper` wins."""
     values = {**from_config, **from_hyper}
     values.pop("extra", None)
     extra = {**from_config.get("extra", {}), **from_hyper.get("extra", {})}

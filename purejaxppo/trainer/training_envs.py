@@ -2,6 +2,9 @@
 
 They take and give arrays by policy, restart the episodes that end, and sum up those episodes'
 returns and lengths for the metrics.
+
+A `Team` is the agents that follow one policy. A *level* is the seed of an episode's `reset`. A
+`Deferred` is a call that is made only when its result is needed.
 """
 
 from collections.abc import Mapping
@@ -110,7 +113,7 @@ class TeamEnvs:
         return Randomness(step_keys, starts)
 
     def kernel_rows(self, scored: ScoredEpisodes) -> PyTree:
-        """The `rows` for `over_rows`, of a function that steps these environments."""
+        """The state's arrays with a row for each environment, if our compiler can step them."""
         return self._envs.kernel_rows(scored.episodes)
 
     def observe(self, scored: ScoredEpisodes) -> dict[str, Observation]:

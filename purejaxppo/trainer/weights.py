@@ -1,4 +1,8 @@
-"""Starting from trained weights, whether a `Policy` or a stored run holds them."""
+"""Starting from trained weights, whether a `Policy` or a stored run holds them.
+
+A `Team` holds what is fixed about one policy, such as its network and its settings. A *layout*
+records what each of a network's inputs and outputs stands for, such as an action's bounds.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,7 +48,7 @@ def weights_of(given: Any, name: str) -> Weights:
     return Weights(arrays, layout_of(policy.model), vars(policy.model.config), "the given policy")
 
 
-def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
+def converted_to_fit(weights: Weights, team: Team) -> dict[str, PyTree]:
     """Check that `weights` fit the team's network, and convert them to its units.
 
     Returns:
@@ -79,7 +83,7 @@ def fitted(weights: Weights, team: Team) -> dict[str, PyTree]:
     return arrays | _inherited(weights, team, has_same_actions=not has_other_bounds)
 
 
-def _misfit(weights: Weights, name: str, theirs: object, ours: object) -> UsageError:
+def _mismatch_error(weights: Weights, name: str, theirs: object, ours: object) -> UsageError:
     return UsageError(
         f"Starting from {weights.source} needs the same networks, reading the same spaces, but "
         f"{name} is {str(theirs)[:200]} there, and {str(ours)[:200]} here. Use its settings, "
@@ -101,7 +105,7 @@ def _checked_arrays(weights: Weights, model: Model) -> dict[str, Any]:
         theirs = their_shapes.get(name, "absent")
         ours = needed[name].shape if name in needed else "absent"
         if theirs != ours:
-            raise _misfit(weights, name, theirs, ours)
+            raise _mismatch_error(weights, name, theirs, ours)
     return {name: weights.arrays[name].astype(like.dtype) for name, like in needed.items()}
 
 
@@ -113,16 +117,19 @@ def _check_settings(weights: Weights, team: Team) -> None:
         theirs = plain(weights.settings.get(name, setting.default))
         ours = plain(vars(team.config)[name])
         if code_name(theirs) != code_name(ours):
-            raise _misfit(weights, name, theirs, ours)
+            raise _mismatch_error(weights, name, theirs, ours)
 
 
 def _check_layout(weights: Weights, layout: Layout, can_change_bounds: bool) -> bool:
-    """Refuse any other layout, but for a Box of actions with other bounds. Say if there is one."""
+    """Whether a Box of actions has other bounds in `layout` than `weights` were trained with.
+
+    Any other difference is refused, and so is that one unless `can_change_bounds`.
+    """
     has_other_bounds = False
     for part, theirs, ours in differences(weights.layout or layout, layout):
         are_boxes = _is_box(theirs) and _is_box(ours)
         if not (are_boxes and len(theirs["centre"]) == len(ours["centre"]) and can_change_bounds):
-            raise _misfit(weights, part, theirs, ours)
+            raise _mismatch_error(weights, part, theirs, ours)
         has_other_bounds = True
     return has_other_bounds
 
@@ -132,7 +139,7 @@ def _is_box(layout_entry: Any) -> bool:
 
 
 def _is_overridden(setting: str, weights: Weights, team: Team) -> bool:
-    """Whether the user has given a first value, such as `initial_std`, to replace a learned one."""
+    """Whether the user has set an initial value, as `initial_std` is, to replace a learned one."""
     if setting not in team.config.given:
         return False
     # A trainer's own policy has begun with that value already, and may have been cloned since.

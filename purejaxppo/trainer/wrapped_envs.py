@@ -61,6 +61,7 @@ class WrappedEnvs(VectorEnv):
                     self._histories[agent] = team.model.history
 
     def time_limit(self, params: PyTree) -> Any:
+        """The most steps in an episode, where an action with all its repeats is one step."""
         limit = self._inner.time_limit(params)
         if limit is None:
             return None
@@ -72,12 +73,14 @@ class WrappedEnvs(VectorEnv):
         return self._begin(wrapper_key, inner, obs)
 
     def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
+        """Begin an episode in each copy, with its entry of `levels` as the seed of its `reset`."""
         inner, obs = self._inner.reset_to(levels, key, params)
         return self._begin(key, inner, obs)
 
     def step(
         self, key: jax.Array, state: WrappedState, actions: PyTree, params: PyTree
     ) -> tuple[WrappedState, TimeStep]:
+        """Delay and repeat the actions, and add noise and history to the next observations."""
         step_key, noise_key, restart_key = jax.random.split(key, 3)
         kept = state.kept
 
@@ -110,17 +113,19 @@ class WrappedEnvs(VectorEnv):
         return state, result._replace(obs=self._with_history(past, obs))
 
     def was_idle(self, state: WrappedState) -> jax.Array | None:
+        """Which copies ignored their last action and began a new episode, or None if none can."""
         return self._inner.was_idle(state.inner)
 
     def release(self, state: WrappedState) -> None:
         self._inner.release(state.inner)
 
     def unwrapped(self, state: WrappedState, obs: PyTree) -> Start:
+        """The state of the inner environments, and the observations without their history."""
         newest = {agent: history.newest(obs[agent]) for agent, history in self._histories.items()}
         return state.inner, obs | newest
 
     def _restart_seed(self, key: jax.Array) -> jax.Array | None:
-        """JAX environments restart through `reset`, which has its own key, so they need none."""
+        """The seed for the wrappers of a restart. It is None here, since `reset` has a key."""
         return None
 
     def _begin(self, key: jax.Array, inner: PyTree, obs: PyTree) -> tuple[WrappedState, PyTree]:
@@ -154,6 +159,7 @@ class WrappedHostEnvs(WrappedEnvs):
     on_host = True
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
+        """Begin a new episode, with a new state of the wrappers, in each copy that has `ended`."""
         state, obs = current
         inner, inner_obs = self._inner.restart((state.inner, None), ended, draw_start)
         fresh, first_obs = self._begin(jax.random.key(state.seed), inner, inner_obs)
@@ -174,10 +180,10 @@ def wrapped(envs: VectorEnv, teams: Mapping[str, Team]) -> VectorEnv:
 
 
 def noiseless_obs(state: PyTree) -> dict[str, PyTree] | None:
-    """By agent, the present observation before its noise, if this state of `wrapped` keeps it."""
+    """Each agent's present observation before its noise, or None if `state` doesn't keep it."""
     return state.kept.noiseless_obs if isinstance(state, WrappedState) else None
 
 
 def _shared_config(teams: Mapping[str, Team]) -> Config:
-    """Any policy's settings will do, since the wrappers' settings are the same for all."""
+    """The first policy's settings. Those of the wrappers are the same for all policies."""
     return next(iter(teams.values())).config

@@ -54,9 +54,10 @@ def _tuning(algorithm: str, task: str, preset: Mapping[str, Any]) -> dict[str, A
 
 
 def _task_settings(preset: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """What a preset hands to an algorithm that it wasn't tuned for, and that has these defaults.
+    """The settings of `preset` that also suit an algorithm that it wasn't tuned for.
 
-    That is no hyperparameter, except those in `extra`, which belong to the preset's extensions.
+    They are the shared settings that aren't in the algorithm's own `defaults`. Hyperparameters are
+    left out, except those in `extra`, which belong to the preset's extensions.
     """
     settings = {}
     for name, value in preset.items():
