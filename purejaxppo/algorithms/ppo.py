@@ -126,8 +126,9 @@ def loss(
 
     # By default `value_clip` is infinite, and this is the plain squared error.
     value = outputs.value
+    target = sample.target
     clipped = jnp.clip(value, sample.value - hyper.value_clip, sample.value + hyper.value_clip)
-    value_loss = 0.5 * jnp.maximum((value - sample.target) ** 2, (clipped - sample.target) ** 2)
+    value_loss = 0.5 * jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
 
     # Far beyond a bound, all actions are clipped alike, and nothing else would bring the mean back.
     bounds_loss = outputs.distribution.distance_beyond_bounds()
