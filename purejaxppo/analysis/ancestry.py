@@ -47,7 +47,8 @@ def descent(metrics: pd.DataFrame, best: int) -> pd.DataFrame:
     Returns:
         A row for each member in each period between two rounds of copying. From `step` until
         `end`, the `member` trained on the state that `pbt_parent` had before. `has_heirs` says
-        whether any member's final state descends from it, and `is_ancestor` whether `best`'s does.
+        whether any member's final state descends from that state, and `is_ancestor` whether the
+        final state of `best` does.
     """
     all_copies = copies(metrics)
     members = np.unique(metrics.member).tolist()

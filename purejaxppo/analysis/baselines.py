@@ -32,6 +32,7 @@ def read_baselines(given: Any) -> Baselines | None:
 
 
 def _read_file(path: Path) -> Baselines:
+    """The baselines in a CSV file with the columns `task`, `low` and `high`."""
     table = read_spreadsheet(path, ("task", "low", "high"))
     lows = table.numbers("low").to_dict()
     highs = table.numbers("high").to_dict()
@@ -44,6 +45,7 @@ def _read_file(path: Path) -> Baselines:
 
 
 def _parse_pair(where: str, pair: Any) -> tuple[float, float]:
+    """Check that `pair` is two different finite numbers. `where` names it in the error."""
     error = UsageError(
         f"{where} has {pair!r}, but needs two different numbers, written as in -1200.5: the "
         "scores that count as 0 and as 1."

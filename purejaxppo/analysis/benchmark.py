@@ -1,4 +1,9 @@
-"""Methods compared over several tasks, by their normalised scores."""
+"""Methods compared over several tasks, by their normalised scores.
+
+A task is an environment with its options. A method is one of the things compared, such as an
+algorithm. A study is a set of methods that all have scores on the same tasks, and an entry holds
+one task's scores.
+"""
 
 from functools import cached_property
 from itertools import combinations, product
@@ -23,7 +28,7 @@ class Benchmark:
     """The statistics of one study, over all its tasks.
 
     Args:
-        environments: All that is compared. The notes say what of it the study leaves out.
+        environments: All the runs that are compared. The notes say which the study leaves out.
         study: The methods and the tasks.
         baselines: The scores that count as 0 and 1. By default, each task's worst and best.
 
@@ -31,7 +36,7 @@ class Benchmark:
         scores: A row for each task, method and seed.
         methods: The methods' names, the one with the highest interquartile mean first.
         normalisation: A sentence that says what 0 and 1 stand for.
-        scope: The words with which the verdict begins.
+        scope: The first words of the sentence that says which method won.
     """
 
     def __init__(
@@ -120,7 +125,7 @@ class Benchmark:
 
     @cached_property
     def improvement(self) -> pd.DataFrame:
-        """For each pair of the best methods, the probability of improvement."""
+        """For each pair of the best methods, the chance that a seed of one beats the other's."""
         methods = [name for name in self.methods[:MOST_DRAWN] if self._has_several_seeds(name)]
         rows = []
         for method, other in combinations(methods, 2):
@@ -161,7 +166,11 @@ class Benchmark:
         return all(len(scores) > 1 for scores in self._by_method[method])
 
     def _normalised(self, entry: Entry, baselines: Baselines | None) -> pd.DataFrame:
-        """A row for each member on one task, with its score scaled so that `low` is 0."""
+        """A row for each member on one task, with its score and its normalised score.
+
+        The normalised score is 0 at `low` and 1 at `high`. Those two are the task's baselines, or
+        without baselines, its worst and its best score.
+        """
         members = _members_of(entry)
         sign = entry.board.scoring.sign
         scores = members.score.mask(members.diverged)
@@ -187,6 +196,7 @@ class Benchmark:
 
 
 def _members_of(entry: Entry) -> pd.DataFrame:
+    """A table with the method, the seed and the score of each member on one task."""
     rows = []
     for method, group in entry.groups.items():
         for row in group.rows:
@@ -204,11 +214,12 @@ def _baselines_of(entry: Entry, baselines: Baselines) -> tuple[float, float]:
 
 
 def _mean_by_seed(members: pd.DataFrame) -> pd.DataFrame:
-    """Members with an equal `sample` aren't independent, so they become one row."""
+    """Average the members that aren't independent into one row. They have an equal `sample`."""
     by_sample = members.groupby(["task", "method", "sample"], sort=False)
     reductions = {"seed": "first", "score": "mean", "normalised": "mean", "diverged": "any"}
     return by_sample.agg(reductions).reset_index().drop(columns="sample")
 
 
 def _as_columns(name: str, values: Estimate) -> dict[str, np.ndarray]:
+    """An estimate and its interval, as the columns `NAME`, `NAME_low` and `NAME_high`."""
     return dict(zip(interval_columns(name), values, strict=True))

@@ -1,4 +1,9 @@
-"""One environment's scores as one table, with a row for each method, task, seed and step."""
+"""One environment's scores as one table, with a row for each method, task, seed and step.
+
+A method is one of the things compared, such as an algorithm or a value of `lr`. A task is the
+environment with its options. An outside run is a user's table of scores from another library or a
+paper. A choice is one combination of a run's swept values, which all its seeds share.
+"""
 
 import math
 import re
@@ -18,7 +23,7 @@ from purejaxppo.analysis.wording import ABSENT, as_text, listed, unique
 from purejaxppo.config import ADJUSTABLE, OPTION_FIELDS, SETTINGS, settings
 from purejaxppo.experiment.files import storable
 
-# Besides the names of settings, `by` may be one of these three.
+# The argument `by` of `pj.compare` names settings, or one of these three.
 NOTHING = "nothing"
 RUN = "run"
 FOLDER = "folder"
@@ -155,6 +160,7 @@ class EnvComparison:
         return [*unique(logged), SPEED]
 
     def _add_outside_rows(self, rank_by: str | None) -> None:
+        """Add the outside runs' scores to `rows`, read at each step where a run or curve ends."""
         outside_runs = [run for run in self.runs if run.is_outside]
         ends = {row.steps for row in self.rows if row.is_finished}
         ends |= {outside.last_step(run) for run in outside_runs}
@@ -162,7 +168,7 @@ class EnvComparison:
 
         scoring = scores.asked_scoring(rank_by)
         for run in outside_runs:
-            self.notes += outside.short_seeds(run)
+            self.notes += outside.notes_on_short_curves(run)
             if run.metrics.empty:
                 self.rows += _outside_rows(run, self.starts[run], None, scoring)
             else:
@@ -357,7 +363,7 @@ def _member_scores(
 def _choices_of(
     run: RunTables, texts: Sequence[dict[str, str]], final_scores: np.ndarray, scoring: Scoring
 ) -> list[_Choice]:
-    """Sort a run's members by their swept settings, and decide where each choice is scored."""
+    """Group a run's members by their swept values, and decide at which step each is scored."""
     steps = run.metrics.groupby("member").step.agg(["min", "max"])
     steps = steps.reindex(run.summary.member).fillna(0).astype(int)
     rollout_steps = steps["min"].to_numpy()  # A member first logs after one rollout.

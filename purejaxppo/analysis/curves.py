@@ -1,4 +1,7 @@
-"""Metrics as curves of a bounded length, for members and for groups of them."""
+"""Metrics as curves of a bounded length, for members and for groups of them.
+
+A series is the pair of a metric's name and a policy's name, which identifies one curve.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -37,18 +40,18 @@ def member_curves(run: RunTables, metrics: Iterable[str], points: int) -> list[C
     binned = {}
     for metric in metrics:
         for policy, name in run.columns_of(metric).items():
-            values = _column(run, name)
+            values = _column_as_floats(run, name)
             episodes = run.columns.get(("episodes", policy))
             if episodes and _is_mean_over_episodes(metric):
-                binned[metric, policy] = bins.mean(values, weights=_column(run, episodes))
+                binned[metric, policy] = bins.mean(values, weights=_column_as_floats(run, episodes))
             elif metric.startswith("pbt_"):
                 # These values jump, so their mean would be a value that the member never had.
                 binned[metric, policy] = bins.last(values)
             else:
                 binned[metric, policy] = bins.mean(values)
 
-    steps = _column(run, "step")
-    seconds = _column(run, "seconds")
+    steps = _column_as_floats(run, "step")
+    seconds = _column_as_floats(run, "seconds")
     if SPEED in metrics:
         durations = bins.increase(seconds)
         speeds = bins.increase(steps) / np.where(durations > 0, durations, np.nan)
@@ -103,6 +106,7 @@ def by_seed(
     steps = longest.steps
 
     def resample(member: Curves, values: np.ndarray) -> np.ndarray:
+        """Interpolate one member's `values` onto `steps`. They are NaN beyond its own steps."""
         # Comparing bytes is many times quicker than np.array_equal.
         if member.steps.tobytes() == steps.tobytes():
             return values
@@ -169,7 +173,7 @@ class _Bins:
         return np.where(self._iteration > 0, np.diff(totals, prepend=0), totals)
 
 
-def _column(run: RunTables, name: str) -> np.ndarray:
+def _column_as_floats(run: RunTables, name: str) -> np.ndarray:
     return run.metrics[name].to_numpy(float, na_value=np.nan)
 
 

@@ -82,20 +82,20 @@ def findings(comparison: EnvComparison, run: RunTables) -> list[str]:
     diverged = np.flatnonzero(run.summary.diverged).tolist()
     if diverged:
         warnings.append(
-            f"Training diverged in {_who(diverged, run)}: it gave NaN or infinity, so those "
-            "settings have no score. Try a lower lr, and check the environment's numbers."
+            f"Training diverged in {_describe_members(diverged, run)}: it gave NaN or infinity, so "
+            "those settings have no score. Try a lower lr, and check the environment's numbers."
         )
     without_return = [row for row in curves if not _has_return(curves[row])]
     if without_return:
         warnings.append(
-            f"No episode has ended in {_who(without_return, run)}, so there is no return. Give the "
-            "environment a time limit, or train for longer."
+            f"No episode has ended in {_describe_members(without_return, run)}, so there is no "
+            "return. Give the environment a time limit, or train for longer."
         )
     return warnings + _warnings_of_signs(run, values, curves, finished)
 
 
 def _signs_of(run: RunTables) -> list[tuple[str, Sign]]:
-    """Each sign to look for, after the name of the algorithm that it is for."""
+    """Each sign to look for in the run, as a pair of an algorithm's name and the sign."""
     signs = []
     for algorithm, diagnostics in run.diagnostics.items():
         for sign in diagnostics.get("signs", ()):
@@ -135,8 +135,12 @@ def _has_return(curves: _MemberCurves) -> bool:
 def _warnings_of_signs(
     run: RunTables, values: pd.DataFrame, curves: dict[int, _MemberCurves], finished: set[int]
 ) -> list[str]:
-    """`values` has each member's settings. Members go by their rows in the run's summary."""
-    # A warm start may have nothing left to learn, so its flat return needs no explanation.
+    """A warning for each sign and policy that some member shows, with advice.
+
+    `values` has each member's settings. `curves` and `finished` identify members by their rows in
+    the run's summary.
+    """
+    # A run with `init_from` may have nothing left to learn, so a flat return needs no explanation.
     unexplained = set(curves) if run.option("init_from") is None else set()
     warnings = []
     for algorithm, sign in _signs_of(run):
@@ -149,11 +153,11 @@ def _warnings_of_signs(
         for policy in run.columns_of(sign["metric"]):
             frozen = values.get(f"policies.{policy}.frozen", values.get("frozen"))
             learning = [row for row in rows if frozen is None or frozen[row] is not True]
-            troubled = [row for row in learning if _shows(sign, policy, curves[row])]
+            troubled = [row for row in learning if _shows_sign(sign, policy, curves[row])]
             if not troubled:
                 continue
             unexplained -= set(troubled)
-            who = _who(troubled, run)
+            who = _describe_members(troubled, run)
             if policy:
                 who += f", policy {policy}"
             advice = _advice(sign, policy, run, values.iloc[troubled])
@@ -161,7 +165,7 @@ def _warnings_of_signs(
     return warnings
 
 
-def _shows(sign: Sign, policy: str, curves: _MemberCurves) -> bool:
+def _shows_sign(sign: Sign, policy: str, curves: _MemberCurves) -> bool:
     """Whether one policy of one member shows the sign."""
     test = _TESTS.get(sign["when"])
     if test is None:  # A later release, with further tests, may have written the run.
@@ -177,22 +181,24 @@ def _shows(sign: Sign, policy: str, curves: _MemberCurves) -> bool:
 
 
 def _known_points(curves: _MemberCurves, series: Series) -> np.ndarray:
+    """The values of one curve that aren't NaN. `series` is its metric and its policy."""
     curve = curves.get(series, np.zeros(0))
     return curve[~np.isnan(curve)]
 
 
 def _rises(returns: np.ndarray) -> bool:
+    """Whether the last returns are above the first by much more than the curve's noise."""
     return len(returns) > 2 and np.median(returns[-5:]) - returns[0] > 4 * _noise(returns)
 
 
-def _advice(sign: Sign, policy: str, run: RunTables, troubled: pd.DataFrame) -> list[str]:
-    """Sentences on what to try. `troubled` has the settings of the members that show the sign."""
+def _advice(sign: Sign, policy: str, run: RunTables, troubled_settings: pd.DataFrame) -> list[str]:
+    """Sentences on what to try. `troubled_settings` has a row for each member with the sign."""
     changes = []
     for advice in sign.get("advice", ()):
         verb, name = advice.split()
-        if f"policies.{policy}.{name}" in troubled:
+        if f"policies.{policy}.{name}" in troubled_settings:
             name = f"policies.{policy}.{name}"
-        if name in troubled and _can_change(verb, troubled[name]):
+        if name in troubled_settings and _can_change(verb, troubled_settings[name]):
             changes.append(f"{verb} {name}")
 
     sentences = []
@@ -207,14 +213,17 @@ def _advice(sign: Sign, policy: str, run: RunTables, troubled: pd.DataFrame) -> 
 
 
 def _can_change(verb: str, values: pd.Series) -> bool:
-    """Only a number can be raised or lowered, and a count of 1 can't be lowered."""
+    """Whether the advice `verb`, "raise" or "lower", can be followed for a setting's `values`.
+
+    Only a number can be raised or lowered, and a count of 1 can't be lowered.
+    """
     if not all(is_number(value) or value == "PBT" for value in values):
         return False
     are_all_one = all(type(value) is int and value == 1 for value in values)
     return not (verb == "lower" and are_all_one)
 
 
-def _who(rows: list[int], run: RunTables) -> str:
+def _describe_members(rows: list[int], run: RunTables) -> str:
     """Name some members, and the swept values that they share, which are the likely cause."""
     if len(rows) == len(run.summary):
         return "every member" if len(rows) > 1 else "the only member"

@@ -154,6 +154,7 @@ def number_format(values: Iterable[float], decimals: int | None = None) -> Calla
 
 
 def _decimals_for(values: Iterable[float]) -> int:
+    """How many decimals to show: about 4 significant digits, or at least 2 for numbers below 1."""
     sizes = [abs(value) for value in values if math.isfinite(value) and value != 0]
     # The largest number decides, unless it is far beyond the usual ones.
     size = min(max(sizes), 10 * float(np.median(sizes))) if sizes else 1
@@ -172,7 +173,10 @@ def _rows_by_task(table: pd.DataFrame) -> list[Any]:
 
 
 def _rounded_texts(table: pd.DataFrame, name: str, blocks: list[Any]) -> list[str]:
-    """A column of floats as texts such as "12.5 [11.0, 14.0]", with equal decimals in a block."""
+    """A column of floats as texts such as "12.5 [11.0, 14.0]".
+
+    Each of `blocks` is a list of row numbers, whose texts get the same number of decimals.
+    """
     unknown = pd.Series(np.nan, table.index)
     values = table[name].to_numpy()
     lows = table.get(f"{name}_low", unknown).to_numpy()
@@ -190,6 +194,7 @@ def _rounded_texts(table: pd.DataFrame, name: str, blocks: list[Any]) -> list[st
 
 
 def _text(value: Any) -> str:
+    """One cell as text: a dash if it is missing, and a large whole number with commas."""
     if value is pd.NA:
         return ABSENT
     if type(value) is int and value >= 10_000:

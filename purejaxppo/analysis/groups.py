@@ -1,4 +1,8 @@
-"""Rows that count as the seeds of one method: their score, and their curve."""
+"""Rows that count as the seeds of one method: their score, and their curve.
+
+A method is one of the things compared, such as an algorithm or a value of `lr`. A row is one
+member's score. A leaderboard ranks the groups whose scores can be compared with each other.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -100,7 +104,7 @@ class Group:
 
 
 def describe(level: Level, names: Mapping[str, str] | None = None) -> str:
-    """A label such as "sweep, lr = 0.001".
+    """A group's label from the settings that define it, such as "sweep, lr = 0.001".
 
     Args:
         level: The settings to name, with their values.

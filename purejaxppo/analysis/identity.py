@@ -1,7 +1,8 @@
 """Which runs trained on the same environment, and with the same code of the user's own.
 
 A name doesn't tell: `maze.py:Maze` may have been edited between two runs. So each name is split
-into *versions* by the fingerprints that the runs recorded.
+into *versions* by the fingerprints that the runs recorded. A fingerprint is a set of hashes of the
+code and its data. A *use* is one setting of some members of a run that names such code.
 """
 
 import re
@@ -80,7 +81,7 @@ def identify(runs: Mapping[str, RunDirectory], same_code: bool = False) -> dict[
 def short_name(value: Any) -> Any:
     """A setting's `value`, with only the name of any code in it.
 
-    Both `/home/me/maze.py:Maze` and `<object: Maze>` become `Maze`, in lists and tables too.
+    Both `/home/me/maze.py:Maze` and `<object: Maze>` become `Maze`, in lists and dicts too.
     """
     if isinstance(value, list):
         return [short_name(entry) for entry in value]
@@ -107,6 +108,7 @@ def _file_name(path: str) -> str:
 
 
 def _holds_code(value: Any) -> bool:
+    """Whether a setting's value, or anything nested in it, names the user's own code."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):
@@ -226,14 +228,15 @@ def _difference(first: _Use, second: _Use) -> str:
     new = second.fingerprint
     if first.arguments != second.arguments:
         # Other arguments may give other data and other spaces, so only the code is compared.
-        shared = old.get("code", {}).keys() & new.get("code", {}).keys()
-        old = _code_alone(old, shared)
-        new = _code_alone(new, shared)
+        shared_names = old.get("code", {}).keys() & new.get("code", {}).keys()
+        old = _code_alone(old, shared_names)
+        new = _code_alone(new, shared_names)
     changed = differences(old, new)
     return f"they differ in {listed(changed)}" if changed else ""
 
 
 def _code_alone(fingerprint: Fingerprint, names: set[str]) -> Fingerprint:
+    """A fingerprint with only the hashes of the code in `names`, and none of data or spaces."""
     return {"name": "", "code": {name: fingerprint["code"][name] for name in names}}
 
 

@@ -54,6 +54,7 @@ class _Frame:
         self._environment = "table*" if width > _CHARACTERS_PER_LINE * 2 / 3 else "table"
 
     def begin(self, title: str) -> str:
+        """The LaTeX that opens the table, down to its columns' names. `title` is LaTeX too."""
         column_names = " & ".join(escape(name) for name in self._columns)
         lines = [
             rf"\begin{{{self._environment}}}",
@@ -67,6 +68,7 @@ class _Frame:
         return "\n".join(lines) + "\n"
 
     def heading(self, text: str) -> str:
+        """A row that spans all columns, with `text` in italics."""
         return rf"\multicolumn{{{len(self._columns)}}}{{l}}{{\itshape {escape(text)}}} \\" + "\n"
 
     def end(self) -> str:
@@ -76,7 +78,7 @@ class _Frame:
 def _text_between_rows(
     frame: _Frame, caption: str, headings: list[str], row_height: int
 ) -> dict[int, str]:
-    """The table's start and end, its headings and its page breaks, as `Lines.between`."""
+    """The LaTeX to put before each row, by its number: the start, headings, breaks and end."""
     shows_headings = len(set(headings)) > 1
     start = frame.begin(rf"\caption{{{escape(caption)}}}")
     between = {0: "% Needs \\usepackage{booktabs,graphicx}\n" + start}
@@ -98,6 +100,7 @@ def _text_between_rows(
 
 
 def _table_for_a_paper(sheet: Sheet) -> pd.DataFrame:
+    """The sheet's narrow table, with shorter labels, and `diverged` only if any seed did."""
     table = sheet.table if sheet.brief is None else sheet.brief
     table = table.reset_index(drop=True)
     if "diverged" in table and not table.diverged.any():

@@ -94,6 +94,7 @@ def escape(text: str) -> str:
 
 
 def _escape_character(character: str) -> str:
+    """The LaTeX that prints one character which could otherwise be misread or refused."""
     if character in "&%$#_{}":
         return f"\\{character}"
     if character in "[*`-":  # Without braces, these would join the command or dash beside them.
@@ -114,7 +115,10 @@ def _is_common_accented_letter(character: str) -> bool:
 
 
 def _substitute(character: str) -> str:
-    """A simpler form such as 2 for ², or else the letter without accents, or else its code."""
+    """What pdfLaTeX prints in place of a character that it lacks.
+
+    That is a simpler form such as 2 for ², or else the letter without accents, or else its code.
+    """
     simpler = unicodedata.normalize("NFKC", character)
     if simpler != character:
         return escape(simpler)

@@ -7,6 +7,11 @@ With `by`, members that differ in other settings may be *pooled* into one group.
 over a *balanced design*, in which every group was tried with the same values of those settings.
 For example, a full grid of `lr` and `clip` can be compared by `lr`, with all values of `clip` in
 each group.
+
+A task is an environment with its options, and a method is one of the things compared. A row is one
+member's score, and a group is the rows that count as the seeds of one method. A level is some
+settings' names with their values. An outside method is a user's table of scores from another
+library or a paper. A verdict is the sentence that says which group won.
 """
 
 from collections import Counter
@@ -123,13 +128,14 @@ def split(comparison: EnvComparison, by: Sequence[str], runs: set[str] | None = 
     name_counts = Counter[str]()
     for board in boards:
         board.notes += unique(row.remark for row in board.rows if row.remark)
-        name = _name(board, names_runs=bool(by))
+        name = _board_name(board, names_runs=bool(by))
         name_counts[name] += 1
         board.name = name if name_counts[name] == 1 else f"{name} ({name_counts[name]})"
     return Split(boards, notes, objection)
 
 
 def _board_order(board: Leaderboard) -> tuple[bool, int, int]:
+    """A sort key that puts finished boards first, and then those with most steps and rows."""
     return not board.first.is_finished, -max(board.steps), -len(board.rows)
 
 
@@ -158,27 +164,28 @@ class _Grouping:
         all_boards = []
         for comparable in grouped(rows, self._conditions):
             if not self._is_by_given:
-                boards = [self._unpooled(comparable)]
+                boards = [self._board_by_choice(comparable)]
             elif self._is_by_settings:
-                boards = self._by_settings(comparable)
+                boards = self._boards_by_settings(comparable)
             else:
-                boards = [self._whole_methods(comparable)]
+                boards = [self._board_of_methods(comparable)]
             for board in boards:
                 board.variant = self._variant(comparable[0])
             all_boards += boards
         return all_boards
 
     def _conditions(self, row: Row) -> Hashable:
-        """What must be equal before any two scores compare."""
+        """What must be equal for two scores to compare: the task, the step and the scoring."""
         steps = None if TOTAL_STEPS in self._by and row.is_finished else row.steps
         return row.level(self._task_settings), steps, row.is_finished, row.scoring
 
     def _variant(self, row: Row) -> str:
+        """The row's settings that define its task, as text such as "env_params.gravity = 5"."""
         given = [name for name in self._task_settings if row.text(name) not in (ABSENT, "none")]
         return describe(row.level(given))
 
-    def _unpooled(self, rows: list[Row]) -> Leaderboard:
-        """A group for each choice of settings in each run."""
+    def _board_by_choice(self, rows: list[Row]) -> Leaderboard:
+        """A leaderboard with a group for each choice of settings in each run."""
         groups = []
         for seeds in grouped(rows, lambda row: (row.run, row.level(row.run.grid))):
             names = seeds[0].run.grid
@@ -187,20 +194,25 @@ class _Grouping:
             groups.append(self._group(seeds, seeds[0].level(names)))
         return Leaderboard(groups)
 
-    def _whole_methods(self, rows: list[Row]) -> Leaderboard:
-        """Compare methods, each with its own settings. Each choice of those settings is a group."""
+    def _board_of_methods(self, rows: list[Row]) -> Leaderboard:
+        """A leaderboard that compares by `by`, where each method may have settings of its own.
+
+        Nothing is pooled over other settings: each choice of them within a method is a group.
+        """
         groups = []
         in_labels = set(self._by)
-        for method in grouped(rows, lambda row: (row.level(self._by), self._swept(row))):
+        for method in grouped(
+            rows, lambda row: (row.level(self._by), self._other_swept_settings(row))
+        ):
             varied = differing(method, self._other_settings)
-            names = unique([*self._by, *self._swept(method[0]), *varied])
+            names = unique([*self._by, *self._other_swept_settings(method[0]), *varied])
             in_labels.update(names)
             for seeds in grouped(method, partial(Row.level, names=names)):
                 groups.append(self._group(seeds, seeds[0].level(names)))
         return Leaderboard(groups, notes=self._notes_on_differences(rows, in_labels))
 
-    def _swept(self, row: Row) -> tuple[str, ...]:
-        """The other settings that the row's run sweeps. Runs are pooled only if these are equal."""
+    def _other_swept_settings(self, row: Row) -> tuple[str, ...]:
+        """The settings besides `by` that the row's run sweeps. Runs pool only if they agree."""
         if not self._by:  # By "nothing", it doesn't matter which run a seed comes from.
             return ()
         return tuple(name for name in self._other_settings if name in row.run.varied)
@@ -213,8 +225,12 @@ class _Grouping:
             return []
         return [f"The methods also differ in {listed(names, 8)}."]
 
-    def _by_settings(self, rows: list[Row]) -> list[Leaderboard]:
-        """Each run that sweeps `by` gets a leaderboard. The other runs are matched up."""
+    def _boards_by_settings(self, rows: list[Row]) -> list[Leaderboard]:
+        """The leaderboards when `by` names settings.
+
+        Each run that sweeps those settings gets a leaderboard. The other runs are put together
+        where they differ in those settings alone.
+        """
         from_sweeps = []
         rest = []
         for row in rows:
@@ -227,12 +243,12 @@ class _Grouping:
 
         boards = self._boards_of_sweeps(from_sweeps)
         if rest and ALGORITHM in self._by:
-            return [*boards, self._whole_methods(rest)]
+            return [*boards, self._board_of_methods(rest)]
         # Runs that sweep the same settings are matched first, so that an unrelated sweep which
         # happens to fit doesn't change their leaderboard.
-        for same_sweep in grouped(rest, self._swept):
-            boards += self._matched(same_sweep)
-        return boards + self._matched(_unused(rest, boards))
+        for same_sweep in grouped(rest, self._other_swept_settings):
+            boards += self._matched_boards(same_sweep)
+        return boards + self._matched_boards(_unused_rows(rest, boards))
 
     def _boards_of_sweeps(self, rows: list[Row]) -> list[Leaderboard]:
         """A leaderboard for each run, and one more for runs that repeat the same sweep."""
@@ -241,15 +257,19 @@ class _Grouping:
             return frozenset(row.level([*self._by, *self._other_settings]) for row in sweep)
 
         sweeps = grouped(rows, lambda row: row.run)
-        boards = [self._pooled(sweep) for sweep in sweeps]
+        boards = [self._pooled_board(sweep) for sweep in sweeps]
         for repeats in grouped(sweeps, design):
             if len(repeats) > 1:
                 together = list(chain.from_iterable(repeats))
-                boards.append(self._pooled(together, key_suffix=", pooled"))
+                boards.append(self._pooled_board(together, key_suffix=", pooled"))
         return boards
 
-    def _matched(self, rows: list[Row]) -> list[Leaderboard]:
-        """Pool the choices of the other settings that have the same values of `by` and seeds."""
+    def _matched_boards(self, rows: list[Row]) -> list[Leaderboard]:
+        """Leaderboards that each pool a balanced design found among the rows.
+
+        Choices of the other settings are pooled if they were tried with the same values of `by`,
+        and with the same seeds.
+        """
 
         def design(choice: list[Row]) -> Hashable:
             return frozenset((row.level(self._by), row.sample) for row in choice)
@@ -258,11 +278,11 @@ class _Grouping:
         choices = grouped(rows, lambda row: row.level(self._other_settings))
         for balanced in grouped(choices, design):
             if differing(balanced[0], self._by):
-                boards.append(self._pooled(list(chain.from_iterable(balanced))))
+                boards.append(self._pooled_board(list(chain.from_iterable(balanced))))
         return boards
 
-    def _pooled(self, rows: list[Row], key_suffix: str = "") -> Leaderboard:
-        """A group for each value of `by`. If the design isn't balanced, there is no verdict."""
+    def _pooled_board(self, rows: list[Row], key_suffix: str = "") -> Leaderboard:
+        """A leaderboard with a group for each value of `by`, and a verdict only if balanced."""
         bins = self._bins(rows)
 
         def binned_level(row: Row) -> Level:
@@ -314,6 +334,7 @@ class _Grouping:
         return bins
 
     def _group(self, rows: list[Row], level: Level, key_suffix: str = "") -> Group:
+        """The `Group` of these rows, labelled by the settings in `level`."""
         first = rows[0]
         label = describe(level or first.level([ALGORITHM]), self._comparison.names)
         key = describe(first.level([RUN, *first.run.grid])) + key_suffix
@@ -323,13 +344,13 @@ class _Grouping:
         """For each run with rows that are in none of the `boards`, a sentence on why."""
         used = list(chain.from_iterable(board.rows for board in boards))
         notes = []
-        for unused in grouped(_unused(rows, boards), lambda row: row.run):
+        for unused in grouped(_unused_rows(rows, boards), lambda row: row.run):
             run = unused[0].run
             who = f"“{run.name}”"
             if len(unused) < len(run.summary):
                 who = f"{counted(len(unused), 'member')} of {who}"
 
-            differences = [self._differences(unused[0], other) for other in _examples(used)]
+            differences = [self._differences(unused[0], other) for other in _example_rows(used)]
             fewest = min(differences, key=len)
             if fewest:
                 reason = f"of a difference in {listed(fewest)}"
@@ -344,7 +365,7 @@ class _Grouping:
         if not differing(rows, self._by):
             return f"No verdict: no runs differ in {asked}."
         differences = []
-        for first, second in combinations(_examples(rows), 2):
+        for first, second in combinations(_example_rows(rows), 2):
             if first.level(self._by) != second.level(self._by):
                 differences.append(self._differences(first, second))
         fewest = min(differences, key=len, default=[])
@@ -352,7 +373,7 @@ class _Grouping:
         return f"No verdict: the runs that differ in {asked} also differ in {others}."
 
     def _differences(self, first: Row, second: Row) -> list[str]:
-        """All that two rows differ in, apart from `by`."""
+        """The names of what two rows differ in, apart from `by`."""
         names = differing([first, second], [*self._task_settings, *self._other_settings])
         if first.steps != second.steps:
             names.append("steps")
@@ -361,7 +382,7 @@ class _Grouping:
         return names
 
 
-def _unused(rows: list[Row], boards: Iterable[Leaderboard]) -> list[Row]:
+def _unused_rows(rows: list[Row], boards: Iterable[Leaderboard]) -> list[Row]:
     """The rows that are in none of the leaderboards."""
     used: set[int] = set()
     for board in boards:
@@ -369,7 +390,7 @@ def _unused(rows: list[Row], boards: Iterable[Leaderboard]) -> list[Row]:
     return [row for row in rows if row.position not in used]
 
 
-def _examples(rows: list[Row]) -> list[Row]:
+def _example_rows(rows: list[Row]) -> list[Row]:
     """A row for each of the first few choices of settings in each run."""
     by_run = grouped(one_row_per_choice(rows), lambda row: row.run)
     per_run = max(_MOST_EXAMINED // len(by_run), 1)
@@ -390,12 +411,12 @@ def _add_outside(comparison: EnvComparison, boards: list[Leaderboard]) -> list[L
     # Scores without steps come last, since they can join a leaderboard of any step.
     for group in sorted(groups, key=lambda group: group.rows[0].steps or -1, reverse=True):
         is_end_of_curve = group.rows[0].steps == outside.last_step(group.run)
-        if is_end_of_curve and not any(_fits(group, board) for board in boards + new_boards):
+        if is_end_of_curve and not any(_fits_board(group, board) for board in boards + new_boards):
             new_boards.append(Leaderboard([group], variant=group.run.facts["variant"]))
 
     for board in boards + new_boards:
         for group in groups:
-            if group in board.groups or not _fits(group, board):
+            if group in board.groups or not _fits_board(group, board):
                 continue
             if len(group.scores) > 0:
                 board.groups.append(group)
@@ -417,7 +438,7 @@ def _outside_groups(comparison: EnvComparison) -> list[Group]:
     return groups
 
 
-def _fits(group: Group, board: Leaderboard) -> bool:
+def _fits_board(group: Group, board: Leaderboard) -> bool:
     """Whether an outside group has the leaderboard's task, metric and step."""
     row = group.rows[0]
     return (
@@ -428,8 +449,8 @@ def _fits(group: Group, board: Leaderboard) -> bool:
     )
 
 
-def _name(board: Leaderboard, names_runs: bool) -> str:
-    """Such as "with env_params.gravity = 5 after 20,480 steps (unfinished), in “sweep”"."""
+def _board_name(board: Leaderboard, names_runs: bool) -> str:
+    """A leaderboard's name, such as "after 20,480 steps (unfinished), in “sweep”"."""
     name = f"after {as_steps(board.steps)}"
     if board.variant:
         name = f"with {board.variant} {name}"

@@ -2,6 +2,10 @@
 
 A *task* is an environment with its options and parameters. A *study* is a set of methods, each
 with a score on each of its tasks, from one leaderboard for each task.
+
+A method is one of the things compared, and `by` names the settings that tell methods apart. A
+leaderboard ranks the scores on one task after equal steps, with a group of seeds for each method.
+An outside method is a user's table of scores from another library or a paper.
 """
 
 from collections import Counter
@@ -74,7 +78,7 @@ class Study(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Such as "“sweep” by lr, on 3 tasks after 2,048 steps"."""
+        """The study's title, such as "“sweep” by lr, on 3 tasks after 2,048 steps"."""
         name = f"{quoted(self.runs, 3)} by {listed(self.by)}" if self.runs else "Outside scores"
         name += f", on {len(self.entries)} tasks"
         steps = set()
@@ -101,7 +105,7 @@ def find_studies(environments: Environments, by: Sequence[str]) -> list[Study]:
     if not studies:
         studies = _studies(environments, [RUN], runs=set(), outside_alone=True)
     if not studies:
-        raise _no_study(environments, by)
+        raise _no_study_error(environments, by)
 
     numbered = []
     name_counts = Counter[str]()
@@ -114,7 +118,7 @@ def find_studies(environments: Environments, by: Sequence[str]) -> list[Study]:
 
 
 def left_out(environments: Environments, study: Study) -> list[str]:
-    """Notes on what of the `environments` isn't in the `study`, and on its leaderboards."""
+    """Notes on the tasks, methods and runs that the `study` lacks, and on its leaderboards."""
     tasks = {entry.task for entry in study.entries}
     missing_tasks = [task for task in _all_tasks(environments) if task not in tasks]
 
@@ -157,17 +161,18 @@ def name_of_all(environments: Environments) -> str:
 
 
 def task_name(env: str, variant: str) -> str:
-    """Such as "Ant, env_params.gravity = 5", or only `env` if `variant` is empty."""
+    """A task's name, such as "Ant, env_params.gravity = 5", or `env` if `variant` is empty."""
     return f"{env}, {variant}" if variant else env
 
 
 def _study_order(study: Study) -> tuple[bool, int, int, int]:
+    """A sort key that puts finished studies first, and then those that trained longest."""
     steps = [max(entry.board.steps, default=0) for entry in study.entries]
     return not study.is_finished, -min(steps), max(steps), -len(study.entries)
 
 
 def _notes_on_tasks(study: Study) -> list[str]:
-    """Each note once, after the names of the tasks that it concerns, unless those are all."""
+    """The notes of the study's leaderboards. One that holds on only some tasks names those."""
     tasks_by_note: dict[str, list[str]] = {}
     for entry in study.entries:
         task_notes = [entry.board.sentence, *entry.board.notes]
@@ -238,7 +243,7 @@ def _sweeps_over_tasks(environments: Environments) -> dict[str, list[str]]:
 
 
 def _studies_by_settings(environments: Environments, runs: set[str]) -> list[Study]:
-    """Compare by the settings that the runs vary on several tasks.
+    """The studies whose methods differ in the settings that the runs vary on several tasks.
 
     A setting that has one value on each task doesn't make a method: it was tuned for the task.
     """
@@ -272,13 +277,16 @@ def _studies(
         with_all_methods = [entry for entry in entries if methods <= entry.groups.keys()]
         by_task = grouped(with_all_methods, lambda entry: entry.task)
         if len(by_task) > 1:
-            for chosen in _alternatives(by_task):
+            for chosen in _choices_of_boards(by_task):
                 studies.append(_study_of_shared_methods(by, chosen))
     return studies
 
 
 def _entries(environments: Environments, by: Sequence[str], runs: set[str]) -> Iterator[Entry]:
-    """Each leaderboard that has a score, with the groups whose seeds all scored or diverged."""
+    """Yield an `Entry` for each leaderboard with a score. It keeps only complete groups.
+
+    A group is complete if each of its seeds has a score or has diverged.
+    """
     for comparison in environments:
         for board in split(comparison, by, runs).boards:
             if board.objection or not any(row.has_score for row in board.rows):
@@ -304,7 +312,7 @@ def _sets_of_methods(entries: list[Entry], outside_alone: bool) -> list[frozense
     return sorted(candidates, key=lambda methods: (-len(methods), sorted(methods)))
 
 
-def _alternatives(by_task: list[list[Entry]]) -> Iterator[list[Entry]]:
+def _choices_of_boards(by_task: list[list[Entry]]) -> Iterator[list[Entry]]:
     """The ways to take one leaderboard of each task. A task's longest comes first in its list.
 
     Each budget of steps gives one way, and so does each repeat with that budget. Tasks may also
@@ -333,10 +341,12 @@ def _alternatives(by_task: list[list[Entry]]) -> Iterator[list[Entry]]:
 
 
 def _with_budget(entries: list[Entry], budget: frozenset[int]) -> list[Entry]:
+    """The entries whose leaderboards are scored at exactly the steps in `budget`."""
     return [entry for entry in entries if entry.board.steps == budget]
 
 
 def _study_of_shared_methods(by: Sequence[str], entries: list[Entry]) -> Study:
+    """A study of these tasks, with only the methods that all of them have."""
     methods = []
     for method in entries[0].groups:
         if all(method in entry.groups for entry in entries):
@@ -387,7 +397,8 @@ def _is_new_method(study: Study, compared_runs: set[str]) -> bool:
     return all(name in ("env", TOTAL_STEPS) or defines_task(name) for name in varied)
 
 
-def _no_study(environments: Environments, by: Sequence[str]) -> UsageError:
+def _no_study_error(environments: Environments, by: Sequence[str]) -> UsageError:
+    """The error that explains why the runs hold no study."""
     if by:
         sentences = [f"No methods that differ in {listed(by)} have scores on two tasks."]
     else:

@@ -1,4 +1,8 @@
-"""Scores and curves from other libraries or from papers, as if they were runs."""
+"""Scores and curves from other libraries or from papers, as if they were runs.
+
+These are called outside scores. A method is what such a table compares, such as an algorithm, and a
+task is an environment with its options.
+"""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -83,7 +87,7 @@ def names_of(rows: pd.DataFrame, envs: Collection[str]) -> list[tuple[str, str]]
     return names
 
 
-def unmatched(rows: pd.DataFrame, envs: Collection[str]) -> list[str]:
+def notes_on_unknown_tasks(rows: pd.DataFrame, envs: Collection[str]) -> list[str]:
     """A note on the tasks in `rows` that are none of `envs`. Most often they are misspelled."""
     tasks = []
     for task in sorted(set(rows.task)):
@@ -136,7 +140,7 @@ def read_at(run: RunTables, step: int | None) -> tuple[np.ndarray, str]:
     return scores, _remark_at(run, step, missing, neighbours)
 
 
-def short_seeds(run: RunTables) -> list[str]:
+def notes_on_short_curves(run: RunTables) -> list[str]:
     """A note on the seeds of an outside `run` whose curves end before the others', if any do."""
     ends = run.metrics.groupby("member").step.max()
     early_ends = ends[ends < _NEAR * ends.max()]
@@ -152,7 +156,10 @@ def short_seeds(run: RunTables) -> list[str]:
 
 
 def _remark_at(run: RunTables, step: int, missing: list[str], neighbours: list[float]) -> str:
-    """`missing` describes the seeds without a score. `neighbours` are the steps that were read."""
+    """A sentence on how an outside run was read at `step`, or "" if it has that very step.
+
+    `missing` describes the seeds without a score. `neighbours` are the nearest steps that it has.
+    """
     if len(missing) == len(run.summary):
         span = f"{run.metrics.step.min():,.0f} to {run.metrics.step.max():,.0f}"
         return f"“{run.name}” has no score at {step:,} steps: its curves go from {span}."
@@ -167,6 +174,7 @@ def _remark_at(run: RunTables, step: int, missing: list[str], neighbours: list[f
 
 
 def _read_table(source: OutsideTable) -> pd.DataFrame:
+    """Read and check one table of outside scores, with the columns that `read_outside` lists."""
     table = read_spreadsheet(source, ("method", "task", "seed", "score"), optional=("step",))
     rows = pd.DataFrame({name: table.names(name) for name in ("method", "task", "seed")})
     # Leaving out a seed that failed would favour its method, so every row needs a score.

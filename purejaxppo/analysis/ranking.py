@@ -1,4 +1,9 @@
-"""A leaderboard's groups in the order of their scores, and the verdict in one sentence."""
+"""A leaderboard's groups in the order of their scores, and the verdict in one sentence.
+
+A leaderboard holds scores that can be compared with each other. A group is the seeds of one method
+on it, such as one algorithm or one value of `lr`. The verdict says which group won. An outside
+table has scores from another library or a paper.
+"""
 
 import math
 from collections.abc import Sequence
@@ -53,6 +58,7 @@ def rank(board: Leaderboard, statistic: str = "mean") -> list[Place]:
     """
 
     def order(place: Place) -> tuple[bool, float]:
+        """A sort key by which a better place is smaller."""
         if math.isnan(place.score):
             # Groups without a score come last, sorted by the share of members that diverged.
             return True, place.group.diverged / len(place.group.rows)
@@ -144,7 +150,11 @@ def verdict(rows: Sequence[Standing], scope: str = "") -> Verdict:
 
 
 def _closest_rival(first: Standing, others: Sequence[Standing]) -> Standing:
-    """The best row whose interval overlaps the first's, or else the best that has an interval."""
+    """The row to compare the first with: the best one whose interval overlaps the first's.
+
+    Without any, it is the best that has an interval. It is simply the runner-up after a tie, or if
+    the intervals are missing.
+    """
     runner_up = others[0]
     if _is_tie(first.score, runner_up.score) or not _has_interval(first):
         return runner_up
@@ -190,7 +200,7 @@ def _overlap(first: Standing, second: Standing) -> bool:
 
 
 def _where(first: Standing, second: Standing) -> str:
-    """Such as "after 2,048 steps in the run “sweep”"."""
+    """Where two rows were scored, such as "after 2,048 steps in the run “sweep”"."""
     where = f"after {as_steps(first.steps | second.steps)}"
     runs = unique(run for run in (*first.runs, *second.runs) if not run.endswith(OUTSIDE))
     if set(runs) <= {first.label, second.label}:  # The sentence names these runs anyway.
@@ -204,7 +214,7 @@ def _is_tie(first_score: float, second_score: float) -> bool:
 
 
 def _rounded(score: float) -> float:
-    """Scores are float32, so a difference beyond its digits comes from the order of a sum."""
+    """The score to float32's 7 digits. Any smaller difference comes from the order of a sum."""
     return float(f"{score:.7g}")
 
 

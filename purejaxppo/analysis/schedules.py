@@ -1,4 +1,4 @@
-"""The values that a population's members trained with."""
+"""The hyperparameters that members had over time, under population-based training."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""The one number that ranks a member: its return, or the metric that `rank_by` names."""
+"""The one number that ranks a member: its return, or the metric that `rank_by` names.
+
+A run's summary has each member's scores from the final evaluation. An outside run is a user's table
+of scores from another library or a paper.
+"""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +31,7 @@ class Scoring:
 
     @property
     def title(self) -> str:
-        """Its name on an axis or above a column."""
+        """The score's name on an axis or above a column."""
         return "score" if self.metric == EVAL_RETURN else self.metric
 
     def sentence(self, runs: Sequence[RunTables]) -> str:
@@ -55,6 +59,7 @@ class Scoring:
         return f"A score is {what}."
 
     def _describe_final_score(self, runs: Sequence[RunTables]) -> str:
+        """Words for a score from the final evaluation, such as "the mean return of ..."."""
         if self.metric != EVAL_RETURN:
             what = f"the {self.metric} of the final policy"
         elif any(run.option("eval_sampled") for run in runs):
@@ -71,6 +76,7 @@ class Scoring:
         return what
 
     def _describe_training_score(self) -> str:
+        """Words for a score that is read from the end of a training curve."""
         metric = _in_training(self.metric)
         name = "return" if metric == RETURN else metric
         what = f"the mean {name} in the last tenth of training"
@@ -87,7 +93,10 @@ def asked_scoring(rank_by: str | None) -> Scoring:
 
 
 def scoring_of(run: RunTables, rank_by: str | None) -> Scoring:
-    """The score that `rank_by` or else the `run` names, or the return if the run lacks that."""
+    """How to score the run: by `rank_by`, or else by the run's own option of that name.
+
+    If the run hasn't logged that metric, it is scored by its return.
+    """
     asked = asked_scoring(rank_by or run.option("rank_by"))
     if run.metrics.empty or _has_metric(run, asked.metric):
         return asked
@@ -146,7 +155,7 @@ def curve_names(rank_by: str) -> list[str]:
 
 
 def _in_evaluation(metric: str) -> str:
-    """In `rank_by`, the return and `info/NAME` mean those of the evaluation."""
+    """The evaluation's name for a metric, such as `eval_info/x` for `info/x`."""
     if metric in ("return", RETURN):
         return EVAL_RETURN
     if metric.startswith("info/"):
@@ -162,6 +171,7 @@ def _in_training(metric: str) -> str:
 
 
 def _has_metric(run: RunTables, metric: str) -> bool:
+    """Whether the run has this metric, from its final evaluation or from training."""
     if metric == EVAL_RETURN or _summary_columns(run, metric):
         return True
     in_training = _in_training(metric)

@@ -1,4 +1,7 @@
-"""Runs, folders of runs and outside scores, as a comparison for each environment."""
+"""Runs, folders of runs and outside scores, as a comparison for each environment.
+
+Outside scores are a user's table of results from another library or a paper.
+"""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -56,6 +59,7 @@ def read_rules(
 
 
 def _parse_names(given: Any) -> dict[str, str]:
+    """Check the user's dict of old and new names, in which each new name must be distinct."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -141,7 +145,7 @@ def environments(
     envs = {*runs_by_env, *others}
     for run in outside.as_runs(scores, envs, rules.rank_by):
         runs_by_env.setdefault(run.env, []).append(run)
-    notes = outside.unmatched(scores, envs)
+    notes = outside.notes_on_unknown_tasks(scores, envs)
     return [
         EnvComparison(runs_by_env[env], rules.rank_by, rules.intervals, rules.names, notes)
         for env in sorted(runs_by_env)

@@ -1,4 +1,7 @@
-"""A user's table, from a DataFrame or from a CSV file as spreadsheets save them."""
+"""A user's table, from a DataFrame or from a CSV file as spreadsheets save them.
+
+A number's decimal mark is the point or the comma before its decimals.
+"""
 
 import csv
 import io
@@ -36,7 +39,7 @@ class Spreadsheet(NamedTuple):
                 raise UsageError(f"{where} has no {column}. Fill it in, or remove the row.")
 
     def names(self, column: str) -> pd.Series:
-        """The cells of `column` as text. None may be empty."""
+        """The cells of `column` as text. An empty cell raises a `UsageError`."""
         self.check_filled(column)
         return self.cells[column].map(_text)
 
@@ -62,7 +65,7 @@ class Spreadsheet(NamedTuple):
 
     @property
     def _usual_mark(self) -> str:
-        """Where semicolons separate the cells, a comma marks decimals."""
+        """The decimal mark to assume: a comma if semicolons separate cells, or else a point."""
         return "," if self.delimiter == ";" else "."
 
     def _number(self, row: Any, cell: str, column: str, column_mark: str) -> float:
@@ -141,6 +144,7 @@ def _check_header(table_name: str, header: Iterable[Any], needed: Sequence[str])
 
 
 def _read_file(path: Path, needed: Sequence[str]) -> Spreadsheet:
+    """Read a CSV file, whatever its delimiter, from the line that names the `needed` columns."""
     if path.suffix.lower() == ".npz":  # Stable-Baselines3 writes evaluations.npz.
         raise UsageError(
             f"{path} holds arrays, and not the columns {listed(needed)}. docs/comparing.md has a "
@@ -171,6 +175,7 @@ def _read_file(path: Path, needed: Sequence[str]) -> Spreadsheet:
 
 
 def _parse_with_each_delimiter(path: Path) -> dict[str, _Rows]:
+    """The file's rows of cells, as they come out with each of the possible delimiters."""
     rows_by_delimiter = {}
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -205,7 +210,7 @@ def _is_blank(cells: Sequence[str]) -> bool:
 
 
 def _decimal_mark(cell: str) -> str:
-    """A number's last point or comma. It is "" if there is none, or it may separate thousands."""
+    """A number's last point or comma, or "" if it has none or that may separate thousands."""
     if re.fullmatch(r"[-−]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell):
         return ""
     marks = re.findall(r"[.,]", cell)

@@ -1,4 +1,7 @@
-"""Estimates over seeds, with intervals that hold for as few as three."""
+"""Estimates over seeds, with intervals that hold for as few as three.
+
+A point is one position along a curve. A trimmed mean leaves out the lowest and the highest seeds.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -48,11 +51,11 @@ def estimate(by_seed: np.ndarray, statistic: str, intervals: str | None = STUDEN
     for seeds in np.unique(seed_counts[seed_counts > 0]):
         points = seed_counts == seeds
         known = ordered[:seeds, points]
-        cut = int(STATISTICS[statistic] * seeds)
-        value[points] = _trimmed(known, cut).mean(axis=0)
+        drop_per_end = int(STATISTICS[statistic] * seeds)
+        value[points] = _without_extremes(known, drop_per_end).mean(axis=0)
         if intervals and seeds > 1:
-            interval = _student if intervals == STUDENT else _percentile_bootstrap
-            low[points], high[points] = interval(known, cut)
+            interval = _yuen_interval if intervals == STUDENT else _percentile_bootstrap
+            low[points], high[points] = interval(known, drop_per_end)
     return Estimate(value, low, high)
 
 
@@ -82,18 +85,18 @@ def probability_of_beating(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (wins + wins_or_ties) / 2
 
 
-def _trimmed(ordered: np.ndarray, cut: int) -> np.ndarray:
-    """The sorted seeds without the `cut` lowest and the `cut` highest."""
-    return ordered[cut : len(ordered) - cut]
+def _without_extremes(ordered: np.ndarray, drop_per_end: int) -> np.ndarray:
+    """The sorted seeds without the `drop_per_end` lowest and the `drop_per_end` highest."""
+    return ordered[drop_per_end : len(ordered) - drop_per_end]
 
 
-def _student(ordered: np.ndarray, cut: int) -> np.ndarray:
+def _yuen_interval(ordered: np.ndarray, drop_per_end: int) -> np.ndarray:
     """Student's interval [2, points] of the trimmed mean of `ordered` [seeds, points].
 
-    As in Yuen's test, the variance comes from the winsorised seeds: each seed that is cut counts
-    as the nearest one that is kept.
+    As in Yuen's test, the variance comes from the winsorised seeds: each of the `drop_per_end`
+    lowest and highest seeds counts as the nearest one that is kept.
     """
-    kept = _trimmed(ordered, cut)
+    kept = _without_extremes(ordered, drop_per_end)
     degrees = len(kept) - 1
     if degrees < FEWEST_DEGREES:
         return np.full((2, ordered.shape[1]), np.nan)
@@ -103,7 +106,7 @@ def _student(ordered: np.ndarray, cut: int) -> np.ndarray:
     return student_interval(kept.mean(axis=0), variance_of_mean, degrees)
 
 
-def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
+def _percentile_bootstrap(ordered: np.ndarray, drop_per_end: int) -> np.ndarray:
     """What `scipy.stats.bootstrap` gives, quickly enough for every point of every curve.
 
     A resample draws ranks, which are positions in the sorted seeds. Its trimmed mean is then a
@@ -112,12 +115,12 @@ def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
 
     Args:
         ordered: The values, sorted along the seeds: [seeds, points].
-        cut: How many seeds the trimmed mean leaves out at each end.
+        drop_per_end: How many seeds the trimmed mean leaves out at each end.
 
     Returns:
         The low and the high end of the 95% interval: [2, points].
     """
-    weights = _resample_weights(len(ordered), cut)
+    weights = _resample_weights(len(ordered), drop_per_end)
     # Each percentile lies between two of the sorted means.
     positions = np.array([0.025, 0.975]) * (RESAMPLES - 1)
     below = positions.astype(int)
@@ -134,10 +137,10 @@ def _percentile_bootstrap(ordered: np.ndarray, cut: int) -> np.ndarray:
 
 
 @lru_cache(16)
-def _resample_weights(seeds: int, cut: int) -> np.ndarray:
-    """Each rank's weight in the trimmed mean of each resample: [seeds, resamples]."""
+def _resample_weights(seeds: int, drop_per_end: int) -> np.ndarray:
+    """Each sorted seed's weight in the trimmed mean of each resample: [seeds, resamples]."""
     ranks = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, seeds))
-    kept = _trimmed(np.sort(ranks).T, cut)
+    kept = _without_extremes(np.sort(ranks).T, drop_per_end)
     weights = np.zeros((seeds, RESAMPLES))
     np.add.at(weights, (kept, np.arange(RESAMPLES)), 1 / len(kept))
     return weights

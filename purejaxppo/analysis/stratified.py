@@ -53,7 +53,10 @@ def _estimate(
     intervals: str,
     analytic_interval: Callable[[np.ndarray, Tasks], np.ndarray],
 ) -> Estimate:
-    """Unless the bootstrap is asked for, `analytic_interval(value, tasks)` gives the two ends."""
+    """The `statistic` of the tasks' scores, with its interval.
+
+    Unless the bootstrap is asked for, `analytic_interval(value, tasks)` gives the two ends.
+    """
     value = statistic(tasks)
     if any(len(scores) < 2 for scores in tasks):
         low, high = np.full((2, *value.shape), np.nan)
@@ -105,14 +108,17 @@ def _jackknife(statistic: _Statistic, tasks: Tasks, task: int) -> float:
 
 
 def _wilson(share: np.ndarray, tasks: Tasks) -> np.ndarray:
-    """Wilson's interval of a share of seeds."""
+    """Wilson's 95% interval for the `share` of seeds that score above a threshold."""
     weight = sum(1 / len(scores) for scores in tasks) / len(tasks) ** 2
     variances = _CANDIDATES * (1 - _CANDIDATES) * weight
     return _score_interval(share, variances)
 
 
 def _newcombe(probability: np.ndarray, both: Tasks) -> np.ndarray:
-    """Newcombe's interval of Mann and Whitney's U / nm, with Hanley and McNeil's variance."""
+    """Newcombe's 95% interval for the `probability` that a seed of one method beats another's.
+
+    `both` has the first method's tasks, and then the second's. The variance is Hanley and McNeil's.
+    """
     task_count = len(both) // 2
     seeds = np.array([len(scores) for scores in both])
     n = seeds[:task_count, None]  # The first method's seeds: [tasks, 1].
@@ -124,7 +130,10 @@ def _newcombe(probability: np.ndarray, both: Tasks) -> np.ndarray:
 
 
 def _score_interval(observed: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The least and the greatest candidate within 1.96 standard errors of `observed`: [2, ...].
+    """The 95% interval [2, ...] of an `observed` probability, by trying each possible true one.
+
+    Its ends are the least and the greatest of `_CANDIDATES` within 1.96 standard errors of
+    `observed`.
 
     Each candidate has its own entry in `variances`. So the interval has a width even when a few
     seeds all agree.

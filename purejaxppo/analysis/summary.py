@@ -1,4 +1,7 @@
-"""A run's summary, kept readable however many numbers its environment reports."""
+"""A run's summary, kept readable however many numbers its environment reports.
+
+The summary is a table with a row for each member, with its settings and its scores.
+"""
 
 import re
 
@@ -22,14 +25,14 @@ def return_last(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def shortened(
-    summary: pd.DataFrame, ranking: Ranking, whole: str
+    summary: pd.DataFrame, ranking: Ranking, where_complete: str
 ) -> tuple[pd.DataFrame, list[str]]:
     """The columns of a summary to print, and sentences to go below them.
 
     Args:
         summary: A row for each member.
         ranking: What makes a member the best. Its column is always kept.
-        whole: Where the reader finds all columns, as the subject of a sentence.
+        where_complete: Where the reader finds all columns, as the subject of a sentence.
     """
     summary = return_last(summary)
     notes = []
@@ -39,7 +42,7 @@ def shortened(
         is_enough_to_hide_sums = len(info) - len(sums) <= _MOST_INFO_COLUMNS
         hidden = sums if is_enough_to_hide_sums else info
         summary = summary.drop(columns=hidden)
-        notes.append(f"{whole} has {len(hidden)} more columns, such as {hidden[0]}.")
+        notes.append(f"{where_complete} has {len(hidden)} more columns, such as {hidden[0]}.")
 
     is_default_ranking = ranking == Ranking()
     if not is_default_ranking and ranking.eval_metric in summary and len(summary) > 1:

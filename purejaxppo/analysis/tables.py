@@ -1,4 +1,8 @@
-"""Runs' folders, read into the tables that are drawn."""
+"""Runs' folders, read into the tables that are drawn.
+
+A run's summary has a row for each member, with its settings and scores. A method is one of the
+things compared, such as one value of a swept setting.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -44,7 +48,7 @@ class RunTables:
 
     @property
     def grid(self) -> list[str]:
-        """The settings that tell its methods apart. A whole population is one method."""
+        """The swept settings, or none with population-based training, which is one method."""
         return [] if self.is_pbt else self.swept
 
     @cached_property
@@ -190,7 +194,7 @@ def by_environment(runs: Sequence[RunTables]) -> dict[str, list[RunTables]]:
 
 
 def _with_members(run: RunTables, is_kept: pd.Series) -> RunTables:
-    """The run with only those members that share one environment, and without its column."""
+    """The run with only the members that `is_kept` marks, and without the column `env`."""
     summary = run.summary[is_kept].drop(columns="env", errors="ignore")
     metrics = run.metrics[run.metrics.member.isin(summary.member)]
     metrics = metrics.drop(columns="env", errors="ignore")

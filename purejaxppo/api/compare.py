@@ -1,4 +1,9 @@
-"""`pj.compare`: runs side by side, as the tables and figures of a paper."""
+"""`pj.compare`: runs side by side, as the tables and figures of a paper.
+
+A method is one of the things compared, such as an algorithm. A task is an environment with its
+options, and a study is a set of methods that all have scores on the same tasks. Outside scores come
+from another library or a paper.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -128,7 +133,7 @@ def _read_methods(
 
 
 def _keep_environments(environments: Environments, env: Any) -> Environments:
-    """Those that `env` names, each with all its versions. If it names none, all are kept."""
+    """The environments that `env` names, each with all its versions, or all if it names none."""
     by_name = {environment.env: environment for environment in environments}
     wanted_names = _checked_names("environment", env, by_name)
     if not wanted_names:
@@ -142,7 +147,7 @@ def _keep_environments(environments: Environments, env: Any) -> Environments:
 
 
 def _grouping(by: Any, environments: Environments) -> list[str]:
-    """The argument `by` as a list of names that tell methods apart."""
+    """The argument `by` of `compare`, checked, as a list of names that tell methods apart."""
     if by in (NOTHING, [NOTHING]):
         return [NOTHING]
     known = [RUN, FOLDER]
@@ -284,7 +289,7 @@ class Comparison:
 
     @cached_property
     def _curves_by(self) -> Sequence[str]:
-        """What tells curves apart.
+        """The names of the settings whose values each get a learning curve.
 
         A study's methods have the same names on every task, which makes a better legend. So the
         study's grouping is used, if it puts the same members together.
@@ -307,6 +312,7 @@ class Comparison:
         return sheets.rank_all(self._environments, by, self._statistic)
 
     def _sheet(self, name: str, metric: str) -> formats.Sheet:
+        """The table called `name`, with its caption and notes. `metric` is for the curves."""
         match settings.choice(_TABLES)("table", name):
             case "ranking":
                 return sheets.ranking(self._ranked(self._by), self._by, self._statistic)
@@ -333,6 +339,7 @@ class Comparison:
 
 
 def _how_to_choose(studies: Sequence[Study]) -> str:
+    """A sentence for an error, which lists the studies and says how to choose one."""
     numbered = "; ".join(f"{number}: {study.name}" for number, study in enumerate(studies, 1))
     return f"Choose one with study= or --study, by its number or a part of its name. {numbered}."
 

@@ -1,6 +1,7 @@
 """Choosing and loading the policies that play in `cross_play` and `tournament`.
 
-Each is called an *entrant*. It is a run's member at some step, or a policy given by itself.
+Each is called an *entrant*. It is a run's member at some step, or a policy given by itself. A kept
+step is one at which the option `keep_every` saved the member's policy.
 """
 
 import os
@@ -125,6 +126,7 @@ def _choose(
 
 
 def _as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """The entrants' rows as a table, indexed by their names."""
     table = pd.DataFrame(rows).set_index("name")
     if table.member.isna().any():
         # A policy given by itself has none of these. Int64 allows gaps without turning to floats.
@@ -133,6 +135,7 @@ def _as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def _check_size(chosen: list[_Choice], episodes: int) -> None:
+    """Raise a `UsageError` if there are too many or too few entrants, or none from a run."""
     count = len(chosen)
     if count > _MOST_ENTRANTS:
         raise UsageError(
@@ -183,6 +186,7 @@ def _path_of(source: Any) -> Path | None:
 
 
 def _open(source: Any) -> Source:
+    """The run or the policy that `source` is, or that it is the path of."""
     if isinstance(source, Source):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -199,6 +203,7 @@ def _saved(run: Run) -> SavedMembers:
 
 
 def _members_of(run: Run, members: Any) -> list[int]:
+    """The numbers of the run's members that `members` names. None names all of them."""
     if members is None:
         return run.summary.member.tolist()
     named = distinct("members", _as_list(members))

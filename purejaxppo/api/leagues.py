@@ -1,4 +1,8 @@
-"""`pj.cross_play` and `pj.tournament`."""
+"""`pj.cross_play` and `pj.tournament`, which play trained policies with or against each other.
+
+A side, role or seat is the agents that one policy of a pair controls. A game in turns is one like
+chess, whose players move one after another.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -278,6 +282,7 @@ def tournament(
 
 
 def _arena(roster: Roster, agents: Sequence[str] | str | None, episodes: int) -> Arena:
+    """The environment and the rules under which every pair of the roster's policies plays."""
     evaluation = roster.evaluation
     return Arena(
         trainer=roster.trainer,
@@ -297,7 +302,7 @@ def _has_two_sides(arena: Arena) -> bool:
 
 
 def _outcome(arena: Arena, scores: Scores) -> jax.Array:
-    """[games, 2]: the first side's mean return, and then the second's.
+    """The result [games, 2] of one pair: the first side's mean return, and the second's.
 
     In a game in turns, the second number is instead 1 if the first side won, −1 if it lost, and 0
     for a draw. A game that reaches the limit on its steps is a draw.
@@ -339,7 +344,9 @@ def _leads_in_roles(outcomes: np.ndarray) -> np.ndarray:
 
 
 def _leads_in_turns(outcomes: np.ndarray) -> np.ndarray:
-    """As `_leads_in_roles`, for a game in turns, which itself says who won.
+    """In each seat of a game in turns, 1 if the row's policy won, −1 if it lost, or else 0.
+
+    `outcomes` and the result have shape [policies, policies, games, 2], as in `_leads_in_roles`.
 
     If the same seat wins whichever policy is in it, the result says nothing about the policies.
     Then both games go to the policy that earned more in the first seat, if either did.

@@ -1,4 +1,4 @@
-"""`pj.tune`."""
+"""`pj.tune`, which searches for good settings. A trial is one choice of settings that it tries."""
 
 import sys
 from collections.abc import Iterable, Mapping

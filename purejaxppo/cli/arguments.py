@@ -137,6 +137,7 @@ def add_benchmark(add_command: AddCommand, argv: Sequence[str]) -> None:
 
 
 def add_listings(add_command: AddCommand) -> None:
+    """Declare the commands `presets` and `algorithms`."""
     parser = add_command("presets", commands.presets, "List the presets, or print one as a file.")
     parser.add_argument("name", nargs="?", help="The preset to print.")
 
@@ -200,7 +201,10 @@ def _add_experiment(
 
 
 def _add_run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    """Add a stored run. Call this last, since it adds any unknown flag that names code."""
+    """Add the argument for a run's folder, and the flags that say where its code has moved.
+
+    Call this last, since it adds any typed flag that is still unknown and names code.
+    """
     parser.add_argument("run", help="The run's folder.")
     _add_use_edits(parser)
     parser.epilog = "If your code has moved, give its new place: --env new/place.py:Class."
@@ -234,6 +238,7 @@ def _add_policy_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_launch(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `train` and `resume` share: `--report`, and those for a cluster."""
     parser.add_argument("--report", action="store_true", help="Write report.html after training.")
     group = parser.add_argument_group("several processes, on one machine or many")
     group.add_argument(
@@ -255,5 +260,6 @@ def _options(*names: str) -> dict[str, Setting]:
 
 
 def _is_typed_command(parser: argparse.ArgumentParser, argv: Sequence[str]) -> bool:
+    """Whether `parser` belongs to the command that the user typed."""
     name = parser.prog.split()[-1]  # `prog` is such as "purejaxppo train".
     return len(argv) > 0 and argv[0] == name

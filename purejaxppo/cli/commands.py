@@ -15,7 +15,7 @@ from purejaxppo.cli.output import (
     print_benchmark,
     print_study,
     print_summary,
-    quiet_stdout,
+    stdout_to_stderr,
 )
 from purejaxppo.cli.viewers import keep_off_accelerators
 from purejaxppo.config import UsageError, local_path, settings, unknown_name
@@ -74,7 +74,7 @@ def resume(run: str, as_json: bool, report: bool, **changes: Any) -> None:
         raise UsageError(f"{path} is a study, which takes neither --distributed nor --report.")
     _configure_jax(cluster)
     if is_study:
-        with quiet_stdout():
+        with stdout_to_stderr():
             found = tune.resume(path, changes, print)
         print_study(found.summary, as_json)
     else:
@@ -95,7 +95,7 @@ def evaluate(
     """Play new episodes with each member of `run`, and print their scores."""
     eval_options = _pop_eval_options(changes)
     directory, experiment = _open_run(run, changes)
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.runner.saved import SavedMembers
 
         saved = SavedMembers(directory, experiment)
@@ -114,7 +114,7 @@ def export(run: str, out: str, best: bool, greedy: bool | None, **changes: Any) 
     # `load` executes the run's code if it gets any change, so switches that are off are left out.
     changes = {name: value for name, value in changes.items() if value is not False}
     _configure_jax()
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.api.run import load
 
         path = load(run, **changes).export(out, best=best, greedy=greedy, **choices)
@@ -126,7 +126,7 @@ def video(run: str, out: str | None, best: bool, greedy: bool | None, **changes:
     choices = _pop_given(changes, "member", "step", "seed", "steps")
     keep_off_accelerators()
     directory, experiment = _open_run(run, changes)
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.api.results import Run
 
         opened = Run(directory, lambda: experiment)
@@ -138,7 +138,7 @@ def video(run: str, out: str | None, best: bool, greedy: bool | None, **changes:
 def debug(run: str, member: int | None = None, **changes: Any) -> None:
     """Print which line gave the first NaN or infinity in `run`."""
     directory, experiment = _open_run(run, changes)
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.api.results import Run
 
         diagnosis = Run(directory, lambda: experiment).debug(member)
@@ -158,7 +158,7 @@ def tune(
 
     _configure_jax()
     changes["sweep"] = flags.read_sweep(sweep)
-    with quiet_stdout():
+    with stdout_to_stderr():
         found = start(experiment, changes, out, print, resume)
     print_study(found.summary, as_json)
 
@@ -168,7 +168,7 @@ def benchmark(experiment: str, as_json: bool, sweep: list[str], **changes: Any) 
     changes["sweep"] = flags.read_sweep(sweep)
     planned = plan(experiment, changes)
     _configure_jax()
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.runner.benchmark import benchmark
 
         result = benchmark(planned, print)
@@ -223,7 +223,7 @@ def _source_of(algorithm: str) -> str:
 
 
 def _pop_given(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    """Take those of `names` that were typed out of `arguments`."""
+    """Remove from `arguments` the flags in `names` that were typed, and return them."""
     given = {}
     for name in names:
         if name in arguments:
@@ -262,11 +262,12 @@ def _configure_jax(cluster: _Cluster | None = None) -> None:
 
     machine.configure(is_cluster=cluster is not None)
     if cluster is not None:
-        with quiet_stdout():
+        with stdout_to_stderr():
             processes.join(cluster.coordinator, cluster.processes, cluster.process_id)
 
 
 def _open_run(run: str, changes: Mapping[str, Any]) -> tuple[RunDirectory, Experiment]:
+    """Read the run's folder and its experiment, with `changes` to its settings, and set JAX up."""
     directory = RunDirectory(run)
     experiment = definition.reopen(directory.path, directory.manifest["experiment"], changes)
     _configure_jax()
@@ -286,7 +287,7 @@ def _train(launch: "Launch", as_json: bool, report: bool) -> None:
         for sentence in describe_batch_defaults(launch.experiment):
             print(sentence, flush=True)
 
-    with quiet_stdout():
+    with stdout_to_stderr():
         launch.train(pbt.scheduler_for(launch.experiment), announce=announce)
     if not processes.is_writer():
         return  # Of several processes, only the first one prints the results.
@@ -298,13 +299,14 @@ def _train(launch: "Launch", as_json: bool, report: bool) -> None:
     if report:
         from purejaxppo.viz.page.report import write_report
 
-        with quiet_stdout():
+        with stdout_to_stderr():
             # Training has just executed the run's code, so the replay may do so too.
             path = write_report([directory.path], None, replay=True, run_code=True)
             print(f"Report: {path}")
 
 
 def _print_results(experiment: Experiment, directory: RunDirectory, as_json: bool) -> None:
+    """Print each member's scores and the speed of training, as a table or as JSON."""
     steps_per_second = directory.steps_per_second
     compile_seconds = directory.summary["compile_seconds"]
     if as_json:

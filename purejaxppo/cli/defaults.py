@@ -26,16 +26,16 @@ def describe_batch_defaults(experiment: Experiment) -> list[str]:
         if not values_by_name:
             continue
 
-        budget = f"{_span(budgets)} steps"
+        budget = f"{_range_as_text(budgets)} steps"
         if len(experiment.algorithms) > 1:
             budget += f" of {algorithms.label(algorithm)}"
-        choices = [f"{name} is {_span(values)}" for name, values in values_by_name.items()]
+        choices = [f"{name} is {_range_as_text(values)}" for name, values in values_by_name.items()]
         sentences.append(f"For {budget}, {' and '.join(choices)}.")
     return sentences
 
 
 def _chosen_for(config: Config) -> dict[str, int]:
-    """The values in `config` that come from its algorithm's `batch_defaults`."""
+    """The settings in `config` that the algorithm chose from the run's length, with values."""
     chosen = {}
     for name, value in batch_defaults(config.algorithm, config.given).items():
         # Another setting may overrule the choice, as the objective a2c does for `minibatches`.
@@ -44,7 +44,7 @@ def _chosen_for(config: Config) -> dict[str, int]:
     return chosen
 
 
-def _span(values: list[int]) -> str:
+def _range_as_text(values: list[int]) -> str:
     if min(values) == max(values):
         return f"{values[0]:,}"
     return f"{min(values):,} to {max(values):,}"

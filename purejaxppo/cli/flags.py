@@ -179,7 +179,10 @@ def algorithms_in(argv: Sequence[str]) -> list[str]:
 
 
 def add_moved_code(parser: Any, argv: Sequence[str]) -> None:
-    """Add each flag in `argv` whose value names code, so that a run can be told where it moved."""
+    """Add each unknown flag in `argv` whose value names code, such as `--env new/place.py:Env`.
+
+    With such a flag, the user tells a stored run where its code has moved.
+    """
     for flag, value in pairwise(_split_at_equals(argv)):
         is_new_flag = re.fullmatch(r"--[\w-]+", flag) and flag not in parser.flags()
         if is_new_flag and names_code(value):
@@ -212,6 +215,7 @@ def attach_negative_values(argv: Sequence[str]) -> list[str]:
 
 
 def _is_negative_value(word: str, flag: str) -> bool:
+    """Whether `word` is a value for `flag` that begins with a minus, and not another flag."""
     if not re.fullmatch(r"--[^=]+", flag):
         return False
     if flag in ("--rank-by", "--rank_by"):
@@ -235,7 +239,7 @@ def read_value(text: str) -> Any:
 
 
 def read_sweep(entries: Sequence[str]) -> dict[str, Any]:
-    """Turn the entries of `--sweep`, such as `clip=0.1,0.2`, into a sweep's table."""
+    """Turn the entries of `--sweep`, such as `clip=0.1,0.2`, into lists or ranges by name."""
     sweep: dict[str, Any] = {}
     for entry in entries:
         if "=" not in entry:
@@ -249,6 +253,7 @@ def read_sweep(entries: Sequence[str]) -> dict[str, Any]:
 
 
 def _read_list(text: str) -> list[Any]:
+    """The values in text such as `0.1,0.2` or `relu,tanh`."""
     values = read_value(f"[{text}]")
     if isinstance(values, list):
         return values

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from purejaxppo.cli import flags
 from purejaxppo.cli.flags import AddCommand, add_flag
-from purejaxppo.cli.output import quiet_stdout
+from purejaxppo.cli.output import stdout_to_stderr
 from purejaxppo.config import UsageError, local_path, settings
 from purejaxppo.config.writing import write_output
 
@@ -73,7 +73,7 @@ def cross_play(runs: list[str], out: str | None, as_json: bool, **choices: Any) 
     """Print the result of `pj.cross_play(runs, **choices)`, and save it if `out` names a file."""
     path = _output_path(out)
     _configure_jax()
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.api import leagues
 
         result = leagues.cross_play(runs, **choices)
@@ -99,7 +99,7 @@ def tournament(
     """Print the result of `pj.tournament(runs, **choices)`, and save it if `out` names a file."""
     path = _output_path(out)
     _configure_jax()
-    with quiet_stdout():
+    with stdout_to_stderr():
         from purejaxppo.api import leagues
 
         result = leagues.tournament(runs, greedy=bool(greedy), **choices)

@@ -46,7 +46,7 @@ def _replace_character(error: UnicodeError) -> tuple[str | bytes, int]:
 
 
 @contextlib.contextmanager
-def quiet_stdout() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Within the block, send to standard error whatever is printed to standard output.
 
     So nothing that an environment prints ends up among the results. Native libraries write to the

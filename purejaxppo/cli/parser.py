@@ -17,6 +17,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
     def flags(self) -> list[str]:
+        """Every flag that this parser knows, such as `--seeds`."""
         return list(self._option_string_actions)
 
 
@@ -46,6 +47,7 @@ def _build_parser(argv: Sequence[str]) -> _Parser:
     def add_command(
         name: str, function: Callable[..., None], summary: str, details: str = ""
     ) -> argparse.ArgumentParser:
+        """Declare a command that calls `function`, and return the parser for its flags."""
         command_parser = subparsers.add_parser(
             name, help=summary, description=f"{summary} {details}", allow_abbrev=False
         )
@@ -79,13 +81,13 @@ def _unknown_word_error(word: str, parser: _Parser) -> UsageError:
     known_flags = {}
     for known in parser.flags():
         if "_" not in known:
-            known_flags[known] = declarations.get(_name_of(known))
+            known_flags[known] = declarations.get(_setting_of_flag(known))
 
     if flag in known_flags:
         return UsageError(f"{flag} goes after `{parser.prog}`.")
     if flag == "--env" and parser.prog.endswith("eval"):
         return UsageError("--env names code that has moved. To play another, use --eval-env.")
-    if _name_of(flag) not in _training_settings():
+    if _setting_of_flag(flag) not in _training_settings():
         return unknown_name("flag", flag, known_flags)
     if parser.prog.endswith("resume"):
         return UsageError(
@@ -95,7 +97,7 @@ def _unknown_word_error(word: str, parser: _Parser) -> UsageError:
     return UsageError(f"`{parser.prog}` takes no {flag}: it goes with `purejaxppo train`.")
 
 
-def _name_of(flag: str) -> str:
+def _setting_of_flag(flag: str) -> str:
     return flag[2:].replace("-", "_")
 
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from purejaxppo.cli.flags import AddCommand, add_flag, comma_separated
-from purejaxppo.cli.output import print_sheet, quiet_stdout
+from purejaxppo.cli.output import print_sheet, stdout_to_stderr
 
 
 class _Rename(argparse.Action):
@@ -165,7 +165,7 @@ def report(runs: list[str], out: str | None, replay: bool, run_code: bool, **sco
     from purejaxppo.viz.page.report import write_report
 
     keep_off_accelerators()
-    with quiet_stdout():
+    with stdout_to_stderr():
         path = write_report(runs, out, replay, run_code, **scoring)
     print(path)
 

@@ -1,4 +1,8 @@
-"""What a run says about its own speed before it trains."""
+"""What a run says about its own speed before it trains.
+
+A group is the members that can share compiled code, and each group has one `Programs`. A kernel is
+a function that this package's own compiler has turned into fast code for the CPU.
+"""
 
 from collections.abc import Iterator, Sequence
 

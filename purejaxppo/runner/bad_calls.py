@@ -1,4 +1,8 @@
-"""Saving each member's first call of the environment that gave a NaN, for `purejaxppo debug`."""
+"""Saving each member's first call of the environment that gave a NaN, for `purejaxppo debug`.
+
+A step is lost if the environment gives a NaN or an infinity in it. A batch is the members that
+train at once, and a chunk is the iterations that they train in one call of the compiled program.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ _MAX_MEMBERS_SEARCHED = 20
 
 
 class BadCallKeeper:
-    """Watches one batch of members. It costs nothing until one of them loses a step to a NaN.
+    """Saves the bad calls of one batch of members. It costs nothing until a step is lost.
 
     It then plays that member's rollout again to find the call, and saves it in the run's folder.
     """
@@ -35,7 +39,7 @@ class BadCallKeeper:
         self._searched_rows: set[int] = set()
 
     def keep_new(self, batch: MemberBatch, metrics: Arrays, first_iteration: int) -> None:
-        """Save the call of each member that lost its first step in the chunk that has just ended.
+        """Save the bad call of each member whose first lost step was in the chunk just trained.
 
         Args:
             batch: The members, just after that chunk.
@@ -63,14 +67,15 @@ class BadCallKeeper:
         for row in new_rows:
             member = self._members[row]
             if self._directory.bad_calls.description(member) is not None:
-                continue  # An earlier launch has saved its first one.
+                continue  # An earlier launch has saved this member's first bad call.
             state = jax.tree.map(operator.itemgetter(row), states)
             iteration = first_iteration + int(np.flatnonzero(lost_steps[row])[0])
             self._find_and_save(member, iteration, with_types(state, batch.before_nonfinite))
 
     def _find_and_save(self, member: int, iteration: int, state: TrainState) -> None:
+        """Play one rollout again from `state`, and save its first call that wasn't finite."""
         with jax.default_prng_impl(self._directory.prng_impl):
-            call = self._search(state)
+            call = self._find_bad_call(state)
         description: dict[str, Any] = {"iteration": iteration, "method": None, "field": None}
         arguments = {}
         if call is not None:
@@ -80,5 +85,5 @@ class BadCallKeeper:
         self._directory.bad_calls.save(member, description, arguments)
 
     @cached_property
-    def _search(self) -> RolloutSearch:
+    def _find_bad_call(self) -> RolloutSearch:
         return RolloutSearch(self._programs.trainer, self._programs.placement.mesh.shape["envs"])

@@ -1,4 +1,9 @@
-"""Members that train together: their state on the devices, and what the host tracks of them."""
+"""Members that train together: their state on the devices, and what the host tracks of them.
+
+A batch is the members that train at once. They belong to one group, which is the members that can
+share compiled code. Each array's first axis has a row for each member. A step is lost if the
+environment gives a NaN or an infinity in it.
+"""
 
 import time
 from collections.abc import Sequence
@@ -85,6 +90,7 @@ class MemberBatch:
                 self.host_stats[name][list(rows)] = values
 
     def _overwrite_state(self, rows: Sequence[int], saved: StateArrays) -> None:
+        """Copy the `saved` arrays into these members' `rows` of `self.state`."""
         structure = jax.tree.structure(self.state)
         parts = spaces.named_parts(self.state)
         self.state = None  # Now each old array is freed as soon as it is replaced in `parts`.
@@ -116,7 +122,7 @@ class MemberBatch:
         )
 
     def policy_arrays(self) -> Arrays:
-        """Only those of the arrays that a trained policy needs in order to play."""
+        """The arrays that the members' policies need in order to act, such as their weights."""
         playing = transfer.for_playing(self.state)
         return transfer.with_prefix("state", transfer.fetch(playing, self.size))
 
@@ -145,8 +151,9 @@ class MemberBatch:
         return metrics
 
     def _track_divergence(self, metrics: Arrays) -> None:
+        """Update which members count as diverged, from the share that each iteration lost."""
         prefixes = self.programs.trainer.metric_prefixes
-        # This is the share of the worst policy, with shape [members, iterations].
+        # With several policies, the one that lost most counts. The shape is [members, iterations].
         lost_share = np.max([metrics[f"{prefix}lost_share"] for prefix in prefixes], axis=0)
         for iteration in range(lost_share.shape[1]):
             is_failing = lost_share[:, iteration] > 0.5
@@ -169,11 +176,11 @@ class MemberBatch:
             iterations -= count_iterations(self.train_chunk(iterations))
 
     def evaluate(self) -> Arrays:
-        """The columns [members] of all evaluations of the current policies."""
+        """Evaluate the current policies, and return each score [members] by its name."""
         return evaluate(self.programs, self.state, self.size)
 
     def scores(self) -> np.ndarray:
-        """Each member's score by `rank_by`, with the sign that makes higher better."""
+        """Evaluate each member on the metric of `rank_by`, signed so that higher is better."""
         ranking = self.programs.options.ranking
         columns = _evaluate_set(self.programs, ranking.eval_set, self.state, self.size, seed=0)
         return ranking.sign * columns[ranking.eval_metric]
@@ -231,6 +238,10 @@ def evaluate(programs: Programs, state: PyTree, members: int, seed: int = 0) -> 
 def _evaluate_set(
     programs: Programs, eval_set: str, state: PyTree, members: int, seed: int
 ) -> Arrays:
+    """Play the evaluation named `eval_set`, and return each score [members] by its name.
+
+    The shares of the episodes that were cut short or gave NaN are included only if they aren't 0.
+    """
     evaluation = programs.evaluations[eval_set]
     program = programs.compiled[f"evaluate{eval_set}"]
     play = partial(program, transfer.for_playing(state), np.uint32(seed))

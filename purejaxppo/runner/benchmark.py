@@ -1,4 +1,8 @@
-"""`purejaxppo benchmark`: timing an experiment with each choice of the settings for speed."""
+"""`purejaxppo benchmark`: timing an experiment with each choice of the settings for speed.
+
+A group is the members that can share compiled code. A kernel is a function that this package's own
+compiler has turned into fast code for the CPU.
+"""
 
 import dataclasses
 import math
@@ -103,6 +107,7 @@ def _choices(experiment: Experiment, group: MemberGroup, platform: str) -> list[
 
 
 def _compile(groups: Iterable[MemberGroup], options: Options, available: Any) -> CompiledGroups:
+    """Compile each group's programs, for as many members at once as fit in memory."""
     compiled = []
     for group in groups:
         programs = Programs(group, options, available=available)
@@ -111,6 +116,7 @@ def _compile(groups: Iterable[MemberGroup], options: Options, available: Any) ->
 
 
 def _kernel_outcomes(compiled_choices: Iterable[CompiledGroups]) -> set[tuple[str, str]]:
+    """The name of each function given to the kernel compiler, with `COMPILED` or why it wasn't."""
     outcomes = set()
     for compiled_groups in compiled_choices:
         for _, programs in compiled_groups:
@@ -139,6 +145,7 @@ def _speed(compiled: CompiledGroups) -> float:
 
 
 def _speed_for_ranking(row: Mapping[str, Any]) -> float:
+    """A choice's steps a second, with a handicap if it uses bfloat16."""
     if row["settings"].get("compute_dtype") == "bfloat16":
         return row["steps_per_second"] / _MIN_BFLOAT16_GAIN
     return row["steps_per_second"]

@@ -38,7 +38,7 @@ def turn_on() -> dict[str, Any]:
         if jax.config.values[name] == default and name.upper() not in os.environ:
             previous[name] = default
             jax.config.update(name, replacement)
-    if _folder() is None:
+    if _cache_folder() is None:
         folder = platformdirs.user_cache_path("purejaxppo") / "compiled"
         # The home folder may be read-only, or another process may be pruning at the same time.
         with suppress(OSError):
@@ -81,7 +81,7 @@ def evict_corrupt_entry(warning: str) -> bool:
     program, so all entries with that name are deleted.
     """
     match = _UNREADABLE_ENTRY.match(warning)
-    folder = _folder()
+    folder = _cache_folder()
     if not match or not folder:
         return False
     program_name = match[1]
@@ -94,7 +94,7 @@ def evict_corrupt_entry(warning: str) -> bool:
     return len(entries) > 0
 
 
-def _folder() -> str | None:
+def _cache_folder() -> str | None:
     return jax.config.values[_FOLDER_SETTING]
 
 

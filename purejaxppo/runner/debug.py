@@ -48,12 +48,13 @@ def debug(directory: RunDirectory, saved: SavedMembers, member: int | None) -> D
 
 
 def _order_in_time(problem: Problem) -> tuple[int, bool, int]:
-    """Within an iteration, the rollout comes before the update."""
+    """A key that sorts problems by time. Within an iteration, the rollout precedes the update."""
     is_in_update = problem.metric == "discarded"
     return problem.iteration, is_in_update, problem.member
 
 
 def _diagnose_update(directory: RunDirectory, problem: Problem) -> Diagnosis:
+    """Explain an update that was skipped because it made a NaN or an infinity."""
     text = (
         f"{_member_name(directory, problem.member)}, iteration {problem.iteration}: the update "
         "made a NaN or an infinity, and was skipped. Until then, the environment had given only "
@@ -85,6 +86,7 @@ def _nonfinite_metrics(directory: RunDirectory, problem: Problem) -> list[str]:
 
 
 def _diagnose_rollout(directory: RunDirectory, saved: SavedMembers, problem: Problem) -> Diagnosis:
+    """Explain a NaN or an infinity in a rollout, by repeating the environment's call if saved."""
     member = problem.member
     stored_call = directory.bad_calls.description(member)
     who = _member_name(directory, member)
@@ -110,6 +112,7 @@ def _diagnose_rollout(directory: RunDirectory, saved: SavedMembers, problem: Pro
 
 
 def _diagnose_evaluation(directory: RunDirectory, saved: SavedMembers, member: int) -> Diagnosis:
+    """Play the member's evaluation again, and explain its first call that wasn't finite."""
     when = f"{_member_name(directory, member)}, evaluation"
     trainer, state, _ = saved.state(member, best=False)
     evaluation = saved.evaluation(member)
@@ -132,7 +135,11 @@ def _diagnose_evaluation(directory: RunDirectory, saved: SavedMembers, member: i
 def _replay_call(
     envs: VectorEnv, call: BadCall, arrays: dict[str, Any], member: int, when: str
 ) -> Diagnosis:
-    """Diagnose one call. `arrays` are its arguments, as plain arrays by their dotted names."""
+    """Repeat one call of the environment's reset or step, to find the line that made the NaN.
+
+    `arrays` are the call's arguments by their dotted names. `when` names the member and the moment,
+    for the message.
+    """
     assert isinstance(envs, JaxVectorEnv)
     key_type, action_types, param_types = envs.argument_types()
     types = {"key": key_type, "params": param_types}

@@ -1,4 +1,8 @@
-"""What a run's evaluation plays: which environment, with which parameters, and for how long."""
+"""What a run's evaluation plays: which environment, with which parameters, and for how long.
+
+A group is the members that can share compiled code. Besides its main evaluation, a run has one for
+each entry of the option `eval_sets`. A column is a named result, such as `eval_return`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,7 +34,7 @@ class Evaluation:
 
     Attributes:
         envs: The environment that is played.
-        is_rebuilt: Whether that was built for evaluation, from another `env` or `env_options`.
+        is_rebuilt: Whether `envs` was built for evaluation, from another `env` or `env_options`.
         names: The columns of scores, such as `eval_return`.
         shares: The columns for the shares of the episodes that were cut short, and that gave NaN.
     """
@@ -80,7 +84,7 @@ class Evaluation:
         return self._options.eval_max_steps
 
     def params(self, state: TrainState) -> PyTree:
-        """The environment's parameters for one member. A schedule counts at its final values."""
+        """The environment's parameters for one member. Scheduled ones have their final values."""
         params = self._trainer.schedule.final_params(state.env_params, state.hyper)
         if self.is_rebuilt:
             inherited = {}
@@ -92,7 +96,7 @@ class Evaluation:
 
     def __call__(self, state: TrainState, key: jax.Array) -> Metrics:
         """Play the episodes, and return a scalar for each column in `names` and `shares`."""
-        returns, info, is_cut = self._trainer.play(
+        returns, info, is_cut_short = self._trainer.play(
             self.envs, state, self.params(state), key, self.episodes, self.greedy, self.max_steps
         )
         total_return = sum(returns[agent] for agent in self.envs.agents)
@@ -105,7 +109,7 @@ class Evaluation:
         # One episode with a NaN makes the mean NaN. That is meant: the other episodes alone would
         # be a biased sample.
         columns = {name: by_episode[name].mean() for name in self.names}
-        columns[self._column("cut_share")] = is_cut.mean()
+        columns[self._column("cut_share")] = is_cut_short.mean()
         columns[self._column("nonfinite_share")] = jnp.isnan(total_return).mean()
         return columns
 
@@ -137,7 +141,7 @@ def evaluations_of(
 
 
 def check_simulators(trainer: Trainer, options: Options, evaluation: Evaluation) -> None:
-    """Refuse to evaluate during training if both would need the very same simulators."""
+    """Refuse `eval_every` if evaluation and training would need the very same simulators."""
     if not options.eval_every or not evaluation.envs.on_host:
         return
     if trainer.envs.env.shares_simulators(evaluation.envs.env):
@@ -213,7 +217,7 @@ def _params_set_in_training(group: MemberGroup) -> set[str]:
 def _params_set_by_options(
     env_options: Mapping[str, Any], training_envs: VectorEnv, eval_envs: VectorEnv
 ) -> set[str]:
-    """The names of the parameters that an evaluation's `env_options` set, by name or in effect."""
+    """The parameters that an evaluation's `env_options` name, or whose defaults they change."""
     names = set(settings.dotted(env_options))
     training_defaults = named_parts(training_envs.default_params)
     for name, default in named_parts(eval_envs.default_params).items():
@@ -223,6 +227,7 @@ def _params_set_by_options(
 
 
 def _check_compatible(training_envs: VectorEnv, eval_envs: VectorEnv) -> None:
+    """Raise a `UsageError` unless a policy from `training_envs` can play in `eval_envs`."""
     mismatches = mismatched_spaces(training_envs, eval_envs)
     if mismatches:
         name, in_training, in_evaluation = mismatches[0]

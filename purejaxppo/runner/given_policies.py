@@ -19,7 +19,7 @@ AnyPolicy = Policy | JointPolicy
 
 
 class GivenPolicies:
-    """Loads those policies, and keeps a copy of each in the run's folder, under `given/`.
+    """Loads opponents and teachers, and keeps a copy of each in the run's folder, under `given/`.
 
     With the copies, the run can be moved, and no longer depends on where they came from.
 
@@ -63,12 +63,14 @@ class GivenPolicies:
                 definition.keep_code(read_policy(copy).own_code(), self._folder)
 
     def _path_of_copy(self, setting: str, source: Any, member: int | str) -> Path:
+        """Where the run keeps its copy of the policy that these arguments of `get` name."""
         # A run's settings store an object as this text, so a resumed run finds the same path.
         text = source if isinstance(source, str) else f"<object: {type(source).__name__}>"
         digest = digest_of(f"{text} {member}")[:8]
         return self._folder / "given" / f"{setting}-{digest}.npz"
 
     def _load_copy(self, copy: Path) -> AnyPolicy:
+        """Build the policy in the file `copy`, with the run's copies of any code that it needs."""
         stored = read_policy(copy)
         code = stored.own_code()
         if any(code.values()) and not self._run_code:
@@ -86,7 +88,11 @@ class GivenPolicies:
 def load_given_policy(
     setting: str, source: Any, member: int | str = "best", run_code: bool = True
 ) -> Any:
-    """As `GivenPolicies.get`, but always from `source` itself, and never from a run's copy."""
+    """Load a policy from `source`, which is the path of a policy's file or of a run.
+
+    A `source` that is no string is returned as it is. `setting` names it in errors, and `member`
+    chooses among a run's members. Without `run_code`, a run that needs the user's code is refused.
+    """
     if not isinstance(source, str):
         return source
     if is_object_placeholder(source):

@@ -22,6 +22,7 @@ def deferred() -> Iterator[list[int]]:
     process_id = os.getpid()
 
     def note(number: int, frame: FrameType | None) -> None:
+        """The signal handler: add the signal to `received`, and raise only on a second Ctrl-C."""
         if os.getpid() != process_id:
             # This is a worker that was forked within the block, and has inherited this handler.
             signal.signal(number, previous_handlers[number])

@@ -1,4 +1,8 @@
-"""Starting and resuming a run in its folder, for the command and for Python alike."""
+"""Starting and resuming a run in its folder, for the command and for Python alike.
+
+A launch is one start or one resumption of a run. The manifest is the file `run.json`, which says
+what the run trains. Of several processes, only the first writes to the folder.
+"""
 
 import dataclasses
 import warnings
@@ -76,7 +80,10 @@ class Rerun(NamedTuple):
     use_edits: bool = False  # Continue it even if the task or the code has been edited since.
 
     def goes_on(self, out: files.Folder | None, manifest: str) -> bool:
-        """Whether `resume` is set, and `out` has a file with the name `manifest` to resume from."""
+        """Whether to continue the run or study in `out`, and not to start a new one.
+
+        That is so if `resume` is set and `out` has a file with the name `manifest`.
+        """
         settings.switch("use_edits", self.use_edits)
         if not settings.switch("resume", self.resume):
             if self.use_edits:
@@ -92,7 +99,7 @@ class Rerun(NamedTuple):
 def launching(
     experiment: Experiment, out: files.Folder | None, name: str, again: Rerun
 ) -> AbstractContextManager[Launch]:
-    """Resume the run in `out` if there is one and `again` allows it. Otherwise, as `starting`."""
+    """Resume the run in `out` if there is one and `again` allows it, or else start a new run."""
 
     def continued_experiment(directory: RunDirectory) -> Experiment:
         described = directory.manifest["experiment"]
@@ -144,6 +151,7 @@ def reopened(directory: RunDirectory, changes: Mapping[str, Any]) -> Experiment:
 def _locking_existing_run(
     path: files.Folder, experiment_of: Callable[[RunDirectory], Experiment]
 ) -> Iterator[Launch]:
+    """Lock the run at `path` within the block, and yield it with `experiment_of(directory)`."""
     with ExitStack() as stack:
         with processes.synchronized():
             path = RunDirectory(path).path  # This refuses a folder that holds no run.
@@ -155,6 +163,7 @@ def _locking_existing_run(
 
 
 def _new_manifest(experiment: Experiment) -> dict[str, Any]:
+    """The content of a new run's `run.json`: its settings, and each member's seed and values."""
     members = experiment.members
     labels = {
         "member": [member.index for member in members],

@@ -1,4 +1,8 @@
-"""The host's loop. It trains one batch in chunks, and logs, evaluates and saves between them."""
+"""The host's loop. It trains one batch in chunks, and logs, evaluates and saves between them.
+
+A batch is the members that train at once, and a chunk is the iterations that they train in one call
+of the compiled program. To keep a policy is to save its weights, as the option `keep_every` asks.
+"""
 
 import copy
 import signal
@@ -98,6 +102,7 @@ class Loop:
     def _train_until_stopped(
         self, progress: Progress, callback: Callback | None, signals: list[int]
     ) -> None:
+        """Train until the last iteration, a signal or the callback ends it, and then save."""
         should_stop = False
         callback_error = None
         while self._iteration < self._config.iterations and not should_stop:
@@ -130,6 +135,7 @@ class Loop:
                 raise callback_error
 
     def _evaluate_and_finish(self) -> None:
+        """Evaluate the final policies, and write their scores to the run's summary."""
         # Training's simulators are closed first, so that only evaluation's are open.
         self._batch.programs.trainer.envs.release_all()
         outcomes = self._outcomes(self._batch.evaluate())
@@ -188,7 +194,7 @@ class Loop:
             raise
 
     def _iterations_until_next_pause(self) -> int:
-        """A chunk must end when training does, and whenever something periodic is due."""
+        """The iterations until training ends, or until periodic work such as evaluation."""
         periods = [self._options.eval_every, self._options.keep_every]
         if self._scheduler:
             periods.append(self._scheduler.every)
@@ -199,7 +205,11 @@ class Loop:
         return iterations
 
     def _evaluate_during_training(self, steps: np.ndarray) -> Arrays:
-        """Columns [members, iterations] that are NaN except in the chunk's last iteration."""
+        """Evaluate the members, remember their best policies, and return the scores as metrics.
+
+        Each metric has shape [members, iterations], and is NaN except in the chunk's last
+        iteration.
+        """
         scores = self._batch.evaluate()
         self._batch.keep_best(scores, steps[-1])
         columns = {}
@@ -214,6 +224,7 @@ class Loop:
         return self._iteration == self._config.iterations
 
     def _is_due(self, every: int | None) -> bool:
+        """Whether work that is done `every` so many iterations, and at the end, is due now."""
         if every is None:
             return False
         return self._is_at_end or self._iteration % every == 0
@@ -250,6 +261,7 @@ class Loop:
         self._saved_at = now
 
     def _save_after_error(self, progress: Progress, signals: list[int]) -> None:
+        """Save a checkpoint after an error, if that is still possible and wanted."""
         if not self._has_state_to_save():
             return
         if processes.are_several():
@@ -291,5 +303,5 @@ class Loop:
 
 
 def _asks_to_stop(answer: object) -> bool:
-    """Only True itself stops training, since a callback that logs may well return other things."""
+    """Whether a callback's answer is True itself. One that logs may return other truthy values."""
     return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -74,7 +74,7 @@ def host_limit(used: Sequence[Any], gigabytes: float | None) -> float:
 
 
 def _min_over_processes(size_in_bytes: float) -> float:
-    """Machines may differ, and all must choose the same batches, so the smallest one decides."""
+    """The least size of any process, since machines may differ but must choose the same batches."""
     megabytes = round(size_in_bytes / 1e6)  # In bytes, it wouldn't fit in an int32.
     return -processes.all_reduce_max(-megabytes) * 1e6
 
@@ -87,7 +87,7 @@ def count_sharing_memory(used: Sequence[Any]) -> int:
 
 
 def describe_launch(used: Sequence[Any]) -> dict[str, Any]:
-    """The time, the hardware and the versions, as an entry of the manifest's `launches`."""
+    """The time, the hardware and the versions, which `run.json` stores at each start or resume."""
     versions = {"purejaxppo": __version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):

@@ -1,4 +1,8 @@
-"""Whether a batch can fit in memory, judged from shapes alone, and what to say if it can't."""
+"""Whether a batch can fit in memory, judged from shapes alone, and what to say if it can't.
+
+A batch is the members that train at once. Its arrays have a leading axis of slots: one for each
+member, and spare ones so that all devices get equally many.
+"""
 
 import math
 from collections.abc import Sequence
@@ -64,7 +68,7 @@ class MemoryNeeds:
         return 2 * count_bytes(self._arrays_copied_to_host()) / self._placement.slots
 
     def device_bytes_while_saving(self) -> float:
-        """What each device needs then. On a CPU, the host's copy is in the same memory."""
+        """What each device needs to save a checkpoint. On a CPU, that includes the host's copy."""
         total = count_bytes(self._state_arrays)
         if self._available[0].platform == "cpu":
             total += count_bytes(self._arrays_copied_to_host())
@@ -91,7 +95,10 @@ class MemoryNeeds:
         self._check_host()
 
     def _check_devices(self) -> None:
-        """The state and one rollout's observations must fit, and so must each array by itself."""
+        """Raise a `UsageError` unless the devices can hold the smallest batch.
+
+        Its state and one rollout's observations must fit, and so must a program's largest array.
+        """
         member_bytes = self._bytes_per_member(self._state_arrays)
         is_learning = any(not team.config.frozen for team in self._trainer.teams.values())
         if self._trains and is_learning:
@@ -110,6 +117,7 @@ class MemoryNeeds:
                 raise self.too_large_error(bytes_per_device, self._available)
 
     def _check_host(self) -> None:
+        """Raise a `UsageError` unless the host has the memory to save the smallest batch."""
         needed = self.host_bytes_per_member()
         if self._scheduler_setting:
             needed *= self._placement.slots
@@ -163,6 +171,7 @@ class MemoryNeeds:
         return [array for name, array in parts.items() if name not in large_names]
 
     def _who_needs(self) -> str:
+        """The start of an error's sentence, such as "One member needs"."""
         if not self._scheduler_setting:
             return "One member needs"
         members = self._placement.members

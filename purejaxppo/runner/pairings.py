@@ -1,4 +1,7 @@
-"""Playing many pairs of trained policies against each other, in one compiled program."""
+"""Playing many pairs of trained policies against each other, in one compiled program.
+
+An entrant is one such policy. A side is the agents that one entrant of a pair controls.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
@@ -107,6 +110,7 @@ def check_fit(entrants: Sequence[Entrant], host: Entrant) -> None:
 
 
 def _spaces_of(entrant: Entrant) -> Any:
+    """The observation and action space of each agent that the entrant can control."""
     spaces = _Spaces({}, {})
     for policy in entrant.policies.values():
         for agent in policy.agents:
@@ -116,6 +120,7 @@ def _spaces_of(entrant: Entrant) -> Any:
 
 
 def _wrapper_settings_of(entrant: Entrant) -> dict[str, Any]:
+    """The entrant's values of the settings that wrap the environment, such as `action_repeat`."""
     config: Any = entrant.config
     if config is None:
         # A policy without its run knows only the wrappers that change what its network reads.
@@ -157,7 +162,7 @@ def play_pairs(
 
     def play_all(weights: list[PyTree], params: PyTree) -> jax.Array:
         def select_entrant(architecture: int, number: jax.Array) -> Entrant:
-            """`number` is traced, so the weights are picked from the stack inside the program."""
+            """The entrant with this traced `number`, its weights picked from the stack."""
             numbers = architectures[architecture]
             index = jnp.searchsorted(numbers, number, method="compare_all")
             policy = jax.tree.map(lambda stacked: stacked[index], weights[architecture])

@@ -1,4 +1,9 @@
-"""Reading and writing a large array on the devices a piece at a time, in little memory."""
+"""Reading and writing a large array on the devices a piece at a time, in little memory.
+
+An array's first axis has a slot for each member, and perhaps spare ones. A row is one slot's part
+of the array, and a shard is the part on one device. To donate an array lets JAX reuse its memory,
+so the array can't be read afterwards.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -56,7 +61,7 @@ def _slots_of(shard: jax.Shard, array: jax.Array) -> range:
 
 
 def _read_row(data: jax.Array, row: int) -> Iterator[Piece]:
-    """Cut a row along its longest axis. The pieces have one shape, so they share a compilation."""
+    """Yield a row in pieces, cut along its longest axis. Equal shapes need one compilation."""
     row_shape = data.shape[1:]
     axis = int(np.argmax(row_shape))
     row_length = row_shape[axis]
@@ -89,6 +94,7 @@ def _take_piece(
 
 
 def _write_row(data: jax.Array, row: int, read_pieces: RowReader) -> jax.Array:
+    """Return `data` with one row replaced by the pieces that `read_pieces` yields."""
     for piece in read_pieces():
         # A single value is broadcast on the device, which saves copying a whole piece there.
         values = piece.values if piece.values.size == 1 else piece.padded_values()
@@ -102,5 +108,6 @@ def _write_row(data: jax.Array, row: int, read_pieces: RowReader) -> jax.Array:
 def _put_piece(
     data: jax.Array, row: int, start: list[int], shape: tuple[int, ...], values: jax.Array
 ) -> jax.Array:
+    """Return `data` with `values` written to the block of one row that begins at `start`."""
     piece = jnp.broadcast_to(values, shape)
     return jax.lax.dynamic_update_slice(data, piece[None], [row, *start])

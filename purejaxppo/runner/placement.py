@@ -3,6 +3,9 @@
 The devices form a mesh with two axes. Each row, along the axis "members", has different members.
 The columns, along the axis "envs", share those members, and each steps a part of their
 environments. So 2 members on 4 devices make a mesh of 2 × 2, and 8 members make one of 4 × 1.
+
+A chunk is the iterations that one call of the compiled program trains. A step is lost if the
+environment gives a NaN or an infinity in it.
 """
 
 import math
@@ -140,6 +143,7 @@ class Placement:
         step = partial(trainer.step_across_devices, axis_name=self.axis_name)
 
         def iterate(index: jax.Array, carry: _ChunkCarry) -> _ChunkCarry:
+            """Train one iteration, and store its metrics and the state before a first NaN."""
             state, new_metrics = step(carry.state)
             metrics = jax.tree.map(
                 lambda column, value: column.at[index].set(value), carry.metrics, new_metrics
@@ -147,15 +151,15 @@ class Placement:
             lost_steps = sum(
                 new_metrics[f"{prefix}nonfinite_steps"] for prefix in trainer.metric_prefixes
             )
-            is_first_loss = (lost_steps > 0) & ~carry.has_lost_step
+            is_first_lost_step = (lost_steps > 0) & ~carry.has_lost_step
             before_step = for_replay(trainer, carry.state)
             # The copy is skipped unless some member needs it, which is almost never.
             before_nonfinite = only_if_any(
-                is_first_loss,
-                lambda: _select_tree(is_first_loss, before_step, carry.before_nonfinite),
+                is_first_lost_step,
+                lambda: _select_tree(is_first_lost_step, before_step, carry.before_nonfinite),
                 carry.before_nonfinite,
             )
-            has_lost_step = carry.has_lost_step | is_first_loss
+            has_lost_step = carry.has_lost_step | is_first_lost_step
             return _ChunkCarry(state, metrics, before_nonfinite, has_lost_step)
 
         def train_member(state: TrainState) -> tuple[TrainState, Metrics, TrainState]:

@@ -1,4 +1,9 @@
-"""A group's compiled programs, for as many members at once as fit in memory."""
+"""A group's compiled programs, for as many members at once as fit in memory.
+
+A group is the members that share one `Trainer`, and so can share compiled code. A batch is those of
+them that train at once. It has a slot for each, and spare slots so that all devices get equally
+many.
+"""
 
 import math
 import time
@@ -105,6 +110,7 @@ class Programs:
         self.compile_seconds = time.perf_counter() - start_time
 
     def _trace(self, trains: bool) -> None:
+        """Trace the programs without compiling them, and note the memory that their arrays need."""
         init = self.placement.init.trace(*self.inputs)
         self.abstract_state = self.placement.with_shardings(init.out_info)
         self._memory = MemoryNeeds(
@@ -200,12 +206,16 @@ def _default_batch_size(group: MemberGroup) -> int:
 
 
 def _even_batch_size(members: int, max_size: int) -> int:
-    """The smallest size that needs no more batches than `max_size`: 5 for 10 members and 8."""
+    """The smallest batch size that needs no more batches than `max_size` does.
+
+    10 members with a `max_size` of 8 need two batches, so the size is 5.
+    """
     batches = math.ceil(members / max_size)
     return math.ceil(members / batches)
 
 
 def _compile(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile the program called `name`, with the XLA options that suit it on a CPU."""
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
         # XLA uses vectors of this many bits only where the CPU has them.

@@ -48,7 +48,7 @@ class Progress:
         self._bar.set_description_str(text)
 
     def update(self, steps: int, seconds: float, metrics: Mapping[str, np.ndarray]) -> None:
-        """Add a chunk of `steps` that took `seconds`, with its `metrics` [members, iterations]."""
+        """Advance the bar by `steps`, which took `seconds`. `metrics`: [members, iterations]."""
         for name, values in metrics.items():
             if name.endswith("episode_return") and np.isfinite(values).any():
                 self._returns[name.replace("episode_return", "return")] = np.nanmean(values)

@@ -1,4 +1,8 @@
-"""Everything that training writes to a run's folder and to tracking services."""
+"""Everything that training writes to a run's folder and to tracking services.
+
+A launch is one start or one resumption of a run. The summary is the file `summary.json`, with each
+member's progress and scores. A member's labels are its number, its seed and its swept values.
+"""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -106,7 +110,7 @@ class Recorder:
             yield
 
     def add(self, members: Sequence[int], steps: np.ndarray, metrics: Arrays) -> pa.Table | None:
-        """Log one chunk.
+        """Log the metrics of some iterations of these members.
 
         Args:
             members: The members' numbers.
@@ -129,7 +133,7 @@ class Recorder:
         return rows
 
     def keep(self, members: Sequence[int], step: int, policies: Arrays) -> None:
-        """Write the `policies` [members, ...] that `keep_every` asks for at this `step`."""
+        """Write the members' weights `policies` [members, ...] at this `step`, for `keep_every`."""
         if self._is_writer:
             self.directory.policies.save(members, step, policies)
 
@@ -162,6 +166,7 @@ class Recorder:
         self.directory.save_summary()
 
     def _as_rows(self, members: Sequence[int], steps: np.ndarray, metrics: Arrays) -> pa.Table:
+        """A table of the labels, the step and the metrics of each member and iteration."""
         rows = self._labels.take(np.repeat(members, len(steps)))
         # `step` is the third column, after `member` and `seed`.
         rows = rows.add_column(2, "step", pa.array(np.tile(steps, len(members))))

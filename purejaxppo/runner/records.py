@@ -1,7 +1,8 @@
 """What a run records of each group of members, and the check that nothing has changed since.
 
-A fingerprint is a set of digests of an environment or of the user's code, which changes when they
-do. A group's record is a dict in the manifest, with these keys:
+A group is the members that share one `Trainer`. A fingerprint is a set of hashes of an environment
+or of the user's code, which changes when they do. A layout says what a network's inputs and outputs
+stand for. A group's record is a dict in the run's `run.json`, with these keys:
 
 - `members`: the numbers of its members.
 - `fingerprints`: the fingerprint of each setting that holds an environment or the user's code.
@@ -154,13 +155,13 @@ def without_counters(group: MemberGroup, before: Fingerprints) -> Fingerprints:
 def make_record(
     directory: RunDirectory, group: MemberGroup, before: Fingerprints, has_trained: bool
 ) -> dict[str, Any]:
-    """The record that this launch stores for a group.
+    """The record to store for a group, each time that the run is started or resumed.
 
     Args:
         directory: The run, which may hold a record from an earlier launch.
         group: The group, after it has been traced.
         before: Its fingerprints from before it was traced.
-        has_trained: Whether there was an earlier launch.
+        has_trained: Whether the run is being resumed.
     """
     fingerprints = without_counters(group, before)
     if has_trained:
@@ -184,7 +185,10 @@ def networks_record(group: MemberGroup) -> dict[str, Any]:
 
 
 def _seconds_per_step_by_member(group: MemberGroup) -> list[float | None]:
-    """Each member's value at the end of any schedule. It is None if `randomize` varies it."""
+    """The simulated seconds of one step for each member, at the end of any schedule.
+
+    Each is None if it is unknown, or if the setting `randomize` varies it.
+    """
     trainer = group.trainer
     seconds = []
     for row in range(len(group.members)):
@@ -220,5 +224,5 @@ def _with_history(stored: Fingerprints | None, setting: str, current: Fingerprin
 
 
 def _changes_since(stored: Fingerprint, current: Fingerprint) -> list[str]:
-    """What differs between the two, apart from the stored one's list of earlier versions."""
+    """What differs between two fingerprints, apart from the list of earlier versions."""
     return differences(stored | {"earlier": []}, current)

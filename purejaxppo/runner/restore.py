@@ -1,4 +1,8 @@
-"""Fitting a checkpoint to the current `TrainState`, which may have gained parts since then."""
+"""Fitting a checkpoint to the current `TrainState`, which may have gained parts since then.
+
+A part is one array of the state, named by its dotted path. A group is the members that share one
+`Trainer`.
+"""
 
 from collections.abc import Sequence
 
@@ -22,7 +26,7 @@ def complete(
 
     Args:
         arrays: The checkpoint's arrays, each [members, ...].
-        abstract_state: The shapes of the state that is needed, each [slots, ...].
+        abstract_state: The shapes of the state that is needed, each with a leading batch axis.
         group: The members' group.
         rows: Each member's row in that group.
 
@@ -70,7 +74,7 @@ def complete(
 
 
 def _essential_parts(state: TrainState) -> list[str]:
-    """The names of the parts that their values from `init` can't replace."""
+    """The names of the parts that a checkpoint must have, since only training can make them."""
     parts = transfer.learner_parts(state.learners, (*POLICY_PARTS, "opt_state"))
     parts |= {"key": state.key, "iteration": state.iteration, "carries": state.carries}
     if state.episodes is not None:

@@ -1,4 +1,8 @@
-"""A run's trained members, rebuilt from its checkpoints. This runs the code that the run names."""
+"""A run's trained members, rebuilt from its checkpoints. This runs the code that the run names.
+
+A group is the members that share one `Trainer`. On the devices, an array has a slot for each
+member, and spare slots so that all devices get equally many.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,7 +82,7 @@ class SavedMembers:
     def state(
         self, member: int, best: bool, step: int | None = None
     ) -> tuple[Trainer, TrainState, int]:
-        """A member's trainer, the part of its state that playing needs, and the steps behind it."""
+        """A member's trainer, the part of its state that it needs to act, and its steps trained."""
         group = self._checked_group(self._members[member])
         shapes = jax.eval_shape(group.init, *group.inputs_of(0))
         arrays, [steps] = playing_arrays(self._directory, [member], best, step)
@@ -172,7 +176,7 @@ class SavedMembers:
         return [outcomes[member] for member in sorted(outcomes)]
 
     def _changed_options(self, episodes: int, changes: Mapping[str, Any]) -> Options:
-        """The run's options with `changes`, less its `eval_` options that conflict with those."""
+        """The run's options with `changes`, without the stored `eval_` options that would clash."""
         changes = dict(changes)
         if "eval_env" in changes:
             # The stored options and parameters were meant for another environment.
@@ -215,7 +219,7 @@ class SavedMembers:
         return outcomes
 
     def _checked_group(self, member: Member) -> MemberGroup:
-        """A group of this member alone, which has passed `_check_unchanged`."""
+        """A group of this member alone. It raises if the task or the code has changed."""
         [group] = self._trainers.group([member])
         self._check_unchanged(group, {})
         return group

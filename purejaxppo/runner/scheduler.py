@@ -1,4 +1,8 @@
-"""The interface through which a search, such as population-based training, joins the loop."""
+"""The interface through which a search, such as population-based training, joins the loop.
+
+A batch is the members that train at once, and a chunk is the iterations that they train in one call
+of the compiled program.
+"""
 
 from collections.abc import Mapping
 from typing import Protocol

@@ -99,7 +99,7 @@ def _integer_settings(configs: Sequence[Config], options: Options) -> list[_Inte
 
 
 def _integers_in(name: str, value: Any, default: Any) -> Iterator[_IntegerSetting]:
-    """The whole numbers in one setting, whose value may also be a tuple or a table of them."""
+    """The whole numbers in one setting, whose value may also be a tuple or a dict of them."""
     if isinstance(value, Mapping):
         for key, entry in value.items():
             yield from _integers_in(f"{name}.{key}", entry, None)

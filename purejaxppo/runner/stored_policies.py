@@ -1,4 +1,8 @@
-"""A member's policy, built from a run's manifest and arrays, without building its environment."""
+"""A member's policy, built from a run's `run.json` and arrays, without its environment.
+
+A record is the entry of `run.json` that describes the networks of a group of members with the same
+structure. To play is to act in the environment without learning.
+"""
 
 import dataclasses
 import re
@@ -39,7 +43,7 @@ class StoredPolicies:
         self._trainers: Trainers | None = None
 
     def policy(self, member: int, best: bool, step: int | None) -> Policy | JointPolicy:
-        """The member's last policy, or its `best`, or the one that was kept at `step`."""
+        """The member's last policy, or its `best`, or the one that `keep_every` saved at `step`."""
         arrays, _ = playing_arrays(self._directory, [member], best, step)
         record = self.record(member)
         arrays_by_policy = {}
@@ -58,7 +62,7 @@ class StoredPolicies:
         return build_policies(stored, settings_by_policy, experiment.use_edits)
 
     def record(self, member: int) -> dict[str, Any]:
-        """The record of the member's group. For an older format, it is worked out again."""
+        """The record that describes the member's networks. For an older format, it is rebuilt."""
         record = self._directory.record(member)
         if record is not None:
             return record
@@ -75,7 +79,7 @@ class StoredPolicies:
 def playing_arrays(
     directory: RunDirectory, members: Sequence[int], best: bool, step: int | None
 ) -> tuple[Arrays, list[int]]:
-    """Read the part of some members' state that playing needs.
+    """Read the arrays that some members need in order to act, such as their weights.
 
     Args:
         directory: The run's folder.

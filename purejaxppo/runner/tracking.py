@@ -18,7 +18,7 @@ from purejaxppo.runs.trackers import TRACKERS, Row, Tracker, WandbSweepRun, take
 class Tracking:
     """Opens a run at the service for each member, and sends it the rows that it doesn't have yet.
 
-    The manifest stores each such run's id and the last step that was sent, so that resuming
+    `run.json` stores each such run's id and the last step that was sent, so that resuming
     continues it. In a W&B sweep, all members share the first one's run, which gets their means.
 
     The run's folder holds everything anyway, so a service that fails causes only a warning.
@@ -84,6 +84,7 @@ class Tracking:
         self._directory.save_manifest()
 
     def _open_run(self, member: Member) -> None:
+        """Begin or continue the member's run at the service, and note the last step that it has."""
         stored = self._stored.get(str(member.index), {"id": None, "step": 0})
         labels = {"member": member.index, "seed": member.seed, **member.swept}
         name = ", ".join(f"{label}={value}" for label, value in labels.items())

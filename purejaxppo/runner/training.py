@@ -1,4 +1,9 @@
-"""Training all of a run's members, batch by batch, from wherever their checkpoints stand."""
+"""Training all of a run's members, batch by batch, from wherever their checkpoints stand.
+
+A group is the members that share one `Trainer`, and so can share compiled code. A batch is those of
+them that train at once, and are saved together. A launch is one start or one resumption of a run. A
+group's record is its entry in `run.json`, which says what environment and code it trained with.
+"""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -41,7 +46,7 @@ class _UnfinishedGroup(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """Members that will train as one batch, and the compiled programs that they fit."""
+    """Members that will train as one batch, and the programs compiled for that batch."""
 
     group: MemberGroup
     programs: Programs
@@ -86,8 +91,8 @@ class Training:
         self._prng_impl = directory.prng_impl
         self._given_policies = GivenPolicies(directory.path)
         self._is_resumed = bool(directory.manifest["launches"])
-        # Such a run is checked against its record. It passed the refusals of the version that began
-        # it, so it is spared any that were added since.
+        # A resumed run is checked against its record. Its settings passed the checks of the version
+        # that began it, so it is spared any checks that were added since.
         self._must_be_unchanged = self._is_resumed and not experiment.use_edits
 
         trainers = Trainers(
@@ -130,7 +135,8 @@ class Training:
 
         Args:
             show_progress: Whether to show a progress bar. None shows one if someone is watching.
-            callback: It gets each chunk's rows of metrics, and may return True to end that batch.
+            callback: It gets the new rows of metrics as they come, and may return True to end that
+                batch.
             begin: It is called before the first write, once nothing can be refused any more.
         """
         steps_done = int(self._saved_steps.sum())
@@ -214,6 +220,7 @@ class Training:
         return None
 
     def _saved_batches(self, group: MemberGroup) -> list[list[int]]:
+        """The numbers of the group's members, split by the batch in which each was last saved."""
         return self._directory.checkpoints.together([member.index for member in group.members])
 
     def _has_checkpoint(self, batch_members: list[int]) -> bool:
@@ -228,6 +235,7 @@ class Training:
         return total
 
     def _column_types(self) -> dict[str, DTypeLike]:
+        """The name and dtype of each metric that any group logs."""
         types: dict[str, DTypeLike] = {}
         for programs in self.programs:
             types |= column_types(programs, self._scheduler)
@@ -250,6 +258,7 @@ class Training:
         return jobs
 
     def _record_launch(self, jobs: list[_Job], recorder: Recorder) -> None:
+        """Store this launch in the run's folder, with the records and any opponents or teachers."""
         if processes.is_writer():
             self._given_policies.keep()
         manifest = self._directory.manifest
@@ -296,6 +305,7 @@ class Training:
         progress: Progress,
         callback: Callback | None,
     ) -> None:
+        """Train one batch to its end, from its newest checkpoint if it has one."""
         batch, iteration = self._start_or_resume(job, checkpoints)
         with closing(batch):
             members = [job.group.members[row] for row in job.rows]
@@ -304,7 +314,10 @@ class Training:
                 loop.train(progress, callback)
 
     def _start_or_resume(self, job: _Job, checkpoints: Checkpoints) -> tuple[MemberBatch, int]:
-        """The job's batch and its iteration. The host's copy of a checkpoint is freed on return."""
+        """Build the job's batch, from its checkpoint if any, and return it with its iteration.
+
+        The host's copy of the checkpoint is freed on return.
+        """
         checkpoint = checkpoints.load(job.members)
         if checkpoint is None:
             return job.make_batch(None), 0

@@ -99,6 +99,7 @@ def overwritten(array: jax.Array, values: Any, rows: Sequence[int], members: int
 
 
 def _place_array(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Put one array [members, ...] on the devices, with the shape, dtype and sharding of `like`."""
     if isinstance(values, LargeArray):
         return _write_pieces(pieces.zeros(like), values, range(len(values)), len(values))
     # A random key is stored as its raw integers.
@@ -116,6 +117,7 @@ def _place_array(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
 def _write_pieces(
     array: jax.Array, values: LargeArray, rows: Sequence[int], members: int
 ) -> jax.Array:
+    """Write a large array into these `rows` a piece at a time. Spare slots copy the last member."""
     reader_by_slot = dict(zip(rows, values.rows, strict=True))
     last_member = members - 1
     if last_member in reader_by_slot:
@@ -127,7 +129,7 @@ def _write_pieces(
 def learner_parts(
     learners: Mapping[str, PyTree], parts: Sequence[str] = POLICY_PARTS
 ) -> dict[str, PyTree]:
-    """These fields of each `LearnerState`, nested so that they keep their names in a state."""
+    """The fields `parts` of each `LearnerState`, nested so that they keep their dotted names."""
     selected = {}
     for policy, learner in learners.items():
         selected[policy] = {part: getattr(learner, part) for part in parts}
@@ -135,9 +137,9 @@ def learner_parts(
 
 
 def for_playing(state: TrainState) -> TrainState:
-    """The state without the parts that only training needs.
+    """The part of the state that a policy needs in order to act, without what only training needs.
 
-    Those are large, and their structure may change with the version of a library.
+    Training's parts are large, and their structure may change with the version of a library.
     """
     learners = {}
     for policy, learner in state.learners.items():

@@ -1,4 +1,8 @@
-"""`init_from`: the weights that a run's members start with, from another run or from a policy."""
+"""`init_from`: the weights that a run's members start with, from another run or from a policy.
+
+A group is the members that share one `Trainer`. A layout says what a network's inputs and outputs
+stand for.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -70,7 +74,10 @@ def _fitted_arrays(read_weights: WeightsReader, options: Options, group: MemberG
 
 
 def _policy_reader(source: Any, group: MemberGroup) -> WeightsReader:
-    """`source` is a policy's file, a policy, or a function that makes one from the trainer."""
+    """A function that takes a policy's name, and returns that policy's weights from `source`.
+
+    `source` is a policy's file, a policy, or a function that makes one from the trainer.
+    """
     if not is_given_policy(source):
         return partial(_weights_in_file, source, read_policy(Path(source)))
     source = resolve(source)
@@ -148,6 +155,7 @@ class _SourceRun:
         )
 
     def _is_wanted(self, name: str) -> bool:
+        """Whether the checkpoint's array with this dotted name is among the parts to read."""
         return any(f".{part}." in f"{name}." for part in self._parts)
 
     def _settings_of(self, member: int, policy: str) -> dict[str, Any]:
@@ -164,7 +172,7 @@ class _SourceRun:
 
     @cached_property
     def _rebuilt_layouts(self) -> list[dict[str, Layout]]:
-        """Each member's layouts, for format 1, which doesn't record them.
+        """Each member's layouts, for a run saved in the oldest file format, which lacks them.
 
         They come from building the environment, unless that would run the run's own code.
         """

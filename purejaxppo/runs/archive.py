@@ -3,6 +3,8 @@
 An array is the entry `NAME.npy`, and a large one is the entries `NAME/ROW/PIECE.npy`. The entry
 `index.json` names them all, and says where each piece of a large array belongs. The checksums are
 the zip format's own.
+
+A row is one member's part of a large array, and a piece is a block of a row.
 """
 
 import json
@@ -103,6 +105,7 @@ class Archive:
         return LargeArray(rows, tuple(layout["shape"][1:]), np.dtype(layout["dtype"]))
 
     def _read_pieces(self, name: str, row: int, positions: Sequence[Any]) -> Iterator[Piece]:
+        """Yield the pieces of one row of a large array, whose places `positions` gives."""
         for number, position in enumerate(positions):
             entry = _entry_name(name, row, number)
             yield Piece(position["start"], position["shape"], self._read_entry(entry))

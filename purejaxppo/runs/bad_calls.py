@@ -12,7 +12,7 @@ from purejaxppo.runs.files import read_json, write_json
 
 
 class BadCalls:
-    """A folder with two files for each such member, which `purejaxppo debug` reads.
+    """A folder with two files for each member that met a NaN, which `purejaxppo debug` reads.
 
     `MEMBER.json` describes the call: its `iteration`, its `method` (reset or step), and the
     `field` of the result that wasn't finite. The last two are None if the number didn't come from
@@ -23,7 +23,7 @@ class BadCalls:
         self._folder = folder
 
     def save(self, member: int, description: dict[str, Any], arguments: Arrays) -> None:
-        """Write the arguments first, so that they exist whenever the description does."""
+        """Write one member's call. The arguments go first, so a description never lacks them."""
         content = io.BytesIO()
         write_arrays(content, arguments)
         write_file(self._folder / f"{member}.npz", content.getvalue())

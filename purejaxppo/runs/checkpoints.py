@@ -1,6 +1,7 @@
 """Checkpoints: NumPy arrays by name, each with a row for each member.
 
-They say nothing about devices, so a run can be resumed on any.
+They say nothing about devices, so a run can be resumed on any. A batch is the members that train at
+once, and are saved together. A large array, such as a replay buffer, is stored in pieces.
 """
 
 import json
@@ -54,6 +55,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, size: int = 0) -> None:
+        """Find the batches' folders in `folder`, and which members each one holds."""
         self._folder = folder
         self._has_verified_a_save = False  # `save` reads its first checkpoint back, as a test.
         self._damaged: set[Path] = set()
@@ -188,7 +190,10 @@ class Checkpoints:
         return arrays
 
     def _infer_members(self, batch: Path, size: int) -> list[int]:
-        """The members of a batch whose list is lost: those in no other batch, if as many fit."""
+        """The members of a batch whose `members.json` is lost: those that are in no other batch.
+
+        It raises a `UsageError` unless one of the batch's checkpoints has exactly that many rows.
+        """
         unlisted = set(range(size))
         for members in self._members_by_batch.values():
             unlisted -= set(members)
@@ -235,7 +240,7 @@ def _read_members(batch: Path) -> list[int] | None:
 
 
 def _read_member_list(path: Path) -> list[int] | None:
-    """None unless the file holds a list of one or more whole numbers."""
+    """The members' numbers in a `members.json`, or None if it is missing, empty or damaged."""
     try:
         members = read_json(path)
     except UsageError:
@@ -246,7 +251,7 @@ def _read_member_list(path: Path) -> list[int] | None:
 
 
 def _numbered_folders(folder: Path) -> list[Path]:
-    """In ascending order. This leaves out the copies that sync tools make, such as `0 (1)`."""
+    """The subfolders whose names are numbers, in ascending order. A copy like `0 (1)` isn't one."""
     paths = [path for path in folder.iterdir() if path.name.isdecimal()]
     return sorted(paths, key=_folder_number)
 
@@ -261,7 +266,10 @@ def _delete_temporary_folders(batch: Path) -> None:
 
 
 def _write(path: Path, arrays: StateArrays, members: Sequence[int], read_back: bool) -> None:
-    """Fill a temporary folder and then rename it, so that `path` is either complete or absent."""
+    """Write a checkpoint to a temporary folder and rename that, so `path` is complete or absent.
+
+    With `read_back`, the arrays are read again before the renaming, to check the disk.
+    """
     unfinished = path.with_suffix(".new-tmp")
     _delete_temporary_folders(path.parent)
     unfinished.mkdir()

@@ -1,4 +1,9 @@
-"""A run's folder, as docs/runs.md describes it."""
+"""A run's folder, as docs/runs.md describes it.
+
+The manifest is its file `run.json`, and the summary is `summary.json`. A member's labels are its
+number, its seed and its swept values, and its outcome is its steps and scores. A batch is the
+members that trained at once. A fingerprint is a set of hashes that shows whether code has changed.
+"""
 
 import math
 import os
@@ -57,7 +62,7 @@ class RunDirectory:
         self.size = len(self.labels["member"])
         self.policies = KeptPolicies(self.path / "policies")
         self.bad_calls = BadCalls(self.path / "nonfinite")
-        # The checkpoint that `newest` read last, after the request that it answered.
+        # The last request to `newest`, and the checkpoint that it read.
         self._last_read: tuple[Any, Checkpoint] | None = None
         self.summary: dict[str, Any] = {
             "finished": False,
@@ -107,6 +112,7 @@ class RunDirectory:
         return migrate.prng_impl(self.manifest, self._first_saved_arrays)
 
     def _first_saved_arrays(self) -> Arrays | None:
+        """The arrays of the first batch that has a checkpoint, or None if none has."""
         for members in self.checkpoints.together(range(self.size)):
             checkpoint = self.checkpoints.load(members)
             if checkpoint is not None:
@@ -145,7 +151,7 @@ class RunDirectory:
         return {name: network["layout"] for name, network in record["networks"].items()}
 
     def record(self, member: int) -> dict[str, Any] | None:
-        """What the member's group trained on, and its policies' networks. Older runs have None."""
+        """The manifest's entry on the member's environment and networks. Old runs have None."""
         for record in self.manifest.get("records", ()):
             if member in record["members"]:
                 return record
@@ -212,7 +218,8 @@ class RunDirectory:
         if not outcomes:
             outcomes = [self.outcome(member) for member in range(self.size)]
         table = pd.DataFrame(outcomes)
-        # An outcome leaves out a share that is 0, and has None for a score that is missing.
+        # An outcome leaves out a share, such as `eval_cut_share`, if it is 0. It has None for a
+        # score that is missing.
         table = table.fillna({column: 0.0 for column in table if is_share(column)})
         table = table.astype({column: float for column in table if is_score(column)})
         return pd.DataFrame(self.labels).join(table)

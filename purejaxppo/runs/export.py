@@ -1,4 +1,7 @@
-"""Exporting a policy and its normaliser as one file, for programs that don't have purejaxppo."""
+"""Exporting a policy and its normaliser as one file, for programs that don't have purejaxppo.
+
+The carry is what a policy remembers from one step to the next, such as a recurrent state.
+"""
 
 import dataclasses
 import json
@@ -238,7 +241,7 @@ def _check_conversion(
 
 
 def _random_value(generator: np.random.Generator, space: Any) -> np.ndarray:
-    """A random value within one part of an observation space."""
+    """A random value from `space`, which is one leaf of an observation space."""
     low, high = spaces.finite_range(space)
     value = generator.uniform(low, high)
     if not spaces.is_real(space):

@@ -1,4 +1,8 @@
-"""Making and locking a folder that only one process writes to, and reading its manifest."""
+"""Making and locking a folder that only one process writes to, and reading its manifest.
+
+The manifest is the `run.json` of a run, or the `study.json` of a study, which is a search by
+`purejaxppo tune`. Its `format` is the version of the folder's file format.
+"""
 
 import errno
 import json
@@ -190,7 +194,10 @@ def _delete_contents(folder: Path) -> None:
 
 
 def _refuse_unless_empty(path: Path) -> None:
-    """A folder also counts as empty if it holds only a start that never wrote its manifest."""
+    """Raise a `UsageError` unless `path` is an empty folder.
+
+    It also counts as empty if it holds only what a process left that never wrote its manifest.
+    """
     names = [entry.name for entry in _contents(path)] if path.is_dir() else [path.name]
     if not names:
         return

@@ -86,6 +86,7 @@ class MetricFiles:
 
 
 def _read(path: Path, columns: Sequence[str] | None) -> pa.Table:
+    """Read these `columns` of one Parquet file, or with None, all of them."""
     try:
         # pyarrow gets an open file, because it would take some paths for URLs.
         with path.open("rb") as file:

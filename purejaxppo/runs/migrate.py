@@ -1,5 +1,9 @@
 """Converting what older formats stored into today's format. No file is changed.
 
+A format is a version of the files in a run's folder. The manifest is the run's `run.json`, and
+`described` is the dict of settings in it. A table is a nested dict of settings. A layout says what
+a network's inputs and outputs stand for.
+
 Format 1 has orbax checkpoints, and records neither `scaling`, `layouts` nor the random generator.
 Formats 1 and 2 knew PPO alone, name some arrays otherwise, and don't store the progress.
 Formats 1 to 3 have no record of what they trained on. They store every array whole, with a file of
@@ -69,7 +73,10 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_settings_new_to_ppo(described: dict[str, Any]) -> dict[str, Any]:
-    """They go into PPO's own table if there is one, and to the top if PPO alone was trained."""
+    """An older run's settings, with values added for the settings that PPO has gained since.
+
+    They go into PPO's own table if there is one, and to the top level if PPO alone was trained.
+    """
     tables = described.get("algorithms", {})
     if "ppo" in tables:
         tables = tables | {"ppo": _NEW_TO_PPO | tables["ppo"]}
@@ -108,7 +115,7 @@ def with_stored_defaults(given: Mapping[str, Any], described: Mapping[str, Any])
 
 
 def _defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of one algorithm's `stored` settings that were defaults then, and aren't `given`."""
+    """The old defaults among one algorithm's `stored` settings, except those that are `given`."""
     kept = {"planned_steps": stored["planned_steps"]}
     if stored["planned_steps"] == 0:
         for name, default in (_NEW_TO_PPO | _OLD_PPO_DEFAULTS).items():
@@ -118,7 +125,7 @@ def _defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> di
 
 
 def layouts(stored: Mapping[str, Any], member: int) -> dict[str, Any] | None:
-    """A member's layouts by policy, which manifests of formats 2 and 3 have instead of records."""
+    """A member's layout for each policy, from a manifest of format 2 or 3. Otherwise None."""
     for entry in stored.get("layouts", ()):
         if member in entry["members"]:
             return entry["policies"]
@@ -145,7 +152,7 @@ def outcome(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """An experiment's table, without a `pbt_factor` that was never used.
+    """A run's stored settings, without a `pbt_factor` that was never used.
 
     A run without PBT stored the old default, which would now be refused for having no effect.
     """
@@ -157,7 +164,7 @@ def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a member's or a policy's settings, with a named `scaling` as a table of rules."""
+    """A copy of stored settings, with an old name for `scaling` turned into a dict of values."""
     converted = dict(stored)
     scaling = stored.get("scaling")
     if isinstance(scaling, str) and scaling in _SCALINGS:
@@ -202,11 +209,11 @@ def with_progress(stored: Arrays, planned_iterations: int) -> Arrays:
     return {"state.progress": progress.clip(0, 1).astype(np.float32)} | stored
 
 
-def with_room_for(new: Sequence[str], params: Mapping[str, Any], opt_state: Arrays) -> Arrays:
+def with_room_for(new_names: Sequence[str], params: Mapping[str, Any], opt_state: Arrays) -> Arrays:
     """The optimiser's vectors, with zeros for the parameters that an extension has gained since.
 
     Args:
-        new: The names of the parameters that the checkpoint lacks.
+        new_names: The names of the parameters that the checkpoint lacks.
         params: All of today's parameters, each [members, ...], in the order of the flat vector.
         opt_state: The stored arrays of the optimiser. Its vectors are [members, old size].
 
@@ -216,7 +223,7 @@ def with_room_for(new: Sequence[str], params: Mapping[str, Any], opt_state: Arra
     masks = []
     for name, param in params.items():
         size = math.prod(param.shape[1:])
-        masks.append(np.full(size, name not in new))
+        masks.append(np.full(size, name not in new_names))
     is_old = np.concatenate(masks)
 
     widened = {}

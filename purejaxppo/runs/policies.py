@@ -15,9 +15,9 @@ _MAX_STEPS_LISTED = 24
 
 
 class KeptPolicies:
-    """Reads and writes those files.
+    """Reads and writes the files of the policies that `keep_every` saves.
 
-    Each holds one member, because the batches in which members train may change on resuming.
+    Each file holds one member, because resuming may change which members train together.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -51,6 +51,7 @@ class TensorBoardLogs:
             self._append(member, records)
 
     def _event(self, row: Mapping[str, Any], metrics: Sequence[str]) -> Event:
+        """One row's `metrics` as a TensorBoard event, without those that are missing or NaN."""
         scalars = []
         for name in metrics:
             value = row[name]
@@ -60,6 +61,7 @@ class TensorBoardLogs:
         return Event(step=row["step"], wall_time=wall_time, summary={"value": scalars})
 
     def _append(self, member: int, records: Sequence[bytes]) -> None:
+        """Add encoded events to the member's file, after a header if the file is new."""
         file_name = f"events.out.tfevents.{self._start_time:.0f}"
         path = self._folder / self._folder_name(member) / file_name
         with writing(path):
@@ -70,13 +72,13 @@ class TensorBoardLogs:
                 file.writelines(records)
 
     def _folder_name(self, member: int) -> str:
-        """TensorBoard selects runs by name, so the name holds the member's swept values."""
+        """A name with the member's swept values, since TensorBoard filters runs by name."""
         text = ",".join(f"{name}={values[member]}" for name, values in self._labels.items())
         return re.sub(r"[^A-Za-z0-9_=,.+-]", "_", text)[:200]
 
 
 def _as_record(event: Event) -> bytes:
-    """The TFRecord format: the data's length and then the data, each followed by its checksum."""
+    """An event in the TFRecord format: its length and its data, each followed by a checksum."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + _checksum(length) + data + _checksum(data)

@@ -42,6 +42,7 @@ class WandbRun:
     """A `Tracker` for Weights & Biases."""
 
     def __init__(self, folder: Path, name: str, settings: Row, known_id: str | None) -> None:
+        """Continue the W&B run with `known_id`, or begin one if there is none or it was deleted."""
         import wandb
 
         def begin(known_id: str | None) -> Any:

@@ -64,11 +64,11 @@ def logged_problems(directory: RunDirectory) -> Iterator[Problem]:
         policy, _, metric = column.rpartition("/")
         counts = table[column].cast("int32").fill_null(0).to_numpy()
         bad_rows = np.flatnonzero(counts)
-        members, firsts, totals = np.unique(
+        members, first_indices, totals = np.unique(
             member_of_row[bad_rows], return_index=True, return_counts=True
         )
-        for member, first, total in zip(members, firsts, totals, strict=True):
-            iteration = iteration_of_row[bad_rows[first]]
+        for member, first_index, total in zip(members, first_indices, totals, strict=True):
+            iteration = iteration_of_row[bad_rows[first_index]]
             yield Problem(int(member), policy, metric, int(iteration), int(total))
 
 
@@ -99,6 +99,7 @@ def _evaluation_warnings(directory: RunDirectory) -> Iterator[tuple[int, str]]:
 def _describe_evaluation(
     directory: RunDirectory, member: int, outcome: dict[str, Any], eval_set: str
 ) -> str | None:
+    """The warning for one member's evaluation named `eval_set`, or None if it met no NaN."""
     share = outcome.get(eval_column(eval_set, "nonfinite_share"), 0)
     if 0 < share < 1:
         meaning = f"{share:.0%} of the episodes gave NaN, so it has no score"
@@ -115,6 +116,7 @@ def _describe_evaluation(
 
 
 def _describe_problem(directory: RunDirectory, problem: Problem) -> str:
+    """The warning for a problem: in which iteration it began, and what it means."""
     where = f"iteration {problem.iteration}"
     if problem.policy:
         where = f"policy {problem.policy}, {where}"

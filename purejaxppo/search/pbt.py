@@ -5,6 +5,9 @@ the best (`exploit`), and then change those hyperparameters a little (`explore`)
 
 `PBT` keeps the scores on the host, and `evolve` carries out a round on the devices. A score is a
 member's recent return. NaN means that it isn't known yet, and −inf that the member diverged.
+
+The batch is all the members, which train at once. A chunk is the iterations that they train in one
+call of the compiled program. A member's parent is the member that it copied, or else itself.
 """
 
 from collections import OrderedDict
@@ -31,7 +34,7 @@ from purejaxppo.runs.checkpoints import Arrays
 from purejaxppo.trainer.declared import declarations_of
 from purejaxppo.trainer.trainer import Trainer
 
-_MOST_HALVINGS = 8  # of a change that would leave a hyperparameter's range
+_MOST_HALVINGS = 8  # How often `moved` may take the square root of a factor that is too large.
 
 
 def scheduler_for(experiment: Experiment) -> "PBT | None":
@@ -57,7 +60,7 @@ class PBT:
     setting = "pbt_every"
 
     def __init__(self, experiment: Experiment, every: int) -> None:
-        _check(experiment)
+        _check_population(experiment)
         self.every = every
         self._options = experiment.options
         self._explored = tuple(experiment.sweep)  # the names of the hyperparameters
@@ -106,7 +109,7 @@ class PBT:
         for iteration in range(iterations):
             batch.host_stats["pbt_totals"] = batch.host_stats["pbt_totals"] + totals[:, iteration]
 
-        # A round comes only before a chunk. After its first iteration, each is its own parent.
+        # A round comes only before a chunk. So in later iterations, each member is its own parent.
         themselves = np.arange(batch.size, dtype=np.int32)
         parents = [self._parents] + [themselves] * (iterations - 1)
         columns = {"pbt_parent": np.column_stack(parents)}
@@ -135,7 +138,7 @@ class PBT:
         return transfer.fetch({f"pbt_{name}": numbers[name] for name in self._explored}, batch.size)
 
     def _abstract_inputs(self, programs: Programs) -> tuple[jax.ShapeDtypeStruct, dict[str, Any]]:
-        """The shapes and shardings of the `scores` and `moves` that `evolve` takes."""
+        """The shapes and shardings of the arguments `scores` and `moves` of `evolve`."""
         scores = programs.placement.for_each_slot(np.zeros(1, np.float32))
         pairs = programs.placement.for_each_slot(np.zeros((1, 2), np.float32))
         # JAX would sort a plain dict, and the order decides which key each name gets.
@@ -145,21 +148,21 @@ class PBT:
         """Replace the worst members of the batch, and return each member's parent."""
         programs = batch.programs
         stats = batch.host_stats
-        returns = stats["pbt_totals"][..., 0]
+        return_sums = stats["pbt_totals"][..., 0]
         episodes = stats["pbt_totals"][..., 1]
         # Where no episode has ended, `out` keeps the mean of the last round.
-        means = np.divide(returns, episodes, out=stats["pbt_means"], where=episodes > 0)
+        means = np.divide(return_sums, episodes, out=stats["pbt_means"], where=episodes > 0)
         needs_evaluation = _tasks_differ(programs.trainer) or programs.options.ranking.eval_set
         if needs_evaluation and programs.evaluations:
             means[:] = batch.scores()[:, None]
-        agents = np.array([len(team.agents) for team in programs.trainer.teams.values()])
+        agents_per_policy = np.array([len(team.agents) for team in programs.trainer.teams.values()])
         scores = np.full(programs.placement.slots, np.nan)
         is_unfit = stats["diverged"] | stats["is_failing"]
-        scores[: batch.size] = np.where(is_unfit, -np.inf, (means * agents).sum(1))
+        scores[: batch.size] = np.where(is_unfit, -np.inf, (means * agents_per_policy).sum(1))
 
         abstract_scores, abstract_moves = self._abstract_inputs(programs)
         placed_scores = transfer.place({"": scores}, abstract_scores)
-        moves = transfer.place(self._moves(batch), abstract_moves)
+        moves = transfer.place(self._candidate_values(batch), abstract_moves)
         batch.state, parents = programs.compiled["evolve"](batch.state, placed_scores, moves)
         parents = processes.gather(parents)[: batch.size]
 
@@ -169,7 +172,7 @@ class PBT:
         stats["pbt_totals"] = np.zeros_like(stats["pbt_totals"])
         return parents
 
-    def _moves(self, batch: MemberBatch) -> Arrays:
+    def _candidate_values(self, batch: MemberBatch) -> Arrays:
         """By hyperparameter, the two values [members, 2] that a copy of each member may take."""
         present = self.summary(batch)
         factor = self._options.pbt_factor
@@ -184,7 +187,8 @@ class PBT:
         return moves
 
 
-def _check(experiment: Experiment) -> None:
+def _check_population(experiment: Experiment) -> None:
+    """Raise a `UsageError` unless there are several members, and only hyperparameters are swept."""
     if len(experiment.members) < 2:
         raise UsageError("pbt_every needs at least 2 members. Add seeds, samples or a sweep.")
     traced = [name for name, setting in experiment.declared.items() if setting.is_traced]
@@ -251,8 +255,8 @@ def exploit(key: jax.Array, scores: jax.Array, fraction: float) -> jax.Array:
     donors = best_first[jax.random.randint(key, scores.shape, 0, cutoff)]
     rank = jnp.argsort(best_first)  # 0 for the best
     is_among_worst = rank >= is_ranked.sum() - cutoff
-    copies = is_among_worst & (scores < scores[donors])
-    return jnp.where(copies, donors, jnp.arange(len(scores)))
+    takes_copy = is_among_worst & (scores < scores[donors])
+    return jnp.where(takes_copy, donors, jnp.arange(len(scores)))
 
 
 def explore(key: jax.Array, hyper: Hyper, chosen: jax.Array, moves: Mapping[str, Any]) -> Hyper:

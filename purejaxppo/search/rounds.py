@@ -3,6 +3,10 @@
 A trial is one choice of settings, and has one member for each seed. Each member's state has its
 own iteration count. So a new trial can replace a stopped one in the same compiled program, beside
 others that are further on. Between rounds, the trials are on disk.
+
+A point is one value for each swept setting. A group is the members that can share compiled code,
+and a batch is those of them that train at once, each in a slot. A fingerprint is a set of hashes
+that shows whether the environment or the user's code has changed.
 """
 
 import dataclasses
@@ -80,6 +84,7 @@ class RunningTrial:
         return checkpoint.arrays
 
     def _has_saved(self, rounds_done: int) -> bool:
+        """Whether every seed has an undamaged checkpoint from the round `rounds_done`."""
         for seed in range(len(self.members)):
             checkpoint = self.checkpoints.load([seed], latest=rounds_done)
             if checkpoint is None or checkpoint.iteration != rounds_done:
@@ -236,6 +241,7 @@ def _restore(
 
 
 def _train_round(batch: MemberBatch) -> np.ndarray:
+    """Train the batch for one round, and return each member's score, or NaN if it diverged."""
     iterations = batch.programs.trainer.config.iterations
     batch.train(iterations // min(_ROUNDS, iterations))
     return np.where(batch.host_stats["diverged"], np.nan, batch.scores())

@@ -2,6 +2,9 @@
 
 All progress is recorded in Optuna's *journal*, the file trials.jsonl, to which lines are only ever
 added. A search that is interrupted resumes from the journal and from its trials' checkpoints.
+
+A study is one such search, with its folder. A trial is one choice of settings, and trains in rounds
+of a quarter of its steps. An axis is the list or the range of values of one swept setting.
 """
 
 import math
@@ -66,7 +69,7 @@ class Search:
         self._plan = manifest["search"]
         self._say = say
         self._sign = experiment.options.ranking.sign  # the journal's scores are to be maximised
-        self._sweep = {name: _named_stably(axis) for name, axis in experiment.sweep.items()}
+        self._sweep = {name: _with_stable_labels(axis) for name, axis in experiment.sweep.items()}
         self.prng_impl = migrate.prng_impl(manifest, lambda: _any_saved_state(folder))
 
         is_resumed_unedited = self._journal.exists() and not experiment.use_edits
@@ -116,11 +119,11 @@ class Search:
                 trial_id = self._storage.get_trial_id_from_study_id_trial_number(
                     study_id, unfinished.number
                 )
-                self._enter(Trial(self._study, trial_id), active)
+                self._activate(Trial(self._study, trial_id), active)
             while True:
                 self._settle_last_round(active)
                 while len(active) < self._plan["batch"] and self._trials_begun() < self._total:
-                    self._enter(self._ask(), active)
+                    self._activate(self._ask(), active)
                 if not active:
                     break
                 self._play_round(active)
@@ -161,6 +164,7 @@ class Search:
         """
 
         def rank(trial: FrozenTrial) -> tuple[bool, bool, float, float]:
+            """A sort key by which a better trial is greater."""
             curve = list(trial.intermediate_values.values()) or [-math.inf]
             is_finite = trial.user_attrs.get("outcome") in ("finished", "stopped")
             return trial.state == TrialState.COMPLETE, is_finite, curve[-1], statistics.fmean(curve)
@@ -196,7 +200,7 @@ class Search:
         return sum(trial.state != TrialState.WAITING for trial in trials)
 
     def _ask(self) -> Trial:
-        """Begin the next trial.
+        """Begin the next trial, and return it.
 
         Its settings are queued first, in one line of the journal. Optuna would write a line for
         each setting, and an interruption between those lines would change the rest.
@@ -229,7 +233,7 @@ class Search:
                 trial.suggest_float(name, axis.low, axis.high, log=axis.log)
         return trial.params
 
-    def _enter(self, trial: Trial, active: dict[Trial, RunningTrial]) -> None:
+    def _activate(self, trial: Trial, active: dict[Trial, RunningTrial]) -> None:
         """Add a new or resumed trial to `active`, or end it if its settings are invalid."""
         self._suggest(trial)
         try:
@@ -269,7 +273,7 @@ class Search:
         return False
 
     def _median(self, rounds_done: int) -> float:
-        """The median score after this round, over all trials that have reached it.
+        """The median score after `rounds_done` rounds, over all trials that got that far.
 
         Optuna's own pruners would leave out the trials that are still running.
         """
@@ -307,10 +311,10 @@ def _open_journal(path: Path) -> JournalStorage:
     return JournalStorage(JournalFileBackend(str(path), lock_without_file))
 
 
-def _named_stably(axis: sweeps.Axis) -> sweeps.Axis:
+def _with_stable_labels(axis: sweeps.Axis) -> sweeps.Axis:
     """`axis` with any code in it labelled by its name, and not by the path of its file.
 
-    That path may be another when the study is resumed, and Optuna refuses a list that has changed.
+    The path may differ when the study is resumed, and Optuna refuses a list that has changed.
     """
     if isinstance(axis, sweeps.Range):
         return axis

@@ -1,4 +1,8 @@
-"""A study's folder: starting the study, resuming it, and checking its best trial on fresh seeds."""
+"""A study's folder: starting the study, resuming it, and checking its best trial on fresh seeds.
+
+A study is one search for good settings. A trial is one choice of settings in it, and a point is
+that trial's value for each swept setting. The manifest is the study's file `study.json`.
+"""
 
 import dataclasses
 import shutil
@@ -65,33 +69,33 @@ def start(
     """
     changes = dict(changes)
     again = launch.Rerun(resume, changes.pop("use_edits", False))
-    search, experiment = _plan(source, changes)
+    search_settings, experiment = _plan(source, changes)
     if again.goes_on(out, MANIFEST) and out is not None:
         folder = local_path(out)
         with files.locked(folder):
             manifest = files.read_manifest(folder / MANIFEST)
             stored = manifest["search"]
             differences = []
-            for name, value in search.items():
+            for name, value in search_settings.items():
                 if name != "trials" and stored[name] != value:  # a study may be extended
                     differences.append((name, stored[name], value))
             rerun.refuse_differences(folder, differences)
             experiment = rerun.continued(
                 experiment, folder, manifest["experiment"], again.use_edits, ["total_steps"]
             )
-            return _tune(folder, experiment, manifest | {"search": search}, say, progress)
+            return _tune(folder, experiment, manifest | {"search": search_settings}, say, progress)
     with files.claimed(out, f"tune-{definition.short_name(source)}") as folder:
-        manifest = {"search": search, "experiment": definition.describe(experiment)}
+        manifest = {"search": search_settings, "experiment": definition.describe(experiment)}
         return _tune(folder, experiment, manifest, say, progress)
 
 
 def _plan(source: Any, changes: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
     """Split `changes` into the search's own settings, and the experiment that is searched."""
     parse_count = kind.whole(1, MOST_MEMBERS)
-    search = {}
+    search_settings = {}
     for name, default in {"trials": TRIALS, "batch": BATCH, "check_seeds": CHECK_SEEDS}.items():
-        search[name] = parse_count(name, changes.pop(name, default))
-    search["prune"] = kind.switch("prune", changes.pop("prune", True))
+        search_settings[name] = parse_count(name, changes.pop(name, default))
+    search_settings["prune"] = kind.switch("prune", changes.pop("prune", True))
     changes = {"seeds": SEEDS} | changes | {"samples": None, "sample_seed": 0}
     if not sweeps.is_list(changes["seeds"]):
         changes.setdefault("seed", _FIRST_SEED)
@@ -109,7 +113,7 @@ def _plan(source: Any, changes: dict[str, Any]) -> tuple[dict[str, Any], Experim
         raise UsageError("tune ranks trials by evaluation, so eval_episodes can't be 0.")
     if not experiment.sweep:
         raise UsageError("There is nothing to tune. Add a sweep, as in --sweep lr=log:1e-4..1e-2.")
-    return search, experiment
+    return search_settings, experiment
 
 
 def resume(folder: Path, changes: Mapping[str, Any], say: Say) -> Found:
@@ -205,7 +209,10 @@ def describe_check(summary: Mapping[str, Any]) -> str:
 
 
 def _train_winner(folder: Path, winner: Experiment, prng_impl: str, progress: bool | None) -> None:
-    """A search's best score is partly luck, so the figure to report comes from other seeds."""
+    """Train the best trial again in `folder`, or resume doing so.
+
+    A search's best score is partly luck, so the figure to report comes from these other seeds.
+    """
     if (folder / RUN_MANIFEST).exists():
         adjusted = {name: getattr(winner.options, name) for name in ADJUSTABLE}
         opening = launch.resuming(folder, adjusted | definition.objects_of(winner))
@@ -229,7 +236,7 @@ def _scores_of(folder: Path) -> dict[str, Any]:
     diverged = sum(outcome["diverged"] for outcome in outcomes)
 
     def mean(column: str) -> float | None:
-        """None unless every seed has a score, since the rest would be a biased sample."""
+        """The mean over seeds, or None if any lacks a score, since the rest would be biased."""
         scores = [outcome[column] for outcome in outcomes]
         return None if diverged or None in scores else statistics.fmean(scores)
 

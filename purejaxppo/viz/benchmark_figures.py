@@ -1,6 +1,7 @@
 """A comparison over tasks, as matplotlib figures.
 
 Each function takes the axes `ax` to draw on, or None for a new figure, and returns the figure.
+A `Benchmark` holds the scores of several methods on several tasks, normalised so that they compare.
 """
 
 import textwrap
@@ -105,6 +106,7 @@ def _draw_intervals(
 
 
 def _scope(benchmark: Benchmark) -> str:
+    """Words for what a figure covers, such as "3 tasks, with 95% intervals"."""
     count = len(benchmark.methods)
     has_intervals = benchmark.aggregates.iqm_low.notna().any()
     scope = f"{len(benchmark.task_names)} tasks"

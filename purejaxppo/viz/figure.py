@@ -1,4 +1,9 @@
-"""Learning curves as a matplotlib figure."""
+"""Learning curves as a matplotlib figure.
+
+A panel is the plot of one environment. A group is the seeds of one method, such as one value of
+`lr`, and its band is its curve with the confidence interval. A series is the pair of a metric's
+name and a policy's name.
+"""
 
 import io
 import math
@@ -165,6 +170,7 @@ class _Panel(NamedTuple):
 
 
 def _panels(environments: Sequence[EnvComparison], choices: Choices) -> list[_Panel]:
+    """The curves to draw for each environment. Those without the metric are left out."""
     settings.choice(["step", "seconds"])("x", choices.x)
     points = settings.whole(2)("points", choices.points)
     panels = []
@@ -188,7 +194,7 @@ def _draw_panel(
     shown = _groups_to_show(groups)
     has_policies = len(panel.policies) > 1
     # Colours tell the groups apart. If there is only one group, they can tell its policies apart.
-    names_groups = len(shown) > 1 or not (is_alone or has_policies)
+    legend_names_groups = len(shown) > 1 or not (is_alone or has_policies)
     group_colours = _assign_colours(list(shown), colours)
 
     legend = {}
@@ -198,7 +204,7 @@ def _draw_panel(
         bands = sheets.bands(group, panel.curves, panel.series, choices.statistic)
         for policies, band in _merge_equal_bands(list(bands)):
             index = panel.policies.index(policies[0])
-            colour = group_colours[label] if names_groups else COLOURS[index % len(COLOURS)]
+            colour = group_colours[label] if legend_names_groups else COLOURS[index % len(COLOURS)]
             style = {"color": colour, "linestyle": _line_style(panel.policies, index)}
             if choices.seeds or group.run.is_pbt:
                 series = panel.series[index]
@@ -208,10 +214,10 @@ def _draw_panel(
             if (band.estimate.high >= band.estimate.low).any():  # NaN compares as false
                 has_intervals = True
 
-            names = [label] if names_groups else []
+            names = [label] if legend_names_groups else []
             if has_policies:
                 names.append(" = ".join(policy or TOTAL for policy in policies))
-            if names_groups and group.diverged:
+            if legend_names_groups and group.diverged:
                 names.append(f"{group.diverged} diverged")
             legend[", ".join(names)] = _draw_band(ax, band, choices.x, style)
 
@@ -256,6 +262,7 @@ def _assign_colours(labels: list[str], colours: dict[str, str]) -> dict[str, str
 
 
 def _line_style(policies: list[str], index: int) -> Any:
+    """Matplotlib's dash style for the policy at `index`. The total over policies is solid."""
     if "" in policies:  # the total comes last, and must get pattern 0, which is solid
         index = (index + 1) % len(policies)
     pattern = dash_pattern(index)
@@ -294,9 +301,9 @@ def _draw_band(ax: Any, band: Band, x: str, style: dict[str, Any]) -> Any:
 
 
 def _fit_y_axis(ax: Any, healthy_values: list[np.ndarray]) -> bool:
-    """Limit the axis to these values if diverged curves or wide bands would flatten them.
+    """Limit the y axis to `healthy_values` if diverged curves or wide bands would flatten them.
 
-    Returns whether it did.
+    Those are the curves of the members that didn't diverge. It returns whether it set a limit.
     """
     if not healthy_values:
         return False
@@ -310,7 +317,10 @@ def _fit_y_axis(ax: Any, healthy_values: list[np.ndarray]) -> bool:
 
 
 def _merge_equal_bands(bands: list[tuple[str, Band]]) -> list[tuple[list[str], Band]]:
-    """Policies that share a reward have equal curves, and the last drawn would hide the others."""
+    """Merge the policies whose curves are equal, and return each band with its policies.
+
+    Policies that share a reward have equal curves, and the last drawn would hide the others.
+    """
     merged: list[tuple[list[str], Band]] = []
     for policy, band in bands:
         with_equal_band = [policies for policies, other in merged if _are_equal(band, other)]
@@ -356,6 +366,7 @@ def _describe(
 
 
 def _describe_omissions(comparison: EnvComparison, groups: dict[str, Group], num_shown: int) -> str:
+    """The end of a panel's note, such as "; best 8 of 12", or "" if everything is drawn."""
     grouped_members: set[int] = set()
     for group in groups.values():
         grouped_members.update(group.members)
@@ -369,7 +380,7 @@ def _describe_omissions(comparison: EnvComparison, groups: dict[str, Group], num
 
 
 def _add_titles(ax: Any, env: str, note: str, is_alone: bool) -> None:
-    """The note stands beside the environment's name if it fits there, and otherwise below it."""
+    """Write the environment's name above the axes, with the `note` beside it or below it."""
     fits_beside = is_alone and 1.5 * len(env) + len(note) <= 90
     pad = 6 if fits_beside else 16
     ax.set_title(env, loc="left", fontsize=11, fontweight="bold", pad=pad, **NO_MATH)
@@ -391,7 +402,7 @@ def _label_axes(ax: Any, x: str, y_label: str) -> None:
 
 
 def _place_legend(ax: Any, legend: dict[str, Any], is_wide: bool) -> int:
-    """Put a small legend inside the axes, and a large one below. Returns its rows below them."""
+    """Put a small legend inside the axes, or a large one below. Returns the rows used below."""
     if len(legend) <= 4 and all(len(name) <= 24 for name in legend):
         add_legend(ax, legend, loc="best")
         return 0

@@ -1,4 +1,7 @@
-"""The figures of cross-play and of a tournament."""
+"""The figures of cross-play and of a tournament.
+
+In cross-play, each trained policy is a partner of every other. In a tournament, it is an opponent.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -68,6 +71,7 @@ def draw_ratings(ratings: pd.DataFrame, ax: Any) -> Any:
 
 
 def _draw_in_order(ratings: pd.DataFrame, ax: Any) -> None:
+    """Draw each policy's rating and interval on a row of its own, with the best at the top."""
     rows = range(len(ratings))
     ax.errorbar(ratings.rating, rows, xerr=ratings.high - ratings.rating, fmt="o", c=COLOURS[0])
     ax.set_yticks(rows, ratings.index, fontsize=9, **NO_MATH)

@@ -22,7 +22,7 @@ def run_as_html(run: RunTables, path: Path) -> str:
 def as_html(
     title: str, environments: Sequence[EnvComparison], by: Sequence[str], statistic: str
 ) -> str:
-    """The best rows of each ranking, followed by the verdicts and any signs of trouble.
+    """HTML with the best rows of each ranking, who won, and any signs of trouble in training.
 
     Args:
         title: The heading.

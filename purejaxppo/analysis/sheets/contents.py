@@ -1,4 +1,8 @@
-"""The tables that list what is compared: the runs, and each seed's score."""
+"""The tables that list what is compared: the runs, and each seed's score.
+
+A method is one of the things compared, and a task is an environment with its options. An outside
+run is a user's table of scores from another library or a paper.
+"""
 
 import math
 from typing import Any
@@ -52,6 +56,7 @@ def seeds(environments: Environments) -> Sheet:
 
 
 def _facts(run: RunTables) -> dict[str, Any]:
+    """A run's row of the table, without its settings: its status, size, steps and speed."""
     if len(run.metrics) > 0:
         steps = int(run.metrics.step.max())
     elif run.is_outside:
@@ -85,7 +90,7 @@ def _summarise(values: pd.Series) -> Any:
 
 
 def _as_one_text(values: dict[str, Any]) -> str:
-    """Such as "lr = 0.001; clip = 0.1 and 0.2"."""
+    """Settings and their values as one text, such as "lr = 0.001; clip = 0.1 and 0.2"."""
     parts = []
     for name, value in values.items():
         if as_text(value) != ABSENT:

@@ -1,4 +1,9 @@
-"""The tables with a row for each step: learning curves, and a population's schedule."""
+"""The tables with a row for each step: learning curves, and a population's schedule.
+
+A group is the seeds of one method, such as one algorithm or one value of `lr`. A series is the pair
+of a metric's name and a policy's name. A population is the members of population-based training,
+and its schedule is the hyperparameters that they had over time.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,9 @@
-"""The tables that rank the methods within each environment."""
+"""The tables that rank the methods within each environment.
+
+A method is one of the things compared, and `by` names the settings that tell methods apart. A
+leaderboard holds scores that can be compared with each other, with a group of seeds for each
+method. A place is a group with its rank and score. The `statistic` over seeds is "mean" or "iqm".
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -49,7 +54,7 @@ class Ranked(NamedTuple):
 
 
 def ranked(comparison: EnvComparison, found: Split, statistic: str) -> Ranked:
-    """Rank the leaderboards that `split` has `found` in the `comparison`, by `statistic`."""
+    """Rank the groups of each leaderboard in `found`, which `split` made of the `comparison`."""
     places = {board: rank(board, statistic) for board in found.boards}
     return Ranked(comparison, found, places)
 
@@ -85,7 +90,7 @@ def ranking(rankings: Sequence[Ranked], by: Sequence[str], statistic: str) -> Sh
 
 
 def odds(rankings: Sequence[Ranked]) -> Sheet:
-    """The probability of improvement for each pair of the best methods in the `rankings`."""
+    """For each pair of the best methods, the chance that a seed of one beats the other's."""
     rows = []
     for env_ranking in rankings:
         env = env_ranking.comparison.env
@@ -112,7 +117,7 @@ def environments_of(rankings: Sequence[Ranked]) -> Environments:
 
 
 def notes_of(rankings: Sequence[Ranked]) -> list[str]:
-    """Each note on the `rankings` once. One that holds in only some environments names those."""
+    """The notes of the `rankings`. A note that holds in only some environments names those."""
     envs_by_note: dict[str, list[str]] = {}
     for env_ranking in rankings:
         env_notes = []
@@ -131,6 +136,7 @@ def notes_of(rankings: Sequence[Ranked]) -> list[str]:
 
 
 def _notes_on_board(board: Leaderboard) -> list[str]:
+    """A leaderboard's own notes, and notes on any populations or diverged seeds in it."""
     notes = list(board.notes)
     populations = [group.label for group in board.groups if group.run.is_pbt]
     if populations:
@@ -161,7 +167,7 @@ def _is_one_board(rankings: Sequence[Ranked]) -> bool:
 def _ranking_tables(
     rankings: Sequence[Ranked], by: Sequence[str], statistic: str
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The whole table, and the narrower one for a paper."""
+    """The table with a row for each method on each leaderboard, and a narrower one for a paper."""
     shows_study = _has_several_boards_per_env(rankings)
     naming_columns = _naming_columns(rankings, by)
     rows = []
@@ -270,6 +276,7 @@ def _verdicts(rankings: Sequence[Ranked]) -> tuple[list[str], list[int]]:
 
 
 def _scope(comparison: EnvComparison, board: Leaderboard) -> str:
+    """The first words of the sentence on who won a leaderboard, such as "On CartPole-v1"."""
     if board.variant:
         return f"On {comparison.env} with {board.variant}"
     return f"On {comparison.env}"
@@ -287,7 +294,7 @@ def _ranking_caption(rankings: Sequence[Ranked], statistic: str) -> str:
 
 
 def _what_a_score_is(boards: Sequence[Leaderboard]) -> str:
-    """One sentence for some leaderboards that have the same kind of score."""
+    """A sentence that says what the scores are, on leaderboards with one kind of score."""
     runs = []
     for board in boards:
         runs += [row.run for row in board.rows]

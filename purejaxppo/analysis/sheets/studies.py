@@ -1,4 +1,8 @@
-"""The tables that compare methods over several tasks."""
+"""The tables that compare methods over several tasks.
+
+A task is an environment with its options. A study is a set of methods that all have scores on the
+same tasks, and a `Benchmark` holds one study's statistics.
+"""
 
 from collections.abc import Sequence
 
@@ -67,7 +71,7 @@ def _caption(benchmarks: Sequence[Benchmark], name: str) -> str:
 
 
 def _notes(benchmarks: Sequence[Benchmark], name: str) -> list[str]:
-    """Each note once. One that doesn't hold for every study begins with its study's name."""
+    """The studies' notes. A note that doesn't hold for every study begins with its study's name."""
     notes = []
     for benchmark in benchmarks:
         study_notes = list(benchmark.notes)

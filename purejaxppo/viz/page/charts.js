@@ -1,4 +1,6 @@
 // Plotly traces and layouts. A chart's zoom is read from the state, and written back to it.
+//
+// A trace is Plotly's word for one set of points or lines. The state is what the viewer has chosen.
 
 const GREY = "#8c959f";
 const RED = "#cf222e";
@@ -45,13 +47,15 @@ function plot(node, traces, options) {
   return done;
 }
 
-// A zoom holds only while the axis shows the same thing. One of time also outlasts a new unit.
+// The key under which the state stores one axis's zoom. It names what the axis shows, so the zoom
+// ends when that changes. A zoom in time also outlasts a change of unit.
 function zoomKey(id, letter, axis) {
   if (axis.convertZoom) return scoped(id, letter);
   const meaning = [axis.scope ?? axis.title, axis.type].filter(Boolean);
   return scoped(id, letter, ...meaning);
 }
 
+// Plotly's layout for one axis, with the range of the stored `zoom` if there is one.
 function axisLayout({ scope, convertZoom, title, ...settings }, zoom) {
   const layout = {
     gridcolor: "#eceef1",
@@ -115,6 +119,7 @@ const resizer = new ResizeObserver((entries) => {
   }
 });
 
+// Make a new chart follow its width, and store its zoom whenever that changes.
 function listenTo(node) {
   resizer.observe(node);
   // Plotly would take a swipe for a zoom, and the page wouldn't scroll. A tap still shows values.
@@ -125,6 +130,7 @@ function listenTo(node) {
   node.on("plotly_relayout", (changes) => rememberZoom(node, changes));
 }
 
+// Store in the state each axis's zoom that Plotly reports in `changes`.
 function rememberZoom(node, changes) {
   const zoom = { ...state.zoom };
   const changed = Object.keys(changes);
@@ -168,7 +174,7 @@ function newFigure(key) {
   return element("figure", { "data-key": key }, chart, note);
 }
 
-// Plotly reads tags, templates and formulas in its labels, and users' names must stay text.
+// Escape a name for a label, in which Plotly would read tags, templates and formulas.
 function asText(text) {
   return String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 }
@@ -182,13 +188,13 @@ function named(name) {
   return { name: asText(name), meta: name };
 }
 
-// The fields that all traces share which one item of the legend stands for.
+// The fields that tie a trace to one item of the legend, so that a click on the item hides it.
 function legendGroup(...key) {
   const legendgroup = scoped(...key);
   return { legendgroup, visible: state.muted.includes(legendgroup) ? "legendonly" : true };
 }
 
-// A single point is drawn as a dot.
+// A trace of one line. A single point is drawn as a dot.
 function lineTrace(x, y, style, more = {}) {
   const mode = y.filter(Number.isFinite).length > 1 ? "lines" : "markers";
   return { type: "scatter", mode, x, y, line: style, marker: { color: style.color }, ...more };
@@ -235,7 +241,7 @@ function manyLinesTrace(lines, style, opacity) {
   };
 }
 
-// A value without an interval gets a bar of no length.
+// Plotly's error bars for these intervals. A value without an interval gets a bar of no length.
 function errorBars(values, lows, highs) {
   return {
     array: values.map((value, i) => (highs[i] ?? value) - value),
@@ -244,7 +250,8 @@ function errorBars(values, lows, highs) {
   };
 }
 
-// `z` and `text` are lists of rows. `scale` has Plotly's settings for the colours.
+// A trace of a heat map. `z` and `text` are lists of rows. `scale` has Plotly's settings for the
+// colours.
 function heatMapTrace(z, x, y, text, scale) {
   return {
     type: "heatmap",
@@ -315,7 +322,7 @@ function namedRows(node, names, { room, scope }) {
   };
 }
 
-// The axis is logarithmic if the values are positive and far apart.
+// An axis for these values. It is logarithmic if they are positive and far apart.
 function numberAxis(values) {
   const [low, high] = extent(values);
   const isLogarithmic = low > 0 && high > 8 * low;

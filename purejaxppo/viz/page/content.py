@@ -1,4 +1,4 @@
-"""The page's frame, and each sentence that depends on what the viewer has chosen.
+"""The page's tabs and fixed text, and each sentence that depends on the viewer's choices.
 
 Python computes the numbers and writes the text. The scripts only select and draw, and fill in the
 {slots} of the sentences here.

@@ -1,4 +1,7 @@
 // Metrics over training: the learning curves and the diagnostics.
+//
+// A group is the seeds of one method, and a band is a curve's shaded confidence interval. `state`
+// is what the viewer has chosen, and `view.page` is the data of the open environment.
 
 // A curve for each group and each chosen policy that has the metric. Only the main chart has
 // intervals, and a line for each member of a population.
@@ -42,7 +45,8 @@ function chosenPolicies(metric) {
   return chosen.length ? chosen : policies;
 }
 
-// A policy has the same dashes in every chart. If there is one group, it also has its own colour.
+// A curve's colour and dashes. A policy has the same dashes in every chart, and if there is only
+// one group, also its own colour.
 function lineStyle(group, policy, isOnlyGroup) {
   const allPolicies = unique(["", ...view.page.series.map(([, name]) => name)]);
   const index = allPolicies.indexOf(policy);
@@ -72,14 +76,15 @@ function memberCurves(group, seriesIndex) {
   return curves;
 }
 
+// Whether two curves have the same values, apart from rounding.
 function coincide(first, second) {
   if (first.y.length !== second.y.length) return false;
   const isClose = (a, b) => Object.is(a, b) || Math.abs(a - b) <= 1e-5 * Math.abs(a);
   return first.y.every((value, i) => isClose(value, second.y[i]));
 }
 
-// Policies that share a reward have equal curves, and the last drawn would hide the others. So
-// they become one curve. Each curve gets the `policyNames` that it stands for, and a `name`.
+// Merge each group's equal curves into one, with the `policyNames` that it stands for and a `name`.
+// Policies that share a reward have equal curves, and the last drawn would hide the others.
 function mergeEqualCurves(curves) {
   const merged = [];
   for (const curve of curves) {
@@ -99,7 +104,7 @@ function namesOf(curves) {
   return curves.map((curve) => curve.name);
 }
 
-// Equal curves of different groups aren't merged, so a sentence names those that are covered.
+// A sentence that names the curves which are hidden behind an equal curve of another group, or "".
 function coveredSentence(curves) {
   const covered = [];
   for (const [i, curve] of curves.entries()) {
@@ -111,7 +116,8 @@ function coveredSentence(curves) {
   return words("covered", { names: namesOf(covered) });
 }
 
-// The intervals lie at the back, the members' thin lines above them, and the curves on top.
+// Plotly's traces for the curves: the intervals at the back, the members' thin lines above them,
+// and the curves on top.
 function curveTraces(curves, range) {
   const bands = [];
   const members = [];
@@ -138,7 +144,7 @@ function membersTrace(curve) {
   return manyLinesTrace(lines, curve.style, opacity);
 }
 
-// A point that is very far off the chart has a coordinate that SVG can't write.
+// Clip the values that lie very far outside `range`, since SVG can't write their coordinates.
 function clippedFarOutside(values, range) {
   if (!range) return values;
   const limit = 1e9 * Math.max(Math.abs(range[0]), Math.abs(range[1]));
@@ -146,7 +152,8 @@ function clippedFarOutside(values, range) {
   return values.map((value) => Math.max(-limit, Math.min(value, limit)));
 }
 
-// A zoom is kept in the unit that it was made in, and shown as the same stretch of training.
+// The x axis, in steps or in seconds. A zoom is stored in the unit that it was made in, and shown
+// as the same stretch of training in either.
 function timeAxis(curves) {
   function convertZoom([start, end, unit]) {
     if (unit === state.x || !IS_VALID.x(unit)) return [start, end];
@@ -185,7 +192,8 @@ function valueAxis(metric, curves) {
   return { axis: { range }, offChart };
 }
 
-// An axis that suits the healthy lines, so that neither diverged ones nor wide bands flatten them.
+// A y axis that fits the lines which didn't diverge, so that neither diverged lines nor wide bands
+// flatten them. `offChart` lists the lines that leave it.
 function fittedAxis(metric, curves) {
   const lines = [];
   for (const curve of curves) {
@@ -214,8 +222,8 @@ function fittedAxis(metric, curves) {
   return { axis: offChart.length || cutsBands ? { range } : {}, offChart };
 }
 
-// A bad update can make an algorithm's own metrics huge, and still leave them finite. The axis
-// ignores values beyond 100 times the usual size. An environment's metrics are all believed.
+// The size above which the y axis ignores a value: 100 times the usual size. A bad update can make
+// an algorithm's own metrics huge but finite. An environment's metrics have no such limit.
 function largestPlausible(metric, lines) {
   if (/^(episode|eval)_|^info\//.test(metric)) return Infinity;
   const usualSizes = lines.map((line) => {
@@ -226,7 +234,7 @@ function largestPlausible(metric, lines) {
   return Math.max(100 * median(usualSizes), 1);
 }
 
-// Of an even number of finite values, this is the lower of the two middle ones.
+// The median of the finite values. Of an even number, it is the lower of the two middle ones.
 function median(values) {
   const sorted = ascending(values.filter(Number.isFinite));
   return sorted[Math.floor((sorted.length - 1) / 2)];
@@ -250,7 +258,8 @@ function curvesFile(curves, statistic, [start, end]) {
   return text;
 }
 
-// `notes` are sentences for below the chart. Other options are those of `plot`.
+// Draw one metric's curves in `node`. `notes` are sentences for below the chart. Other options are
+// those of `plot`.
 function plotCurves(node, metric, curves, { id, statistic, notes = [], y, ...layout }) {
   const shown = mergeEqualCurves(curves);
   const { axis, offChart } = valueAxis(metric, shown);
@@ -336,6 +345,7 @@ function curveNotes(groups, curves) {
   return notes;
 }
 
+// Draw a small chart for each metric that the algorithms ask for, such as the entropy.
 function drawDiagnostics(groups) {
   const charts = [];
   for (const [metric, { title = metric }] of view.page.charts) {
@@ -358,7 +368,8 @@ function drawDiagnostics(groups) {
   });
 }
 
-// The two returns come first, then the environment's and the extensions' metrics, then the rest.
+// The metrics in the order of their list: the two returns, then the environment's and the
+// extensions' metrics, then the rest.
 function orderedMetrics() {
   const offered = view.page.metrics.map(([metric]) => metric);
   const [firstReturn, secondReturn, ...others] = unique([...offered, state.metric]);

@@ -1,6 +1,8 @@
 """The report's page, served on loopback and kept up to date. It writes nothing.
 
 No request names a file: runs are asked for by the names that a search of the folder found.
+A version is a hash of what an answer depends on, so a page is never sent the same answer twice.
+Outside scores come from another library or a paper, and a replay is a video of one episode.
 """
 
 import os
@@ -161,6 +163,7 @@ class Dashboard(ThreadingHTTPServer):
     def _compute_content(
         self, request: Request, offered: Mapping[str, list[str]], compared: list[EnvComparison]
     ) -> dict[str, Any]:
+        """The data for the tab that `request` asks for. `offered` has each environment's runs."""
         in_order = {env: sorted(offered[env]) for env in sorted(offered)}
         content = page_content(in_order, compared)
         if request.is_across_tasks:
@@ -188,6 +191,7 @@ class Dashboard(ThreadingHTTPServer):
         return {name: runs[name] for name in newest_first}, problems
 
     def _open_run(self, name: str, path: Path) -> _Run:
+        """Open one run, and note what shows whether it has changed or been replaced."""
         if self._links_outside(path):
             raise UsageError(f"{name} is left out: it links to a file outside this folder.")
         changed = last_change(path)
@@ -197,7 +201,7 @@ class Dashboard(ThreadingHTTPServer):
         return _Run(directory, identity(directory), state, begun)
 
     def _file_states(self) -> list[object]:
-        """These change when a table of outside scores or of baselines is saved."""
+        """The time and the size of each file of outside scores or baselines, to notice edits."""
         states: list[object] = []
         for file in *self._given_tables, self._given_rules.get("baselines"):
             if isinstance(file, str | os.PathLike):
@@ -209,7 +213,11 @@ class Dashboard(ThreadingHTTPServer):
         return states
 
     def _read_files(self, problems: list[str]) -> list[object]:
-        """Read those tables again if they have changed. A faulty one shows no old scores."""
+        """Read the files of outside scores and baselines again if they have changed.
+
+        An error is added to `problems`, and then no outside scores are shown. It returns the files'
+        times and sizes.
+        """
         states = self._file_states()
         if states != self._last_file_states:
             self._last_file_states = states
@@ -262,6 +270,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Dashboard
 
     def do_GET(self) -> None:
+        """Answer a request for the page, its content or a replay, if it is for localhost."""
         address = urlsplit(self.path)
         query: dict[str, str] = defaultdict(str)
         for name, values in parse_qs(address.query, keep_blank_values=True).items():
@@ -308,6 +317,7 @@ def _runs_by_env(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
 
 
 def _glob(run: Path, pattern: str) -> list[Path]:
+    """The paths in the run that match `pattern`. It starts again if a folder vanishes."""
     try:
         return list(run.glob(pattern))
     except FileNotFoundError:  # an old checkpoint was deleted during the search

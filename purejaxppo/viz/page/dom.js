@@ -2,7 +2,8 @@
 
 const $ = (selector) => document.querySelector(selector);
 
-// An attribute that is false is left out. `data-key` names an element among its siblings.
+// Make an HTML element. An attribute that is false is left out. `data-key` names an element among
+// its siblings.
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
@@ -33,17 +34,18 @@ function fill(parent, ...children) {
   }
 }
 
-// The characters of a text, or the children of an element.
+// The number of characters in a text, or of children in an element.
 function lengthOf(node) {
   return node.length ?? node.childNodes.length;
 }
 
-// An old node stands for a new one if they have the same tag, and the same key or position.
+// A key by which an old node is matched with a new one: its tag, and its `data-key` or position.
 function identityOf(node, position) {
   const key = node.dataset?.key ?? `at ${position}`;
   return `${node.nodeName} ${key}`;
 }
 
+// Make the children of `parent` look like the `wanted` nodes, reusing the old nodes that match.
 function patchChildren(parent, wanted) {
   const unused = new Map();
   for (const [position, node] of parent.childNodes.entries()) {
@@ -108,7 +110,8 @@ function fillSelect(name, options) {
   return chosen;
 }
 
-// A column has a `head`, a function `cell` from a row to its content, and perhaps a `className`.
+// Fill a table with a header and the `rows`. A column has a `head`, a function `cell` from a row to
+// its content, and perhaps a `className`.
 function fillTable(table, columns, rows, keyOf) {
   const heads = columns.map((column) => tableCell("th", column, column.head));
   const nodes = [element("tr", {}, ...heads)];

@@ -1,4 +1,9 @@
-"""All that the page draws of one environment: the browser only selects and smooths."""
+"""All that the page draws of one environment: the browser only selects and smooths.
+
+A group is the seeds of one method, such as one value of `lr`, and its band is its curve with the
+confidence interval. A grouping, or split, is one way to sort members into groups. A series is the
+pair of a metric's name and a policy's name.
+"""
 
 import base64
 from collections.abc import Collection, Iterable
@@ -81,7 +86,7 @@ def environment_content(
         bands = []
         for series in all_series:
             metric, _ = series
-            bands.append(_bands(group, curves, series, metric in with_intervals, store))
+            bands.append(_store_bands(group, curves, series, metric in with_intervals, store))
         stored_groups.append(
             {
                 "members": group.members,
@@ -93,7 +98,9 @@ def environment_content(
                 "lacks": _lacking_curves(group, curves, offered),
             }
         )
-    runs = [_run(comparison, places, points, store) for places in leaders(comparison).values()]
+    runs = [
+        _run_content(comparison, places, points, store) for places in leaders(comparison).values()
+    ]
     groupings = []
     for by, found in splits.items():
         groupings.append(grouping_content(comparison, by, found, group_indices))
@@ -119,7 +126,7 @@ def environment_content(
 
 
 def _distinct_groups(splits: Iterable[Split]) -> list[Group]:
-    """The groups of all groupings. Those with the same members have the same curves, so are one."""
+    """The groups of all groupings. Groups with the same members are listed only once."""
     by_members: dict[tuple[int, ...], Group] = {}
     for found in splits:
         if found.objection:
@@ -139,7 +146,7 @@ def _all_series(curves: list[Curves]) -> list[Series]:
 
 
 def _setting_values(comparison: EnvComparison, splits: dict[str, Split]) -> list[Any]:
-    """Each charted setting's name with every member's value, which is None unless a number."""
+    """For each setting with a chart, its name and each member's value, or None if no number."""
     charted = []
     for name in charted_settings(comparison):
         if not splits[name].objection:
@@ -149,7 +156,7 @@ def _setting_values(comparison: EnvComparison, splits: dict[str, Split]) -> list
 
 
 def _runs_table(comparison: EnvComparison) -> dict[str, Any]:
-    """The settings come before the speed, which a narrow window may then cut off."""
+    """The table of runs. Its speed comes last, since a narrow window may cut the end off."""
     sheet = sheets.runs([comparison])
     last = ["steps_planned", "steps_per_second", "devices"]
     first = [name for name in sheet.table if name not in ("environment", *last)]
@@ -157,7 +164,7 @@ def _runs_table(comparison: EnvComparison) -> dict[str, Any]:
 
 
 def _groupings(comparison: EnvComparison) -> list[str]:
-    """What a viewer may group by. The first pools nothing."""
+    """The names by which a viewer may group members. The first, "", keeps all settings apart."""
     groupings = ["", *comparison.varied]
     ours = [run for run in comparison.runs if not run.is_outside]
     if len(ours) < 2:
@@ -207,14 +214,17 @@ def _affordable_points(comparison: EnvComparison, groups: Collection[Group], sha
 
 
 def _statistics(group: Group) -> list[str]:
-    """The interquartile mean of fewer than four members is their mean, and so isn't stored."""
+    """The statistics to store for a group. Below four members, "iqm" would equal "mean"."""
     return list(STATISTICS) if len(group.members) >= 4 else ["mean"]
 
 
-def _bands(
+def _store_bands(
     group: Group, curves: list[Curves], series: Series, intervals: bool, store: _ArrayStore
 ) -> dict[str, list[int | None]]:
-    """By statistic: the indices of a curve's steps, seconds and values, and of any interval."""
+    """Store one curve of a group for each statistic, and return its arrays' indices in `store`.
+
+    The arrays are the steps, the seconds and the values, and then the two ends of any interval.
+    """
     bands = {}
     statistics = _statistics(group) if intervals else ["mean"]
     for statistic in statistics:
@@ -228,10 +238,13 @@ def _bands(
     return bands
 
 
-def _run(
+def _run_content(
     comparison: EnvComparison, places: list[Place], points: int, store: _ArrayStore
 ) -> dict[str, Any]:
-    """What the page says of one run, whose best groups are `places`."""
+    """The page's data on one run: its best member and its warnings.
+
+    `places` are the run's groups that share its best score.
+    """
     run = places[0].group.run
     position, why = best_member(places)
     best = int(comparison.members.member[position])
@@ -253,11 +266,15 @@ def _run(
         if np.isfinite(score):
             format_number = number_format([score])
             sentence += f", which scores {format_number(score)}"
-        content["pbt"] = _population(run, best, points, store) | {"orange": f"{sentence}. {why}"}
+        content["pbt"] = _population_content(run, best, points, store) | {
+            "orange": f"{sentence}. {why}"
+        }
     return content
 
 
-def _population(run: RunTables, best: int, points: int, store: _ArrayStore) -> dict[str, Any]:
+def _population_content(
+    run: RunTables, best: int, points: int, store: _ArrayStore
+) -> dict[str, Any]:
     """Which member copied which under PBT, and the hyperparameters that each trained with."""
     tree = ancestry.descent(run.metrics, best)
     history = schedules(run, best, points)

@@ -1,4 +1,6 @@
 // Keeping a dashboard up to date.
+//
+// The content is the data that the server sends, and a replay is a video of one episode.
 
 const POLL_MILLISECONDS = 2000;
 const live = {
@@ -26,6 +28,7 @@ async function fetchJson(address) {
   return response.json();
 }
 
+// Ask the server for newer content, and draw the page again if anything has changed.
 async function refresh() {
   const asked = request();
   // The answer is null if the content is still the known version.
@@ -46,6 +49,7 @@ async function refresh() {
   if (view.page) await refreshReplay();
 }
 
+// Ask the server for a newer replay of the chosen run, and show it if there is one.
 async function refreshReplay() {
   const run = drawReplay();
   if (!run) return;
@@ -108,7 +112,7 @@ function deletedRuns() {
   return [...live.seen].filter((name) => !offered.includes(name));
 }
 
-// Like `choose`, for when the viewer moves on. The notice of deleted runs is then dropped.
+// Change the state and draw the page, as `choose` does, and also drop the notice of deleted runs.
 function chooseAnew(changes) {
   for (const name of deletedRuns()) live.seen.delete(name);
   return choose(changes);

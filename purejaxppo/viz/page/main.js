@@ -1,4 +1,6 @@
 // Drawing the whole page from the content and the state, and changing the state.
+//
+// The content is the data that Python sends, and the state is what the viewer has chosen.
 
 async function draw() {
   if (!view.content) return;
@@ -45,7 +47,7 @@ function drawNotices({ isEmpty, noneIsTicked }) {
   say($("#notice"), notices);
 }
 
-// Returns a promise for each chart.
+// Draw every section of one environment's tab, and return a promise for each chart.
 function drawEnvironment() {
   const groups = drawnGroups();
   drawControls();
@@ -126,7 +128,8 @@ addEventListener("hashchange", () => {
   choose({});
 });
 
-// A list that opens swallows the pointer's release, so a press on one doesn't count.
+// Note that a button of the mouse is down, so that a dashboard doesn't redraw in mid-click. A list
+// that opens swallows the release, so a press on one doesn't count.
 function notePointerDown(event) {
   live.isPointerDown = event.button === 0 && event.target.tagName !== "SELECT";
 }

@@ -1,4 +1,4 @@
-"""The replay that a page shows. Unless asked to, it runs no code that a run names."""
+"""The replay, a short video of one episode. Unless asked to, it runs no code that a run names."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,7 @@ class Previews:
             return {"text": f"The replay failed with {type(error).__name__}: {error}"}
 
     def _play(self, directory: RunDirectory, member: int) -> dict[str, Any]:
+        """Record one episode of the member, or of another if it has no checkpoint yet."""
         experiment = definition.reopen(
             directory.path, directory.manifest["experiment"], {}, self._run_code
         )
@@ -61,6 +62,7 @@ class Previews:
         }
 
     def _saved_members(self, directory: RunDirectory, experiment: Experiment) -> "SavedMembers":
+        """The object that rebuilds the run's members. It is reused until the run is replaced."""
         from purejaxppo.runner.saved import SavedMembers
 
         key = repr((identity(directory), experiment.table()))

@@ -1,4 +1,7 @@
 // Each leaderboard's methods in the order of their scores, and which beats which.
+//
+// A leaderboard, or board, has a row for each method whose scores compare. The viewer ticks the
+// runs to show.
 
 const ODDS_COLOURS = [
   [0, "#e8975a"],
@@ -45,7 +48,8 @@ function rankingFigure(board, colours) {
   );
 }
 
-// In each line, Python has left placeholders for the two cells that depend on the ticked runs.
+// The CSV file of a leaderboard's ticked rows. This fills in each row's rank and its chance to beat
+// the first, which depend on the ticks.
 function rankingFile(board) {
   const { rank, beats } = view.content.files;
   const filled = [...board.csv.rows];
@@ -64,7 +68,7 @@ function chanceToBeatFirst(board, row) {
   return row.beats[board.firsts.indexOf(first.key)];
 }
 
-// Columns of the class "wide" are hidden on a narrow screen.
+// The columns of a leaderboard's table. Those of the class "wide" are hidden on a narrow screen.
 function rankingColumns(board, colours) {
   const [rank, method, score, interval, seeds, chance] = board.heads;
   const columns = [
@@ -81,7 +85,7 @@ function rankingColumns(board, colours) {
   return columns;
 }
 
-// The rank comes after a box that draws the row's curve, and that curve's colour.
+// A row's first cell: a box to tick for drawing its curve, that curve's colour, and the rank.
 function rankCell(row, colours) {
   const box = element("input", {
     type: "checkbox",
@@ -96,7 +100,7 @@ function rankCell(row, colours) {
   return element("label", {}, box, swatch, `${row.rank ?? "–"}`);
 }
 
-// A narrow screen shows the interval and the seeds below the score.
+// A row's score. A narrow screen shows the interval and the seeds below it.
 function scoreCell(row) {
   const [score, interval, seeds] = row.cells;
   const details = row.low === null ? seeds : `${interval}\n${seeds}`;
@@ -122,6 +126,7 @@ function drawOdds() {
   return charts.map((chart, i) => plotOdds(nodes[i], chart));
 }
 
+// Draw a heat map of the chance that a seed of the row's method beats one of the column's.
 function plotOdds(node, { heading, odds, rows }) {
   const chances = [];
   const percentages = [];

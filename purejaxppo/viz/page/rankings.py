@@ -1,4 +1,9 @@
-"""An environment's leaderboards as the page gets them, for each grouping and each statistic."""
+"""An environment's leaderboards as the page gets them, for each grouping and each statistic.
+
+A leaderboard holds scores that can be compared with each other. A group is the seeds of one method
+on it, and a place is a group with its rank and score. A grouping is one way to sort members into
+groups. The viewer ticks the runs to show.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -49,18 +54,23 @@ def grouping_content(
         content[statistic] = []
         for board, places in ranked.places.items():
             one_board = ranked._replace(places={board: places})
-            content[statistic].append(_board(one_board, by, statistic, group_indices, legends))
+            content[statistic].append(
+                _board_content(one_board, by, statistic, group_indices, legends)
+            )
     return content
 
 
-def _board(
+def _board_content(
     ranked: sheets.Ranked,
     by: str,
     statistic: str,
     group_indices: _GroupIndices,
     legends: Mapping[str, str],
 ) -> dict[str, Any]:
-    """The one leaderboard in `ranked`. `legends` has each group's name in charts, by its key."""
+    """The page's data on the one leaderboard in `ranked`: its rows, its files and who won.
+
+    `legends` has each group's name in charts, by the group's key.
+    """
     [(board, places)] = ranked.places.items()
     sheet = sheets.ranking([ranked], [by] if by else [], statistic)
     sheet = sheet._replace(table=sheet.table.assign(rank=RANK, beats_first=BEATS))
@@ -108,6 +118,7 @@ def _possible_firsts(places: list[Place]) -> list[Place]:
 def _row(
     place: Place, group_index: int, legend: str, format_number: Callable[[float], str]
 ) -> dict[str, Any]:
+    """The page's data on one row of a leaderboard: its numbers, and the texts of its cells."""
     interval = ABSENT
     if not math.isnan(place.low):
         interval = f"{format_number(place.low)} to {format_number(place.high)}"
@@ -120,16 +131,16 @@ def _row(
         "score": _rounded(place.score),
         "low": _rounded(place.low),
         "high": _rounded(place.high),
-        "cells": [format_number(place.score), interval, _seeds(place.group)],
+        "cells": [format_number(place.score), interval, _describe_seeds(place.group)],
     }
 
 
 def _rounded(value: float) -> float:
-    """A chart needs no more than eight digits, and further ones would enlarge the page."""
+    """The value to eight digits. A chart needs no more, and they would enlarge the page."""
     return float(f"{value:.8g}")
 
 
-def _seeds(group: Group) -> str:
+def _describe_seeds(group: Group) -> str:
     text = counted(group.seeds, "seed")
     if group.run.is_pbt:
         text += f" (a population of {len(group.members)})"
@@ -139,12 +150,12 @@ def _seeds(group: Group) -> str:
 
 
 def _probability(value: float) -> tuple[float, str] | None:
-    """The number and its text, or None if it is unknown."""
+    """A probability with its text as a percentage, or None if it is NaN."""
     return None if math.isnan(value) else (value, f"{value:.0%}")
 
 
 def _odds(ranked: sheets.Ranked, board: Leaderboard, places: list[Place]) -> dict[str, Any] | None:
-    """The probability of improvement for each pair of the best groups."""
+    """For each pair of the best groups, the chance that a seed of one beats the other's."""
     best = [place for place in places if place.rank][: sheets.MOST_COMPARED]
     if len(best) < 2:
         return None
@@ -201,6 +212,7 @@ def _heat_map(
     x_labels: list[str],
     y_labels: list[str],
 ) -> dict[str, Any]:
+    """The page's data on one heat map: each group's mean score, by a `pair` of settings."""
     means = [group.score("mean")[0] for group in groups]
     format_number = number_format(means)
     scores = [[math.nan] * len(x_labels) for _ in y_labels]

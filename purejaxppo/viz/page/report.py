@@ -67,9 +67,9 @@ def write_report(
 def _add_replays(
     pages: list[dict[str, Any]], directories: Mapping[str, RunDirectory], previews: Previews
 ) -> None:
-    """Each replay costs a compilation, so only a few runs get one.
+    """Give a few of the best runs in `pages` a replay, which is a video of one episode.
 
-    The best run of every environment comes before any second best.
+    Each replay costs a compilation. Every environment's best run comes before any second best.
     """
     runs = []
     for same_rank in zip_longest(*(page["runs"] for page in pages)):

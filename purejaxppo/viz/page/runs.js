@@ -1,4 +1,6 @@
 // Single runs: their state, their replays, and the history of a population. The best comes first.
+//
+// A replay is a video of one episode. A population is the members of population-based training.
 
 const STEPS_AXIS = { title: "Environment steps", rangemode: "tozero" };
 
@@ -13,6 +15,7 @@ function pickerRuns() {
   return state.across ? offeredRuns() : offeredRuns(envName());
 }
 
+// Draw the list of boxes in which the viewer ticks the runs to show.
 function drawPicker() {
   const names = pickerRuns();
   const shown = names.filter((name) => !isHidden(name));
@@ -26,6 +29,7 @@ function drawPicker() {
   fill($("#picker span"), ...labels);
 }
 
+// Draw the table of the ticked runs, and the warnings about them.
 function drawRuns() {
   const table = view.page.runsTable;
   const isShown = (line) => !isHidden(table.cells[line][0]); // the first cell is the run's name
@@ -53,7 +57,7 @@ function chosenRun(section, runs) {
   return runs.find((run) => run.name === chosen);
 }
 
-// Returns the run whose replay is shown, or null.
+// Show the chosen run's replay, and return that run, or null if there is none.
 function drawReplay() {
   // A report holds its replays, whereas a dashboard can make one for any of our runs.
   const hasReplay = (run) => run.replay || (isDashboard() && !run.isOutside);
@@ -169,7 +173,8 @@ function plotAncestry(node, run) {
   });
 }
 
-// Each segment leads from its parent's row to its own, and then along that row.
+// One trace for some segments of the family tree. A segment is one member's training between two
+// rounds of copying. It leads from the parent's row to the member's, and then along that row.
 function segmentsTrace(run, segments, slant, label, { color, width }) {
   const lines = [];
   const arrowSizes = [];

@@ -36,7 +36,7 @@ function fileName(subject) {
   return parts.map(slug).filter(Boolean).join("_");
 }
 
-// At most 60 letters, digits, underscores and hyphens.
+// The text as part of a file's name: at most 60 letters, digits, underscores and hyphens.
 function slug(text) {
   const hyphenated = text.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "");
   const characters = [...hyphenated];
@@ -123,7 +123,8 @@ function tablePicture(node) {
   return svg;
 }
 
-// Of a score's cell, only the bold score counts. The rest of it is for narrow screens.
+// A table cell's text. Of a score's cell it is only the bold score, since the rest is for narrow
+// screens.
 function cellText(cell) {
   if (!cell) return "";
   return (cell.querySelector("b") ?? cell).textContent;

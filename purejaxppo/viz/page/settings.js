@@ -1,4 +1,7 @@
 // The score against the settings, in each leaderboard that varies them: one at a time, and any two.
+//
+// A "level" is a row of a ranking that pools all members with one value of a setting. A "choice" is
+// a row that pools only the seeds of one choice of all settings.
 
 const MOST_TICKS = 6; // up to so many values of a setting each get a tick on the axis
 const SCORE_COLOURS = [
@@ -18,8 +21,7 @@ function isCrowded(values) {
   return false;
 }
 
-// A "level" is a row that pools all members with one value of the setting. A "choice" is a row
-// that pools only the seeds of one choice of all settings.
+// Draw a chart of the score against each setting, for each leaderboard that varies it.
 function drawSensitivity() {
   const charts = [];
   for (const [name, numbers] of view.page.settings) {
@@ -43,7 +45,8 @@ function drawSensitivity() {
   return charts.map((chart, i) => plotSensitivity(nodes[i], chart, choices));
 }
 
-// `numbers` has each member's value of the setting `name`, or null where that is no number.
+// Draw the score against the setting `name`. `numbers` has each member's value of it, or null where
+// that is no number.
 function plotSensitivity(node, { name, numbers, board, levels }, allChoices) {
   const members = levels.flatMap((row) => row.members);
   const values = unique(members.map((member) => numbers[member]));
@@ -102,7 +105,8 @@ function dotsTrace(rows, xOf, more) {
   };
 }
 
-// Choices that diverged have no score. They are crosses at the foot of a second, hidden y axis.
+// A grey dot for each choice's score. Choices that diverged have no score, so they are crosses at
+// the foot of a second, hidden y axis.
 function choiceTraces(choices, xOf) {
   const healthy = choices.filter((row) => !row.diverged);
   const diverged = choices.filter((row) => row.diverged);

@@ -1,4 +1,7 @@
 // All that the viewer has chosen. It lives in the address, so it survives a reload and can be sent.
+//
+// An environment's runs are sorted into groups, each the seeds of one method. A grouping is one way
+// to sort them. The viewer ticks the runs and the groups to show.
 
 const DEFAULTS = {
   env: "",
@@ -45,6 +48,7 @@ function isRange(ends) {
   return Number.isFinite(ends?.[0]) && Number.isFinite(ends?.[1]);
 }
 
+// The state that the address's part after # describes, with defaults for all that it lacks.
 function stateInAddress() {
   const result = structuredClone(DEFAULTS);
   for (const [name, text] of new URLSearchParams(location.hash.slice(1))) {

@@ -1,6 +1,7 @@
 """A table as the page gets it: its cells, its files and its verdicts, all written out.
 
-A viewer may untick runs. That changes no number, so the page only has to leave out rows.
+A viewer may untick runs. That changes no number, so the page only has to leave out rows. A
+verdict is the sentence that says which method won.
 """
 
 from collections import deque

@@ -1,4 +1,8 @@
 // Methods compared over several tasks.
+//
+// A task is an environment with its options. A study is a set of methods that all have scores on
+// the same tasks. The viewer ticks the runs to show. Outside scores come from another library or a
+// paper.
 
 function drawTasks() {
   const study = chosenStudy();
@@ -92,6 +96,7 @@ function plotIntervals(node, rows, column, { names, colourOf, ...options }) {
   return plot(node, traces, { ...options, ...layout });
 }
 
+// Draw a chart for each statistic over tasks, such as the median, with a row for each method.
 function drawAggregates({ rows, files }, colourOf) {
   const { aggregates } = view.content;
   const names = rows.map((row) => row.method);
@@ -103,6 +108,7 @@ function drawAggregates({ rows, files }, colourOf) {
   });
 }
 
+// Draw a curve for each method: the share of its seeds above each normalised score.
 function drawProfiles({ rows, files }, colourOf) {
   const traces = [];
   for (const [method, points] of Map.groupBy(rows, (row) => row.method)) {
@@ -125,6 +131,7 @@ function drawProfiles({ rows, files }, colourOf) {
   });
 }
 
+// Draw, for each pair of methods, the chance that a seed of one beats a seed of the other.
 function drawImprovement({ rows, files }, colourOf) {
   $("#improvement").hidden = !rows.length;
   if (!rows.length) return;

@@ -1,4 +1,8 @@
-"""The studies across tasks, as the page gets them."""
+"""The studies across tasks, as the page gets them.
+
+A task is an environment with its options. A study is a set of methods that all have scores on the
+same tasks. The viewer ticks the runs to show.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
@@ -60,6 +64,7 @@ def _smaller_studies(study: Study) -> Iterator[tuple[Sequence[str], Study]]:
 
 
 def _study_content(benchmark: Benchmark) -> dict[str, Any]:
+    """The page's data on one study: its methods, who won, and each of its tables."""
     content: dict[str, Any] = {
         "name": benchmark.name,
         "notes": benchmark.notes,

@@ -1,4 +1,9 @@
 // The parts of the content that the state selects.
+//
+// The content is the data that Python sends, and the state is what the viewer has chosen. A page is
+// one environment's part of the content. A group is the seeds of one method, and a grouping is one
+// way to sort members into groups. A leaderboard ranks the groups whose scores compare, and its
+// verdict says which won. Outside scores come from another library or a paper.
 
 const view = {
   content: null, // all that Python has sent
@@ -24,6 +29,7 @@ function isDashboard() {
   return Boolean(view.content.folder);
 }
 
+// The name of the environment whose tab is open.
 function envName() {
   // An environment that a dashboard lacks may come back, but one that a report lacks never will.
   const isKnown = isDashboard() || view.content.environments.some(({ name }) => name === state.env);
@@ -41,7 +47,8 @@ function array(index) {
   return decoded[index];
 }
 
-// If the runs can't be grouped by `name`, this gives the first grouping, which pools nothing.
+// The grouping called `name`. If the runs can't be grouped that way, it is the first grouping,
+// which keeps all settings apart.
 function grouping(name = state.by) {
   const { groupings } = view.page;
   return groupings.find((other) => other.name === name && !other.objection) ?? groupings[0];
@@ -71,7 +78,8 @@ function boards(name) {
   return result;
 }
 
-// Each row also gets its group's fields, its `line` in the files, and its rank among these rows.
+// A leaderboard's rows whose runs are ticked. Each gets its group's fields, its `line` in the saved
+// files, and its rank among these rows.
 function tickedRows(board) {
   const rows = [];
   for (const [line, row] of board.rows.entries()) {

@@ -40,9 +40,11 @@ class Canvas:
         self._draw.text((16, self._image.height - 12), text, "#444444", font, anchor="ld")
 
     def image(self) -> Image.Image:
+        """The finished picture, shrunk to `SIZE`, which smooths its edges."""
         return self._image.reduce(_OVERSAMPLING)
 
     def _pixel(self, point: Point) -> tuple[float, float]:
+        """The position in the image, in pixels from its top left, of a point in the scene."""
         x = float(point[0] - self._centre[0]) * self._scale
         y = float(point[1] - self._centre[1]) * self._scale
         return self._image.width / 2 + x, self._image.height / 2 - y

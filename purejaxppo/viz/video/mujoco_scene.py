@@ -71,6 +71,7 @@ def _prepared_for_drawing(model: Any) -> Any:
 
 
 def _data_of(state: Any) -> Any:
+    """The `mjx.Data` that an environment's state is, or that it holds as `data`."""
     data = state.get("data") if isinstance(state, Mapping) else getattr(state, "data", state)
     if not hasattr(data, "mocap_quat"):
         raise UsageError(
@@ -82,7 +83,7 @@ def _data_of(state: Any) -> Any:
 
 def _open_gl() -> Any:
     """An OpenGL context. `mujoco.Renderer` would need MUJOCO_GL set before brax was imported."""
-    # A video of a host simulator sets it to egl, too late for a `mujoco` that is already imported.
+    # A video of a host simulator sets MUJOCO_GL to egl, which `mujoco` may not have seen at import.
     wants_egl = sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl")
     try:
         backend = import_module("mujoco.egl" if wants_egl else "mujoco")

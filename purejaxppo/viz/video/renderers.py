@@ -56,12 +56,14 @@ def _mujoco_model(env: Any) -> Any:
 
 
 def _declared_rate(env: Any, params: PyTree) -> float:
+    """The environment's steps a second: its `render_fps`, or else from its step's duration."""
     seconds = timing.seconds_per_step(env, params)
     rate = USUAL_RATE if seconds is None else 1 / seconds
     return getattr(env, "render_fps", rate)
 
 
 def _renderer_without_mujoco(env: Any) -> Renderer:
+    """A renderer from the environment's own `render`, or from our drawing of a known task."""
     # A library's environment is known by the module of its class, or of one of its bases.
     modules = [base.__module__ for base in type(env).__mro__]
     if any(module.startswith("jaxmarl.environments.mpe") for module in modules):

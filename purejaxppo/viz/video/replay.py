@@ -68,8 +68,8 @@ def record(
     params = evaluation.params(state)
     if isinstance(eval_envs, RandomizedVectorEnv):
         # The parameters are drawn here, since the renderer must know them too.
-        level = jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32")
-        params = eval_envs.drawn(level, params)
+        params_seed = jax.random.bits(jax.random.fold_in(key, 0), (2,), "uint32")
+        params = eval_envs.drawn(params_seed, params)
         eval_envs = trainer.fixed_envs
     state = state.replace(env_params=params)
 
@@ -84,6 +84,7 @@ def record(
 
         # The encoder pulls one picture at a time, so that they needn't all be in memory.
         def pictures() -> Iterator[tuple[Any, str]]:
+            """Play the episode, and yield the picture and the caption of each shown step."""
             nonlocal steps_played, episode_return
             snapshots = itertools.islice(_play_episode(player, state, key), last_step + 1)
             for step, snapshot in enumerate(snapshots):
@@ -138,7 +139,7 @@ def _open_in_jax(trainer: Trainer, eval_envs: VectorEnv, state: TrainState) -> I
 
 @contextmanager
 def _open_on_host(trainer: Trainer, eval_envs: VectorEnv, state: TrainState) -> Iterator[Any]:
-    """Like `_open_in_jax`, for a simulator on the host, which draws itself."""
+    """Yield a simulator on the host, a function that draws it, and its steps a second."""
     # Gymnasium would give MuJoCo a window, which fails where there is no screen.
     if sys.platform == "linux" and "mujoco" in sys.modules:
         os.environ.setdefault("MUJOCO_GL", "egl")

@@ -23,14 +23,14 @@ def cartpole(state: Any, params: Any) -> Image.Image:
     canvas.line([(-reach, -0.16), (reach, -0.16)], 0.04, _GROUND)
     corners = (-0.3, -0.14), (0.3, -0.14), (0.3, 0.14), (-0.3, 0.14)
     canvas.polygon([(state.x + x, y) for x, y in corners], _BODY)
-    _arm(canvas, np.array([state.x, 0.1]), pole, state.theta, 0.09, _LIMB)
+    _draw_rod(canvas, np.array([state.x, 0.1]), pole, state.theta, 0.09, _LIMB)
     return canvas.image()
 
 
 def pendulum(state: Any, params: Any) -> Image.Image:
     canvas = Canvas((0, 0), 2.5)
     canvas.line([(0, 0), (0, 1.1)], 0.015, _GROUND)
-    _arm(canvas, np.zeros(2), 1.0, -state.theta, 0.14, _LIMB)
+    _draw_rod(canvas, np.zeros(2), 1.0, -state.theta, 0.14, _LIMB)
     canvas.note(f"torque {float(np.squeeze(state.last_u)):+.1f}")
     return canvas.image()
 
@@ -40,8 +40,8 @@ def acrobot(state: Any, params: Any) -> Image.Image:
     canvas = Canvas((0, 0), 2.25 * (upper + lower))
     canvas.line([(-2, 1), (2, 1)], 0.03, _GOAL)
     angle = np.pi - state.joint_angle1
-    elbow = _arm(canvas, np.zeros(2), upper, angle, 0.18, _BODY)
-    _arm(canvas, elbow, lower, angle - state.joint_angle2, 0.18, _LIMB)
+    elbow = _draw_rod(canvas, np.zeros(2), upper, angle, 0.18, _BODY)
+    _draw_rod(canvas, elbow, lower, angle - state.joint_angle2, 0.18, _LIMB)
     return canvas.image()
 
 
@@ -60,6 +60,7 @@ def mountain_car(state: Any, params: Any) -> Image.Image:
     rotation = np.array([[np.cos(slope), np.sin(slope)], [-np.sin(slope), np.cos(slope)]])
 
     def on_car(points: list[tuple[float, float]]) -> list[np.ndarray]:
+        """Turn points that are given relative to the car into positions in the scene."""
         return list(ground(state.position) + np.array(points) @ rotation / 22)
 
     canvas.line(on_car([(-1, 1.3), (1, 1.3)]), 0.06, _BODY)
@@ -123,7 +124,9 @@ def battle(env: Any, state: Any) -> Image.Image:
     return canvas.image()
 
 
-def _arm(canvas: Canvas, start: Any, length: float, angle: Any, width: float, colour: str) -> Any:
+def _draw_rod(
+    canvas: Canvas, start: Any, length: float, angle: Any, width: float, colour: str
+) -> Any:
     """Draw a rod on a joint, and return its far end. `angle` is clockwise from upright."""
     end = start + length * np.array([np.sin(angle), np.cos(angle)])
     canvas.line([start, end], width, colour)
