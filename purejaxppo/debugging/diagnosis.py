@@ -1,4 +1,7 @@
-"""What `run.debug()` returns: where a NaN or an infinity came from, and how to repeat it."""
+"""What `run.debug()` returns: where a NaN or an infinity came from, and how to repeat it.
+
+A *bad* number is a NaN or an infinity. A bad call is a call of the environment that gave one.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -65,17 +68,19 @@ def diagnose(envs: JaxVectorEnv, call: BadCall, member: int, when: str) -> Diagn
         "params": arguments["params"],
     }
     value = named_parts(results)[call.field]
-    sentences = [f"{when}: the environment's {call.method} gave {call.field} = {_shown(value)}."]
+    sentences = [
+        f"{when}: the environment's {call.method} gave {call.field} = {_array_as_text(value)}."
+    ]
 
     line = None
     if call.field in origins:
         origin = origins[call.field]
         line = _users_line(origin)
-        sentences += _describe(origin, line)
+        sentences += _describe_origin(origin, line)
     else:
-        sentences.append(_without_origin(np.asarray(value), inputs))
+        sentences.append(_explain_without_origin(np.asarray(value), inputs))
     if call.method == "step":
-        sentences.append(f"The action was {_shown_parts(arguments['actions'])}.")
+        sentences.append(f"The action was {_parts_as_text(arguments['actions'])}.")
 
     names = ("key", "state", "actions", "params") if call.method == "step" else ("key", "params")
     return Diagnosis(
@@ -98,21 +103,25 @@ def _users_line(origin: Origin) -> Line | None:
     return origin.lines[0] if origin.lines else None
 
 
-def _describe(origin: Origin, line: Line | None) -> list[str]:
-    inputs = ", ".join(_shown(value) for value in origin.inputs)
+def _describe_origin(origin: Origin, line: Line | None) -> list[str]:
+    """Lines of text that name the operation that made a bad number, and quote its source `line`."""
+    inputs = ", ".join(_array_as_text(value) for value in origin.inputs)
     sentence = f"It was made by {origin.operation}({inputs})"
     if origin.passes:
         passes = " within ".join(f"pass {count + 1} of a loop" for count in origin.passes[::-1])
         sentence += f", in {passes}"
     if line is None:
         return [f"{sentence}."]
-    sentences = [f"{sentence}, here:", *_quoted(line)]
+    sentences = [f"{sentence}, here:", *_as_traceback_lines(line)]
     if line != origin.lines[0]:
-        sentences += ["That line calls a library, in which it is here:", *_quoted(origin.lines[0])]
+        sentences += [
+            "That line calls a library, in which it is here:",
+            *_as_traceback_lines(origin.lines[0]),
+        ]
     return sentences
 
 
-def _without_origin(value: np.ndarray, inputs: dict[str, Any]) -> str:
+def _explain_without_origin(value: np.ndarray, inputs: dict[str, Any]) -> str:
     """The explanation for a bad `value` that no operation of the call has made."""
     if np.isfinite(value).all():
         if np.abs(value).max() >= LARGEST_REWARD:
@@ -120,22 +129,25 @@ def _without_origin(value: np.ndarray, inputs: dict[str, Any]) -> str:
         return "Played alone, the call gives finite numbers, so the fault depends on rounding."
     for name, array in named_parts(inputs).items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            return f"No operation in this call made it. It was given {name} = {_shown(array)}."
+            return (
+                f"No operation in this call made it. It was given {name} = {_array_as_text(array)}."
+            )
     return "No operation made it, so it is a constant in the environment's code or data."
 
 
-def _quoted(line: Line) -> list[str]:
+def _as_traceback_lines(line: Line) -> list[str]:
     """The line in the format of Python's tracebacks, which editors can follow."""
     return [f'  File "{line.file}", line {line.number}, in {line.function}', f"    {line.code}"]
 
 
-def _shown_parts(tree: Any) -> str:
+def _parts_as_text(tree: Any) -> str:
+    """A pytree on one line, such as "left = 0.5, right = 1.". A lone array gets no name."""
     parts = named_parts(tree)
     if list(parts) == [""]:
-        return _shown(parts[""])
-    return ", ".join(f"{name} = {_shown(array)}" for name, array in parts.items())
+        return _array_as_text(parts[""])
+    return ", ".join(f"{name} = {_array_as_text(array)}" for name, array in parts.items())
 
 
-def _shown(array: Any) -> str:
+def _array_as_text(array: Any) -> str:
     text = np.array2string(np.asarray(array), precision=4, threshold=12, separator=", ")
     return " ".join(text.split())

@@ -3,6 +3,9 @@
 Each array that holds such a number carries a record of where it was made, and passes that record
 on to the results that it spoils. So a NaN that `jnp.where` discards isn't reported, as it is by
 JAX's own `jax_debug_nans`.
+
+A jaxpr is JAX's list of the operations, or equations, in a traced function. A *bad* number is a NaN
+or an infinity.
 """
 
 import linecache
@@ -46,6 +49,7 @@ class Line(NamedTuple):
 
     @property
     def is_installed(self) -> bool:
+        """Whether the line is in Python itself or in an installed library."""
         return any(Path(self.file).is_relative_to(folder) for folder in _INSTALLED)
 
 
@@ -69,7 +73,7 @@ class _Value(NamedTuple):
     """The value of one of a jaxpr's variables."""
 
     array: Any
-    origin: Origin | None = None  # of its bad numbers, if an operation made them
+    origin: Origin | None = None  # where its NaNs or infinities were made, if known
 
 
 class _Place(NamedTuple):
@@ -131,15 +135,15 @@ def _apply(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
     params = equation.params
     if primitive.name in _CALLS:
         called = params[_CALLS[primitive.name]]
-        return _run(called, inputs, _inside(equation, place))
+        return _run(called, inputs, _place_of(equation, place))
     if primitive.name == "cond":
         index, *operands = inputs
         branch = params["branches"][int(index.array)]
-        return _run(branch, operands, _inside(equation, place))
+        return _run(branch, operands, _place_of(equation, place))
     if primitive.name == "while":
-        return _while(equation, inputs, _inside(equation, place))
+        return _run_while(equation, inputs, _place_of(equation, place))
     if primitive.name == "scan" and params["length"] > 0:
-        return _scan(equation, inputs, _inside(equation, place))
+        return _run_scan(equation, inputs, _place_of(equation, place))
 
     arrays = [value.array for value in inputs]
     results = primitive.bind(*arrays, **primitive.get_bind_params(params))
@@ -178,11 +182,12 @@ def _origin_of(result: Any, equation: Any, inputs: list[_Value], place: _Place) 
         had_nan = any(np.isnan(value.array).any() for value in bad_inputs)
         if had_nan or not np.isnan(result).any():
             return None
-    lines, passes = _inside(equation, place)
+    lines, passes = _place_of(equation, place)
     return Origin(name, [at_first_bad(value.array) for value in floats], lines, passes)
 
 
-def _while(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
+def _run_while(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
+    """Interpret a `lax.while_loop` as a Python loop, and return its final carry."""
     params = equation.params
     body_start = params["cond_nconsts"]
     carry_start = body_start + params["body_nconsts"]
@@ -198,13 +203,14 @@ def _while(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
     return carry
 
 
-def _scan(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
+def _run_scan(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
+    """Interpret a `lax.scan` as a Python loop. Return its final carry, then its stacked outputs."""
     body = equation.params["jaxpr"]
     length = equation.params["length"]
     # The inputs are the constants, the carry, and the arrays that are scanned over. The outputs are
     # the carry and the stacked arrays. Only the last kind of each has an axis that the body lacks.
-    scanned_start = _count_equal_ranks(equation.invars, body.in_avals)
-    num_carried = _count_equal_ranks(equation.outvars, body.out_avals)
+    scanned_start = _count_unstacked(equation.invars, body.in_avals)
+    num_carried = _count_unstacked(equation.outvars, body.out_avals)
     carry_start = scanned_start - num_carried
     constants = inputs[:carry_start]
     carry = inputs[carry_start:scanned_start]
@@ -227,12 +233,12 @@ def _scan(equation: Any, inputs: list[_Value], place: _Place) -> list[_Value]:
     return carry + stacked
 
 
-def _count_equal_ranks(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+def _count_unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
     """How many variables have as many axes outside a scan as within its body."""
     return sum(var.aval.ndim == aval.ndim for var, aval in zip(outside, inside, strict=True))
 
 
-def _inside(equation: Any, place: _Place) -> _Place:
+def _place_of(equation: Any, place: _Place) -> _Place:
     """`place`, with the further lines of source code that lead from there to `equation`."""
     traceback = equation.source_info.traceback
     frames = traceback.frames if traceback else ()

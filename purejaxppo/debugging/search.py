@@ -1,4 +1,8 @@
-"""Playing a rollout or an evaluation again, to catch the call that gave a NaN or an infinity."""
+"""Playing a rollout or an evaluation again, to catch the call that gave a NaN or an infinity.
+
+Such a call is called *bad*, and so is that number. A *copy* is one of the environments that step
+side by side.
+"""
 
 import copy
 import operator
@@ -48,7 +52,7 @@ def can_replay(envs: VectorEnv) -> bool:
 
 
 def for_replay(trainer: Trainer, state: TrainState) -> TrainState:
-    """The parts of `state` that a rollout reads, or none if it can't be played again."""
+    """`state` with only what a rollout reads. If no replay is possible, every field is None."""
     if not can_replay(trainer.envs):
         return state.replace(**dict.fromkeys(vars(state)))
     learners = {}
@@ -73,7 +77,9 @@ class RolloutSearch:
         """The environment's first bad call in the iteration that begins at `state`, if any."""
         for device in range(self._devices):
             if self._devices > 1:
-                replay = partial(self._replay, _share_of(state, device, self._devices), device)
+                replay = partial(
+                    self._replay, _state_on_device(state, device, self._devices), device
+                )
             else:
                 replay = partial(self._replay, state, None)
             call = self._watcher.first_during(replay, state.env_params)
@@ -117,17 +123,19 @@ class _Watcher:
             return None
         harmful = [call for row, call in self._calls.items() if has_lost[row]]
         if not harmful:
-            return self._bad_reset(params)
+            return self._find_bad_reset(params)
         first = harmful[0]
         if _has_nan(first.arguments["state"]):  # no step made that NaN, so perhaps a reset did
-            return self._bad_reset(params) or first
+            return self._find_bad_reset(params) or first
         return first
 
     def _watch(self, arguments: dict[str, PyTree], results: dict[str, PyTree]) -> None:
+        """Send one step's arguments and results out of the compiled program, to be checked."""
         arguments, results = jax.tree.map(without_key_type, (arguments, results))
         jax.debug.callback(self._record_bad_calls, arguments, results, ordered=True)
 
     def _record_bad_calls(self, arguments: dict[str, PyTree], results: dict[str, PyTree]) -> None:
+        """Keep this step's call for each copy in which it is the first to give a bad number."""
         arguments, results = jax.tree.map(np.asarray, (arguments, results))
         for row, field in _bad_fields(results, arguments["state"], self.envs).items():
             if row not in self._calls:
@@ -136,7 +144,7 @@ class _Watcher:
                 of_this_copy["params"] = arguments["params"]
                 self._calls[row] = BadCall("step", field, of_this_copy)
 
-    def _bad_reset(self, params: PyTree) -> BadCall | None:
+    def _find_bad_reset(self, params: PyTree) -> BadCall | None:
         """Try many new resets for a bad one. The actual one may have come before the replay."""
         keys = jax.random.split(jax.random.key(0), _RESETS_TRIED)
         state, obs = jax.jit(self.envs.reset_with)(keys, params)
@@ -180,7 +188,7 @@ def _has_nan(tree: PyTree) -> bool:
     return any(np.isnan(leaf).any() for leaf in floats)
 
 
-def _share_of(state: TrainState, device: int, devices: int) -> TrainState:
+def _state_on_device(state: TrainState, device: int, devices: int) -> TrainState:
     """`state` with the environments that one device had."""
     by_env = {name: getattr(state, name) for name in TrainState.BY_ENV}
     return state.replace(**jax.tree.map(lambda x: jnp.split(x, devices)[device], by_env))

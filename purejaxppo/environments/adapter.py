@@ -2,6 +2,8 @@
 
 The fingerprint of a user's wrapper includes the adapter that it holds. So the names of an
 adapter's class and of its instance attributes are part of what a run stores.
+
+A fingerprint is a set of hashes of code and data, by which a run tells if its task has changed.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,6 +1,9 @@
 """Stepping environments through episodes: time limits, agents that leave, and restarts.
 
 Training, evaluation, videos and `check_env` all play through `begin`, `step` and `restart`.
+
+With several agents, one *leaves* when it is terminated or truncated, and is *present* until then.
+With `stagger`, each first episode is cut short by a different `head_start`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +16,7 @@ from flax import struct
 
 from purejaxppo.config import PyTree
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.info import Info, additions, of_agent, scalars
+from purejaxppo.environments.info import Info, additions_to_sums, of_agent, scalars
 from purejaxppo.environments.vector import Start, VectorEnv, select
 
 # It takes the observations before a step, the step's result and which agents are present. It marks
@@ -155,7 +158,7 @@ def step(
         steps=steps,
         returns=returns,
         present=still_present,
-        info_sums=jax.tree.map(jnp.add, episodes.info_sums, additions(dict(result.info))),
+        info_sums=jax.tree.map(jnp.add, episodes.info_sums, additions_to_sums(dict(result.info))),
     )
     return stepped, outcomes
 

@@ -1,6 +1,9 @@
 """An environment's fingerprint, by which a run tells whether its task has changed.
 
 It covers the environment's code and data, the JAX program that it traces to, and what it declares.
+
+A fingerprint is a dict of hashes and numbers, in which an *entry* stands for one value. An *id* is
+a name such as `brax/hopper`, and `made` records the id and options that built an environment.
 """
 
 import os
@@ -49,12 +52,14 @@ def environment_fingerprint(envs: VectorEnv) -> Fingerprint:
 
 
 def _without_adapters(env: Any) -> Any:
+    """The user's or the library's own object, from within our adapters."""
     if isinstance(env, Seat):
         return _without_adapters(env.game)
     return env.unwrapped if isinstance(env, Adapter) else env
 
 
 def _object_fingerprint(env: Any) -> Fingerprint:
+    """The fingerprint of the code and data of the environment that is within our adapters."""
     if isinstance(env, Seat):
         return _object_fingerprint(env.game)
     if isinstance(env, Adapter):
@@ -78,6 +83,7 @@ def _names_a_file(value: Any) -> bool:
 
 
 def _name(env: Any) -> str:
+    """A name for messages: the environment's Gymnasium id, or else the name of its class."""
     inner = _without_adapters(env)
     if isinstance(env, HostAdapter):
         spec = getattr(inner, "spec", None)
@@ -89,7 +95,7 @@ def _name(env: Any) -> str:
 
 
 def _declared(envs: VectorEnv) -> dict[str, Any]:
-    """The spaces, the time limit and the default parameters."""
+    """An entry for each of the environment's spaces, its time limit and its default parameters."""
     declared = {}
     for title, by_agent in ("observation", envs.obs_spaces), ("action", envs.action_spaces):
         digest = Digest()

@@ -27,7 +27,7 @@ _BOOKKEEPING = frozenset(
 )
 
 
-def numbers(info: Any) -> dict[str, Any]:
+def numeric_entries(info: Any) -> dict[str, Any]:
     """The entries of `info` that are arrays or numbers, and the nested dicts that hold some."""
     if not isinstance(info, Mapping):
         return {}
@@ -38,7 +38,7 @@ def numbers(info: Any) -> dict[str, Any]:
         if _is_number(value):
             kept[str(name)] = value
         else:
-            nested = numbers(value)
+            nested = numeric_entries(value)
             if nested:
                 kept[str(name)] = nested
     return kept

@@ -2,6 +2,8 @@
 
 The other players are part of that player's environment, so only its own moves are trained on. One
 step runs from its move to its next turn, and the step's reward is all that it earned in between.
+
+That player is *ours*, and its number is the `seat`. The *opponent* is the policy of the others.
 """
 
 from collections.abc import Mapping
@@ -173,6 +175,8 @@ class Seat(Adapter):
         return state, move_key
 
     def _until_our_turn(self, key: jax.Array, state: GameState, params: PyTree) -> GameState:
+        """Let the opponents move until it is our turn, or the game is over."""
+
         def is_their_turn(carry: tuple[jax.Array, GameState]) -> jax.Array:
             _, state = carry
             return ~state.is_over & (self.game.to_move(state.game) != state.seat)

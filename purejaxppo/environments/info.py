@@ -53,8 +53,8 @@ def scalars(info: Info, leading: int = 1) -> Info:
     return logged
 
 
-def additions(info: Info) -> Info:
-    """What a step adds to each logged entry's sum. A number that isn't finite adds nothing."""
+def additions_to_sums(info: Info) -> Info:
+    """For each logged entry, what this step adds to its sum over the episode. NaN or inf adds 0."""
     totals = {name: info.get(f"{name}/sum", value) for name, value in scalars(info).items()}
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32), totals)
 

@@ -1,4 +1,7 @@
-"""Domain randomisation (Tobin et al. 2017, arXiv:1703.06907): parameters for each episode."""
+"""Domain randomisation (Tobin et al. 2017, arXiv:1703.06907): parameters for each episode.
+
+In this file, to *draw* is to choose at random.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -36,7 +39,7 @@ class RandomizedVectorEnv(JaxVectorEnv):
     def __init__(self, env: Any, randomize: Any) -> None:
         self._setting = randomize
         params = getattr(env, "default_params", None)
-        has_librarys_form = False
+        was_converted_by_adapter = False
         if isinstance(randomize, Mapping):
             samplers = {name: _sampler(name, entry, params) for name, entry in randomize.items()}
             self._randomize: Randomizer = partial(_draw_all, samplers)
@@ -46,13 +49,16 @@ class RandomizedVectorEnv(JaxVectorEnv):
             adapter = _adapter_within(env, params)
             self._randomize = adapter.randomizer(function) if adapter else function
             self._label = f"randomize = {getattr(function, '__name__', 'a function')}"
-            has_librarys_form = self._randomize is not function
+            was_converted_by_adapter = self._randomize is not function
         # What an adapter draws for its library may have more entries than `params` has.
-        if not has_librarys_form:
-            jax.eval_shape(lambda params: self._check(env, strongly_typed(params)), params)
+        if not was_converted_by_adapter:
+            jax.eval_shape(
+                lambda params: self._check_drawn_params(env, strongly_typed(params)), params
+            )
         super().__init__(env)
 
     def around(self, env: Any) -> "RandomizedVectorEnv":
+        """Copies of another `env`, with the same randomisation as these."""
         return RandomizedVectorEnv(env, self._setting)
 
     def replaces(self, name: str) -> bool:
@@ -71,6 +77,7 @@ class RandomizedVectorEnv(JaxVectorEnv):
             return all(jax.tree.leaves(jax.tree.map(np.array_equal, before, after)))
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Reset one copy with new parameters, and put the seed that draws them in its state."""
         reset_key, seed = _key_and_seed(key)
         state, obs = super()._checked_reset(reset_key, self.drawn(seed, params))
         return (state, seed), obs
@@ -78,12 +85,16 @@ class RandomizedVectorEnv(JaxVectorEnv):
     def _checked_step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Step one copy with its episode's parameters, drawn again from the seed in its state."""
         state, seed = state
         state, result = super()._checked_step(key, state, actions, self.drawn(seed, params))
         return (state, seed), result
 
     def as_users_see(self, values: dict[str, PyTree]) -> dict[str, PyTree]:
-        """Also takes the seed out of the state, and shows the parameters that it draws."""
+        """A call's arguments or results, by name, as the user's own `step` or `reset` has them.
+
+        The seed is taken out of the state, and `params` are the ones that it draws.
+        """
         shown = super().as_users_see(values)
         if "state" in shown:
             shown["state"], seed = shown["state"]
@@ -103,7 +114,8 @@ class RandomizedVectorEnv(JaxVectorEnv):
         with blaming(self._label):
             return self._randomize(key, copy)
 
-    def _check(self, env: Any, params: PyTree) -> None:
+    def _check_drawn_params(self, env: Any, params: PyTree) -> None:
+        """Raise an error if randomisation changes the parameters' shapes, or the time limit."""
         drawn = self.drawn(jnp.zeros(2, jnp.uint32), params)
         shapes = jax.tree.map(jnp.shape, params)
         drawn_shapes = jax.tree.map(jnp.shape, drawn)
@@ -140,6 +152,7 @@ def _adapter_within(env: Any, params: PyTree, depth: int = 8) -> Adapter | None:
 
 
 def _draw_all(samplers: Mapping[str, Sampler], key: jax.Array, params: PyTree) -> PyTree:
+    """`params`, with a random value in place of each parameter that has a sampler."""
     keys = jax.random.split(key, len(samplers))
     drawn = {}
     for i, name in enumerate(sorted(samplers)):
@@ -148,7 +161,10 @@ def _draw_all(samplers: Mapping[str, Sampler], key: jax.Array, params: PyTree) -
 
 
 def _sampler(name: str, entry: Any, params: PyTree) -> Sampler:
-    """It picks one of a list's values, or draws each element of the parameter from a range."""
+    """A function from a key to a random value of the parameter `name`.
+
+    `entry` is a list of values to pick from, or a range such as "0.5..2" to draw each element from.
+    """
 
     def checked(value: Any) -> np.ndarray:
         return checked_changes("randomize", params, {name: value})[name]

@@ -1,4 +1,7 @@
-"""From an id, or from another library's object, to an `Env`."""
+"""From an id, or from another library's object, to an `Env`.
+
+An *id* is a name such as `brax/hopper`. An *adapter* presents one library's environments as `Env`s.
+"""
 
 import sys
 from collections.abc import Callable
@@ -96,7 +99,7 @@ def make(env_id: str, /, **options: Any) -> Any:
 
     package, extra = _LIBRARIES[library]
     require_extra(package, str(extra), env_id)
-    env = _adapter(library).make(name, **options)
+    env = _adapter_module(library).make(name, **options)
     # On the host, each copy is built anew, so a change to this one would have no effect.
     fingerprint = None if isinstance(env, HostAdapter) else fingerprint_of(env.unwrapped)
     env.made = Made(env_id.removeprefix("gymnax/"), options, fingerprint)
@@ -118,16 +121,16 @@ def adapt(env: Any) -> Any:
         library = _library_of(env)
         if library not in _WITH_PARAMS:
             library = "gymnax"
-        return _adapter(library).adapt(env, params)
+        return _adapter_module(library).adapt(env, params)
 
     library = _library_of(env)
     if library:
-        return _adapter(library).adapt(env)
+        return _adapter_module(library).adapt(env)
     # Wrappers and forks of gymnax and JaxMARL share no base class, but in all of them
     # `action_space` is a method.
     if callable(getattr(env, "action_space", None)):
         library = "jaxmarl" if hasattr(env, "agents") else "gymnax"
-        return _adapter(library).adapt(env)
+        return _adapter_module(library).adapt(env)
     is_game_in_turns = hasattr(env, "to_move") and getattr(env, "players", None) != 1
     if is_game_in_turns:
         seat = Seat(env)
@@ -148,11 +151,14 @@ def vectorise(env: Any) -> VectorEnv:
 
 
 def _from_function(build: Callable[..., Any]) -> Any:
-    """Simulators on the host are built again for each copy. A JAX environment is needed once."""
+    """An `Env` or an adapter, from a function that builds environments.
+
+    Simulators on the host are built again for each copy. A JAX environment is needed once.
+    """
     first = build()
     library = _library_of(first)
     if library in _ON_HOST:
-        return _adapter(library).from_function(build, first)
+        return _adapter_module(library).from_function(build, first)
     return adapt(first)
 
 
@@ -164,6 +170,7 @@ def _library_of(env: Any) -> str:
 
 
 def _library_of_class(env_class: type) -> str:
+    """The name of the adapter for this class, or "" if it is from no library that we know."""
     for (module, base), library in _BASE_CLASSES.items():
         # A library that nobody has imported can't have made this object.
         if module in sys.modules and issubclass(env_class, getattr(sys.modules[module], base)):
@@ -171,5 +178,5 @@ def _library_of_class(env_class: type) -> str:
     return ""
 
 
-def _adapter(library: str) -> Any:
+def _adapter_module(library: str) -> Any:
     return import_module(f"purejaxppo.environments.adapters.{library}")

@@ -75,7 +75,7 @@ def sensed(obs: Any) -> Any:
 
 
 def is_bare(tree: Any) -> bool:
-    """Whether the observation is a Dict only because an adapter has added the critic's part."""
+    """Whether an adapter made this observation a Dict only to put the critic's input beside it."""
     return isinstance(tree, dict) and tree.keys() == {BARE_KEY, CRITIC_KEY}
 
 
@@ -157,4 +157,5 @@ def as_array(value: Any, path: str) -> jax.Array:
 
 
 def _describe(value: Any) -> str:
+    """A few words on what `value` is, for an error message."""
     return "one array" if hasattr(value, "shape") else f"type {type(value).__name__}"

@@ -1,4 +1,7 @@
-"""A tree of spaces as JSON, and back."""
+"""A tree of spaces as JSON, and back.
+
+A tree is a Gymnasium space whose Dicts and Tuples have become Python's dicts and tuples.
+"""
 
 from typing import Any
 
@@ -63,7 +66,10 @@ def space_from_json(stored: Any) -> PyTree:
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One value where all are equal, as in an image. Floats are text, as JSON has no infinity."""
+    """A Box's lower or upper bound for JSON. If all elements are equal, it is a single value.
+
+    Floats are written as text, since JSON has no infinity.
+    """
     values = np.unique(bound)
     kept = values[0] if len(values) == 1 else bound
     if bound.dtype.kind == "f":

@@ -40,7 +40,7 @@ _ADVANCE_BY_DT = (
 
 
 def seconds_per_step(env: Any, params: PyTree) -> float | None:
-    """What an `Env` or an adapter declares for these parameters, or None if it doesn't."""
+    """The period that an `Env` or an adapter declares for these parameters, or None."""
     if not declares_period(env):
         return None
     declared = getattr(env, _NAME)
@@ -68,7 +68,7 @@ def declares_period(env: Any) -> bool:
 
 
 def is_from(env: Any, *packages: str) -> bool:
-    """Whether its own class, and not just a base class, is defined in one of these packages."""
+    """Whether `env`'s own class, and not just a base class, is defined in one of these packages."""
     module = type(env).__module__
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 

@@ -1,6 +1,10 @@
 """Many copies of an environment, in the one form that the algorithm steps.
 
 In this form every value is a dict by agent, matches its space, and has a leading axis of copies.
+
+In this file, a *type* is an array's shape and dtype. A `path` names a value in error messages. A
+*fault* is a message that says why training would go wrong. A *kernel* is a function that our
+compiler has turned into machine code for a CPU.
 """
 
 import traceback
@@ -134,9 +138,10 @@ class VectorEnv:
         return None
 
     def kernel_rows(self, by_copy: PyTree) -> PyTree:
-        """The `rows` to give `over_rows`, for a function that steps these environments.
+        """`by_copy` if this environment may be compiled into a kernel, or else an empty tuple.
 
-        They are `by_copy` if the environment can be compiled into a kernel, and otherwise empty.
+        `by_copy` holds arrays with a leading axis of copies. Pass the result to
+        `kernels.rows.over_rows`, which tries no kernel for an empty tuple.
         """
         if target.current().compiles_environment and not self.on_host:
             return by_copy
@@ -157,7 +162,7 @@ class VectorEnv:
         return reset.jaxpr, step.jaxpr
 
     def renamed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        """A program's metrics, under the names that users know."""
+        """`metrics` under the names that users know. Only simulators on the host change any."""
         return dict(metrics)
 
     def release(self, state: PyTree) -> None:
@@ -184,6 +189,8 @@ class VectorEnv:
         return {agent: read(agent, value[agent], f"{path}.{agent}") for agent in self.agents}
 
     def _conform_obs(self, obs: PyTree, path: str) -> PyTree:
+        """`obs` as a dict by agent, checked against the spaces and cast to their dtypes."""
+
         def read(agent: str, agents_obs: PyTree, agents_path: str) -> PyTree:
             return spaces.conform(self.obs_spaces[agent], agents_obs, agents_path)
 
@@ -206,9 +213,9 @@ class JaxVectorEnv(VectorEnv):
         self._step_one = jax.jit(self._checked_step)
         try:
             with target.as_written():
-                self.state_types, self.info_types = self._settle_types()
+                self.state_types, self.info_types = self._find_stable_types()
         except (TypeError, jax.errors.JAXIndexError) as error:
-            raise _cant_be_jitted(env, error) from error
+            raise _cant_be_jitted_error(env, error) from error
 
         observes_mask = any(
             isinstance(tree, dict) and spaces.MASK_KEY in tree for tree in self.obs_spaces.values()
@@ -224,6 +231,7 @@ class JaxVectorEnv(VectorEnv):
         return self.reset_with(consecutive_keys(key, count), params)
 
     def reset_to(self, levels: jax.Array, key: jax.Array, params: PyTree) -> Start:
+        """Begin an episode for each seed in `levels`. The same seed always gives the same start."""
         # Under `vmap`, the rbg generator would draw by the first copy's key alone.
         keys = jax.vmap(lambda level: jax.random.key(level, impl="threefry2x32"))(levels)
         return self.reset_with(keys, params)
@@ -280,27 +288,31 @@ class JaxVectorEnv(VectorEnv):
         return self._packed(state), self._flags_as_bytes(obs)
 
     def _flags_as_bytes(self, obs: PyTree) -> PyTree:
+        """`obs` with each part that holds only 0s and 1s cast to bytes, to save memory."""
+
         def convert(part: Any, value: jax.Array) -> jax.Array:
             return value.astype(jnp.uint8) if isinstance(part, spaces.Flags) else value
 
         return jax.tree.map(convert, self.obs_spaces, obs)
 
     def _checked_reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Call the environment's `reset` for one copy, and check and convert what it returns."""
         result = self.env.reset(key, params)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("reset must return (state, obs).")
         state, obs = result
-        return _as_state(state, "reset"), self._conform_obs(obs, "reset's obs")
+        return _state_as_arrays(state, "reset"), self._conform_obs(obs, "reset's obs")
 
     def _checked_step(
         self, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Call the environment's `step` for one copy, and check and convert what it returns."""
         action = actions if self.is_multi_agent else actions[SOLE_AGENT]
         result = self.env.step(key, state, action, params)
         if not is_state_and_time_step(result):
             raise UsageError("step must return (state, pj.TimeStep(obs, reward, terminated)).")
         state, outcome = result
-        return _as_state(state, "step"), TimeStep(
+        return _state_as_arrays(state, "step"), TimeStep(
             obs=self._conform_obs(outcome.obs, "step's obs"),
             reward=self._scalars(outcome.reward, "step's reward", jnp.float32),
             terminated=self._scalars(outcome.terminated, "step's terminated", bool),
@@ -331,7 +343,7 @@ class JaxVectorEnv(VectorEnv):
             raise UsageError(f"default_params must be a pytree of numbers: {error}") from error
         return key, actions, params
 
-    def _settle_types(self) -> tuple[PyTree, info.Info]:
+    def _find_stable_types(self) -> tuple[PyTree, info.Info]:
         """The shapes and dtypes of one copy's state and of its `info`.
 
         An integer 0 from `reset` may be a float after `step`. So this widens the state's dtypes
@@ -376,8 +388,11 @@ class JaxVectorEnv(VectorEnv):
         return jax.tree.map(next_leaf, self.state_types)
 
 
-def _cant_be_jitted(env: Any, error: Exception) -> UsageError:
-    """The message quotes the innermost line of the traceback that isn't JAX's own."""
+def _cant_be_jitted_error(env: Any, error: Exception) -> UsageError:
+    """The error for an environment that JAX failed to trace, with advice on how to mend it.
+
+    It quotes the innermost line of the traceback that isn't JAX's own.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     outside_jax = [frame for frame in frames if not frame.filename.startswith(jax.__path__[0])]
     frame = outside_jax[-1]
@@ -392,7 +407,10 @@ def _cant_be_jitted(env: Any, error: Exception) -> UsageError:
 def _for_each_copy(
     name: str, function: Callable[..., Any], params: PyTree, *by_copy: PyTree
 ) -> Any:
-    """`function(*by_copy, params)`, mapped over the first axis of `by_copy`."""
+    """`function(*by_copy, params)`, mapped over the first axis of `by_copy`.
+
+    On a CPU it may run as one kernel, which `purejaxppo benchmark` reports under `name`.
+    """
     in_axes = (0,) * len(by_copy) + (None,)
 
     @target.as_written()
@@ -403,7 +421,9 @@ def _for_each_copy(
     return over_rows(name, mapped, rows)
 
 
-def _as_state(state: PyTree, method: str) -> PyTree:
+def _state_as_arrays(state: PyTree, method: str) -> PyTree:
+    """`state` with each leaf as an array of a fixed dtype. `method` is for error messages."""
+
     def read(path: Any, leaf: Any) -> jax.Array:
         return spaces.as_array(leaf, f"{method}'s state{jax.tree_util.keystr(path)}")
 

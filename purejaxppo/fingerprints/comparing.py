@@ -47,7 +47,9 @@ def are_equal_entries(old: Any, new: Any) -> bool:
 
 
 def _behaviour_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Equal traced programs behave alike, however their source code differs.
+    """A phrase for each change in code or data, or none if the traced programs are equal.
+
+    Equal traced programs behave alike, however their source code differs.
 
     Unequal ones prove nothing, since another version of JAX may trace the same source differently.
     The source code then decides.
@@ -68,6 +70,7 @@ def _behaviour_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> li
 
 
 def _source_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A phrase for each function, class or variable that differs, or one for a changed name."""
     old_code = old.get("code", {})
     new_code = new.get("code", {})
     # Another name alone doesn't matter if the same functions can still be compared one by one.
@@ -82,7 +85,10 @@ def _source_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[
 
 
 def _entry_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """An entry that only one side has is ignored: it is a cache, a counter, or new in a library."""
+    """A phrase for each name whose entries differ. For numbers, it gives both values.
+
+    An entry that only one side has is ignored: it is a cache, a counter, or new in a library.
+    """
     phrases = []
     for name in sorted(old.keys() & new.keys()):
         if are_equal_entries(old[name], new[name]):

@@ -1,4 +1,8 @@
-"""A digest of text and arrays, which becomes one entry of a fingerprint."""
+"""A digest of text and arrays, which becomes one entry of a fingerprint.
+
+A *digest* is a short hash. A *fingerprint* is a dict by which a run tells whether the user's code
+or data has changed, and each *entry* in it stands for one value.
+"""
 
 from hashlib import sha256
 from typing import Any
@@ -15,7 +19,10 @@ class Digest:
         self._float_count = 0
 
     def add_text(self, text: str) -> None:
-        """The length goes in first, so that "ab" and "c" don't give the same as "a" and "bc"."""
+        """Add text to the hash.
+
+        The length goes in first, so that "ab" and "c" don't give the same as "a" and "bc".
+        """
         self._hash.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
 
     def add_array(self, array: np.ndarray) -> None:

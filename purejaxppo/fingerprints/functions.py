@@ -1,4 +1,4 @@
-"""The digest of one Python function, which ignores comments, docstrings, annotations and layout.
+"""The digest (short hash) of a function. It ignores comments, docstrings, annotations and layout.
 
 It is a hash of the function's syntax tree, so that all versions of Python agree on it. If the
 function has no source, or its file has been edited since it was imported, its bytecode is hashed.
@@ -69,7 +69,11 @@ def names_used(code: CodeType, instructions: tuple[str, ...]) -> list[str]:
 
 @lru_cache(32)
 def _functions_in(source: str) -> tuple[dict[int, list[Any]], dict[int, list[CodeType]]]:
-    """The functions that begin on each line of a file: as syntax trees, and as compiled code."""
+    """Two dicts from a line's number to the functions that begin on it in `source`.
+
+    The first has their syntax trees, and the second their compiled code. Both are empty if `source`
+    isn't valid Python.
+    """
     try:
         module = ast.parse(source)
         module_code = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -105,7 +109,7 @@ def _normalise_tree(node: Any) -> Any:
 
 
 def _is_docstring(node: Any) -> bool:
-    """Any statement that is only a string counts as one, wherever it stands."""
+    """Whether the statement is only a string, which counts as a docstring wherever it stands."""
     if not isinstance(node, ast.Expr):
         return False
     return isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)

@@ -93,7 +93,10 @@ def _is_flax_module(cls: type) -> bool:
 
 
 def _mujoco_attributes(model: Any) -> dict[str, Any]:
-    """MuJoCo's model is a C struct, so its fields can only be read through properties."""
+    """The attributes of a MuJoCo model that change the simulation, by name.
+
+    MuJoCo's model is a C struct, so its fields can only be read through properties.
+    """
     attributes = {}
     for name in dir(model):
         if name.startswith("_"):
@@ -105,7 +108,10 @@ def _mujoco_attributes(model: Any) -> dict[str, Any]:
 
 
 def _affects_physics(name: str, value: Any) -> bool:
-    """A model's names, paths and appearance don't. Nor do most integers, which size its buffers."""
+    """Whether an attribute of a MuJoCo model changes the simulation.
+
+    A model's names, paths and appearance don't. Nor do most integers, which size its buffers.
+    """
     if name.startswith(("name", "paths", "tex_", "mat_", "light_")) or name.endswith("rgba"):
         return False
     return name in ("opt", "integrator", "iterations") or isinstance(value, np.ndarray | float)

@@ -3,6 +3,9 @@
 It is made by a walk from the object, through its class, its attributes, and the variables that its
 functions read. An installed library's code counts by its name alone, so that an upgrade changes
 nothing. Text is stored only as a digest, since it may be a password.
+
+A fingerprint is a dict by which a run tells whether that code or data has changed. A *digest* is a
+short hash. An *entry* stands for one value: a number is its own entry, and anything else is hashed.
 """
 
 import dataclasses
@@ -113,7 +116,7 @@ class _Walk:
                 self.add_entries(f"{type(value).__name__}.{attribute_name}", attribute)
 
     def entry_of(self, value: Any) -> Any:
-        """A number's entry is the number. Any other value is hashed."""
+        """The entry that stands for `value`: a number as it is, and a hash of anything else."""
         if isinstance(value, np.generic):
             value = value.item()
         if type(value) in (bool, int):
@@ -127,7 +130,7 @@ class _Walk:
     def _has_entry_per_attribute(self, value: Any) -> bool:
         if isinstance(value, type | Mapping | tuple | list | enum.Enum):
             return False
-        return _is_environment(value) or self._user_code.has_class(type(value))
+        return _is_environment(value) or self._user_code.owns_class(type(value))
 
     def _visit(self, value: Any) -> bool:
         """Mark the object as visited, and return whether this is its first visit."""
@@ -167,6 +170,7 @@ class _Walk:
                 self._hash_value(digest, child, depth + 1)
 
     def _hash_array(self, digest: Digest, array: Any, depth: int) -> None:
+        """Add an array to the digest. JAX's floats are added in a way that tolerates rounding."""
         if isinstance(array, jax.core.Tracer):
             return  # A cache has kept it from an old trace, and it has no value.
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -190,7 +194,7 @@ class _Walk:
         if isinstance(value, list | deque):
             return list(value)
         if isinstance(value, FunctionType):
-            if not self._user_code.has_function(value):
+            if not self._user_code.owns_function(value):
                 return _children_of_library_function(value)
             self._add_function(value)
             return [value.__defaults__, value.__kwdefaults__]
@@ -199,7 +203,7 @@ class _Walk:
     def _add_class(self, cls: type) -> None:
         """Add the class and its bases to the fingerprint, as far as they are the user's."""
         for base in cls.__mro__:
-            if not self._user_code.has_class(base):
+            if not self._user_code.owns_class(base):
                 continue
             if not self._visit(base):
                 continue
@@ -220,7 +224,7 @@ class _Walk:
                 variables[global_name] = function.__globals__[global_name]
         for module_name in names_used(code, ("IMPORT_NAME",)):
             module = sys.modules.get(module_name)
-            is_users_module = module is not None and self._user_code.has_module(module)
+            is_users_module = module is not None and self._user_code.owns_module(module)
             variables[module_name] = module if is_users_module else None
 
         attribute_names = names_used(code, ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
@@ -239,7 +243,7 @@ class _Walk:
             if value is not None and not name.startswith("__") and name not in self.data:
                 self.add_entries(name, value)
             return
-        if not self._user_code.has_module(value) or module_depth >= _MAX_MODULE_DEPTH:
+        if not self._user_code.owns_module(value) or module_depth >= _MAX_MODULE_DEPTH:
             return
         members = vars(value)
         for attribute in attribute_names:
@@ -249,7 +253,9 @@ class _Walk:
 
 
 def _children_of_library_function(function: FunctionType) -> list[Any]:
-    """The function that it wraps, or else the numbers and functions in its closure.
+    """The values to hash for a library's function.
+
+    They are the function that it wraps, or else the numbers and functions in its closure.
 
     A library's factory keeps its arguments in a closure, as for a schedule of learning rates.
     Whatever else is there may differ from one version of the library to the next.
@@ -295,7 +301,7 @@ def _stable_name(value: Any) -> str:
 
 
 def _add_with_unique_name(entries: dict[str, Any], name: str, entry: Any) -> None:
-    """If the name is taken, as with two lambdas, the later ones become "name #2" and so on."""
+    """Put `entry` in `entries`. If `name` is taken, use "name #2" and so on."""
     unique_name = name
     number = 1
     while unique_name in entries:

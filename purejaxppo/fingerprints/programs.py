@@ -1,4 +1,8 @@
-"""The fingerprint of a traced JAX program, which shows all that the program computes and reads."""
+"""The fingerprint of a traced JAX program, which shows all that the program computes and reads.
+
+A fingerprint is a dict of hashes (*digests*), by which a run tells whether something has changed. A
+jaxpr is JAX's list of the operations in a traced function.
+"""
 
 import re
 from collections.abc import Sequence
@@ -61,6 +65,7 @@ class _ProgramHasher:
         self._add_operands(jaxpr.outvars, numbers)
 
     def _add_operands(self, operands: Sequence[Any], numbers: dict[Any, int]) -> None:
+        """Hash what an operation reads: each variable by its number, and each constant by value."""
         for operand in operands:
             if isinstance(operand, core.Literal):
                 self._add_constant(operand.val)
@@ -69,6 +74,7 @@ class _ProgramHasher:
                 self.operations.add_text(str(numbers[operand]))
 
     def _add_parameter(self, parameter: Any) -> None:
+        """Hash one of an operation's fixed options, such as an axis or the body of a loop."""
         if isinstance(parameter, core.Jaxpr | core.ClosedJaxpr):
             self.add_program(parameter)
         elif isinstance(parameter, tuple | list):
@@ -80,6 +86,7 @@ class _ProgramHasher:
             self.operations.add_text(without_addresses)
 
     def _add_constant(self, constant: Any) -> None:
+        """Hash a constant. JAX's floats are added in a way that tolerates rounding."""
         if jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
             constant = jax.random.key_data(constant)
         array = np.asarray(constant)

@@ -1,4 +1,7 @@
-"""The fingerprint of a setting's value, which may name the user's code or hold their objects."""
+"""The fingerprint of a setting's value, which may name the user's code or hold their objects.
+
+A fingerprint is a dict of hashes of code and data, by which a run tells whether they have changed.
+"""
 
 import sys
 from collections.abc import Collection, Mapping
@@ -44,6 +47,7 @@ def algorithm_fingerprint(file: str, module: ModuleType, functions: Collection[s
 
 
 def _is_code(value: Any) -> bool:
+    """Whether `value` names code, as "losses.py:huber" does, or isn't plain text or a number."""
     return names_code(value) or not isinstance(value, str | int | float | None)
 
 

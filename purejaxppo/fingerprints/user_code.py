@@ -20,23 +20,26 @@ class UserCode:
     def __init__(self, own_packages: Collection[str]) -> None:
         self._own_packages = own_packages
 
-    def has_class(self, cls: type) -> bool:
+    def owns_class(self, cls: type) -> bool:
+        """Whether the user wrote this class."""
         module = sys.modules.get(cls.__module__)
         if module is None or cls.__module__ == "__main__":
             return True
         if cls.__module__ == "builtins":
             # A class that `exec` made claims this module too. Only it has methods in Python.
             return any(isinstance(value, FunctionType) for value in vars(cls).values())
-        return self.has_module(module)
+        return self.owns_module(module)
 
-    def has_module(self, module: ModuleType) -> bool:
+    def owns_module(self, module: ModuleType) -> bool:
+        """Whether the user wrote this module."""
         if top_package(module.__name__) in self._own_packages:
             return True
         # A namespace package has no file, but only the folders in its `__path__`.
         paths = [getattr(module, "__file__", None), *vars(module).get("__path__", ())]
         return any(path and not _is_in_a_library(str(path)) for path in paths)
 
-    def has_function(self, function: FunctionType) -> bool:
+    def owns_function(self, function: FunctionType) -> bool:
+        """Whether the user wrote this function."""
         if top_package(function.__globals__.get("__name__")) in self._own_packages:
             return True
         return not _is_in_a_library(function.__code__.co_filename)

@@ -1,4 +1,8 @@
-"""Doing work for many rows or members: all at once, one after another, or only if any needs it."""
+"""Doing work for many rows or members: all at once, one after another, or only if any needs it.
+
+A *row* is one environment or one sample. On a CPU, a *kernel* is a function that our compiler has
+turned into machine code, and it takes a *tile* of a few rows at a time.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,7 +35,7 @@ def any_row(flags: jax.Array) -> jax.Array:
 
 
 def _batch_any_row(arrays: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, None]:
-    """Reduce over the axis that `vmap` maps too, so that the result isn't batched."""
+    """What `any_row` does under `vmap`: it looks along the mapped axis too, and gives one flag."""
     return _any_row_p.bind(*arrays), None
 
 
@@ -78,6 +82,7 @@ def map_rows(name: str, function: Callable[[PyTree], PyTree], tree: PyTree, part
     flat = jax.tree.map(merge_first_two_axes, tree)
 
     def in_parts() -> PyTree:
+        """Apply the function to equal parts of the samples in turn, and join the results."""
         max_parts = min(parts, _MAX_PARTS_ON_ACCELERATOR) if target.on_accelerator() else parts
         count = max(n for n in range(1, max_parts + 1) if samples % n == 0)
         by_part = jax.tree.map(lambda x: x.reshape(count, samples // count, *x.shape[1:]), flat)

@@ -1,4 +1,7 @@
-"""A rough measure of what a traced function costs, without compiling it."""
+"""A rough measure of what a traced function costs, without compiling it.
+
+A jaxpr is JAX's list of the basic operations (*primitives*) in a traced function.
+"""
 
 from typing import Any
 

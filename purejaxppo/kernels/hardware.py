@@ -56,7 +56,7 @@ def room_for_arrays(limit: float) -> float:
 def _total_memory() -> int:
     """The bytes of the machine, or of the container or the SLURM job if those have fewer."""
     limits = [psutil.virtual_memory().total]
-    for path in _cgroup_limits():
+    for path in _cgroup_limit_files():
         with suppress(OSError, ValueError):  # The file may be absent, or say "max".
             limits.append(int(path.read_text()))
     per_node = _slurm_bytes("SLURM_MEM_PER_NODE")
@@ -69,15 +69,21 @@ def _total_memory() -> int:
 
 
 def _slurm_bytes(variable: str) -> int:
-    """SLURM gives a limit in megabytes. A result of 0 means that there is no limit."""
+    """The memory limit in this environment variable of the job scheduler SLURM, or 0 if none.
+
+    SLURM gives it in megabytes, and the result is in bytes.
+    """
     try:
         return int(os.environ[variable]) * 2**20
     except (KeyError, ValueError):
         return 0
 
 
-def _cgroup_limits() -> list[Path]:
-    """The files that may limit this process's memory: in its own cgroup, and in each above that."""
+def _cgroup_limit_files() -> list[Path]:
+    """The files in which Linux may limit this process's memory, as it does in a container.
+
+    They are in the process's own control group (cgroup), and in each above that.
+    """
     # Version 1 of cgroups has a controller called "memory". In version 2, it has an empty name.
     limit_files = {"": "memory.max", "memory": "memory.limit_in_bytes"}
     groups = {"": "/", "memory": "/"}

@@ -2,6 +2,8 @@
 
 A queue holds the last `window` entries, so a copy of it for each step of a rollout would store
 each entry `window` times. So a rollout stores only the newest, and the queues are rebuilt later.
+
+A `Deferred` is a call that hasn't been made yet, and its `get()` makes it.
 """
 
 import jax

@@ -1,4 +1,7 @@
-"""Random keys: a cheap way to derive many, and conversions to plain numbers and back."""
+"""Random keys: a cheap way to derive many, and conversions to plain numbers and back.
+
+A key is made of a few 32-bit integers, which are called its *words*.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Packing many small arrays into one, so that one gather or one store moves them all."""
+"""Packing many small arrays into one, so that one gather or one store moves them all.
+
+A *gather* is a read by index, as in `x[rows]`. A *row* is one index along an array's first axis.
+"""
 
 import math
 from collections.abc import Callable
@@ -89,7 +92,9 @@ def _is_small(array: jax.Array) -> bool:
 
 
 def _needs_two_floats(dtype: Any) -> bool:
-    """float32 is only exact for integers up to 2²⁴, so one of 32 bits is packed as two halves.
+    """Whether the dtype is an integer of 32 bits.
+
+    float32 is only exact for integers up to 2²⁴, so one of 32 bits is packed as two halves.
 
     Reading its bits as a float wouldn't be safe, since some patterns are NaNs, which may change.
     """
@@ -97,6 +102,7 @@ def _needs_two_floats(dtype: Any) -> bool:
 
 
 def _as_floats(array: jax.Array) -> list[jax.Array]:
+    """The array as float32, exactly: one array, or for 32-bit integers, the high and low halves."""
     if not _needs_two_floats(array.dtype):
         return [array.astype(jnp.float32)]
     high = array >> _HALF_BITS

@@ -56,6 +56,7 @@ class _Span(NamedTuple):
     cut: jax.Array
 
     def apply(self, previous: jax.Array) -> jax.Array:
+        """The span's last y, given the y before its first step."""
         # Multiplying by 0 in place of `where` would let a NaN cross from one episode to another.
         return self.total + self.decay * jnp.where(self.cut, 0.0, previous)
 

@@ -1,4 +1,8 @@
-"""Running a function of independent rows as one kernel if possible, and recording if it was."""
+"""Running a function of independent rows as one kernel if possible, and recording if it was.
+
+A *row* is one environment or sample. A *kernel* is machine code for a CPU, which our own compiler
+writes. If the compiler *declines* a function, that function runs in plain JAX.
+"""
 
 import math
 from collections.abc import Callable
@@ -70,6 +74,7 @@ def outcomes(jaxpr: Any) -> set[tuple[str, str]]:
 
 
 def _may_compile() -> bool:
+    """Whether kernels are allowed here: on a CPU, with the compiler on and JAX's debugging off."""
     if not (target.on_cpu() and target.current().compiles):
         return False
     # A machine with an accelerator traces the CPU's branch too, but seldom runs it.
@@ -80,7 +85,10 @@ def _may_compile() -> bool:
 
 
 def _cores_per_device() -> int:
-    """Inside a `shard_map`, this process's devices run at the same time, and share its cores."""
+    """How many of the CPU's cores one JAX device may use.
+
+    Inside a `shard_map`, this process's devices run at the same time, and share its cores.
+    """
     all_devices = max(jax.sharding.get_abstract_mesh().size, 1)
     local_devices = math.ceil(all_devices / jax.process_count())
     return max(hardware.count_cores() // local_devices, 1)

@@ -16,7 +16,7 @@ def permutation(key: jax.Array, n: int) -> jax.Array:
     draws a pivot, and pairs each x with (pivot − x) mod n. A hash of the pair decides whether the
     two trade places. A round makes any two positions independent with probability 1/2.
 
-    Each element is computed without reading any other, so the elements can be a kernel's rows.
+    Each element is computed without reading any other, so our compiler can do many at once.
     """
     size = jnp.uint32(n)
     in_order = jnp.arange(n, dtype=jnp.uint32)

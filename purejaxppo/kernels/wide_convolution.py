@@ -3,6 +3,8 @@
 `convolution.py` would copy those patches, so this file uses XLA's convolution. Inside a loop on a
 CPU, that is fast for one layout of the axes, and about 60 times slower for the layouts that a
 gradient or a `vmap` makes. So the convolution and both its gradients are written in the fast one.
+
+A *patch* is the pixels that a filter covers at one position. XLA is JAX's compiler.
 """
 
 import jax
@@ -49,7 +51,10 @@ def _convolve(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0
 
 
 def _convolve_in_fast_layout(x: jax.Array, kernel: jax.Array, padding: int = 0) -> jax.Array:
-    """The barriers stop XLA from folding a transposition into it, and `vmap` becomes a loop."""
+    """A convolution with stride 1, which XLA must compute with its axes in the fast order.
+
+    The barriers stop XLA from folding a transposition into it, and `vmap` becomes a loop.
+    """
     barrier = jax.lax.optimization_barrier
 
     @jax.custom_batching.sequential_vmap
@@ -65,11 +70,12 @@ def _convolve_with_fast_gradient(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """The forward pass: the convolution, and the inputs to keep for the backward pass."""
     return _convolve_in_fast_layout(x, kernel), (x, kernel)
 
 
 def _backward(inputs: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each of a convolution's two gradients is a convolution too."""
+    """The gradients for the images and for the filters. Each is a convolution too."""
     x, kernel = inputs
     # For the images, flip the filters, and swap their input and output channels.
     flipped = kernel[::-1, ::-1].swapaxes(2, 3)

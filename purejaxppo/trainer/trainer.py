@@ -331,7 +331,7 @@ class Trainer:
         named_settings.setdefault("num_envs", simulators)
         config = Config(**named_settings)
         if config.num_envs > simulators:
-            self.refuse(self.env.too_few(config.num_envs))
+            self.refuse(self.env.too_few_message(config.num_envs))
         return config
 
     def _train(self, state: TrainState, debugging: bool) -> tuple[TrainState, Metrics]:

@@ -1,4 +1,8 @@
-"""Atari games in ALE's vector environment, which does the standard preprocessing in C++."""
+"""Atari games in ALE's vector environment, which does the standard preprocessing in C++.
+
+A *source* is an adapter that builds simulators. A *fault* is a message that says why training would
+go wrong.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -46,7 +50,7 @@ class AtariSource(VectorSource):
 
 
 class _SizedSource(AtariSource):
-    """`build` takes the number of games."""
+    """A source for an id such as `ale/pong`. Its `build(count)` makes any number of games."""
 
     def __init__(self, build: Callable[..., Any]) -> None:
         super().__init__(build, build(1))
@@ -57,20 +61,25 @@ class _SizedSource(AtariSource):
 
 
 class _Games(Vector):
+    """Atari games that step together in one `AtariVectorEnv`."""
+
     def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
         return self.envs.reset(seed=np.array(seeds))
 
-    def resets_rows(self) -> bool:
+    def can_reset_rows(self) -> bool:
         return self.envs is self.envs.unwrapped
 
     def close(self) -> None:
-        """ALE's own `close` frees nothing, and it reports at exit whatever is still alive."""
+        """Close the games, and drop our reference to ALE's C++ object so that it is freed.
+
+        ALE's own `close` frees nothing, and it reports at exit whatever is still alive.
+        """
         super().close()
         if not self.source.is_users_instance:
             vars(self.envs.unwrapped).pop("ale", None)
 
     def render(self) -> np.ndarray:
-        """ALE's vector environment doesn't draw, so this is the agent's newest frame."""
+        """The first game's newest observed frame, as RGB. ALE's vector environment can't draw."""
         frame = self.obs[0, -1]
         return frame if frame.ndim == 3 else np.stack([frame] * 3, -1)
 
@@ -84,11 +93,11 @@ def from_function(build: Callable[..., Any], first: Any) -> AtariSource:
     interface = ale_py.ALEVectorInterface
     faults = []
 
-    def checking(**options: Any) -> Any:
-        faults.extend(_faults(options))
+    def check_options_and_build(**options: Any) -> Any:
+        faults.extend(_faults_of_options(options))
         return interface(**options)
 
-    vars(ale_py)["ALEVectorInterface"] = checking
+    vars(ale_py)["ALEVectorInterface"] = check_options_and_build
     try:
         source = AtariSource(build, build())
     finally:
@@ -108,7 +117,8 @@ def adapt(envs: Any) -> AtariSource:
     return source
 
 
-def _faults(options: Mapping[str, Any]) -> list[str]:
+def _faults_of_options(options: Mapping[str, Any]) -> list[str]:
+    """A message for each option that is on and makes returns differ from whole games' scores."""
     faults = []
     for option in ("reward_clipping", "episodic_life", "life_loss_info"):
         if options.get(option):
@@ -126,5 +136,5 @@ def make(name: str, /, **options: Any) -> AtariSource:
     check_options(partial(AtariVectorEnv, name, 1), options, f"ale/{name}")
     options.setdefault("reward_clipping", False)
     source = _SizedSource(partial(AtariVectorEnv, name, **options))
-    source.faults = _faults(options)
+    source.faults = _faults_of_options(options)
     return source

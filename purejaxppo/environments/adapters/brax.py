@@ -17,7 +17,7 @@ import jax
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments import timing
 from purejaxppo.environments.adapters import mujoco_model
-from purejaxppo.environments.adapters.copies import without
+from purejaxppo.environments.adapters.copies import without_wrappers
 from purejaxppo.environments.adapters.physics import PhysicsEnv
 from purejaxppo.environments.env import TimeStep
 
@@ -40,7 +40,7 @@ class BraxEnv(PhysicsEnv):
         self._rescales_masses = model is not None and env.backend in ("positional", "spring")
         factors = None
         if model is not None:
-            factors = mujoco_model.stock_factors(
+            factors = mujoco_model.default_factors(
                 model.mj_model, honours_condim=env.backend == "mjx"
             )
         if self._rescales_masses:
@@ -48,7 +48,11 @@ class BraxEnv(PhysicsEnv):
         super().__init__(env, max_steps, model, factors)
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
-        """Scale MJX's arrays, and also the copies of them that brax's other back ends read."""
+        """`model` with its masses, friction and motor gains multiplied by `factors`.
+
+        It scales the arrays of MJX (MuJoCo in JAX), and also the copies of them that brax's other
+        physics back ends read.
+        """
         mass = factors["mass"]
         gain = factors["gain"]
         link = model.link
@@ -67,9 +71,9 @@ class BraxEnv(PhysicsEnv):
             }
         )
 
-    def stock_seconds(self, env: Any) -> float | None:
-        is_stock = env is env.unwrapped and timing.is_from(env, "brax.envs")
-        return float(env.dt) if is_stock and self.model is not None else None
+    def built_in_task_seconds(self, env: Any) -> float | None:
+        is_built_in = env is env.unwrapped and timing.is_from(env, "brax.envs")
+        return float(env.dt) if is_built_in and self.model is not None else None
 
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
@@ -96,7 +100,7 @@ def _with_effective_masses(system: Any) -> Any:
     return system.tree_replace(changes | {"spring_mass_scale": 0.0, "spring_inertia_scale": 0.0})
 
 
-def unbatched(env: Any, resetting: type, randomizing: type) -> Any:
+def without_batching_wrappers(env: Any, resetting: type, randomizing: type) -> Any:
     """`env` without the wrappers that batch or reset it, since the trainer does that.
 
     Args:
@@ -112,14 +116,16 @@ def unbatched(env: Any, resetting: type, randomizing: type) -> Any:
                 "give its function as the setting randomize."
             )
         layer = layer.env
-    return without(env, (training.VmapWrapper, training.EvalWrapper, resetting))
+    return without_wrappers(env, (training.VmapWrapper, training.EvalWrapper, resetting))
 
 
 def adapt(env: Any) -> PhysicsEnv:
     """An adapter for a brax environment that the user has built."""
     if hasattr(env.unwrapped, "mjx_model"):  # Playground also uses brax's wrappers
         return import_module("purejaxppo.environments.adapters.playground").adapt(env)
-    env = unbatched(env, training.AutoResetWrapper, training.DomainRandomizationVmapWrapper)
+    env = without_batching_wrappers(
+        env, training.AutoResetWrapper, training.DomainRandomizationVmapWrapper
+    )
     return BraxEnv(env, None if hasattr(env, "episode_length") else _EPISODE_STEPS)
 
 

@@ -25,11 +25,14 @@ def copy_with(env: Any, link: str = "env", /, **attributes: Any) -> Any:
     return copied
 
 
-def without(env: Any, unwanted: Any, link: str = "env") -> Any:
-    """`env` without its wrappers of the `unwanted` classes. The remaining wrappers are copies."""
+def without_wrappers(env: Any, unwanted: Any, link: str = "env") -> Any:
+    """`env` without its wrappers of the `unwanted` classes. The remaining wrappers are copies.
+
+    `link` is the attribute in which each wrapper holds the environment within it.
+    """
     if link not in vars(env) or getattr(env, "unwrapped", None) is env:
         return env
-    inner = without(getattr(env, link), unwanted, link)
+    inner = without_wrappers(getattr(env, link), unwanted, link)
     if isinstance(env, unwanted):
         return inner
     outer = copy.copy(env)

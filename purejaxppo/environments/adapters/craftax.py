@@ -18,7 +18,7 @@ from gymnasium import spaces
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.copies import NO_LIMIT
-from purejaxppo.environments.adapters.foreign_spaces import convert
+from purejaxppo.environments.adapters.foreign_spaces import as_gymnasium_space
 from purejaxppo.environments.env import TimeStep
 from purejaxppo.environments.params import is_numeric
 from purejaxppo.environments.spaces import Flags, Grid
@@ -38,13 +38,13 @@ class _Tiles(Flags, Grid):
 
 
 class CraftaxEnv(Adapter):
-    """With `split`, the symbolic vector comes as its two parts, `map` and `player`."""
+    """A Craftax game. With `split`, the observed vector comes in two parts, `map` and `player`."""
 
     def __init__(self, env: Any, params: PyTree = None, split: bool = False) -> None:
         self.unwrapped = env
         self.default_params = env.default_params if params is None else params
-        self.observation_space = convert(env.observation_space(self.default_params))
-        self.action_space = convert(env.action_space(self.default_params))
+        self.observation_space = as_gymnasium_space(env.observation_space(self.default_params))
+        self.action_space = as_gymnasium_space(env.action_space(self.default_params))
         self.max_steps = int(self.default_params.max_timesteps)
         self._is_classic = "classic" in type(self.default_params).__module__
         self._package = "craftax.craftax_classic" if self._is_classic else "craftax.craftax"
@@ -76,6 +76,7 @@ class CraftaxEnv(Adapter):
         return np.asarray(self._draw(state)).astype(np.uint8)
 
     def _observe(self, obs: jax.Array) -> PyTree:
+        """The observation as it is, or with `split`, cut into the map and the player's numbers."""
         if not self._map_shape:
             return obs
         tiles, player = jnp.split(obs, [math.prod(self._map_shape)])

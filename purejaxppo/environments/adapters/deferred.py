@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def deferring(name: str) -> Iterator[None]:
-    """Within this, `import name` gives a module that loads when it is first used."""
+    """Inside this `with` block, `import name` gives a module that loads when it is first used."""
     spec: Any = None if name in sys.modules else find_spec(name)
     if spec:
         spec.loader = LazyLoader(spec.loader)

@@ -1,4 +1,8 @@
-"""EnvPool's environments, through their Gymnasium interface."""
+"""EnvPool's environments, through their Gymnasium interface.
+
+A *pool* is EnvPool's batch of copies of one environment, and a *row* is one copy. A *source* is an
+adapter that builds pools.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,7 +37,7 @@ class EnvPoolSource(VectorSource):
 
 
 class _NamedSource(EnvPoolSource):
-    """For an id. `build` takes EnvPool's options, so we choose the number of copies and seeds."""
+    """A source for an `envpool/NAME` id, for which we choose the number of copies and the seeds."""
 
     def __init__(self, build: Callable[..., Any], first: Any) -> None:
         super().__init__(build, first)
@@ -47,13 +51,14 @@ class _Pool(Vector):
     def reset_all(self, seeds: Sequence[int]) -> tuple[Any, Any]:
         return self.envs.reset()  # its seeds were fixed when it was built
 
-    def resets_rows(self) -> bool:
+    def can_reset_rows(self) -> bool:
         return self.envs is self.envs.unwrapped
 
     def reset_rows(self, rows: np.ndarray) -> tuple[Any, Any]:
-        """EnvPool returns only the rows that it has reset, so this puts each in its place.
+        """Reset the marked rows, and return `(obs, info)` for all rows.
 
-        The other rows get a copy of the first result, which the caller ignores.
+        EnvPool returns only the rows that it has reset, so this puts each in its place. The other
+        rows get a copy of the first result, which the caller ignores.
         """
         obs, info = super().reset_rows(rows)
         index_of_row = np.zeros(self.size, int)

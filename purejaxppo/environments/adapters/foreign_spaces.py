@@ -10,7 +10,7 @@ from gymnasium import spaces
 from purejaxppo.config import PyTree, UsageError
 
 
-def convert(space: Any, example: PyTree = None) -> spaces.Space:
+def as_gymnasium_space(space: Any, example: PyTree = None) -> spaces.Space:
     """The Gymnasium space for another library's `space`, which is recognised by its attributes.
 
     `example` is a value of that space. Some Boxes declare whole numbers though their values are
@@ -21,9 +21,12 @@ def convert(space: Any, example: PyTree = None) -> spaces.Space:
     if hasattr(space, "spaces"):
         if isinstance(space.spaces, dict):
             examples = example if isinstance(example, dict) else {}
-            parts = {key: convert(part, examples.get(key)) for key, part in space.spaces.items()}
+            parts = {
+                key: as_gymnasium_space(part, examples.get(key))
+                for key, part in space.spaces.items()
+            }
             return spaces.Dict(parts)
-        return spaces.Tuple([convert(part) for part in space.spaces])
+        return spaces.Tuple([as_gymnasium_space(part) for part in space.spaces])
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     if hasattr(space, "num_categories"):

@@ -1,4 +1,9 @@
-"""Gymnasium environments, which the host steps one after another."""
+"""Gymnasium environments, which the host steps one after another.
+
+A *row* is one copy of the environment. A *fault* is a message that says why training would go
+wrong. The *trial* is an episode of random actions, played before training to find faults and the
+names in `info`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -64,22 +69,24 @@ class GymnasiumEnv(HostAdapter):
             )
         self.refuses_masks = not values.has_mask(self.observation_space)
         self.numbers = InfoColumns()
-        self.try_out(_Copies(self, 1, [first]), self.random_actions())
+        self.play_trial(_Copies(self, 1, [first]), self.random_actions())
 
     def random_actions(self) -> Callable[[PyTree, int], PyTree]:
-        """A function from observations and their number to legal actions at random."""
+        """A function `f(obs, count)` that gives `count` copies each a random legal action."""
         return values.RandomActions(self.action_space)
 
     def open(self, count: int) -> "_Copies":
         return _Copies(self, count, [])
 
     def examples(self) -> Iterator[Any]:
+        """Yield two copies that have played a few steps, each with another seed."""
         for seed in range(2):
             with closing(self.open(1)) as copies:
                 values.play_briefly(copies, self.random_actions(), seed)
                 yield copies.envs[0]
 
     def for_video(self) -> "GymnasiumEnv":
+        """An adapter for the same environment, whose copies can draw themselves as RGB arrays."""
         if self.unwrapped.render_mode == "rgb_array":
             return self
         can_draw = "rgb_array" in self.unwrapped.metadata.get("render_modes", ())
@@ -91,7 +98,7 @@ class GymnasiumEnv(HostAdapter):
         """An adapter whose copies are built with these further options."""
         return from_function(partial(self.build, **options))
 
-    def too_few(self, needed: int) -> str:
+    def too_few_message(self, needed: int) -> str:
         return (
             f"{self.unwrapped} is one simulator, and {needed} are needed. Pass its id, a function "
             "that builds it, as in pj.run(make_env), or a vector environment, or set num_envs = 1."
@@ -99,7 +106,7 @@ class GymnasiumEnv(HostAdapter):
 
 
 class _Copies:
-    """`Simulators` that are built at their first `reset`, when their seeds are known."""
+    """Copies that step in turn. They are built at the first `reset`, when their seeds are known."""
 
     can_wait = True
 
@@ -109,7 +116,7 @@ class _Copies:
         self.envs = envs
         self._action_tree = spaces.as_tree(source.action_space, "action_space")
         self._none_idle = np.zeros(size, bool)
-        self._noted: set[Any] = set()  # each set of names that an `info` has had
+        self._name_sets_seen: set[Any] = set()  # each set of names that an `info` has had
 
     def reset(self, seeds: Sequence[int]) -> PyTree:
         self._generators = GlobalGenerators(seeds[0])
@@ -135,13 +142,13 @@ class _Copies:
 
         _, rewards, terminations, truncations, infos = zip(*self._latest, strict=True)
         agent_axis = self._source.agent_axis
-        terminated = _column(terminations, "terminated", bool, agent_axis)
-        truncated = _column(truncations, "truncated", bool, agent_axis)
+        terminated = _as_column(terminations, "terminated", bool, agent_axis)
+        truncated = _as_column(truncations, "truncated", bool, agent_axis)
         for info in infos:
             if info:
-                self._note(info)
+                self._note_info_names(info)
         info_columns = _info_columns(infos, self._source.numbers.keys)
-        reward = _column(rewards, "reward", np.float32, agent_axis)
+        reward = _as_column(rewards, "reward", np.float32, agent_axis)
         return HostStep(obs, reward, terminated, truncated, self._none_idle, info_columns)
 
     def restart(self, rows: np.ndarray) -> PyTree:
@@ -178,16 +185,19 @@ class _Copies:
                 masks[row] = values.flat_mask(mask)
         return values.with_mask(obs, masks)
 
-    def _note(self, info: Any) -> None:
-        """Look for new numbers in `info`. For speed, this is done once for each set of names."""
+    def _note_info_names(self, info: Any) -> None:
+        """Record the names of the numbers in `info`, so that they can be logged.
+
+        For speed, after the trial this is done only once for each set of names.
+        """
         names = _names_in(info)
-        if names in self._noted and not self._source.numbers.is_in_trial:
+        if names in self._name_sets_seen and not self._source.numbers.is_in_trial:
             return
         if spaces.MASK_KEY in info and self._source.refuses_masks:
             self._source.report_fault(values.MASK_MISSING_FROM_RESET)
         flat = values.flat_numbers(info)
         arrays = [name for name, value in flat.items() if np.ndim(value) > 0]
-        self._noted.add(names)
+        self._name_sets_seen.add(names)
         self._source.numbers.note(flat, arrays)
 
 
@@ -204,7 +214,7 @@ def _action_mask(env: gymnasium.Env, info: Any) -> Any:
     return env.get_wrapper_attr("action_masks")()
 
 
-def _column(entries: Sequence[Any], name: str, dtype: Any, agent_axis: Any) -> np.ndarray:
+def _as_column(entries: Sequence[Any], name: str, dtype: Any, agent_axis: Any) -> np.ndarray:
     """One array from the copies' rewards or endings. `name` is for the message."""
     try:
         return np.array(entries, dtype).reshape(len(entries), *agent_axis)
@@ -227,11 +237,11 @@ def _info_columns(infos: Sequence[Any], names: Sequence[str]) -> np.ndarray:
     return np.array(entries, np.float32).reshape(len(infos), len(names))
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """An environment or a vector of them, and then what each of its wrappers wraps."""
+def wrapper_layers(env: Any) -> Iterator[Any]:
+    """`env` itself, and then each thing that it wraps, down to the innermost environment."""
     yield env
     if env is not env.unwrapped:
-        yield from layers(env.env)
+        yield from wrapper_layers(env.env)
 
 
 def has_time_limit(env: Any) -> bool:
@@ -241,14 +251,14 @@ def has_time_limit(env: Any) -> bool:
         return True
     if getattr(env.spec, "max_episode_steps", None):
         return True
-    return any(isinstance(layer, wrappers.TimeLimit) for layer in layers(env))
+    return any(isinstance(layer, wrappers.TimeLimit) for layer in wrapper_layers(env))
 
 
 def wrapper_faults(env: Any) -> list[str]:
     """A message for each wrapper that a saved policy would lack, or that changes Atari's scores."""
     is_atari = hasattr(env.unwrapped, "ale")
     faults = []
-    for layer in layers(env):
+    for layer in wrapper_layers(env):
         class_names = {base.__name__ for base in type(layer).__mro__}
         ends_at_lost_life = is_atari and vars(layer).get("terminal_on_life_loss")
         for name in class_names:

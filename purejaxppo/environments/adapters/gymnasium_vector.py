@@ -5,6 +5,9 @@
 | `SAME_STEP` | That step resets the row. The final observation is in `info["final_obs"]`. |
 | `NEXT_STEP` | The row's next step ignores its action, and resets it. |
 | `DISABLED` | The caller resets the row. |
+
+A *row* is one copy in the vector environment. A *fault* is a message that says why training would
+go wrong. The *trial* is an episode of random actions, played before training.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -63,19 +66,20 @@ class VectorSource(HostAdapter):
         self.refuses_masks = not values.has_mask(self.observation_space)
         trial = self.wrap(first)
         self.restarts_one = trial.restarts_one
-        self.try_out(trial, values.RandomActions(self.action_space))
+        self.play_trial(trial, values.RandomActions(self.action_space))
 
     def open(self, count: int) -> "Vector":
         return self.wrap(self.build())
 
     def examples(self) -> Iterator[Any]:
+        """Yield two vector environments that have played a few steps, each with another seed."""
         for seed in range(2):
             with closing(self.open(1)) as vector:
                 values.play_briefly(vector, values.RandomActions(self.action_space), seed)
                 yield vector.envs
 
     def wrap(self, envs: Any) -> "Vector":
-        """`envs` as `Simulators`."""
+        """`envs` with the methods that the trainer calls, such as `step` and `restart`."""
         return Vector(self, envs)
 
     def masks(self, envs: Any, info: Any) -> Any:
@@ -85,6 +89,7 @@ class VectorSource(HostAdapter):
         return info.get(spaces.MASK_KEY)
 
     def for_video(self) -> HostAdapter:
+        """An adapter for the same environment, whose copies can draw themselves as RGB arrays."""
         if self.unwrapped.render_mode == "rgb_array":
             return self
         if not single.takes_render_mode(self.build):
@@ -94,7 +99,7 @@ class VectorSource(HostAdapter):
 
 
 class Vector:
-    """A vector environment as `Simulators`.
+    """A vector environment, with the methods of `host.simulators.Simulators`.
 
     Where possible, `restart` resets the ended rows at once. Otherwise they wait for the vector
     environment's own reset, and their steps until then are `idle`.
@@ -121,6 +126,7 @@ class Vector:
         return self.obs
 
     def step(self, actions: PyTree, playing: np.ndarray | None) -> HostStep:
+        """Step all rows. Where an episode ends, the result has its true final observation."""
         actions = values.in_simulators_dtypes(self._action_tree, actions)
         obs, reward, terminated, truncated, info = self._call(self.envs.step, actions)
         terminated = np.array(terminated, bool).reshape(-1)
@@ -136,7 +142,7 @@ class Vector:
         self.obs = self._observed(obs, info)
         info_columns = self._info_columns(info)
         reward = np.array(reward, np.float32).reshape(self.size)
-        self._check_mode(info, terminated, truncated, reward[was_reset])
+        self._check_autoreset_mode(info, terminated, truncated, reward[was_reset])
 
         final_obs = self.obs
         if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
@@ -148,6 +154,10 @@ class Vector:
         return HostStep(final_obs, reward, terminated, truncated, idle, info_columns)
 
     def restart(self, rows: np.ndarray) -> PyTree:
+        """Begin a new episode in each marked row, and return the observations of all rows.
+
+        A row that can't be reset alone is marked as waiting for the environment's own reset.
+        """
         if self._mode is AutoresetMode.SAME_STEP:
             # The step has already reset the rows that it ended.
             self._waiting = self._waiting & ~self._ended
@@ -164,7 +174,7 @@ class Vector:
     @property
     def restarts_one(self) -> bool:
         """Whether some rows can be reset while the others go on."""
-        return self._mode is AutoresetMode.DISABLED or self.resets_rows()
+        return self._mode is AutoresetMode.DISABLED or self.can_reset_rows()
 
     def render(self) -> Any:
         return self.envs.render()[0]
@@ -179,7 +189,7 @@ class Vector:
         takes_list = isinstance(self.envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         return self.envs.reset(seed=list(seeds) if takes_list else seeds[0])
 
-    def resets_rows(self) -> bool:
+    def can_reset_rows(self) -> bool:
         """Whether `reset_rows` works although autoreset is on.
 
         It does in Gymnasium's own two classes, unwrapped. Other classes ignore `reset_mask`, and
@@ -203,7 +213,7 @@ class Vector:
                 _end_workers(self.envs.unwrapped, error)
             raise
 
-    def _check_mode(
+    def _check_autoreset_mode(
         self, info: Any, terminated: np.ndarray, truncated: np.ndarray, reset_rewards: np.ndarray
     ) -> None:
         """Check that a step agrees with the mode of autoreset that the environment declares.
@@ -282,7 +292,7 @@ def _select(rows: np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
 
 
 def _end_workers(envs: AsyncVectorEnv, error: BaseException) -> None:
-    """Kill the workers after `error`. If it came of a worker's death, say how that died.
+    """Kill the worker processes after `error`. If a worker's death caused it, say how that died.
 
     Gymnasium's own `close` would wait for ever, for answers that it has already received.
     """

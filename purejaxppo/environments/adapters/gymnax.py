@@ -12,9 +12,9 @@ from purejaxppo.config.settings import invalid
 from purejaxppo.environments import timing
 from purejaxppo.environments.adapter import Adapter
 from purejaxppo.environments.adapters.deferred import deferring
-from purejaxppo.environments.adapters.foreign_spaces import convert
+from purejaxppo.environments.adapters.foreign_spaces import as_gymnasium_space
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numeric_entries
 from purejaxppo.environments.params import is_numeric
 from purejaxppo.environments.spaces import Flags, as_tree, zeros
 
@@ -43,7 +43,7 @@ class GymnaxEnv(Adapter):
         self.unwrapped = env
         self.default_params = env.default_params if params is None else params
         obs, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), self.default_params))
-        self.observation_space = convert(env.observation_space(self.default_params), obs)
+        self.observation_space = as_gymnasium_space(env.observation_space(self.default_params), obs)
         self.action_space = self.action_space_for(self.default_params)
         limit = self.max_steps_for(self.default_params)
         self.max_steps = None if limit is None else int(limit)
@@ -57,7 +57,10 @@ class GymnaxEnv(Adapter):
             self._refuse_an_inherited_limit()
 
     def _refuse_an_inherited_limit(self) -> None:
-        """gymnax's base parameters have a time limit of 1, which is right only for a bandit."""
+        """Raise an error if the time limit is 1 only because the parameters didn't set their own.
+
+        gymnax's base parameters have a time limit of 1, which is right only for a bandit.
+        """
         env = self.unwrapped
         params = self.default_params
         if _class_that_declares_limit(params) is not EnvParams:
@@ -80,13 +83,14 @@ class GymnaxEnv(Adapter):
             )
 
     def max_steps_for(self, params: PyTree) -> Any:
-        """The limit is one of the parameters, so it may differ between members."""
+        """The time limit in `params`, or None if they have none. It may differ between members."""
         return getattr(params, _LIMIT, None)
 
     def action_space_for(self, params: PyTree) -> Any:
-        return convert(self.unwrapped.action_space(params))
+        return as_gymnasium_space(self.unwrapped.action_space(params))
 
     def seconds_per_step(self, params: PyTree) -> float | None:
+        """The simulated time of one step, or None if it isn't known."""
         env = self.unwrapped
         # Each of gymnax's own wrappers steps its environment once.
         while timing.is_from(env, "gymnax.wrappers.purerl") and not timing.declares_period(env):
@@ -102,6 +106,7 @@ class GymnaxEnv(Adapter):
     def step(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Take one step, and tell the task's end (terminated) from the time limit (truncated)."""
         env = self.unwrapped
         if isinstance(env, Environment) and env.supports_transition_gradients:
             env = env.with_transition_gradients()  # or `learner.simulator`'s gradients would be 0
@@ -115,7 +120,7 @@ class GymnaxEnv(Adapter):
         truncated = rest[0] if is_newer_signature else False
         raw_info = rest[-1]
         reward = jnp.squeeze(reward)
-        info = numbers(raw_info)
+        info = numeric_entries(raw_info)
         if is_newer_signature and "final_observation" in raw_info:
             final_obs = raw_info["final_observation"]
             return next_state, TimeStep(final_obs, reward, done, truncated, info)
@@ -135,6 +140,7 @@ class GymnaxEnv(Adapter):
 
 
 def _class_that_declares_limit(params: Any) -> type | None:
+    """The class of `params`, or its nearest base, that has the field `max_steps_in_episode`."""
     for base in type(params).__mro__:
         if _LIMIT in inspect.get_annotations(base):
             return base

@@ -17,9 +17,9 @@ from gymnasium import spaces as gym_spaces
 from purejaxppo.config import PyTree, UsageError, unknown_name
 from purejaxppo.environments.adapter import Adapter, ids_by_name
 from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with
-from purejaxppo.environments.adapters.foreign_spaces import convert, unbounded_like
+from purejaxppo.environments.adapters.foreign_spaces import as_gymnasium_space, unbounded_like
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numeric_entries
 from purejaxppo.environments.spaces import CRITIC_KEY, MASK_KEY
 
 # Importing JaxMARL sets `sys.stdout` and `sys.stderr` to the process's original streams, which a
@@ -56,7 +56,8 @@ class JaxMarlEnv(Adapter):
         self._ids = ids_by_name(env.agents)  # the STORM environments number their agents
         self.agents = list(self._ids)
         self.action_space = {
-            agent: convert(env.action_space(agent_id)) for agent, agent_id in self._ids.items()
+            agent: as_gymnasium_space(env.action_space(agent_id))
+            for agent, agent_id in self._ids.items()
         }
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), None))
         self.observation_space = {agent: self.space_of(obs[agent]) for agent in self.agents}
@@ -82,7 +83,7 @@ class JaxMarlEnv(Adapter):
             terminated = self._ended(unlimited_dones)
 
         obs = self.observe(obs, after)
-        info = jax.tree.map(self._by_agent_if_possible, numbers(info))
+        info = jax.tree.map(self._by_agent_if_possible, numeric_entries(info))
         return (after, steps), TimeStep(obs, self._by_agent(rewards), terminated, out_of_time, info)
 
     @cached_property
@@ -129,17 +130,19 @@ class JaxMarlEnv(Adapter):
         return {agent: jax.tree.map(itemgetter(i), values) for i, agent in enumerate(self.agents)}
 
     def _ended(self, dones: Mapping[Any, jax.Array]) -> dict[str, jax.Array]:
+        """For each agent, whether it is done by itself or the whole episode is."""
         return {
             agent: dones.get(agent_id, False) | dones["__all__"]
             for agent, agent_id in self._ids.items()
         }
 
     def _by_agent_if_possible(self, entry: Any) -> Any:
+        """An entry of `info` as a dict by agent if it has one number for each, or else as it is."""
         return self._by_agent(entry) if jnp.shape(entry) == (len(self.agents),) else entry
 
 
 def adapt(env: Any) -> JaxMarlEnv:
-    """An adapter for a JaxMARL environment, of the subclass for its family if there is one."""
+    """An adapter for a JaxMARL environment. Some, such as Overcooked, have a special subclass."""
     if not hasattr(type(env), "step_env"):
         raise UsageError("Pass the JaxMARL environment unwrapped: its step_env is needed.")
     # That module imports this one, so it can't be imported at the top.

@@ -1,4 +1,4 @@
-"""The families of JaxMARL that need more than its common interface."""
+"""Adapters for the groups of JaxMARL environments that need more than its common interface."""
 
 import copy
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from purejaxppo.config import PyTree
-from purejaxppo.environments.adapters.copies import without
+from purejaxppo.environments.adapters.copies import without_wrappers
 from purejaxppo.environments.adapters.jaxmarl import JaxMarlEnv
 from purejaxppo.environments.adapters.repeats import step_with_info
 from purejaxppo.environments.env import TimeStep
@@ -27,6 +27,7 @@ class Overcooked(JaxMarlEnv):
     def step(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Take a step, and add each cook's reward for progress, weighted by `shaping`."""
         state, result = super().step(key, state, action, params)
         weight = (params or self.default_params)["shaping"]
         shaped = result.info["shaped_reward"]
@@ -35,6 +36,7 @@ class Overcooked(JaxMarlEnv):
         return state, result._replace(reward=reward, info=info)
 
     def space_of(self, example: PyTree) -> gym_spaces.Space:
+        """The space of an observation like `example`. A kitchen's map is marked as a `Grid`."""
         if len(example.shape) == 3 and min(example.shape[:2]) > 3:
             return Grid(-np.inf, np.inf, example.shape, np.float32)
         return super().space_of(example)
@@ -58,13 +60,14 @@ class Overcooked(JaxMarlEnv):
 
 
 class Smax(JaxMarlEnv):
-    """A dead unit still shares the team's rewards, so it stays to the end."""
+    """StarCraft-like battles. A dead unit shares its team's rewards, so it stays to the end."""
 
     unlimited = None  # the battle's state tells how it ended
 
     def step(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Take a step. All agents terminate when one side is dead, and `info` says who won."""
         state, result = super().step(key, state, action, params)
         env_state, _ = state
         # With a scripted enemy, the state holds the battle's state and that enemy's memory.
@@ -90,7 +93,7 @@ class MaBrax(JaxMarlEnv):
 
         super().__init__(env)
         self._raw = copy.copy(env)
-        self._raw.env = without(env.env, AutoResetWrapper)
+        self._raw.env = without_wrappers(env.env, AutoResetWrapper)
 
     def step(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree

@@ -15,9 +15,9 @@ from PIL import Image
 
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
-from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with, without
+from purejaxppo.environments.adapters.copies import NO_LIMIT, copy_with, without_wrappers
 from purejaxppo.environments.env import TimeStep
-from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numeric_entries
 from purejaxppo.environments.spaces import MASK_KEY
 
 # In a notebook, the import would switch matplotlib to a back end that is seldom installed.
@@ -75,12 +75,12 @@ class JumanjiEnv(Adapter):
             _, unlimited = copy_with(env, "_env", time_limit=NO_LIMIT).step(state, action)
         terminated = unlimited.last() & jnp.all(unlimited.discount == 0)
         obs = _observe(self.observation_space, result.observation)
-        info = numbers(result.extras)
+        info = numeric_entries(result.extras)
         truncated = result.last() & ~terminated
         return after, TimeStep(obs, jnp.sum(result.reward), terminated, truncated, info)
 
     def render(self, state: PyTree, params: PyTree) -> Image.Image:
-        """Jumanji's viewers would open a window, so this draws with a copy that saves a PNG."""
+        """A picture of the state. A copy of Jumanji's viewer saves it, so no window opens."""
         env = self.unwrapped.unwrapped
         attributes = vars(env)
         names = [
@@ -112,6 +112,7 @@ def _space(spec: Any, name: str = "") -> Any:
 
 
 def _observe(space: Any, obs: Any) -> PyTree:
+    """Jumanji's observation object as nested dicts of arrays, in the shapes of `space`."""
     if isinstance(space, spaces.Dict):
         return {key: _observe(part, getattr(obs, key)) for key, part in space.items()}
     return jnp.reshape(obs, space.shape)
@@ -119,7 +120,7 @@ def _observe(space: Any, obs: Any) -> PyTree:
 
 def adapt(env: Any) -> JumanjiEnv:
     """An adapter for a Jumanji environment that the user has built."""
-    return JumanjiEnv(without(env, _DROPPED_WRAPPERS, "_env"))
+    return JumanjiEnv(without_wrappers(env, _DROPPED_WRAPPERS, "_env"))
 
 
 def make(name: str, /, **options: Any) -> JumanjiEnv:

@@ -1,4 +1,7 @@
-"""An MJX model with other masses, friction or gains."""
+"""An MJX model with other masses, friction or gains.
+
+MJX is the MuJoCo physics simulator, written in JAX.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,11 +40,11 @@ def scaled(model: Any, mj_model: Any, factors: Mapping[str, Any]) -> Any:
     return model.replace(**changes)
 
 
-def stock_factors(mj_model: Any, honours_condim: bool = True) -> dict[str, float]:
+def default_factors(mj_model: Any, honours_condim: bool = True) -> dict[str, float]:
     """The default parameters: a factor of 1 for each thing that `scaled` can change.
 
     `friction` is left out if it has no effect in this model, so that a change to it is refused.
-    `honours_condim` says whether the back end leaves friction out of contacts that ask for none.
+    `honours_condim` says whether the simulator leaves friction out of contacts that ask for none.
     """
     if _has_friction(mj_model, honours_condim):
         return {"mass": 1.0, "friction": 1.0, "gain": 1.0}
@@ -49,6 +52,7 @@ def stock_factors(mj_model: Any, honours_condim: bool = True) -> dict[str, float
 
 
 def _has_friction(mj_model: Any, honours_condim: bool) -> bool:
+    """Whether any two shapes (geoms) of the model can touch in a contact that has friction."""
     flags = mujoco.mjtDisableBit
     if mj_model.opt.disableflags & (int(flags.mjDSBL_CONTACT) | int(flags.mjDSBL_CONSTRAINT)):
         return False

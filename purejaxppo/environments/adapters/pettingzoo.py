@@ -1,4 +1,8 @@
-"""PettingZoo's parallel environments, each as one simulator in the host's pool."""
+"""PettingZoo's environments of several agents, each as one simulator on the host.
+
+In a *parallel* environment, all agents act at once. The *global state* is what its `state()` gives,
+and only the critic sees it. A *mask* says which actions are legal.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
@@ -31,7 +35,7 @@ class AllAgents(gymnasium.Env):
     """
 
     def __init__(self, env: Any, shows_state: bool = False) -> None:
-        env = _in_parallel(env)
+        env = _as_parallel_env(env)
         self.parallel = env
         # The search for random generators goes only a few attributes deep, and must reach this.
         self.own = env.unwrapped
@@ -48,7 +52,7 @@ class AllAgents(gymnasium.Env):
         self.shows_state = shows_state
         self.faults: list[str] = []
 
-    def settle_spaces(self) -> None:
+    def set_observation_space(self) -> None:
         """Set `observation_space`. Only a reset shows which agents have a mask in `info`."""
         _, infos = self.parallel.reset(seed=0)
         state_space = self._state_space() if self.shows_state else None
@@ -73,6 +77,7 @@ class AllAgents(gymnasium.Env):
         return self._observed(obs, infos), {}
 
     def step(self, actions: Any) -> tuple[Any, ...]:
+        """Step the agents that are still present. The results have an entry for every agent."""
         present = set(self.parallel.agents)
         action_by_id = {}
         for agent, agent_id in self.ids.items():
@@ -132,6 +137,7 @@ class AllAgents(gymnasium.Env):
         return by_agent
 
     def _state_space(self) -> Any:
+        """The space of the global state, or None if the environment has no such state."""
         try:
             state = self.parallel.state()
         except NotImplementedError:
@@ -156,7 +162,7 @@ class PettingZooEnv(GymnasiumEnv):
         self._build_parallel = build
         self._shows_state = shows_state
         trial = AllAgents(first, shows_state)
-        trial.settle_spaces()
+        trial.set_observation_space()
 
         @wraps(build)  # its signature tells whether it takes a `render_mode`
         def build_copy(**options: Any) -> AllAgents:
@@ -197,7 +203,8 @@ class PettingZooEnv(GymnasiumEnv):
         return PettingZooEnv(build, build(), shows_state=self._shows_state)
 
 
-def _in_parallel(env: Any) -> Any:
+def _as_parallel_env(env: Any) -> Any:
+    """`env` as a parallel environment. One whose agents act in turn is converted, if it can be."""
     if not isinstance(env, pettingzoo.AECEnv):
         return env
     if not getattr(env, "metadata", {}).get("is_parallelizable"):

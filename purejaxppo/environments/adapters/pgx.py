@@ -33,7 +33,7 @@ _ALTERNATING = (
 
 
 class PgxEnv(Adapter):
-    """For one player, an `Env`. For several, a game in turns."""
+    """A Pgx game. With one player it is an `Env`. With several, it must be wrapped in a `Seat`."""
 
     render_fps = 1
 

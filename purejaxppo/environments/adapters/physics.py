@@ -1,4 +1,8 @@
-"""What brax and MuJoCo Playground share: a model, and a state with `obs`, `reward` and `done`."""
+"""What brax and MuJoCo Playground share: a model, and a state with `obs`, `reward` and `done`.
+
+The model describes the simulated bodies, joints and motors. The environment's parameters are
+factors that multiply parts of it, such as all the masses.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -59,7 +63,7 @@ class PhysicsEnv(Adapter):
         """`model` with `factors` applied."""
         raise NotImplementedError
 
-    def stock_seconds(self, env: Any) -> float | None:
+    def built_in_task_seconds(self, env: Any) -> float | None:
         """The seconds of one step, if `env` is one of the library's own tasks, with no wrapper."""
         raise NotImplementedError
 
@@ -73,7 +77,7 @@ class PhysicsEnv(Adapter):
         if timing.declares_period(env):
             seconds = timing.seconds_per_step(env, params)
         else:
-            seconds = self.stock_seconds(env)
+            seconds = self.built_in_task_seconds(env)
         return None if seconds is None else repeats * seconds
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -101,7 +105,11 @@ class PhysicsEnv(Adapter):
         return copy_with(self.unwrapped, **{self.model_attribute: self.scaled(model, params)})
 
     def randomizer(self, function: Callable[..., Any]) -> Callable[[jax.Array, PyTree], PyTree]:
-        """Also takes these libraries' own form: `f(model, rngs) -> (models, in_axes)`."""
+        """Convert the user's `randomize` function to the form `f(key, params) -> params`.
+
+        It may have that form already, or the form of brax and Playground: `f(model, rngs) ->
+        (models, in_axes)`.
+        """
         if self.model is None:
             return function
         arguments = list(inspect.signature(function).parameters)

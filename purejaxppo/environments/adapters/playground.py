@@ -2,6 +2,8 @@
 
 They are stepped without Playground's auto-reset, which begins every episode at the same state and
 loses an episode's final observation.
+
+The physics runs on one of two back ends: MJX, which is MuJoCo in JAX, or MuJoCo Warp, for GPUs.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from flax.traverse_util import flatten_dict
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments import timing
 from purejaxppo.environments.adapters import mujoco_model
-from purejaxppo.environments.adapters.brax import unbatched
+from purejaxppo.environments.adapters.brax import without_batching_wrappers
 from purejaxppo.environments.adapters.copies import copy_with
 from purejaxppo.environments.adapters.physics import PhysicsEnv, observe
 from purejaxppo.environments.env import TimeStep
@@ -47,16 +49,16 @@ class PlaygroundEnv(PhysicsEnv):
 
     def __init__(self, env: Any, max_steps: int | None) -> None:
         model = getattr(env.unwrapped, self.model_attribute, None)
-        factors = None if model is None else mujoco_model.stock_factors(env.mj_model)
+        factors = None if model is None else mujoco_model.default_factors(env.mj_model)
         super().__init__(env, max_steps, model, factors)
 
     def scaled(self, model: Any, factors: Mapping[str, Any]) -> Any:
         return mujoco_model.scaled(model, self.unwrapped.mj_model, factors)
 
-    def stock_seconds(self, env: Any) -> float | None:
-        is_stock = env is env.unwrapped and timing.is_from(env, "mujoco_playground")
+    def built_in_task_seconds(self, env: Any) -> float | None:
+        is_built_in = env is env.unwrapped and timing.is_from(env, "mujoco_playground")
         # Its `dt` is what was asked for, which is rounded to whole substeps.
-        return env.n_substeps * env.mj_model.opt.timestep if is_stock else None
+        return env.n_substeps * env.mj_model.opt.timestep if is_built_in else None
 
 
 class WarpEnv(PlaygroundEnv):
@@ -79,6 +81,8 @@ class WarpEnv(PlaygroundEnv):
         self._sizes = {name: getattr(self.state_types.data._impl, name) for name in _WARP_SIZES}
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Begin an episode, with room in Warp's list of contacts for all members on the device."""
+
         def for_members(members: int, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
             env = self.env_for(params)
             config = copy.deepcopy(self.unwrapped.unwrapped._config)
@@ -87,11 +91,13 @@ class WarpEnv(PlaygroundEnv):
             state = copy_with(env, _config=config).reset(jax.random.key_data(key))
             return _without_contacts(state), observe(state)
 
-        return _by_members(for_members)(key, _for_each_copy(params, key))
+        return _with_member_count(for_members)(key, _tied_to_key(params, key))
 
     def step(
         self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Give the state an empty list of contacts, take the step, and drop the list again."""
+
         def for_members(
             members: int, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree
         ) -> Any:
@@ -108,11 +114,11 @@ class WarpEnv(PlaygroundEnv):
             state, result = PlaygroundEnv.step(self, key, state, action, params)
             return _without_contacts(state), result
 
-        return _by_members(for_members)(key, state, action, _for_each_copy(params, key))
+        return _with_member_count(for_members)(key, state, action, _tied_to_key(params, key))
 
 
-def _by_members(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with the number of members on this device as its first argument."""
+def _with_member_count(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function(members, *args)` as `f(*args)`, counting the members from the `vmap`s."""
     return by_member_count(
         lambda members: as_written()(partial(function, members)), in_one_env=True
     )
@@ -135,7 +141,7 @@ def _map_data(change: Any, state: PyTree) -> PyTree:
     )
 
 
-def _for_each_copy(params: PyTree, key: jax.Array) -> PyTree:
+def _tied_to_key(params: PyTree, key: jax.Array) -> PyTree:
     """`params`, made to depend on `key`, so that `vmap` gives each copy a model of its own.
 
     Given fewer models than copies, Warp assigns them in rotation. In a sweep, a member's copies
@@ -147,7 +153,9 @@ def _for_each_copy(params: PyTree, key: jax.Array) -> PyTree:
 
 def adapt(env: Any) -> PlaygroundEnv:
     """An adapter for a Playground environment that the user has built."""
-    env = unbatched(env, wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper)
+    env = without_batching_wrappers(
+        env, wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper
+    )
     config = env.unwrapped._config  # Playground has no public view of it
     if config.get("vision"):
         raise UsageError(

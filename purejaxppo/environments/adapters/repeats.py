@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numeric_entries
 from purejaxppo.environments.info import conform, scalars
 
 _SUMS = "sums_of_metrics"  # in `state.info`, during a step
@@ -26,11 +26,11 @@ def step_with_info(
     summing_env = _with_summing(env)
     if summing_env is None:
         state = step(env, state)
-        return state, numbers(state.metrics)
+        return state, numeric_entries(state.metrics)
     zeros = jax.tree.map(jnp.zeros_like, _scalar_metrics(state))
     state = step(summing_env, state.replace(info=state.info | {_SUMS: zeros}))
     sums = {f"{name}/sum": total for name, total in state.info.pop(_SUMS).items()}
-    return state, numbers(state.metrics) | sums
+    return state, numeric_entries(state.metrics) | sums
 
 
 def _with_summing(env: Any) -> Any:
@@ -68,5 +68,6 @@ class _Summing:
 
 
 def _scalar_metrics(state: Any) -> dict[str, Any]:
-    metrics = conform(numbers(state.metrics), agents=())
+    """The state's metrics that are single numbers, as float32 in a flat dict."""
+    metrics = conform(numeric_entries(state.metrics), agents=())
     return {name: value.astype(jnp.float32) for name, value in scalars(metrics, leading=0).items()}

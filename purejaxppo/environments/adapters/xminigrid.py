@@ -1,4 +1,7 @@
-"""XLand-MiniGrid, and its ports of MiniGrid. A tile is a pair of ids: its kind and its colour."""
+"""XLand-MiniGrid, and its ports of MiniGrid. A tile is a pair of ids: its kind and its colour.
+
+A *ruleset* is one task: a goal, some rules and the starting tiles. A *benchmark* is a set of them.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,7 +21,7 @@ from xminigrid.types import RuleSet
 
 from purejaxppo.config import PyTree, UsageError, settings, unknown_name
 from purejaxppo.environments.adapter import Adapter
-from purejaxppo.environments.adapters.copies import without
+from purejaxppo.environments.adapters.copies import without_wrappers
 from purejaxppo.environments.adapters.foreign_spaces import unbounded_like
 from purejaxppo.environments.env import TimeStep
 
@@ -67,6 +70,7 @@ class XMiniGridEnv(Adapter):
         return self.unwrapped.render(self._params.replace(render_mode="rgb_array"), state)
 
     def _space(self, example: Any) -> spaces.Space:
+        """The space of an observation like `example`: floats, an RGB image, or ids."""
         if isinstance(example, dict):
             return spaces.Dict({name: self._space(part) for name, part in example.items()})
         if jnp.issubdtype(example.dtype, jnp.floating):
@@ -83,7 +87,7 @@ def adapt(env: Any, params: Any = None) -> XMiniGridEnv:
     """An adapter for an environment and its parameters, as `xminigrid.make` returns them."""
     if params is None:
         raise UsageError("Pass an xminigrid environment with its parameters: (env, params).")
-    return XMiniGridEnv(without(env, _RESETTING, "_env"), params)
+    return XMiniGridEnv(without_wrappers(env, _RESETTING, "_env"), params)
 
 
 def make(
@@ -116,7 +120,7 @@ def make(
     if "ruleset" not in known and (benchmark is not None or ruleset is not None):
         raise UsageError(f"{name} has a fixed task. Only XLand-MiniGrid takes rulesets.")
     if isinstance(benchmark, str):
-        benchmark = _load(benchmark)
+        benchmark = _load_benchmark(benchmark)
     if ruleset is not None:
         options["ruleset"] = _ruleset(ruleset, benchmark)
         benchmark = None
@@ -125,7 +129,7 @@ def make(
     return XMiniGridEnv(env, params.replace(**options), benchmark)
 
 
-def _load(name: str) -> Any:
+def _load_benchmark(name: str) -> Any:
     if Path(name).is_file():
         return benchmarks.load_benchmark_from_path(name)
     if name not in xminigrid.registered_benchmarks():
@@ -137,6 +141,7 @@ def _load(name: str) -> Any:
 
 
 def _ruleset(option: Any, benchmark: Any) -> RuleSet:
+    """The `RuleSet` for the option `ruleset`: one as it is, an index in `benchmark`, or a dict."""
     if isinstance(option, RuleSet):
         return option
     if isinstance(option, int) and benchmark is not None and 0 <= option < benchmark.num_rulesets():

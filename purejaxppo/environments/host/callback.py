@@ -111,7 +111,10 @@ def interruptibly(program: Callable[[], PyTree]) -> PyTree:
 
 @contextmanager
 def own_errors() -> Iterator[None]:
-    """Raise the original error of a callback, or Ctrl-C, in place of XLA's error that quotes it."""
+    """Raise the original error of a callback, or Ctrl-C, in place of XLA's error that quotes it.
+
+    XLA, which runs JAX's compiled programs, wraps any error from a call to the host in its own.
+    """
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

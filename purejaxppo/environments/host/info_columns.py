@@ -2,6 +2,8 @@
 
 A compiled program needs arrays of a fixed shape, so `info` reaches it as a fixed number of columns.
 Their names are found by playing a trial episode before anything is compiled.
+
+A few *spare* columns, named like `<spare 0>`, are kept for numbers that first appear in training.
 """
 
 import re
@@ -35,7 +37,11 @@ class InfoColumns:
         self._seen: set[str] = set()
 
     def note(self, scalars: Iterable[str], arrays: Iterable[str] = ()) -> None:
-        """Take note of the names in one `info`. A name that was ever an array's isn't logged."""
+        """Give a column to each new name in one step's `info`, or warn if no spare is left.
+
+        `scalars` and `arrays` are the names of its entries. A name that was ever an array's isn't
+        logged.
+        """
         arrays = set(arrays)
         new = set(scalars) - self._seen - arrays
         self._seen |= new | arrays
@@ -64,7 +70,7 @@ class InfoColumns:
         self.keys += more
 
     def renamed(self, metrics: Mapping[str, T]) -> dict[str, T]:
-        """`metrics` with each spare column under the name that took it, and no unused one."""
+        """`metrics` with each `<spare N>` replaced by its real name. Unused spares are dropped."""
         key_of = dict(zip(self.names, self.keys, strict=True))
         renamed = {}
         for name, value in metrics.items():
@@ -73,8 +79,11 @@ class InfoColumns:
                 renamed[new_name] = value
         return renamed
 
-    def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
-        """Play until an episode ends, since a number such as `is_success` may come only then."""
+    def play_trial(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
+        """Play the trial episode, in which the simulators report the names in their `info`.
+
+        It plays until an episode ends, since a number such as `is_success` may come only then.
+        """
         try:
             obs = simulators.reset(list(range(simulators.size)))
             for _ in range(_LONGEST_TRIAL):

@@ -5,6 +5,9 @@ three integers, [handle, calls, seed]. The handle names the member's *share* of 
 simulators that it steps. The number of calls shows whether a ticket is out of date.
 
 The pool's methods take and return NumPy arrays with a leading axis of members.
+
+A *group* is a set of simulators that step together, and a *row* is one simulator in it. A group
+holds one share, or several. To *open* a share is to build and reset its simulators.
 """
 
 import itertools
@@ -74,7 +77,7 @@ class Pool:
             self._close_simulators_of([share for share in in_training if share.count == 1])
         shares = [self._new_share(seed, count, once) for seed in seeds.tolist()]
         self._open(shares)
-        return _tickets(shares), _stack([_observations_of(share) for share in shares])
+        return _tickets_of(shares), _stack([_observations_of(share) for share in shares])
 
     def step(
         self, tickets: np.ndarray, actions: PyTree, active: np.ndarray | None = None
@@ -92,7 +95,7 @@ class Pool:
             differ from the results' observations where an episode has ended.
         """
         count = jax.tree.leaves(actions)[0].shape[1]
-        shares, interrupted = self._claim(tickets, count)
+        shares, interrupted = self._shares_for_call(tickets, count)
         actions_by_share = {share: _rows(actions, i) for i, share in enumerate(shares)}
         inactive = {} if active is None else dict(zip(shares, ~active, strict=True))
         results: dict[_Share, tuple[HostStep, PyTree]] = {}
@@ -106,20 +109,20 @@ class Pool:
             stepped, obs = results[shares[0]]
         else:
             stepped, obs = _stack([results[share] for share in shares])
-        return _tickets(shares), stepped, obs
+        return _tickets_of(shares), stepped, obs
 
     def restart(self, tickets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, PyTree]:
         """Begin new episodes in `rows` [members, count], which the trainer has ended by itself.
 
         It returns the new tickets, and the observations of all rows.
         """
-        shares, _ = self._claim(tickets, rows.shape[1])
+        shares, _ = self._shares_for_call(tickets, rows.shape[1])
         for share, ended in zip(shares, rows, strict=True):
             if ended.any() and share.group:
                 ended_in_group = np.zeros(share.group.simulators.size, bool)
                 ended_in_group[share.rows] = ended
                 share.group.obs = share.group.simulators.restart(ended_in_group)
-        return _tickets(shares), _stack([_observations_of(share) for share in shares])
+        return _tickets_of(shares), _stack([_observations_of(share) for share in shares])
 
     def still_playing(self, tickets: np.ndarray) -> np.ndarray:
         """In an evaluation, which simulators [members, count] haven't finished their episode."""
@@ -132,7 +135,7 @@ class Pool:
         return group.simulators.render()
 
     def release(self, tickets: np.ndarray, park: bool = False) -> None:
-        """Give up these shares. With `park`, their simulators stay open for the next `reset`."""
+        """Forget these shares, and close their simulators, or with `park`, keep those for reuse."""
         shares = [self._shares.pop(handle) for handle in set(tickets[:, 0].tolist())]
         if park:
             self._parked += [group.simulators for group in _groups_of(shares)]
@@ -140,7 +143,7 @@ class Pool:
             self._close_simulators_of(shares)
 
     def end_playing(self) -> None:
-        """Close all simulators but those of training."""
+        """Close the simulators of evaluations and videos, and keep those of training."""
         playing = [handle for handle, share in self._shares.items() if share.playing is not None]
         self._close_simulators_of([self._shares.pop(handle) for handle in playing])
         while self._parked:
@@ -153,6 +156,7 @@ class Pool:
         self._shares.clear()
 
     def _new_share(self, seed: int, count: int, once: bool) -> _Share:
+        """Register a share without opening it. With `once`, each simulator plays one episode."""
         playing = np.ones(count, bool) if once else None
         share = _Share(next(self._handles), seed, count, playing)
         self._shares[share.handle] = share
@@ -168,6 +172,7 @@ class Pool:
                 self._open_group([share])
 
     def _open_group(self, shares: list[_Share]) -> None:
+        """Build or reuse a group of simulators, divide its rows among `shares`, and reset it."""
         count = shares[0].count
         size = self._source.size or count
         if self._parked and self._parked[-1].size == size:
@@ -192,7 +197,9 @@ class Pool:
                 share.group = None
             group.simulators.close()
 
-    def _claim(self, tickets: np.ndarray, count: int) -> tuple[list[_Share], list[_Share]]:
+    def _shares_for_call(
+        self, tickets: np.ndarray, count: int
+    ) -> tuple[list[_Share], list[_Share]]:
         """Find the share of each ticket, count this call, and open any share that is closed.
 
         It returns the shares, and those among them whose episodes have had to begin anew.
@@ -219,7 +226,10 @@ class Pool:
         return shares, interrupted
 
     def _reopen(self, shares: list[_Share]) -> list[_Share]:
-        """Open closed shares. Return those whose observations are no longer the members' own."""
+        """Open closed shares again, in new episodes.
+
+        It returns those whose members hold observations from episodes that may no longer exist.
+        """
         cut_short = [share for share in shares if share.calls > 1]
         if cut_short:
             warnings.warn(
@@ -228,7 +238,8 @@ class Pool:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        # `_claim` has already counted this call, and the seeds depend on the earlier ones alone.
+        # `_shares_for_call` has already counted this call, and the seeds depend on the earlier ones
+        # alone.
         for share in shares:
             share.calls -= 1
         self._open(shares)
@@ -243,7 +254,11 @@ class Pool:
         actions: dict[_Share, PyTree],
         inactive: dict[_Share, np.ndarray],
     ) -> dict[_Share, Any]:
-        """For each of the group's shares, the step's results and the observations to act on."""
+        """Step one group, and restart the episodes that end.
+
+        `inactive` marks each share's rows that shouldn't advance. It returns, for each share, the
+        step's results and the observations to act on next.
+        """
         simulators = group.simulators
         first = group.shares[0]
         is_one_share = first.count == simulators.size
@@ -303,7 +318,7 @@ def _groups_of(shares: Sequence[_Share]) -> list[_SimulatorGroup]:
     return list(dict.fromkeys(share.group for share in shares if share.group))
 
 
-def _tickets(shares: Sequence[_Share]) -> np.ndarray:
+def _tickets_of(shares: Sequence[_Share]) -> np.ndarray:
     return np.array([(share.handle, share.calls, share.seed) for share in shares], np.int32)
 
 

@@ -25,7 +25,7 @@ def seed_held_generators(env: Any, seed: int) -> None:
     generators: list[Any] = []
     seen: set[int] = set()
     for layer in reversed(layers):
-        generators.extend(_generators(layer, _DEEPEST, seen))
+        generators.extend(_find_generators(layer, _DEEPEST, seen))
     seeds = np.random.SeedSequence(seed).spawn(len(generators))
     for generator, seed_sequence in zip(generators, seeds, strict=True):
         if isinstance(generator, np.random.Generator):
@@ -35,8 +35,8 @@ def seed_held_generators(env: Any, seed: int) -> None:
             generator.seed(int(seed_sequence.generate_state(1)[0]))
 
 
-def _generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """All that can be seeded within `value`. `seen` has the ids of the objects searched so far."""
+def _find_generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """Each random generator or space within `value`. `seen` has the ids of objects searched."""
     if isinstance(value, _SEEDABLE):
         yield value
         return
@@ -48,7 +48,7 @@ def _generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
         children = list(children.values())
     if len(children) <= _LONGEST_CONTAINER:
         for child in children:
-            yield from _generators(child, depth - 1, seen)
+            yield from _find_generators(child, depth - 1, seen)
 
 
 class GlobalGenerators:
@@ -68,6 +68,7 @@ class GlobalGenerators:
         self._swap()
 
     def _swap(self) -> None:
+        """Exchange the state that this object holds with that of `np.random` and `random`."""
         numpy = np.random.get_bit_generator()
         python = random.getstate()
         np.random.set_bit_generator(self._numpy)

@@ -1,4 +1,8 @@
-"""What an adapter gives the pool: simulators that step together, and a way to open them."""
+"""The interface that an adapter gives its simulators, which are ordinary Python environments.
+
+To *open* simulators is to build them. A *fault* is a message that says why training would go wrong.
+The *trial* is an episode of random actions, played before training.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +29,7 @@ class HostStep(NamedTuple):
 
     @property
     def ended(self) -> np.ndarray:
-        """Where no agent is left."""
+        """For each simulator, whether its episode has ended for all agents."""
         has_left = self.terminated | self.truncated
         return has_left if has_left.ndim == 1 else has_left.all(1)
 
@@ -76,10 +80,10 @@ class HostAdapter(Adapter):
         """Build at least `count` copies."""
         raise NotImplementedError
 
-    def try_out(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
+    def play_trial(self, simulators: Simulators, actions: Callable[[PyTree, int], PyTree]) -> None:
         """Play a trial episode, to find the numbers in `info`. It closes `simulators`."""
         try:
-            self.numbers.try_out(simulators, actions)
+            self.numbers.play_trial(simulators, actions)
         except Exception as error:
             if self.faults:  # a known fault is the likely cause, and has a clearer message
                 raise UsageError(self.faults[0]) from error
@@ -104,7 +108,7 @@ class HostAdapter(Adapter):
         return innermost(ours) is innermost(theirs)
 
     def report_fault(self, fault: str) -> None:
-        """Report a fault that a step has shown. During the trial it joins `faults`."""
+        """Add a fault to `faults` during the trial. After it, raise the fault if `is_strict`."""
         if self.numbers.is_in_trial:
             self.faults = [*self.faults, fault]
         elif self.is_strict:
@@ -118,8 +122,8 @@ class HostAdapter(Adapter):
         """The same environment, in copies that draw themselves."""
         raise NotImplementedError
 
-    def too_few(self, needed: int) -> str:
-        """The message for when `size` falls short."""
+    def too_few_message(self, needed: int) -> str:
+        """The error message for when there are fewer simulators than are `needed`."""
         return (
             f"The vector environment has {self.size} simulators, but {needed} are needed: "
             f"num_envs for each member that trains at once. Set num_envs = {self.size} or less."

@@ -1,6 +1,8 @@
 """Converting observations, actions and `info` between a simulator's form and arrays by row.
 
-A `tree` is a space in the form that `spaces.as_tree` gives.
+A *row* is one simulator. A `tree` is a space as nested dicts and tuples, whose leaves (*parts*) are
+spaces of one array. Its *stored* dtypes are its own, narrowed to at most 32 bits. An action *mask*
+has one flag for each choice, which says whether that choice is legal.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +14,7 @@ from gymnasium import spaces as gym
 
 from purejaxppo.config import PyTree, UsageError
 from purejaxppo.environments import spaces
-from purejaxppo.environments.foreign_info import numbers
+from purejaxppo.environments.foreign_info import numeric_entries
 from purejaxppo.environments.host.simulators import Simulators
 
 
@@ -22,7 +24,7 @@ def stack(tree: PyTree, values: Sequence[Any]) -> PyTree:
         return {key: stack(part, _entries(values, key)) for key, part in tree.items()}
     if isinstance(tree, tuple):
         return tuple(stack(part, _entries(values, i)) for i, part in enumerate(tree))
-    return _checked(tree, np.array(values, spaces.dtype_of(tree)))
+    return _with_checked_shape(tree, np.array(values, spaces.dtype_of(tree)))
 
 
 def as_stored(tree: PyTree, batch: Any) -> PyTree:
@@ -31,7 +33,7 @@ def as_stored(tree: PyTree, batch: Any) -> PyTree:
         return {key: as_stored(part, batch[key]) for key, part in tree.items()}
     if isinstance(tree, tuple):
         return tuple(as_stored(part, batch[i]) for i, part in enumerate(tree))
-    return _checked(tree, np.array(batch, spaces.dtype_of(tree)))
+    return _with_checked_shape(tree, np.array(batch, spaces.dtype_of(tree)))
 
 
 def in_simulators_dtypes(tree: PyTree, actions: PyTree) -> PyTree:
@@ -56,7 +58,7 @@ def unstack(batch: PyTree) -> Sequence[Any]:
 def flat_numbers(info: Any, prefix: str = "") -> dict[str, Any]:
     """The numbers and arrays in `info`. A nested entry gets a name such as `reward/height`."""
     flat: dict[str, Any] = {}
-    for name, value in numbers(info).items():
+    for name, value in numeric_entries(info).items():
         # "episode" has Gymnasium's own statistics, and "_NAME" says which rows have NAME.
         if name == "episode" or (name.startswith("_") and name[1:] in info):
             continue
@@ -169,7 +171,7 @@ def _entries(values: Sequence[Any], key: Any) -> list[Any]:
     return [value[key] for value in values]
 
 
-def _checked(part: Any, batch: np.ndarray) -> np.ndarray:
+def _with_checked_shape(part: Any, batch: np.ndarray) -> np.ndarray:
     if batch.shape[1:] != part.shape:
         raise UsageError(
             f"An observation has shape {batch.shape[1:]}, but its space has {part.shape}: {part}."

@@ -1,7 +1,11 @@
 """The `VectorEnv` for simulators on the host, which run outside the compiled program.
 
-A `Pool` holds the simulators. The state in the program is only a *ticket*: three integers with
-which the pool finds a member's simulators.
+A compiled program can hold only arrays, so a `Pool` on the host holds the simulators. In place of
+their state, the program carries a *ticket*: three integers that tell the pool which simulators are
+this member's, as a cloakroom ticket does for a coat. Each call hands it in and gets a new one.
+
+A *callback* is a call from the compiled program to Python. A copy is *idle* in a step if its
+simulator ignored the action, as it does while it resets itself.
 """
 
 import weakref
@@ -46,6 +50,7 @@ class HostVectorEnv(VectorEnv):
         weakref.finalize(self, self.pool.close)
 
     def most_members(self, count: int) -> int | None:
+        """How many members can each have `count` simulators at once, or None for no limit."""
         return self.env.size // count if self.env.is_users_instance else None
 
     def check_room(self, count: int, members: int = 1) -> None:
@@ -55,7 +60,7 @@ class HostVectorEnv(VectorEnv):
             needed = count * members
         # `size` is None if any number of simulators can be built.
         if self.env.size and needed > self.env.size:
-            raise UsageError(self.env.too_few(needed))
+            raise UsageError(self.env.too_few_message(needed))
 
     def reset(self, key: jax.Array, params: PyTree, count: int) -> Start:
         return self._reset(partial(self.pool.reset, count=count, once=False), key, count)
@@ -68,6 +73,7 @@ class HostVectorEnv(VectorEnv):
     def step_where(
         self, active: jax.Array, key: jax.Array, state: PyTree, actions: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
+        """Step only the `active` copies. The others stay at the start of a new episode."""
         after, result = self._step(state, actions, active)
         if isinstance(state, _AfterStep):
             idle = jnp.where(active, after.idle, state.idle)
@@ -78,9 +84,10 @@ class HostVectorEnv(VectorEnv):
         return state.idle
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
-        """The host has already restarted the episodes that its simulators ended.
+        """Begin new episodes in the copies that have `ended`. Return the ticket and observations.
 
-        So only one that the trainer has ended, as after a broken step, needs another callback.
+        The host has already restarted the episodes that its simulators ended. So only one that the
+        trainer has ended, as after a NaN, needs another callback.
         """
         state, _ = current
         count = len(ended)
@@ -103,22 +110,24 @@ class HostVectorEnv(VectorEnv):
 
     def render(self, state: PyTree) -> np.ndarray:
         """A picture of the first simulator."""
-        return self.pool.render(np.asarray(_ticket(state)))
+        return self.pool.render(np.asarray(_ticket_in(state)))
 
     def renamed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """`metrics` with the real names of `info`'s numbers, in place of their placeholders."""
         return self.env.numbers.renamed(metrics)
 
     def release_all(self) -> None:
         self.pool.close()
 
     def _step(self, state: PyTree, actions: PyTree, *active: jax.Array) -> tuple[Any, TimeStep]:
+        """Step the simulators by one callback. `active`, if given, marks the copies to step."""
         count = len(jax.tree.leaves(actions)[0])
         shapes = self._step_shapes(count)
         ticket, stepped, obs = self._call(
             self._step_pool,
             shapes,
             count,
-            _ticket(state),
+            _ticket_in(state),
             self._without_agent_key(actions),
             *active,
         )
@@ -156,17 +165,21 @@ class HostVectorEnv(VectorEnv):
         return self.pool.step(*arguments)
 
     def _with_agent_key(self, obs: PyTree) -> dict[str, PyTree]:
+        """The observations as a dict by agent, even if there is only one agent."""
         return obs if self.is_multi_agent else {SOLE_AGENT: obs}
 
     def _without_agent_key(self, by_agent: dict[str, PyTree]) -> PyTree:
+        """A dict by agent as the simulator wants it: with one agent, only that agent's value."""
         return by_agent if self.is_multi_agent else by_agent[SOLE_AGENT]
 
     def _reset(self, function: Callable[..., Any], key: jax.Array, count: int, *more: Any) -> Start:
+        """Call `function(seeds, *more)` on the host, to get a ticket and the first observations."""
         seed = jax.random.randint(key, (), 0, 2**31 - 1, jnp.int32)
         ticket, obs = self._call(function, (_TICKET, self._obs_shapes(count)), count, seed, *more)
         return ticket, self._with_agent_key(obs)
 
     def _call(self, function: Callable[..., Any], shapes: PyTree, count: int, *args: Any) -> PyTree:
+        """Call `function(*args)` on the host, after checking that there are enough simulators."""
         return call_host(function, shapes, *args, check=partial(self.check_room, count))
 
     def _obs_shapes(self, count: int) -> PyTree:
@@ -176,7 +189,10 @@ class HostVectorEnv(VectorEnv):
 
 
 class Watcher:
-    """It is told of the progress of a `Round`. `playing` has the shape [members, simulators]."""
+    """The base class of objects that follow an evaluation's progress, one `Round` at a time.
+
+    `playing` has the shape [members, simulators].
+    """
 
     def began(self, number: int, members: int) -> None:
         """The round of this number has begun."""
@@ -226,10 +242,12 @@ class Round(HostVectorEnv):
         return self._reset(begin, key, count, self._number, self._member)
 
     def restart(self, current: Start, ended: jax.Array, draw_start: Callable[[], Start]) -> Start:
+        """Begin no new episode, since each simulator plays only one. Return the latest state."""
         state, _ = current
         return state.ticket, self._with_agent_key(state.obs)
 
     def release(self, state: PyTree) -> None:
+        """End the round. The simulators stay open for the next one, unless it was the last."""
         pool = self.pool
         watcher = self._watcher
         rounds = self._rounds
@@ -241,7 +259,7 @@ class Round(HostVectorEnv):
             watcher.ended(is_last, playing)
             return tickets
 
-        self._call(end, _TICKET, 0, _ticket(state), self._number)
+        self._call(end, _TICKET, 0, _ticket_in(state), self._number)
 
     def _step_pool(self, *arguments: PyTree) -> PyTree:
         tickets, stepped, obs = self.pool.step(*arguments)
@@ -249,5 +267,5 @@ class Round(HostVectorEnv):
         return tickets, stepped, obs
 
 
-def _ticket(state: PyTree) -> jax.Array:
+def _ticket_in(state: PyTree) -> jax.Array:
     return state.ticket if isinstance(state, _AfterStep) else state

@@ -1,4 +1,7 @@
-"""`action_delay`: an action reaches the environment some of its steps after it was chosen."""
+"""`action_delay`: an action reaches the environment some of its steps after it was chosen.
+
+Each *copy* of the environment keeps its chosen actions in a queue, with the newest at index 0.
+"""
 
 from typing import Any, NamedTuple
 
@@ -45,11 +48,13 @@ class Delay:
         """
 
         def enqueue(new: jax.Array, old: jax.Array) -> jax.Array:
+            """Put `steps` repeats of each copy's `new` action at the front of its `old` queue."""
             held = new[:, None].repeat(steps, axis=1).astype(old.dtype)
             return jnp.concatenate([held, old], axis=1)
 
         # This is written for one copy, so that the compiler sees that none reads another's actions.
         def due(queue: PyTree, delay: jax.Array) -> PyTree:
+            """The `steps` actions in one queue whose delay is over, oldest first."""
             oldest_first = jnp.arange(steps)[::-1] + delay
             return jax.tree.map(lambda x: x[oldest_first], queue)
 

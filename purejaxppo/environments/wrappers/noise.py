@@ -1,4 +1,8 @@
-"""`obs_noise`: Gaussian noise on what the actor sees."""
+"""`obs_noise`: Gaussian noise on what the actor sees.
+
+A *part* of an observation is one of its arrays, and its *path* is its dotted name. A Box is
+Gymnasium's space for an array of numbers.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -108,4 +112,5 @@ def _names_covering(path: str, is_multi_agent: bool) -> list[str]:
 
 
 def _is_continuous(part: Any) -> bool:
+    """Whether the part holds floats that can take any value, and not only 0 and 1."""
     return spaces.is_real(part) and not isinstance(part, spaces.Flags)

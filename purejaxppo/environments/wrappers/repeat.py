@@ -66,18 +66,20 @@ def _as_one_step(results: TimeStep, present: dict[str, jax.Array]) -> TimeStep:
     active = any_of(present.values())
 
     def last(taken: jax.Array, tree: PyTree) -> PyTree:
+        """For each copy, the values at its last repeat in which `taken` is true."""
         last_repeat = jnp.maximum(taken.sum(0) - 1, 0)
         copies = len(last_repeat)
         return jax.tree.map(lambda x: x[last_repeat, jnp.arange(copies)], tree)
 
     def total(taken: jax.Array, tree: PyTree) -> PyTree:
+        """For each copy, the sum over its repeats in which `taken` is true."""
         return jax.tree.map(lambda x: jnp.where(taken, x, 0).sum(0), tree)
 
     def by_agent(reduce: Any, values: dict[str, PyTree]) -> dict[str, PyTree]:
         return {agent: reduce(present[agent], value) for agent, value in values.items()}
 
-    additions = jax.vmap(info.additions, axis_size=len(active))(dict(results.info))
-    sums = {f"{name}/sum": value for name, value in total(active, additions).items()}
+    additions_to_sums = jax.vmap(info.additions_to_sums, axis_size=len(active))(dict(results.info))
+    sums = {f"{name}/sum": value for name, value in total(active, additions_to_sums).items()}
     return TimeStep(
         obs=by_agent(last, results.obs),
         reward=by_agent(total, results.reward),

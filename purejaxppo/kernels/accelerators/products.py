@@ -1,4 +1,8 @@
-"""A dense layer's matrix product, in a form that an accelerator can fuse if one side is short."""
+"""A dense layer's matrix product, in a form that an accelerator can fuse if one side is short.
+
+To *fuse* operations is to run them as one program on the device, which saves time. A sum over a
+short axis can fuse if it is written elementwise, but a real matrix product can't.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""`lax.scan`, arranged so that an accelerator launches few kernels in each step."""
+"""`lax.scan`, arranged so that an accelerator launches few kernels in each step.
+
+A *kernel* here is one program that is launched on a GPU or a TPU, and each launch takes time.
+Operations that *fuse* share one kernel.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

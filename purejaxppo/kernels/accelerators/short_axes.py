@@ -1,7 +1,8 @@
 """Reductions over a short axis, such as a few features or a few actions.
 
-On an accelerator, XLA gives a reduction a kernel of its own. Written out as x[0] + x[1] + ..., it
-is elementwise, and so fuses with the operations around it.
+On a GPU or a TPU, JAX's compiler launches a separate program (a kernel) for a sum or a maximum, and
+that takes time. Written out, or *unrolled*, as x[0] + x[1] + ..., it is elementwise, and so shares
+a kernel with the operations around it.
 """
 
 from collections.abc import Sequence
@@ -68,11 +69,13 @@ def _log_softmax(x: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The forward pass of `log_softmax`: its result, and what to keep for the backward pass."""
     log_probs = _log_softmax(x)
     return log_probs, log_probs
 
 
 def _backward(log_probs: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """The gradient for the logits, from `grad`, the gradient for their log-probabilities."""
     return (grad - jnp.exp(log_probs) * sum_last(grad)[..., None],)
 
 

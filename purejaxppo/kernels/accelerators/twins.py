@@ -1,4 +1,7 @@
-"""Running two networks of the same shape, such as an actor and a critic, as one batched network."""
+"""Running two networks of the same shape, such as an actor and a critic, as one batched network.
+
+On a GPU or a TPU, launching each operation takes time, and this halves the number of launches.
+"""
 
 from collections.abc import Callable
 from typing import Any

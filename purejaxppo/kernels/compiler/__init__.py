@@ -15,6 +15,9 @@ these steps, and docs/compiler.md follows an example through them.
 | Choose how many rows a tile has | `analysis/tiling.py` |
 | Write LLVM IR, with one rule for each primitive | `kernel.py`, `interpreter.py`, `rules/` |
 | Compile the IR, and have XLA call it | `call.py`, `cpu/` |
+
+A jaxpr is JAX's list of the operations (*primitives*) in a traced function. To *decline* a function
+is to raise `DeclinedError`, after which it runs in plain JAX.
 """
 
 from collections.abc import Callable, Sequence
@@ -77,13 +80,16 @@ def run_as_kernel(function: Callable[[], T], rows: Sequence[Any] | None, cores: 
 
 
 def _plan(jaxpr: Any, arrays: list[Any], with_rows: list[int]) -> Plan:
-    """`with_rows` lists the positions in `arrays` of those whose first axis holds the rows."""
+    """Split the jaxpr into what runs before the kernel, in it, and after it.
+
+    `with_rows` lists the positions in `arrays` of those whose first axis holds the rows.
+    """
     block = as_block(jaxpr, arrays)
     return make_plan(block, [block.inputs[i] for i in with_rows])
 
 
 def _plan_with_unknown_rows(jaxpr: Any, arrays: list[Any]) -> Plan:
-    """Take the longest first axis that proves to hold independent rows."""
+    """A plan, if no rows were named. Try each array's first axis as the rows, the longest first."""
     result_shapes = {variable.aval.shape for variable in jaxpr.outvars}
     candidates = []
     for i, array in enumerate(arrays):

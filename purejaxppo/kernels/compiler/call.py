@@ -3,6 +3,10 @@
 The primitive stands for the whole function that was compiled. Only when JAX lowers it for a CPU
 does it become the plan's three parts: some plain JAX, a custom call to the kernel, and some more
 plain JAX. On any other platform, and for any derivative, it is the plain function.
+
+A *kernel* is machine code that we write for a CPU. It takes a *tile* of a few rows (environments or
+samples) at a time. A *primitive* is one of JAX's basic operations. To *lower* it is to hand it to
+XLA, JAX's compiler. A *custom call* is how XLA calls code that it didn't compile.
 """
 
 import math
@@ -69,16 +73,17 @@ kernel_p.multiple_results = True
 
 
 def _impl(*arrays: Any, call: Call) -> list[Any]:
-    """Outside `jit`, the primitive is compiled on its own."""
+    """Run the primitive outside any `jit`, by compiling it on its own."""
     return jax.jit(partial(kernel_p.bind, call=call))(*arrays)
 
 
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    """The shapes and dtypes of the primitive's results, which JAX asks for while tracing."""
     return call.avals
 
 
 def _batching_rule(arrays: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    """Move each mapped axis to the front, and record the `vmap` for lowering to apply."""
+    """The primitive under `vmap`: move each mapped axis to the front, and record the `vmap`."""
     arguments = []
     in_axes: list[int | None] = []
     for array, axis in zip(arrays, axes, strict=True):
@@ -111,7 +116,10 @@ def _jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) ->
 
 
 def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
-    """An exported program gets the plain function, since another process won't have the kernel."""
+    """Tell XLA how to compute the primitive on a CPU, which is normally by the kernel.
+
+    An exported program gets the plain function, since another process won't have the kernel.
+    """
     is_exported = context.module_context.lowering_parameters.for_export
     function = _run_plain if is_exported else _run_kernel
     return mlir.lower_fun(function)(context, *operands, call=call)
@@ -165,11 +173,12 @@ def _run_in_jax(block: Block, env: dict[Variable, Any]) -> list[Any]:
 
 
 def _read(variable: Variable, env: dict[Variable, Any]) -> Any:
+    """The variable's array: the one computed so far in `env`, or else its constant value."""
     return env.get(variable, variable.constant)
 
 
 def _unwrap_keys(array: Any) -> jax.Array:
-    """A custom call takes only numbers, so random keys become their two words."""
+    """The array as plain numbers for a custom call. A random key becomes two integers."""
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return jax.random.key_data(array) if is_key else jnp.asarray(array)
 

@@ -8,6 +8,10 @@ It has the shape of `eval_jaxpr` in JAX's autodidax tutorial:
 
 But the elements of its arrays are `Value`s. So a rule computes nothing now, and instead writes the
 code that will. Loops and branches hold blocks of their own, so their rules are methods here.
+
+That code is the *kernel*. It takes a *tile* of a few *rows* (environments or samples) at a time,
+and a `Value` stands for a vector with one number for each. A *rule* writes the code for one kind of
+operation. A `Lazy` array is computed only when it is read, and a `Strided` one is stored.
 """
 
 from collections import Counter
@@ -68,6 +72,7 @@ class Interpreter:
         return [self._read(variable) for variable in self._without_sums(block.outputs)]
 
     def _interpret_block(self, block: Block, inputs: Sequence[Array] = ()) -> list[Array]:
+        """Write the code of a loop's body or a branch on these inputs, and return its outputs."""
         self.env.update(zip(block.inputs, inputs, strict=True))
         self.interpret(block.operations)
         return self.outputs(block)
@@ -76,6 +81,7 @@ class Interpreter:
         return [variable for variable in variables if variable not in self._sum_variables]
 
     def _read(self, variable: Variable) -> Array:
+        """The variable's array: the one computed so far, or else that of a constant."""
         if variable in self.env:
             return self.env[variable]
         # It is a small constant, whose numbers are written into the code.
@@ -84,6 +90,7 @@ class Interpreter:
         return Strided(variable.shape, variable.dtype, values, row_major(variable.shape))
 
     def _define(self, variable: Variable, array: Array, operation: Operation) -> None:
+        """Record `array` as the variable's value, after storing it if it will be read again."""
         tile = self._tile
         assert array.shape == variable.row_shape(tile.rows)
         assert array.dtype == variable.dtype
@@ -97,6 +104,7 @@ class Interpreter:
         self.env[variable] = array
 
     def _apply_rule(self, operation: Operation, operands: list[Array]) -> list[Array]:
+        """Write the code of an operation that is no loop, branch or sum over the rows."""
         tile = self._tile
         out = operation.outputs[0]
         shape = out.row_shape(tile.rows)
@@ -114,6 +122,7 @@ class Interpreter:
     def _apply_elementwise_rule(
         self, operation: Operation, operands: list[Array], shape: tuple[int, ...]
     ) -> list[Array]:
+        """Apply the operation's rule to each element, and return an array for each output."""
         if operation.name == "bitcast_convert_type" and operands[0].shape != shape:
             raise DeclinedError("a bitcast between widths has no rule")
         rule = partial(RULES[operation.name], **operation.params)
@@ -125,7 +134,7 @@ class Interpreter:
         return results
 
     def _sum_over_rows(self, operation: Operation, operands: list[Array]) -> row_sums.RowSum:
-        """The rule gives each row's share of the sum, and those are then added up."""
+        """Write the code that computes each row's share of a sum, and adds the shares up."""
         rule = RULES[operation.name]
         share = rule(self._tile, operation.outputs[0], *operands, **operation.params)
         if isinstance(share, products.Product):
@@ -133,7 +142,7 @@ class Interpreter:
         return row_sums.sum_over_rows(self._tile, share)
 
     def _scan(self, operation: Operation, operands: list[Array]) -> list[Array]:
-        """A loop of a fixed length. The carry, `xs` and `ys` all live in memory."""
+        """Write a `lax.scan` as a loop of fixed length. The carry, `xs` and `ys` are in memory."""
         tile = self._tile
         [body] = operation.bodies
         num_carry = operation.params["num_carry"]
@@ -154,7 +163,10 @@ class Interpreter:
         return [*carry, *ys]
 
     def _while(self, operation: Operation, operands: list[Array]) -> list[Array]:
-        """The loop goes on while the test holds for any row. The other rows keep their carry."""
+        """Write a `lax.while_loop`, and return its final carry.
+
+        The loop goes on while the test holds for any row. The other rows keep their carry.
+        """
         tile = self._tile
         body, test = operation.bodies
         carry = [tile.clone(array) for array in operands]
@@ -174,7 +186,10 @@ class Interpreter:
         return list(carry)
 
     def _cond(self, operation: Operation, operands: list[Array]) -> list[Array]:
-        """All rows take the same branch. If they might not, `vmap` has made the cond a select."""
+        """Write a `lax.cond` as one `if` for each branch, and return its results.
+
+        All rows take the same branch. If they might not, `vmap` has made the cond a select.
+        """
         tile = self._tile
         chosen = operands[0].read(()).lane(0)
         results = self._empty_arrays(operation.outputs)

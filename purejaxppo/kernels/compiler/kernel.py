@@ -8,6 +8,12 @@ def tiles(arguments, results, member, task, scratch, first, end):
         run the plan's other operations
         store the tile's rows in the results
     finish the sums
+
+The *kernel* is our machine code, and *IR* is the text from which the compiler LLVM makes it. A
+`Plan` lists its operations. It takes a *tile* of a few *rows* (environments or samples) at a time,
+with each in one *lane* of a vector. A *task* is a range of one member's tiles. The arguments and
+results are in the memory of XLA, which runs JAX's programs. *Scratch* is one thread's working
+memory.
 """
 
 import math
@@ -200,7 +206,7 @@ def _loop_over_outer(tile: Tile, outer: int, inner: int) -> Iterator[tuple[Index
 
 
 def _define_address(buffer: Buffer, xla_buffers: str, position: int, index: str) -> None:
-    """Make the buffer `xla_buffers[position][index]`, with the handler's function `@data`."""
+    """Write the line of IR that points `buffer` at the array `xla_buffers[position][index]`."""
     size = buffer.size * buffer.dtype.itemsize
     call = f"call ptr @data(ptr {xla_buffers}, i64 {position}, i64 {index}, i64 {size})"
     buffer.code.entry.append(f"{buffer.name} = {call}")

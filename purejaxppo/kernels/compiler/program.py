@@ -7,6 +7,9 @@
 | `Jaxpr` | `Block` |
 
 Unlike JAX's classes, these can be changed in place, and they record which axis holds the rows.
+
+A jaxpr is JAX's list of the basic operations (*primitives*) in a traced function. The *rows* are
+the environments or samples, for each of which the function does the same work.
 """
 
 import math

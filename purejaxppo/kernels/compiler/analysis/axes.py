@@ -8,6 +8,9 @@ A rule gives a label to each axis of each input, and then of each output. A matr
 - None marks an axis along which elements are moved or mixed. It can't hold independent rows.
 
 A primitive that isn't in the table at the end of this file is elementwise.
+
+A *primitive* is one of JAX's basic operations. Each function below is the rule for the primitive of
+its name. The *rows* are the environments or samples, which the compiler must keep apart.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -38,20 +41,24 @@ def _elementwise_except(operation: Operation, changed_axes: Sequence[int]) -> li
 
 
 def _concatenate(operation: Operation) -> list[Labels]:
+    """The labels for `concatenate`: the axis along which the arrays are joined has none."""
     return _elementwise_except(operation, [operation.params["dimension"]])
 
 
 def _rev(operation: Operation) -> list[Labels]:
+    """The labels for reversing an array: the reversed axes have none."""
     return _elementwise_except(operation, operation.params["dimensions"])
 
 
 def _pad(operation: Operation) -> list[Labels]:
+    """The labels for `pad`: the padded axes have none."""
     padding = operation.params["padding_config"]
     padded_axes = [axis for axis, amounts in enumerate(padding) if any(amounts)]
     return _elementwise_except(operation, padded_axes)
 
 
 def _slice(operation: Operation) -> list[Labels]:
+    """The labels for `slice`: the axes that get shorter have none."""
     before = operation.inputs[0].shape
     after = operation.outputs[0].shape
     cut_axes = [axis for axis in range(len(before)) if before[axis] != after[axis]]
@@ -59,7 +66,7 @@ def _slice(operation: Operation) -> list[Labels]:
 
 
 def _wrap_or_unwrap_keys(operation: Operation) -> list[Labels]:
-    """As words, keys have one more axis at the end."""
+    """The labels for turning keys into pairs of integers, or back. A pair's axis has none."""
     rank_of_keys = min(len(operation.inputs[0].shape), len(operation.outputs[0].shape))
     return _elementwise_except(operation, [rank_of_keys])
 
@@ -81,7 +88,11 @@ def _reduce(operation: Operation) -> list[Labels]:
 
 
 def _dot_general(operation: Operation) -> list[Labels]:
-    """The output has the batch axes, then the left operand's free axes, and then the right's."""
+    """The labels for a matrix product.
+
+    Contracted axes are summed over, batch axes are shared by both operands, and the rest are free.
+    The output has the batch axes, then the left operand's free axes, and then the right's.
+    """
     contracted, batch = operation.params["dimension_numbers"]
     output_labels: list[Hashable] = [("batch", i) for i in range(len(batch[0]))]
     operand_labels = []
@@ -100,7 +111,7 @@ def _dot_general(operation: Operation) -> list[Labels]:
 
 
 def _convolution(operation: Operation) -> list[Labels]:
-    """A convolution mixes neighbours along its spatial axes, so those have no label."""
+    """The labels for a convolution. It mixes neighbouring pixels, so height and width have none."""
 
     def labels_for(axis_order: Sequence[int], first: str, second: str) -> Labels:
         labels: list[str | None] = [None] * len(axis_order)
@@ -117,7 +128,7 @@ def _convolution(operation: Operation) -> list[Labels]:
 
 
 def _gather(operation: Operation) -> list[Labels]:
-    """The inputs are an array and indices, and the output is the windows."""
+    """The labels for `array[indices]`: of the array, the indices, and the slices that are read."""
     numbers = operation.params["dimension_numbers"]
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     return _indexing(
@@ -131,7 +142,7 @@ def _gather(operation: Operation) -> list[Labels]:
 
 
 def _scatter(operation: Operation) -> list[Labels]:
-    """The inputs are an array, indices and the windows to write. The output is like the array."""
+    """The labels for `array.at[indices]`: of the array, the indices, the updates and the result."""
     numbers = operation.params["dimension_numbers"]
     batching = zip(
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
@@ -157,7 +168,8 @@ def _indexing(
 ) -> list[Labels]:
     """The labels of an array, of indices [*batch, components] into it, and of the windows.
 
-    `rules/indexing.py` explains these words. Each label is the number of an axis of the windows.
+    A window is a slice of the array that is read or written. Each position in the batch has one
+    window, and its components say where that starts. Each label is an axis of the windows.
 
     Args:
         array_shape: The shape of the array that is indexed.

@@ -2,6 +2,8 @@
 
 Each function takes the primitive's arrays and parameters. It returns None for a case that it
 doesn't cover, and the primitive then stays as it is. The table of them is at the end of the file.
+
+A *primitive* is one of JAX's basic operations. A *rule* would write machine code for it directly.
 """
 
 import inspect
@@ -49,12 +51,15 @@ def decompose(name: str, avals: Sequence[Any], params: dict[str, Any]) -> Any:
 
 @cache
 def _jitted(name: str, param_names: tuple[str, ...]) -> Any:
-    """`jit` caches its traces, so each decomposition is traced only once for each shape."""
+    """The decomposition of the primitive `name` under `jit`, with its parameters static.
+
+    `jit` caches its traces, so each decomposition is traced only once for each shape.
+    """
     return jax.jit(DECOMPOSITIONS[name], static_argnames=param_names)
 
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
-    """One slice for each piece."""
+    """`jnp.split`, as one slice for each piece."""
     pieces = []
     start = 0
     for size in sizes:
@@ -64,17 +69,17 @@ def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
 
 
 def _unstack(x: Array, *, axis: int) -> list[Array]:
-    """One slice for each index along the axis."""
+    """`jnp.unstack`, as one slice for each index along the axis."""
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
 def _stack(*xs: Array, axis: int) -> Array:
-    """Give each array a new axis, and concatenate them along it."""
+    """`jnp.stack`: give each array a new axis, and concatenate them along it."""
     return lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)
 
 
 def _tile(x: Array, *, reps: Sequence[int]) -> Array:
-    """For each axis, broadcast to a new axis of copies, and merge the two."""
+    """`jnp.tile`: for each axis, broadcast to a new axis of copies, and merge the two."""
     shape = list(x.shape)
     for axis, count in enumerate(reps):
         shape[axis] *= count
@@ -89,7 +94,10 @@ def _transposing_reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequ
 
 
 def _dynamic_slice(x: Array, *starts: Array, slice_sizes: tuple[int, ...]) -> Array:
-    """A gather of one window. Along an axis that is taken whole, the start doesn't matter."""
+    """`lax.dynamic_slice`, as a gather (a read by index) of one slice.
+
+    Along an axis that is taken whole, the start doesn't matter.
+    """
     axes = tuple(axis for axis in range(x.ndim) if slice_sizes[axis] < x.shape[axis])
     if not axes:
         return x
@@ -101,7 +109,7 @@ def _dynamic_slice(x: Array, *starts: Array, slice_sizes: tuple[int, ...]) -> Ar
 
 
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
-    """A scatter of one window."""
+    """`lax.dynamic_update_slice`, as a scatter (a write by index) of one slice."""
     axes = tuple(axis for axis in range(x.ndim) if update.shape[axis] < x.shape[axis])
     if not axes:
         return update
@@ -191,12 +199,12 @@ def _top_k(x: Array, *, k: int, axis: int, is_stable: bool = True) -> list[Array
 
 
 def _has_total_order(x: Array) -> bool:
-    """Whether `_in_total_order` covers its dtype."""
+    """Whether `_in_total_order` can order `x`: it holds float32, integers or booleans."""
     return x.dtype == jnp.float32 or not jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _compare_in_total_order(compare: Any, x: Array, y: Array) -> Array | None:
-    """The comparisons that `jnp.searchsorted` uses."""
+    """`compare(x, y)`, with NaN and −0 given a place in the order, as `jnp.searchsorted` needs."""
     if not _has_total_order(x):
         return None
     return compare(_in_total_order(x), _in_total_order(y))
@@ -252,13 +260,16 @@ def _triangular_solve(
 
 
 def _hash(keys: Array, counts: Array) -> list[Array]:
-    """The two words of threefry(key, count). JAX derives all random numbers and keys from these."""
+    """Hash each key with each count by threefry, and return two arrays of 32-bit words.
+
+    JAX derives all random numbers and keys from such words.
+    """
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     return threefry2x32_p.bind(*jnp.broadcast_arrays(*words, jnp.uint32(0), counts))
 
 
 def _hash_each_index(keys: Array, shape: tuple[int, ...]) -> list[Array]:
-    """For each key, two arrays of `shape`. Each element's count is its flat index."""
+    """Hash each key with 0, 1, 2, ..., to get two arrays [*keys.shape, *shape] of random bits."""
     counts = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         counts = counts * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -266,6 +277,7 @@ def _hash_each_index(keys: Array, shape: tuple[int, ...]) -> list[Array]:
 
 
 def _as_keys(words: list[Array]) -> Array:
+    """Random keys, each made from two 32-bit words."""
     return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
 
 

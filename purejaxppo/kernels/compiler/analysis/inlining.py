@@ -2,6 +2,10 @@
 
 Calls are inlined, and primitives that have a decomposition are replaced by it. So the result is one
 flat list of operations, in which only loops and branches have bodies.
+
+A jaxpr is JAX's list of the equations in a traced function, and each applies one *primitive*, or
+basic operation. A `Block` is our own form of that list. A *decomposition* rewrites a primitive as
+simpler ones. An `aval` is a shape and a dtype.
 """
 
 from collections.abc import Sequence
@@ -66,7 +70,10 @@ class _BlockBuilder:
         return self.add_equations(jaxpr, constants + arguments)
 
     def add_equations(self, jaxpr: Any, inputs: list[Variable]) -> list[Variable]:
-        """`inputs` stand for the jaxpr's constants, and then for its arguments."""
+        """Add all equations of a jaxpr, and return the variables that hold its outputs.
+
+        `inputs` stand for the jaxpr's constants, and then for its arguments.
+        """
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
         def read(atom: Any) -> Variable:
@@ -80,6 +87,7 @@ class _BlockBuilder:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_equation(self, equation: Any, inputs: list[Variable]) -> list[Variable]:
+        """Add one equation: inline it if it is a call, skip it if it does nothing, or copy it."""
         name = equation.primitive.name
         if name in _IDENTITIES:
             return inputs
@@ -100,7 +108,7 @@ class _BlockBuilder:
             return self.add_call(decomposition, inputs)
 
         outputs = [_new_variable(outvar.aval) for outvar in equation.outvars]
-        operation = Operation(name, inputs, outputs, params, partial(_bind, equation))
+        operation = Operation(name, inputs, outputs, params, partial(_apply_in_jax, equation))
         if name == "scan":
             _convert_scan(operation)
         elif name == "while":
@@ -111,6 +119,7 @@ class _BlockBuilder:
         return outputs
 
     def _add_constant(self, aval: Any, value: Any) -> Variable:
+        """A variable for a constant. If its value isn't known yet, an operation supplies it."""
         variable = _new_variable(aval)
         if _is_concrete(value):
             variable.constant = np.asarray(value, aval.dtype)
@@ -176,7 +185,10 @@ def _convert_cond(cond: Operation) -> None:
 
 
 def _as_body(jaxpr: Any, consts: list[Variable]) -> Block:
-    """The jaxpr's first arguments are `consts`, read from outside. The others become inputs."""
+    """The jaxpr of a loop's body or of a branch, as a block.
+
+    The jaxpr's first arguments are `consts`, read from outside. The others become inputs.
+    """
     inputs = [_new_variable(aval) for aval in jaxpr.in_avals[len(consts) :]]
     builder = _BlockBuilder()
     outputs = builder.add_call(jaxpr, consts + inputs)
@@ -184,6 +196,7 @@ def _as_body(jaxpr: Any, consts: list[Variable]) -> Block:
 
 
 def _new_variable(aval: Any) -> Variable:
+    """A variable of this shape and dtype. A random key is held as one 64-bit integer."""
     if str(aval.dtype) == "key<fry>":
         return Variable(aval.shape, KEY, is_key=True)
     return Variable(aval.shape, aval.dtype)
@@ -198,7 +211,7 @@ def _is_concrete(value: Any) -> bool:
     return True
 
 
-def _bind(equation: Any, *arrays: Any) -> list[Any]:
+def _apply_in_jax(equation: Any, *arrays: Any) -> list[Any]:
     """Apply the equation's primitive to JAX's arrays."""
     primitive = equation.primitive
     result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))

@@ -5,6 +5,11 @@
 | Reads a sum over all rows | After the kernel, since only then is the sum complete |
 | Has rows, or reads a result of the kernel | In the kernel |
 | Does neither | Before the kernel, even if it was inside a loop |
+
+The *kernel* is the machine code that we write, and JAX runs the rest. The *rows* are the
+environments or samples, and the kernel takes a *tile* of a few at a time. Its *prologue* runs once,
+ahead of the first tile. A *rule* writes the code for one kind of operation. A *view* reads an array
+in another order without copying it. To *decline* is to leave the whole function to JAX.
 """
 
 from typing import Any
@@ -58,12 +63,13 @@ class Partitioner:
         return self._partition_block(function, is_body=False)
 
     def is_small_constant(self, variable: Variable) -> bool:
-        """Whether its numbers are written into the code, where they can fold, and not passed in."""
+        """Whether the variable is a constant small enough to be written into the kernel's code."""
         if variable.constant is None or variable.row_axis is not None:
             return False
         return variable.size <= self._unroll_limit
 
     def _any_from_sums(self, variables: list[Variable]) -> bool:
+        """Whether any of the variables is a sum over the rows, or is computed from one."""
         return not self._from_sums.isdisjoint(variables)
 
     def _add_to_kernel(self, variables: list[Variable]) -> None:
@@ -108,14 +114,20 @@ class Partitioner:
         return kept
 
     def _move_after(self, operation: Operation) -> None:
-        """It reads a sum, so it can't also read rows, or anything else that the kernel computes."""
+        """Schedule an operation that reads a sum over the rows to run after the kernel.
+
+        Decline it if it also reads rows, or anything else that the kernel computes.
+        """
         kernel_inputs = [variable for variable in operation.inputs if variable in self.in_kernel]
         if _has_rows(operation) or not self._from_sums.issuperset(kernel_inputs):
             raise DeclinedError(f"{operation.name} reads a sum over all rows")
         self.after.append(operation)
 
     def _move_before(self, operation: Operation) -> None:
-        """The prologue gets it too, if repeating it is cheaper than passing its result in."""
+        """Schedule an operation to run before the kernel.
+
+        The prologue gets it too, if repeating it is cheaper than passing its result in.
+        """
         self.before.append(operation)
         if operation.bodies or rules.why_unsupported(operation) is not None:
             return
@@ -129,6 +141,7 @@ class Partitioner:
             self.prologue.append(operation)
 
     def _is_foldable(self, operation: Operation) -> bool:
+        """Whether the result is small, and can be computed from constants while compiling."""
         if operation.outputs[0].size > self._unroll_limit:
             return False
         return all(
@@ -137,6 +150,7 @@ class Partitioner:
         )
 
     def _is_view(self, operation: Operation) -> bool:
+        """Whether the operation only rearranges its input, and needs no copy of it."""
         if operation.name != "reshape":
             return operation.name in _VIEWS
         [source] = operation.inputs
@@ -199,7 +213,10 @@ class Partitioner:
         body.outputs += sums
 
     def _hoist_invariant_outputs(self, scan: Operation) -> None:
-        """If all steps give the same output, JAX stacks copies of it before the kernel."""
+        """Take out of a scan each output that is the same at all steps.
+
+        JAX then stacks copies of that output before the kernel.
+        """
         [body] = scan.bodies
         for i in reversed(range(scan.params["num_carry"], len(scan.outputs))):
             output = body.outputs[i]

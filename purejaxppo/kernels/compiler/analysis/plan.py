@@ -2,6 +2,9 @@
 
 Before the kernel, JAX computes what is the same for every row and every step of a loop, such as a
 transposed weight. After it, JAX computes what reads a sum over the rows, such as a gradient's norm.
+
+The *kernel* is the machine code that we write. The *rows* are the environments or samples, and it
+takes a *tile* of a few at a time. A *rule* writes the code for one kind of operation.
 """
 
 from collections.abc import Sequence
@@ -45,7 +48,7 @@ class Plan:
 
 
 def make_plan(function: Block, with_rows: Sequence[Variable]) -> Plan:
-    """Split a function, whose inputs `with_rows` have the rows as their first axis.
+    """Split a function into its three parts. Its inputs `with_rows` have the rows as first axis.
 
     Raises:
         DeclinedError: If the function mixes rows, or uses something that has no rule.

@@ -3,6 +3,9 @@
 The caller names some arrays whose first axis holds the rows. From those, the axis is propagated
 through every operation, forwards and backwards, until nothing changes. Going backwards matters for
 an array such as a loop's initial carry of zeros, which gets its rows from what it is added to.
+
+The *rows* are the environments or samples. An operation *mixes* rows if one row's result depends on
+another row. Its axes have *labels*, as in an einsum, and axes with the same label match.
 """
 
 import math
@@ -70,22 +73,22 @@ def find_rows(block: Block, with_rows: Sequence[Variable]) -> set[Operation]:
                     variable.row_axis = row_axis
                     worklist.append(variable)
                 elif variable.row_axis != row_axis:
-                    raise _mixes_rows(operation)
+                    raise _mixes_rows_error(operation)
             reaches_output = any(variable in operation.outputs for variable, _ in row_axes)
             if reaches_output or operation.bodies or operation.name == "any_row":
                 continue
             if operation.name not in _SUMMING_PRIMITIVES:
-                raise _mixes_rows(operation)
+                raise _mixes_rows_error(operation)
             summing.add(operation)
 
     for operation in summing:
         # A sum over all rows that then meets rows again, as in `x - x.sum(0)`, needs two passes.
         if operation.outputs[0].row_axis is not None:
-            raise _mixes_rows(operation)
+            raise _mixes_rows_error(operation)
     return summing
 
 
-def _mixes_rows(operation: Operation) -> DeclinedError:
+def _mixes_rows_error(operation: Operation) -> DeclinedError:
     return DeclinedError(f"{operation.name} mixes rows")
 
 
@@ -102,13 +105,16 @@ def _implied_row_axes(
     for variable in constraint.variables:
         row_axis = _row_axis_after_reshape(source, variable.shape, rows)
         if row_axis is None:
-            raise _mixes_rows(operation)
+            raise _mixes_rows_error(operation)
         row_axes.append((variable, row_axis))
     return row_axes
 
 
 def _row_axes_by_label(constraint: _Constraint, source: Variable) -> list[tuple[Variable, RowAxis]]:
-    """The rows lie along every axis that has the same label as they have in `source`."""
+    """Each variable of the constraint that must have rows, and where it has them.
+
+    The rows lie along every axis that has the same label as they have in `source`.
+    """
     assert source.row_axis is not None
     source_axis, inner = source.row_axis
     all_labels = constraint.labels or labels_of(constraint.operation)
@@ -116,7 +122,7 @@ def _row_axes_by_label(constraint: _Constraint, source: Variable) -> list[tuple[
     # One variable may be several operands, as in `x @ x`, and have another label in each.
     row_labels = {labels[source_axis] for variable, labels in labelled if variable is source}
     if None in row_labels:
-        raise _mixes_rows(constraint.operation)
+        raise _mixes_rows_error(constraint.operation)
 
     row_axes = []
     for label in row_labels:
@@ -150,7 +156,10 @@ def _row_axis_after_reshape(source: Variable, shape: tuple[int, ...], rows: int)
 
 
 def _constraints(operation: Operation) -> list[_Constraint]:
-    """A plain operation has one. A loop or a cond has one for each array that it passes on."""
+    """The groups of an operation's arrays that must agree on where their rows are.
+
+    A plain operation has one. A loop or a cond has one for each array that it passes on.
+    """
     if not operation.bodies:
         return [_Constraint(operation, operation.inputs + operation.outputs)]
 
@@ -180,10 +189,14 @@ def _constraints(operation: Operation) -> list[_Constraint]:
 
 
 def _same_axes(operation: Operation, variables: list[Variable]) -> _Constraint:
+    """A constraint that says that axis i of each variable matches axis i of the others."""
     return _Constraint(operation, variables, [range(len(variable.shape)) for variable in variables])
 
 
 def _stacked_over_steps(operation: Operation, stacked: Variable, step: Variable) -> _Constraint:
-    """`stacked` is [steps, *step.shape]. Steps run in order, so their axis can't hold rows."""
+    """A constraint between one step's array in a scan, and that array stacked over all steps.
+
+    `stacked` is [steps, *step.shape]. Steps run in order, so their axis can't hold rows.
+    """
     axes = range(len(step.shape))
     return _Constraint(operation, [stacked, step], [[None, *axes], axes])

@@ -1,6 +1,10 @@
 """How many rows a tile has, and how many threads share the tiles.
 
 These choices affect speed. They change a result only by rounding, through the order of its sums.
+
+The *rows* are the environments or samples. The *kernel*, our machine code, takes a *tile* of a few
+rows at a time, with each row in one *lane* of the processor's vectors. `processor.floats` is how
+many lanes one vector has. A `Plan` lists the kernel's operations.
 """
 
 import math

@@ -6,6 +6,11 @@ For example, 1,000 observations of 4 features have the shape [1000, 4] in JAX, a
 A small array lives in registers, and operations on it are unrolled, so that constants fold and
 moving its elements costs nothing. A large array lives in memory, and is worked on in loops. Both
 are `Strided`, so that a slice, a transposition or a broadcast is only a view, as in NumPy.
+
+A *row* is one environment or sample. The machine code takes a *tile* of a few rows at a time, with
+each in one *lane* of a vector. A `Value` stands for such a vector, so reading or writing an element
+here writes an instruction. *Unrolled* means written out element by element, with no loop. An axis's
+*stride* is the distance in storage from one element to the next.
 """
 
 import math

@@ -7,6 +7,10 @@ Python's `for` and `with` write the kernel's loops and branches. This writes a l
         buffer.store(i, buffer.load(i, lanes=0) * 2)
 
 The body of that `for` runs once, and `i` is a `Value` that stands for the loop's counter.
+
+LLVM is the compiler that turns this text, its *IR*, into machine code. The function is called the
+*kernel*. A `Value` names one of its results: a vector of `lanes` numbers, or a scalar if that is 0.
+An instruction is *pure* if the same inputs always give the same result.
 """
 
 import itertools
@@ -61,6 +65,7 @@ class Code:
         self._available: ChainMap[Hashable, Any] = ChainMap()
 
     def new_name(self) -> str:
+        """An unused name for a result or a label in the IR, such as `%v7`."""
         return f"%v{next(self._name_counter)}"
 
     def constant(self, number: Any, dtype: np.dtype, lanes: int) -> Value:
@@ -103,7 +108,10 @@ class Code:
         return result
 
     def forget_results(self) -> None:
-        """Call this before writing code that will run ahead of all that is written so far."""
+        """Stop reusing the results of the instructions that have been written so far.
+
+        Call this before writing code that will run ahead of all that is written so far.
+        """
         self._available = ChainMap()
 
     def call(self, function: str, operands: Sequence[Value], dtype: np.dtype, lanes: int) -> Value:
@@ -177,14 +185,17 @@ class Code:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """A result of a loop's or a branch's body isn't available after it: it may not have run."""
+        """Inside this, new results are remembered for reuse. At its end, they are forgotten.
+
+        A result of a loop's or a branch's body isn't available after it: it may not have run.
+        """
         self._available = self._available.new_child()
         yield
         self._available = self._available.parents
 
 
 def _label(name: str) -> str:
-    """The line that begins the basic block `name`."""
+    """The line of IR that marks a place called `name`, to which a branch can jump."""
     return name.removeprefix("%") + ":"
 
 
@@ -220,8 +231,10 @@ class MutableValue:
         self.set(initial)
 
     def get(self) -> Value:
+        """Write an instruction that reads the variable, and return its result."""
         text = f"load {self._type}, ptr {self._name}"
         return self._code.emit_always(text, self._dtype, self._lanes)
 
     def set(self, value: Value) -> None:
+        """Write an instruction that assigns `value` to the variable."""
         self._code.lines.append(f"store {value}, ptr {self._name}")

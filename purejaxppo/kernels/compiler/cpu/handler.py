@@ -16,6 +16,10 @@ The calling thread takes tasks too, and never waits for a helper thread that has
 machine can't stall it. Each task has its own sums, so no result depends on which thread did what.
 
 The handler is written in LLVM IR, so that users need no C compiler.
+
+XLA runs JAX's compiled programs. A *kernel* is machine code that we write, which takes a *tile* of
+a few environments or samples at a time. *IR* is the text that the compiler LLVM turns into machine
+code.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Compiling a module of IR with LLVM, caching its machine code, and registering that with XLA."""
+"""Compiling a module of IR with LLVM, caching its machine code, and registering that with XLA.
+
+LLVM is a compiler, and *IR* is the text that it reads. A module holds one *kernel*, a function that
+we wrote in IR, and its *handler*, the entry point. XLA, which runs JAX's programs, calls the
+handler.
+"""
 
 import ctypes
 import hashlib
@@ -67,6 +72,7 @@ def _load(machine_code: bytes, processor: Processor) -> Any:
 
 
 def _target_machine(processor: Processor) -> Any:
+    """LLVM's generator of machine code for this processor."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(processor.triple)
@@ -79,7 +85,7 @@ def _optimisation_level() -> int:
     return 0 if jax.config.values["jax_disable_most_optimizations"] else 2
 
 
-def _path(name: str) -> Path | None:
+def _cache_path(name: str) -> Path | None:
     """The kernel's file in JAX's compilation cache, or None if that isn't a local folder."""
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
@@ -89,7 +95,7 @@ def _path(name: str) -> Path | None:
 
 def _read_from_cache(name: str) -> bytes | None:
     """The cached machine code, or None if it is missing or fails the zip file's checksum."""
-    path = _path(name)
+    path = _cache_path(name)
     if path is None:
         return None
     try:
@@ -100,7 +106,7 @@ def _read_from_cache(name: str) -> bytes | None:
 
 
 def _write_to_cache(name: str, machine_code: bytes) -> None:
-    path = _path(name)
+    path = _cache_path(name)
     if path is None:
         return
     # The file gets its name only when it is complete, so no other process reads half of it.

@@ -1,4 +1,9 @@
-"""Buffers, their loads and stores, and the allocation of scratch memory to temporary buffers."""
+"""Buffers, their loads and stores, and the allocation of scratch memory to temporary buffers.
+
+These methods touch no memory now. They write instructions into the *kernel*, the function that we
+are compiling. A `Value` stands for one of its vectors, which has `lanes` numbers. *Scratch* memory
+is the working space of one thread.
+"""
 
 import math
 from typing import NamedTuple
@@ -72,7 +77,7 @@ class Buffer:
             self.store(offsets.lane(lane), value.lane(lane))
 
     def _address(self, offset: Index, lanes: int) -> str:
-        """The name of a pointer to `offset`. Every access needs one, so it is noted here."""
+        """The name of a pointer to `offset`. This also extends the buffer's live range to here."""
         code = self.code
         self._last_access = len(code.lines) + 2  # The access follows within two lines.
         if len(code.open_loops) > self._loop_depth:

@@ -1,4 +1,4 @@
-"""The processor that kernels are written for."""
+"""The processor for which our compiler writes machine code, with the help of the compiler LLVM."""
 
 import platform
 import sys

@@ -1,4 +1,12 @@
-"""A tile: the rows that a kernel works on at once, and the arrays that it makes for them."""
+"""A tile: the rows that a kernel works on at once, and the arrays that it makes for them.
+
+A *row* is one environment or sample, and the *kernel* is the machine code that is being written.
+Each row of a tile is in one *lane* of a vector, and a `Value` stands for such a vector.
+
+An array of `Value`s is `Strided` if its elements are stored, in registers or in a buffer of memory.
+It is `Lazy` if each is computed only when it is read. To *unroll* an operation is to write it out
+element by element, with no loop. A *rule* writes the code for one kind of JAX operation.
+"""
 
 import math
 from collections.abc import Callable, Sequence

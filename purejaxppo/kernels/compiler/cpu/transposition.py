@@ -5,6 +5,10 @@ column of every row. So loading a tile's rows is a transposition, and so is stor
 
 Both are done in segments. A segment is a few neighbouring numbers of one row, which one instruction
 can load or store. Shuffles then turn a segment of each row into a vector for each column.
+
+XLA runs JAX's programs, and owns their arrays. A *row* is one environment or sample. Our machine
+code takes a *tile* of a few rows at a time, with each in one *lane* of a vector. A *shuffle* is an
+instruction that rearranges lanes. The functions here write such code, and don't run it.
 """
 
 from collections.abc import Sequence
@@ -64,6 +68,7 @@ def row_segments(columns: Sequence[Value]) -> list[Value]:
 
 
 def _segment_width(tile: Tile, buffer: Buffer) -> int:
+    """How many of the buffer's numbers one segment holds."""
     return min(_SEGMENT_BYTES // buffer.dtype.itemsize, tile.lanes)
 
 

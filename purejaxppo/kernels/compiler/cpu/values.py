@@ -7,6 +7,9 @@ operands are constants, the result is computed at once, which is called constant
 A value is a SIMD vector with one number in each of its `lanes`. Usually each lane belongs to one
 row. A value with 0 lanes is a scalar, such as a loop's index. Integers wrap around, and floats
 follow IEEE 754.
+
+The *kernel* is the function that we are compiling, and LLVM turns its text (*IR*) into machine
+code. A *row* is one environment or sample.
 """
 
 import struct
@@ -216,6 +219,7 @@ class Value:
 
 
 def _cast_instruction(source: np.dtype, target: np.dtype) -> str:
+    """The name of LLVM's instruction that converts numbers from `source` to `target`."""
     if source == FLOAT:
         return "fptosi" if target.kind == "i" else "fptoui"
     if target == FLOAT:

@@ -11,6 +11,9 @@ parameters as keywords. It returns the result as an `Array`, or as a `Product` s
 
 A rule names every parameter that it handles, even one that it doesn't read. If a later version of
 JAX adds a parameter, the operation is then declined, and not compiled wrongly.
+
+A *primitive* is one of JAX's basic operations. A *tile* is the few environments or samples that the
+machine code takes at once, and a `Value` stands for a vector with one number for each.
 """
 
 import inspect

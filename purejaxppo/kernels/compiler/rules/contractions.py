@@ -1,6 +1,10 @@
 """Rules for matrix products and convolutions. Each only describes its result, as a `Product`.
 
 The interpreter then computes it with `products.py`, or with `row_sums.py` if it sums over the rows.
+
+A *rule* writes the machine code for one kind of JAX operation. `tile` makes arrays for the few
+*rows* (environments or samples) that the code takes at once, and `out` has the result's shape and
+dtype. `tile.materialise` computes and stores an array whose computation was put off.
 """
 
 from collections.abc import Sequence
@@ -26,10 +30,13 @@ def dot_general(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Product:
-    """Transpose both operands to [batch axes, free axes, contracted axes]."""
+    """Describe a matrix product, with both operands transposed to [batch, free, contracted].
+
+    Contracted axes are summed over, batch axes are shared by both operands, and the rest are free.
+    """
     _check_supported(out, x, y, precision)
-    x = _convert(tile, x, out.dtype)
-    y = _convert(tile, y, out.dtype)
+    x = _as_dtype(tile, x, out.dtype)
+    y = _as_dtype(tile, y, out.dtype)
     (x_contracted, y_contracted), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(len(x.shape)) if axis not in (*x_batch, *x_contracted)]
     y_free = [axis for axis in range(len(y.shape)) if axis not in (*y_batch, *y_contracted)]
@@ -58,15 +65,15 @@ def convolution(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Product:
-    """A convolution is the product of the image's patches with the filters.
+    """Describe a convolution as the product of the image's patches with the filters.
 
     This is often called im2col. Here the patches aren't copied: they are a view of the image.
     """
     _check_supported(out, x, filters, precision)
     if feature_group_count != 1 or batch_group_count != 1:
         raise DeclinedError("a grouped convolution has no rule")
-    x = _convert(tile, x, out.dtype)
-    filters = _convert(tile, filters, out.dtype)
+    x = _as_dtype(tile, x, out.dtype)
+    filters = _as_dtype(tile, filters, out.dtype)
     image_axes, filter_axes, out_axes = dimension_numbers
 
     # Pad the image, and put its axes in the order [images, input channels, *spatial].
@@ -99,6 +106,7 @@ def convolution(
 
 
 def _check_supported(out: Variable, x: Array, y: Array, precision: Any) -> None:
+    """Raise `DeclinedError` for a product with a special algorithm, or with unsupported dtypes."""
     # A pair of precisions changes nothing on a CPU. Anything else names a special algorithm.
     if not isinstance(precision, tuple | None):
         raise DeclinedError(f"a product by the algorithm {precision} has no rule")
@@ -108,7 +116,7 @@ def _check_supported(out: Variable, x: Array, y: Array, precision: Any) -> None:
         raise DeclinedError(f"a product of {x.dtype} and {y.dtype} as {out.dtype} has no rule")
 
 
-def _convert(tile: Tile, array: Array, dtype: np.dtype) -> Array:
+def _as_dtype(tile: Tile, array: Array, dtype: np.dtype) -> Array:
     if array.dtype == dtype:
         return array
     return tile.map(lambda element: element.astype(dtype), [array], array.shape, dtype)

@@ -2,6 +2,10 @@
 
 Where LLVM leaves a result undefined, as for an integer divided by 0, a rule gives what XLA gives.
 The table `ELEMENTWISE` is at the end of the file.
+
+A *primitive* is one of JAX's basic operations, and its *rule* writes machine code for it. A `Value`
+stands for a vector of numbers, one in each *lane*, and arithmetic on it writes instructions for the
+compiler LLVM. An `intrinsic` is one of LLVM's built-in functions. XLA is JAX's own compiler.
 """
 
 import operator
@@ -54,7 +58,7 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 
 
 def _div(x: Value, y: Value) -> Value:
-    """As in XLA, an integer divided by 0 has all its bits set."""
+    """x / y. As in XLA, an integer divided by 0 has all its bits set."""
     if x.dtype == FLOAT:
         return x / y
     all_ones = ~x.promote(0)
@@ -62,7 +66,7 @@ def _div(x: Value, y: Value) -> Value:
 
 
 def _rem(x: Value, y: Value) -> Value:
-    """As in XLA, the remainder of an integer divided by 0 is that integer."""
+    """The remainder of x / y. As in XLA, that of an integer divided by 0 is the integer itself."""
     if x.dtype == FLOAT:
         return call_c_library("fmodf", x, y)
     return where(y.equals(0), x, x % _safe_divisor(x, y))
@@ -85,7 +89,7 @@ def _shift(shift: Callable[[Value, Value], Value], kind: str, x: Value, y: Value
 
 
 def _convert(x: Value, *, new_dtype: np.dtype) -> Value:
-    """A float beyond an integer's range becomes the nearest bound, and NaN becomes 0."""
+    """Cast `x`. A float beyond an integer's range becomes the nearest bound, and NaN becomes 0."""
     is_float_to_integer = x.dtype == FLOAT and new_dtype.kind in "iu"
     if not is_float_to_integer:
         return x.astype(new_dtype)
@@ -99,6 +103,7 @@ def _convert(x: Value, *, new_dtype: np.dtype) -> Value:
 
 
 def _bitcast(x: Value, *, new_dtype: np.dtype) -> Value:
+    """The bits of `x`, read as another dtype. It must have the same width, and not be boolean."""
     if x.dtype.itemsize != new_dtype.itemsize or BOOL in (x.dtype, new_dtype):
         raise DeclinedError(f"a bitcast from {x.dtype} to {new_dtype} has no rule")
     return x.bitcast(new_dtype)
@@ -136,14 +141,14 @@ def _pow(x: Value, y: Value) -> Value:
 
 
 def _polygamma(order: Value, x: Value) -> Value:
-    """Only the order 1 has a rule. It is the derivative of `digamma`."""
+    """The derivative of this `order` of the digamma function. Only the order 1 is supported."""
     if order.constant != 1:
         raise DeclinedError("polygamma has a rule only for the order 1")
     return transcendental.trigamma(x)
 
 
 def _round(x: Value, *, rounding_method: Any) -> Value:
-    """The two methods differ only halfway: 2.5 becomes the even 2, or goes away from zero to 3."""
+    """Round to a whole number. By the method, 2.5 becomes the even 2, or goes away from 0 to 3."""
     if rounding_method.name == "TO_NEAREST_EVEN":
         return intrinsic("roundeven", x)
     return intrinsic("round", x)

@@ -5,6 +5,11 @@ components, which says where a window into the array starts. In `table[rows]`, f
 batch is the shape of `rows`, there is one component, and a window is one row of the table.
 
 Each lane may have other indices. No access can leave the array, since every index is clipped first.
+
+A *rule* writes the machine code for one of JAX's basic operations. The code takes a *tile* of a few
+environments or samples at once, with each in one *lane* of a vector, for which a `Value` stands.
+`out` has the result's shape and dtype. *Unrolled* code is written out element by element, with no
+loop.
 """
 
 import math
@@ -41,11 +46,13 @@ class _Window(NamedTuple):
         return self.distance.constant is not None
 
     def read(self, index: Sequence[Index]) -> Value:
+        """The element at `index` within each lane's own window."""
         if self.is_static:
             return self.view.read(index)
         return self.view.storage.gather(self.lane_offsets(self.view.offset_of(index)))
 
     def write(self, index: Sequence[Index], value: Value) -> None:
+        """Set the element at `index` within each lane's own window."""
         if self.is_static:
             self.view.write(index, value)
         else:
@@ -227,11 +234,13 @@ def _window_axes_last(array: Strided, window_axes: Sequence[int]) -> Strided:
 
 
 def _is_constant(array: Array) -> bool:
+    """Whether every element of the array is known while compiling."""
     if not (isinstance(array, Strided) and array.in_registers):
         return False
     return all(array.read(index).constant is not None for index in np.ndindex(array.shape))
 
 
 def _check_mode(mode: Any) -> None:
+    """Raise `DeclinedError` unless we support this way of treating an index out of bounds."""
     if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
         raise DeclinedError(f"indexing in the mode {mode.name} has no rule")

@@ -1,6 +1,14 @@
 """Rules for the primitives that only move or create elements. Most give a view, and write no code.
 
 A primitive's parameters give shapes with all the rows. So a rule asks `out.row_shape` instead.
+
+A *rule* writes the machine code for the JAX operation (*primitive*) of its name. The code takes a
+*tile* of a few *rows* (environments or samples) at once, with each in one *lane* of a vector. `out`
+has the result's shape and dtype. `tile.materialise` computes an array whose computation was put
+off.
+
+As in NumPy, a *view* reads the same storage with other *strides*: the distances from one element to
+the next along each axis.
 """
 
 import math
@@ -19,22 +27,22 @@ _MAX_IOTA_IN_REGISTERS = 32
 def broadcast_in_dim(
     tile: Tile, out: Variable, x: Array, *, shape: Shape, broadcast_dimensions: Sequence[int]
 ) -> Array:
-    """A view in which each new axis has a stride of 0."""
+    """Broadcast `x`, as a view in which each new axis has a stride of 0."""
     return tile.materialise(x).broadcast(out.row_shape(tile.rows), broadcast_dimensions)
 
 
 def reshape(tile: Tile, out: Variable, x: Array, *, new_sizes: Shape) -> Array:
-    """A view if the strides allow it, and otherwise a copy."""
+    """Reshape `x`, as a view if the strides allow it, and otherwise as a copy."""
     return tile.reshape(x, out.row_shape(tile.rows))
 
 
 def squeeze(tile: Tile, out: Variable, x: Array, *, dimensions: Sequence[int]) -> Array:
-    """Dropping axes of size 1 is a reshape."""
+    """Drop axes of size 1, by a reshape."""
     return tile.reshape(x, out.row_shape(tile.rows))
 
 
 def transpose(tile: Tile, out: Variable, x: Array, *, permutation: Sequence[int]) -> Array:
-    """A view with the strides in another order."""
+    """Transpose `x`, as a view with the strides in another order."""
     return tile.materialise(x).transpose(permutation)
 
 
@@ -47,12 +55,12 @@ def slice_(
     limit_indices: Sequence[int],
     strides: Sequence[int] | None = None,
 ) -> Array:
-    """A view that starts at a later element."""
+    """Slice `x`, as a view that starts at a later element."""
     return tile.materialise(x).window(start_indices, out.row_shape(tile.rows), steps=strides)
 
 
 def rev(tile: Tile, out: Variable, x: Array, *, dimensions: Sequence[int]) -> Array:
-    """A view that starts at the end of each reversed axis, and steps backwards."""
+    """Reverse `x`, as a view that starts at the end of each reversed axis, and steps backwards."""
     starts = [0] * len(x.shape)
     steps = [1] * len(x.shape)
     for axis in dimensions:

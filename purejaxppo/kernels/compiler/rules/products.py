@@ -1,4 +1,12 @@
-"""A product of two arrays within each row, such as a dense layer's `x @ weights`."""
+"""A product of two arrays within each row, such as a dense layer's `x @ weights`.
+
+The functions here write machine code, and compute nothing now. The code takes a *tile* of a few
+*rows* (environments or samples) at once, with each in one *lane* of a vector.
+
+The two arrays are the *factors*. As in `Product`, i is the left one's own (*free*) axes, j is the
+right one's, and the *term* axes are summed over. A *uniform* factor is the same for all rows, as
+weights are. *Unrolled* code has every multiplication written out, with no loop.
+"""
 
 import functools
 import math
@@ -147,6 +155,8 @@ def _multiply_in_blocks(
     def multiply_matrices(
         batch: Sequence[Index], outer_i: Sequence[Index], outer_j: Sequence[Index]
     ) -> None:
+        """Write the matrix product for one index along each of the outer axes."""
+
         def read_left(i: Index, term: Term) -> Value:
             return join_vectors([left.read([*batch, *outer_i, *term, i])] * width)
 
@@ -214,6 +224,7 @@ def _make_contiguous(tile: Tile, factor: Strided) -> Strided:
 
 
 def _should_unroll(tile: Tile, product: Product) -> bool:
+    """Whether the product is small enough to write out every multiplication."""
     factors = [product.left, product.right]
     for factor in factors:
         if not factor.in_registers and factor.distinct_elements > _MAX_UNROLLED_FACTOR:

@@ -1,4 +1,9 @@
-"""Rules for reductions within a row, such as `x.sum(axis)`. `row_sums.py` sums across the rows."""
+"""Rules for reductions within a row, such as `x.sum(axis)`. `row_sums.py` sums across the rows.
+
+A *rule* writes the machine code for one kind of JAX operation. The code takes a *tile* of a few
+*rows* (environments or samples) at once, with each in one *lane* of a vector, for which a `Value`
+stands. `out` has the result's shape and dtype. *Unrolled* code is written out with no loop.
+"""
 
 import functools
 import math
@@ -31,7 +36,7 @@ def reduction(kind: str, tile: Tile, out: Variable, x: Array, *, axes: Sequence[
 
 
 def any_row(tile: Tile, out: Variable, flags: Array) -> Array:
-    """The rule for `batching.any_row`. That function allows it to see only this tile's rows."""
+    """One flag that says whether any of `flags` is set. `batching.any_row` lets it see one tile."""
     return tile.full((), any_element(tile, flags).splat(tile.lanes))
 
 
@@ -43,6 +48,7 @@ def any_element(tile: Tile, flags: Array) -> Value:
 
 
 def _reduce(kind: str, tile: Tile, x: Array, axes: Sequence[int]) -> Array:
+    """Write the code that reduces `x` over `axes`, by a `kind` such as "sum". Return the result."""
     axes = sorted(int(axis) for axis in axes)
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     if all(x.shape[axis] == 1 for axis in axes):
@@ -79,6 +85,7 @@ class _Reducer:
         self._identity = tile.constant(_identity(kind, x.dtype), x.dtype)
 
     def write_unrolled(self, result: Strided) -> None:
+        """Fill `result`, with every step of the reduction written out."""
         for index in np.ndindex(result.shape):
             values = [self._read(index, term) for term in np.ndindex(self._term_shape)]
             # A sum starts from +0, so that it is +0 even if all terms are −0, as in XLA.
@@ -87,7 +94,10 @@ class _Reducer:
             result.write(index, functools.reduce(self._combine, values))
 
     def write_reducing_last_axis(self, result: Strided) -> None:
-        """Each result has several partial results, so that no step waits for the one before."""
+        """Fill `result` with loops, for a reduction whose axes include the last.
+
+        Each result has several partial results, so that no step waits for the one before.
+        """
         code = self._tile.code
         combine = self._combine
         length = self._x.shape[-1]
@@ -105,7 +115,10 @@ class _Reducer:
             result.write(index, combine(total, remainder.get()))
 
     def write_keeping_last_axis(self, result: Strided) -> None:
-        """Several neighbouring results are computed at once, in one long vector."""
+        """Fill `result` with loops, for a reduction whose axes don't include the last.
+
+        Several neighbouring results are computed at once, in one long vector.
+        """
         code = self._tile.code
         length = self._x.shape[-1]
         width = self._tile.chunk_width(length)
@@ -118,6 +131,7 @@ class _Reducer:
                 result.write(index, totals.get())
 
     def _read(self, index: Sequence[Index], term: Sequence[Index], count: int = 1) -> Value:
+        """The element of `x` at `index` and `term`, or `count` neighbours along its last axis."""
         full_index: list[Index] = [0] * len(self._x.shape)
         for axis, position in zip(self._kept_axes, index, strict=True):
             full_index[axis] = position

@@ -3,6 +3,10 @@
 Computing one result at a time takes two loads for each multiplication, and the loads then set the
 speed. So a block of results stays in registers while all terms are added to it. A block of 3 × 4
 results takes only 3 + 4 loads for its 12 multiplications.
+
+The functions here write the machine code for total[i, j] = Σ over term of left[i, term] · right[j,
+term]. A *register* holds one vector of `lanes` numbers inside the processor, and a `Value` stands
+for such a vector. A block's *height* runs along i, and its *width* along j.
 """
 
 import itertools

@@ -2,6 +2,10 @@
 
 These are the only operations that may combine different rows. Each task adds up the rows of its
 own tiles, and `call.py` adds the tasks' sums together after the kernel.
+
+A *row* is one environment or sample. The *kernel*, the machine code that is written here, takes a
+*tile* of a few rows at once, with each in one *lane* of a vector. A *task* is a range of tiles that
+one thread runs. An array is *sparse* if it is probably mostly zeros.
 """
 
 import math

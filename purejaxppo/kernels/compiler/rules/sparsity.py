@@ -3,6 +3,10 @@
 A product skips a feature that is 0 in every row of the tile. That changes no result, unless the
 other factor holds an infinity or a NaN, since 0 times those is NaN. The kernel checks for that as
 it runs, and then skips nothing.
+
+The *kernel* is the machine code that is being written. It takes a *tile* of a few *rows*
+(environments or samples) at once, with each in one *lane* of a vector. A *feature* is one element
+of a row's input, and gives one *term* of the product's sum.
 """
 
 import math
@@ -115,5 +119,5 @@ def _has_nonfinite_weight(tile: Tile, weights: Strided) -> Value:
 
 
 def _is_nonfinite(x: Value) -> Value:
-    """x − x is 0 for a finite number, and NaN for any other."""
+    """Whether `x` is an infinity or a NaN. Only for a finite number is x − x equal to 0."""
     return (x - x).differs(0)

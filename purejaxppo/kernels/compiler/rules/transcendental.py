@@ -3,6 +3,9 @@
 A processor has no instruction for these, and the C library takes one number at a time. Most are
 computed in two steps. Range reduction uses an identity to bring the argument close to 0. There, a
 short polynomial is accurate.
+
+A `Value` stands for a vector with one number in each *lane*, and arithmetic on it writes machine
+code. An `intrinsic` is a function that is built into the compiler LLVM.
 """
 
 import math

@@ -5,6 +5,10 @@
 Elsewhere in a kernel, a vector's lanes are rows. Here that would need a vector of totals for each
 weight, which is too much for the cache. So the left factor is transposed, and a vector's lanes are
 neighbouring columns. The columns that one vector holds are called a panel.
+
+A *row* is one sample. The *kernel*, the machine code that is written here, takes a *tile* of a few
+rows at once. A *lane* is one position in a vector. For a layer, the features are its inputs, and
+the columns are its outputs.
 """
 
 import math
@@ -35,6 +39,7 @@ class _Panels(NamedTuple):
     width: int
 
     def offset_of(self, batch: Index, panel: Index, row: Index) -> Index:
+        """Where in the buffer one row's vector of this panel starts."""
         return ((batch * self.panels + panel) * self.rows + row) * self.width
 
 
@@ -58,7 +63,10 @@ class TransposedProduct:
         tile.before_all_tiles.append(lambda: self.totals.clear(self._panel_width))
 
     def add_dense_rows(self) -> None:
-        """Buffer the rows of several tiles, so that the totals are loaded and stored less often."""
+        """Write the code that adds a tile's rows to the totals, without looking for zeros.
+
+        It collects the rows of several tiles, so that the totals are loaded and stored less often.
+        """
         tile = self._tile
         code = tile.code
         panels = self._new_panels(_BUFFERED_ROWS, is_persistent=True)
@@ -69,6 +77,7 @@ class TransposedProduct:
         right = Strided(shape, FLOAT, storage, row_major(shape, _BUFFERED_ROWS), lanes=tile.lanes)
 
         def flush() -> None:
+            """Add the collected rows to the totals, and start collecting anew."""
             for batch in code.loop(self._batches):
                 self._multiply(batch, panels, right.at(batch), rows=row_count.load(0, 0))
             row_count.store(0, code.index(0))
@@ -98,6 +107,7 @@ class TransposedProduct:
             self._multiply(batch, panels, right, rows=tile.lanes, only_features=nonzero)
 
     def _new_panels(self, rows: int, is_persistent: bool) -> _Panels:
+        """Memory for `rows` rows of the left factor. If persistent, it lasts between tiles."""
         size = self._batches * self._panels * rows * self._panel_width
         buffer = self._tile.new_buffer(FLOAT, size, is_persistent)
         return _Panels(buffer, self._panels, rows, self._panel_width)
@@ -140,6 +150,7 @@ class TransposedProduct:
         feature_count = self._features if only_features is None else only_features[1]
 
         def feature(position: Index) -> Index:
+            """The feature at this position among those that are multiplied."""
             return position if only_features is None else only_features[0].load(position, 0)
 
         def read_feature(position: Index, term: Term) -> Value:
