@@ -128,8 +128,8 @@ def test_it_works_as_a_pure_function_and_its_devices_keep_one_state(tmp_path):
         ('heads["actor"], h', 'heads["policy"], h', "at {line}: KeyError"),
         ("    return outputs.distribution\n", "    return outputs.value\n", "act, at {line}, must"),
         (
-            "(clipped - sample.target) ** 2)",
-            "(clipped - sample.target[:3]) ** 2)",
+            "(clipped - target) ** 2)",
+            "(clipped - target[:3]) ** 2)",
             "at {line}: .*broadcast",
         ),
         (

@@ -42,11 +42,13 @@ def running(*arguments, **variables):
             process.kill()
 
 
+def saved_iteration(folder):
+    names = [path.name for path in folder.glob("checkpoints/0/*")]
+    return max((int(name) for name in names if name.isdigit()), default=0)
+
+
 def wait_for_iteration(folder, iteration, process):
-    while not any(
-        path.name.isdigit() and int(path.name) >= iteration
-        for path in folder.glob("checkpoints/0/*")
-    ):
+    while saved_iteration(folder) < iteration:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.01)
 
@@ -64,11 +66,15 @@ def test_kills_lose_and_repeat_nothing(whole, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     arguments = ["train", NOISE, *FLAGS, "--out", tmp_path]
     kills = [(signal.SIGKILL, 5, 0.0), (signal.SIGTERM, 20, 0.02), (signal.SIGKILL, 40, 0.045)]
-    for number, iteration, delay in kills:
+    for number, earliest, delay in kills:
+        # Only a new checkpoint shows that the new process holds the folder.
+        iteration = max(earliest, saved_iteration(tmp_path) + 1)
         with running(*arguments) as process:
             wait_for_iteration(tmp_path, iteration, process)
+            process.send_signal(signal.SIGSTOP)  # or it might finish during this check
             with pytest.raises(pj.UsageError, match="Another process"):
                 pj.resume(tmp_path)
+            process.send_signal(signal.SIGCONT)
             time.sleep(delay)
             process.send_signal(number)
             said = process.communicate(timeout=120)[1]
