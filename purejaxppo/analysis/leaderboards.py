@@ -12,6 +12,8 @@ A task is an environment with its options, and a method is one of the things com
 member's score, and a group is the rows that count as the seeds of one method. A level is some
 settings' names with their values. An outside method is a user's table of scores from another
 library or a paper. A verdict is the sentence that says which group won.
+A variant is the settings that set a task apart from its plain environment, as text such as
+"env_params.gravity = 5".
 """
 
 from collections import Counter
@@ -229,7 +231,8 @@ class _Grouping:
         """The leaderboards when `by` names settings.
 
         Each run that sweeps those settings gets a leaderboard. The other runs are put together
-        where they differ in those settings alone.
+        where they differ in those settings alone. But if `by` names the algorithm, the other runs
+        all share one leaderboard, since each algorithm may need settings of its own.
         """
         from_sweeps = []
         rest = []
@@ -244,11 +247,13 @@ class _Grouping:
         boards = self._boards_of_sweeps(from_sweeps)
         if rest and ALGORITHM in self._by:
             return [*boards, self._board_of_methods(rest)]
-        # Runs that sweep the same settings are matched first, so that an unrelated sweep which
-        # happens to fit doesn't change their leaderboard.
+        # Runs that sweep the same settings are put together first, so that an unrelated sweep
+        # which happens to fit doesn't change their leaderboard.
         for same_sweep in grouped(rest, self._other_swept_settings):
             boards += self._matched_boards(same_sweep)
-        return boards + self._matched_boards(_unused_rows(rest, boards))
+        # The rows that are left over may come from runs that sweep different settings.
+        left_over = _unused_rows(rest, boards)
+        return boards + self._matched_boards(left_over)
 
     def _boards_of_sweeps(self, rows: list[Row]) -> list[Leaderboard]:
         """A leaderboard for each run, and one more for runs that repeat the same sweep."""

@@ -6,6 +6,8 @@ with a score on each of its tasks, from one leaderboard for each task.
 A method is one of the things compared, and `by` names the settings that tell methods apart. A
 leaderboard ranks the scores on one task after equal steps, with a group of seeds for each method.
 An outside method is a user's table of scores from another library or a paper.
+A variant is the settings that set a task apart from its plain environment, as text such as
+"env_params.gravity = 5".
 """
 
 from collections import Counter

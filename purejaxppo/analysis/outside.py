@@ -2,6 +2,8 @@
 
 These are called outside scores. A method is what such a table compares, such as an algorithm, and a
 task is an environment with its options.
+A variant is the settings that set a task apart from its plain environment, as text such as
+"env_params.gravity = 5".
 """
 
 from collections.abc import Collection, Sequence

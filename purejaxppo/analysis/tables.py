@@ -64,7 +64,7 @@ class RunTables:
     @property
     def is_outside(self) -> bool:
         """Whether it stands for another library's scores. Then it has no settings."""
-        return "variant" in self.facts
+        return "variant" in self.facts  # Only `outside.py` sets this key.
 
     @cached_property
     def algorithms(self) -> list[str]:

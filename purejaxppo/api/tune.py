@@ -36,13 +36,13 @@ class Study:
         self.trials: pd.DataFrame = pd.DataFrame(rows)
         self.best: dict[str, Any] = found.settings
         self.check: Run = Run(RunDirectory(found.check), lambda: found.winner)
-        self._verdict = search.describe_check(summary)
+        self._winners_score_text = search.describe_check(summary)
 
     def __repr__(self) -> str:
         title = f"Study of {len(self.trials)} trials in {self.path}"
         best_trials = self.trials.head(_TRIALS_SHOWN)
         table = best_trials.to_string(index=False, float_format="{:.5g}".format)
-        return f"{title}\n{table}\n{self._verdict}"
+        return f"{title}\n{table}\n{self._winners_score_text}"
 
 
 def tune(

@@ -181,7 +181,7 @@ def check_swept_extras(groups: Sequence[MemberGroup], sweep: Mapping[str, Axis])
         for group in groups:
             trainer = group.trainer
             for value in values:
-                declared.check_extra(trainer.teams, name, value, trainer.refuse, "sweep.")
+                declared.check_extra(trainer.teams, name, value, trainer.refuse, prefix="sweep.")
 
 
 def check_extras(groups: Sequence[MemberGroup]) -> None:

@@ -56,7 +56,11 @@ class Digest:
         self._float_count += len(values)
 
     def entry(self) -> Any:
-        """The digest as text, or as a dict if any floats were summed. See `comparing.py`."""
+        """The digest as text, or a dict if `add_rounded_array` has added any floats.
+
+        Another device may round those floats differently, which would change a hash. So the dict
+        holds their sum, which is compared with a tolerance, and the digest of everything else.
+        """
         digest = self._hash.hexdigest()[:16]
         if self._float_count == 0:
             return digest

@@ -53,8 +53,8 @@ class Categorical(NamedTuple):
 
     def kl_divergence(self, other: Self) -> jax.Array:
         """Σ p (log p − log q), where p is this distribution and q the other."""
-        # This distribution is the rollout's, which is data and isn't trained.
-        log_probs = log_softmax(self.logits, is_trained=False)
+        # These logits were stored by the rollout, so the update takes no gradient through them.
+        log_probs = log_softmax(self.logits, fast_gradient=False)
         return sum_last(jnp.exp(log_probs) * (log_probs - log_softmax(other.logits)))
 
 

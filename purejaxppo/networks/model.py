@@ -33,7 +33,7 @@ from purejaxppo.networks.heads import Head
 from purejaxppo.networks.history import history_of
 from purejaxppo.networks.inputs import Inputs, leading_shape, sort_inputs
 from purejaxppo.networks.memory import memory_layer
-from purejaxppo.networks.network import Network, has_critic_shape
+from purejaxppo.networks.network import Network, has_critic_settings
 from purejaxppo.networks.own_distribution import OwnActionSpace
 from purejaxppo.networks.scaling import Scaling, ScalingRules, as_read, choose_scaling
 
@@ -95,7 +95,7 @@ class Model:
         _check_heads(self.heads, self.algorithm.heads)
 
         body, critic_obs_encoder, self.plan = choose_bodies(config, self.spaces)
-        needs_plain_encoder = config.network and has_critic_shape(config)
+        needs_plain_encoder = config.network and has_critic_settings(config)
         self.network = Network(
             config=config,
             activation=activation_of(config),

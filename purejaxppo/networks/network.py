@@ -21,7 +21,7 @@ from purejaxppo.networks.dense import critic_network_features, hidden_layers, or
 from purejaxppo.networks.heads import BoundHead, Head
 
 
-def has_critic_shape(config: NetworkConfig) -> bool:
+def has_critic_settings(config: NetworkConfig) -> bool:
     """Whether the settings give the critic layers that differ from the actor's."""
     return config.critic_hidden is not None or config.critic_network is not None
 
@@ -153,7 +153,7 @@ class Network(nn.Module):
         actor_carry, actor_x = self._run(self._trunk("actor"), carry["actor"], x, first)
         critic_x = actor_x
         # A critic with observations or layers of its own adds dense layers to the shared trunk.
-        has_own_layers = self.critic_obs_encoder or has_critic_shape(self.config)
+        has_own_layers = self.critic_obs_encoder or has_critic_settings(self.config)
         if has_own_layers and self._has_critic_head:
             if self.critic_obs_encoder:
                 critic_x = self._with_critic_obs(critic_x, critic_obs)
@@ -177,7 +177,7 @@ class Network(nn.Module):
         # On an accelerator, two trunks of one shape can be faster as one stacked computation.
         actor_arguments = (self._trunk_variables("actor"), carry["actor"], x, first)
         critic_arguments = (self._trunk_variables("critic"), carry["critic"], critic_x, first)
-        are_alike = not has_critic_shape(self.config)
+        are_alike = not has_critic_settings(self.config)
         if are_alike and twins.are_worth_stacking(actor_arguments, critic_arguments, first.size):
             apply = self._trunk("actor").apply
             actor_result, critic_result = twins.stacked(apply, actor_arguments, critic_arguments)
@@ -238,7 +238,7 @@ class Network(nn.Module):
     @nn.nowrap
     def _user_heads(self, result: tuple[Any, ...], batch: int) -> dict[str, jax.Array]:
         """Check and name the outputs of a user's network that computes the heads itself."""
-        if self.config.memory or self.critic_obs_encoder or has_critic_shape(self.config):
+        if self.config.memory or self.critic_obs_encoder or has_critic_settings(self.config):
             raise UsageError(
                 "A network that returns (policy outputs, value) leaves no place for memory, or "
                 "for the critic's own observations or layers. Return features instead."

@@ -1,7 +1,7 @@
 """How each part of an observation is brought to a size that a network can learn from.
 
 A *part* is one array of an observation. A `Grid` is a Box that declares itself an image, with its
-channels last.
+channels last. `Flags` is a Box of floats that are all 0 or 1.
 """
 
 import math

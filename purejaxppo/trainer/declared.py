@@ -66,7 +66,7 @@ def check_schedule(teams: Teams, schedule: Mapping[str, Any], refuse: Refuse) ->
     for name, entry in schedule.items():
         if without_policy_prefix(name).startswith("extra.") and declarations_of(teams, name):
             for value in _sample_values(resolve(entry)):
-                check_extra(teams, name, value, refuse, "schedule.")
+                check_extra(teams, name, value, refuse, prefix="schedule.")
 
 
 def _sample_values(schedule: Any) -> list[float]:

@@ -29,7 +29,7 @@ from purejaxppo.environments.vector import VectorEnv, strongly_typed
 from purejaxppo.kernels.batching import member_by_member
 from purejaxppo.networks import Model
 from purejaxppo.networks.history import history_of
-from purejaxppo.networks.network import has_critic_shape
+from purejaxppo.networks.network import has_critic_settings
 from purejaxppo.trainer import checks, guards
 from purejaxppo.trainer.extensions import Extensions
 from purejaxppo.trainer.schedule import LEARNING_RATES
@@ -71,9 +71,10 @@ class Team:
         self.param_shapes = self.model.param_shapes | self.extensions.param_shapes
         check_optimizer(self.config.optimizer, self.param_shapes)
 
-        # A critic is either a head of the network, or a network in the algorithm's own state.
+        # A critic is either a head of the network, or a network in the algorithm's own state. Any
+        # array in that state might be such a network, so it counts as one.
         has_critic_head = any(head.trunk == "critic" for head in self.model.heads.values())
-        if has_critic_shape(config) and not (has_critic_head or self.keeps_arrays):
+        if has_critic_settings(config) and not (has_critic_head or self.has_arrays_in_state):
             raise UsageError(
                 f"{algorithms.label(config.algorithm)} has no critic, so critic_hidden and "
                 "critic_network have no effect. Drop them."
@@ -109,14 +110,15 @@ class Team:
         return jax.eval_shape(lambda: self.init(jax.random.key(0))).algorithm
 
     @property
-    def keeps_arrays(self) -> bool:
+    def has_arrays_in_state(self) -> bool:
         """Whether the algorithm's own state holds more than single numbers."""
         return any(leaf.size > 1 for leaf in jax.tree.leaves(self.algorithm_shapes))
 
     @property
     def may_differ_by_device(self) -> bool:
         """Whether the algorithm's state might differ between devices, as a replay buffer would."""
-        return not getattr(self.algorithm, "SAME_ON_ALL_DEVICES", False) and self.keeps_arrays
+        is_declared_same = getattr(self.algorithm, "SAME_ON_ALL_DEVICES", False)
+        return not is_declared_same and self.has_arrays_in_state
 
     @property
     def inherits(self) -> Mapping[str, str | None]:

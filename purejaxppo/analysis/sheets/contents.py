@@ -2,6 +2,8 @@
 
 A method is one of the things compared, and a task is an environment with its options. An outside
 run is a user's table of scores from another library or a paper.
+A variant is the settings that set a task apart from its plain environment, as text such as
+"env_params.gravity = 5".
 """
 
 import math

@@ -3,6 +3,8 @@
 A method is one of the things compared, and `by` names the settings that tell methods apart. A
 leaderboard holds scores that can be compared with each other, with a group of seeds for each
 method. A place is a group with its rank and score. The `statistic` over seeds is "mean" or "iqm".
+A variant is the settings that set a task apart from its plain environment, as text such as
+"env_params.gravity = 5".
 """
 
 from collections import Counter

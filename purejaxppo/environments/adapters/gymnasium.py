@@ -1,8 +1,8 @@
 """Gymnasium environments, which the host steps one after another.
 
-A *row* is one copy of the environment. A *fault* is a message that says why training would go
-wrong. The *trial* is an episode of random actions, played before training to find faults and the
-names in `info`.
+A *source* is an adapter that builds simulators. A *row* is one copy of the environment. A *fault*
+is a message that says why training would go wrong. The *trial* is an episode of random actions,
+played before training to find faults and the names in `info`.
 """
 
 import inspect
@@ -29,6 +29,10 @@ NORMALISERS = {
 }
 _WRAPPERS_THAT_CHANGE_SCORES = ("ClipReward", "ClipRewardEnv", "EpisodicLifeEnv")
 _NUMBERS = float, int, np.number, np.bool_
+
+# Positions in what Gymnasium's `step` returns: (obs, reward, terminated, truncated, info).
+_OBS = 0
+_INFO = 4
 
 
 class GymnasiumEnv(HostAdapter):
@@ -174,12 +178,12 @@ class _Copies:
     def _observed(self) -> PyTree:
         """The latest observations of all copies, with their action masks if they have any."""
         source = self._source
-        obs = values.stack(source.obs_tree, [result[0] for result in self._latest])
+        obs = values.stack(source.obs_tree, [result[_OBS] for result in self._latest])
         if not source.is_masked:
             return obs
         masks = np.ones((self.size, *source.observation_space[spaces.MASK_KEY].shape), np.int8)
         for row, env in enumerate(self.envs):
-            info = self._latest[row][4]
+            info = self._latest[row][_INFO]
             mask = _action_mask(env, info)
             if mask is not None:
                 masks[row] = values.flat_mask(mask)

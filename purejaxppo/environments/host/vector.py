@@ -147,7 +147,11 @@ class HostVectorEnv(VectorEnv):
         return _AfterStep(ticket, obs, restarted, stepped.idle), result
 
     def _step_shapes(self, count: int) -> PyTree:
-        """The shapes and dtypes of what `Pool.step` returns for one member."""
+        """The shapes and dtypes of what `Pool.step` returns for a member with `count` simulators.
+
+        It returns the new ticket, the step's results, and the observations to act on next. Where an
+        episode has ended, the results hold its last observation, and not the next episode's first.
+        """
         array: Any = jax.ShapeDtypeStruct
         by_agent = (count, *self.env.agent_axis)
         obs = self._obs_shapes(count)

@@ -23,18 +23,19 @@ def sum_last(x: jax.Array) -> jax.Array:
     return jnp.sum(x, -1)
 
 
-def log_softmax(x: jax.Array, is_trained: bool = True) -> jax.Array:
+def log_softmax(x: jax.Array, fast_gradient: bool = True) -> jax.Array:
     """`jax.nn.log_softmax(x)`.
 
     In an update on an accelerator it has its own backward pass, whose sum is written out too.
 
     Args:
         x: Logits [..., choices].
-        is_trained: Pass False if the update's gradient doesn't flow through `x`, as for logits that
-            the rollout stored. The unused `custom_vjp` would otherwise stay in the program, and
-            make `jax.jacfwd` of training fail.
+        fast_gradient: Whether to use that backward pass. The gradient is the same either way. Pass
+            False if the update's gradient doesn't flow through `x`, as for logits that the rollout
+            stored. The unused `custom_vjp` would otherwise stay in the program, and make
+            `jax.jacfwd` of training fail.
     """
-    if is_trained and target.on_accelerator() and target.current().in_gradient:
+    if fast_gradient and target.on_accelerator() and target.current().in_gradient:
         return _log_softmax_with_backward_pass(x)
     return _log_softmax(x)
 

@@ -10,7 +10,9 @@ The body of that `for` runs once, and `i` is a `Value` that stands for the loop'
 
 LLVM is the compiler that turns this text, its *IR*, into machine code. The function is called the
 *kernel*. A `Value` names one of its results: a vector of `lanes` numbers, or a scalar if that is 0.
-An instruction is *pure* if the same inputs always give the same result.
+An instruction is *pure* if the same inputs always give the same result. The instruction `br`
+jumps to a *label*, which names a line. With a condition, it jumps to the first of two labels if
+that is true, and otherwise to the second.
 """
 
 import itertools
