@@ -41,7 +41,7 @@ def interpret(
 def init(learner: Learner, state: LearnerState, key: jax.Array) -> PyTree:
     """The first `state.algorithm`: the factors that `adapt_to_kl` puts on `lr` and `kl_coef`.
 
-    They are factors, and not values, so that a schedule or PBT can still move those two.
+    They are factors, so that a schedule or population-based training can still move those two.
     """
     return {"lr_multiplier": 1.0, "kl_multiplier": 1.0}
 

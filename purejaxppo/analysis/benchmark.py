@@ -214,7 +214,11 @@ def _baselines_of(entry: Entry, baselines: Baselines) -> tuple[float, float]:
 
 
 def _mean_by_seed(members: pd.DataFrame) -> pd.DataFrame:
-    """Average the members that aren't independent into one row. They have an equal `sample`."""
+    """Average the members that aren't independent into one row.
+
+    Such members have the same number in the column `sample`. It is the member's seed, except in
+    population-based training. There the members copy each other, so they all share one number.
+    """
     by_sample = members.groupby(["task", "method", "sample"], sort=False)
     reductions = {"seed": "first", "score": "mean", "normalised": "mean", "diverged": "any"}
     return by_sample.agg(reductions).reset_index().drop(columns="sample")

@@ -61,7 +61,9 @@ class Row(NamedTuple):
     run: RunTables
     position: int  # The member's row in the comparison's `members`.
     seed: int | str
-    sample: int  # Members with an equal `sample` aren't independent, and count as one seed.
+    # Members with an equal `sample` aren't independent, and count as one seed. They have the same
+    # seed, or they copied each other in population-based training.
+    sample: int
     texts: Mapping[str, str]  # Its run, its folder and its settings, as text.
     steps: int | None  # None if an outside table doesn't say.
     is_finished: bool

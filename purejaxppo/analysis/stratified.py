@@ -25,6 +25,7 @@ _Statistic = Callable[[Tasks], np.ndarray]
 _RESAMPLES_AT_ONCE = 100
 # The interval of a probability is found by trying each of these as the true one.
 _CANDIDATES = np.linspace(0, 1, 2001)
+_Z_95 = special.ndtri(0.975)  # 1.96: 95% of a Gaussian is within this many standard deviations
 
 
 def aggregate(name: str, tasks: Tasks, intervals: str) -> Estimate:
@@ -111,7 +112,7 @@ def _wilson(share: np.ndarray, tasks: Tasks) -> np.ndarray:
     """Wilson's 95% interval for the `share` of seeds that score above a threshold."""
     weight = sum(1 / len(scores) for scores in tasks) / len(tasks) ** 2
     variances = _CANDIDATES * (1 - _CANDIDATES) * weight
-    return _score_interval(share, variances)
+    return _probability_interval(share, variances)
 
 
 def _newcombe(probability: np.ndarray, both: Tasks) -> np.ndarray:
@@ -126,10 +127,10 @@ def _newcombe(probability: np.ndarray, both: Tasks) -> np.ndarray:
     p = _CANDIDATES
     correlation = (1 - p) / (2 - p) + p / (1 + p)  # Two pairs that share a seed are correlated.
     by_task = p * (1 - p) * (1 + ((n + m) / 2 - 1) * correlation) / (n * m)
-    return _score_interval(probability, by_task.sum(axis=0) / task_count**2)
+    return _probability_interval(probability, by_task.sum(axis=0) / task_count**2)
 
 
-def _score_interval(observed: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def _probability_interval(observed: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """The 95% interval [2, ...] of an `observed` probability, by trying each possible true one.
 
     Its ends are the least and the greatest of `_CANDIDATES` within 1.96 standard errors of
@@ -139,7 +140,7 @@ def _score_interval(observed: np.ndarray, variances: np.ndarray) -> np.ndarray:
     seeds all agree.
     """
     distances = np.abs(np.subtract.outer(observed, _CANDIDATES))
-    fits = distances <= special.ndtri(0.975) * np.sqrt(variances)
+    fits = distances <= _Z_95 * np.sqrt(variances)
     # argmax finds the first that fits. In reverse order, the candidates are 1 − _CANDIDATES.
     low = _CANDIDATES[fits.argmax(axis=-1)]
     high = 1 - _CANDIDATES[fits[..., ::-1].argmax(axis=-1)]

@@ -74,9 +74,9 @@ def setting(default: Any, parse: Parser, help: str, **traits: Any) -> Any:
 
 
 def hyperparameter(default: Any, parse: Parser, help: str, **traits: Any) -> Any:
-    """Declare a number that sweeps, schedules and PBT vary without compiling again.
+    """Declare a number that can vary without compiling again, as in a sweep or a schedule.
 
-    The arguments are those of `setting`.
+    Population-based training can vary it too. The arguments are those of `setting`.
     """
     return Setting(default, parse, help, is_traced=True, **traits)
 

@@ -1,6 +1,8 @@
 """One gradient step, with the guard against numbers that aren't finite.
 
-`over_rows` calls the function that it is given, as one fast compiled kernel where it can.
+`over_rows(name, function, rows)` returns `function()`, as one fast compiled kernel where it can.
+`name` is its label in `purejaxppo benchmark`. `rows` are the arrays whose first axis is the batch,
+and with None the compiler finds those itself.
 """
 
 from collections.abc import Callable
@@ -48,6 +50,7 @@ def gradient_step(
     vector = as_vector(params)
     _, unravel = ravel_pytree(params)
     grads, metrics = over_rows("the gradient", lambda: grad_with_aux(loss)(params), rows=None)
+    # If the member is split over several devices, average over them.
     grads, metrics = jax.lax.pmean((as_vector(grads), metrics), learner.axis_name)
     metrics = metrics | {"grad_norm": norm(grads)}
     optimizer = flat_optimizer(learner.config.optimizer, params, hyper.lr)

@@ -57,7 +57,7 @@ class RandomizedVectorEnv(JaxVectorEnv):
             )
         super().__init__(env)
 
-    def around(self, env: Any) -> "RandomizedVectorEnv":
+    def copies_of(self, env: Any) -> "RandomizedVectorEnv":
         """Copies of another `env`, with the same randomisation as these."""
         return RandomizedVectorEnv(env, self._setting)
 

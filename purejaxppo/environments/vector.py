@@ -125,7 +125,7 @@ class VectorEnv:
         """`current`, with new episodes in the copies that have `ended`."""
         return only_if_any(ended, lambda: select(ended, draw_start(), current), current)
 
-    def around(self, env: Any) -> "VectorEnv":
+    def copies_of(self, env: Any) -> "VectorEnv":
         """Vectorise `env` in the same way as this one. It must have the same spaces."""
         return type(self)(env)
 

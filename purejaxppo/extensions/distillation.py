@@ -98,7 +98,7 @@ class Distillation:
         weight = context.hyper.extra["distillation_coef"]
         return weight * cross_entropy, {"distillation/cross_entropy": cross_entropy}
 
-    def _sources(self, teacher_space: gymnasium.Space) -> dict[str, str]:
+    def _student_names(self, teacher_space: gymnasium.Space) -> dict[str, str]:
         """Map each part that the teacher reads to its name in this run's observation.
 
         The name "" stands for a whole observation.
@@ -111,45 +111,51 @@ class Distillation:
                 )
             return {"": self.reads or ""}
 
-        sources = {name: name for name in teacher_space if name != "critic"}
+        student_names = {name: name for name in teacher_space if name != "critic"}
         if isinstance(self.reads, str):
-            raise pj.UsageError(f"reads must be a table by the teacher's parts, {list(sources)}.")
-        for name, source in (self.reads or {}).items():
-            if name not in sources:
+            raise pj.UsageError(
+                f"reads must be a table by the teacher's parts, {list(student_names)}."
+            )
+        for name, student_name in (self.reads or {}).items():
+            if name not in student_names:
                 raise pj.UsageError(
-                    f"reads names {name!r}, but the teacher acts on the parts {list(sources)}."
+                    f"reads names {name!r}, but the teacher acts on the parts "
+                    f"{list(student_names)}."
                 )
-            sources[name] = source
-        return sources
+            student_names[name] = student_name
+        return student_names
 
     def _for_teacher(self, teacher: pj.Policy, obs: Any) -> Any:
         """Rearrange this run's observation into the one that the teacher expects."""
         parts = _named_parts(obs)
-        sources = self._sources(teacher.observation_space)
-        if "" in sources:
-            return parts[sources[""]]
-        return {name: parts[source] for name, source in sources.items()}
+        student_names = self._student_names(teacher.observation_space)
+        if "" in student_names:
+            return parts[student_names[""]]
+        return {name: parts[student_name] for name, student_name in student_names.items()}
 
     def _check_parts(self, teacher_space: gymnasium.Space, student_space: gymnasium.Space) -> None:
         """Refuse a run that lacks a part that the teacher reads, or has it in another shape."""
         teacher_parts = _named_parts(teacher_space)
         student_parts = _named_parts(student_space)
-        sources = self._sources(teacher_space)
-        if "action_mask" in student_parts and "action_mask" not in sources:
+        student_names = self._student_names(teacher_space)
+        if "action_mask" in student_parts and "action_mask" not in student_names:
             raise pj.UsageError("the teacher reads no action_mask, so it may choose illegally.")
-        for name, source in sources.items():
-            wanted = f"part {name!r}" if name else "observation"
-            found = f"part {source!r}" if source else "observation"
-            if source not in student_parts:
+        for teacher_name, student_name in student_names.items():
+            # The empty name stands for the whole observation.
+            wanted = f"part {teacher_name!r}" if teacher_name else "observation"
+            found = f"part {student_name!r}" if student_name else "observation"
+            if student_name not in student_parts:
                 names = [other for other in student_parts if other]
                 raise pj.UsageError(
                     f"the teacher reads its {wanted} from this run's {found}, but the parts here "
                     f"are {names}. Name the right one in reads."
                 )
-            if not _fits(teacher_parts[name], student_parts[source]):
+            teacher_part = teacher_parts[teacher_name]
+            student_part = student_parts[student_name]
+            if not _fits(teacher_part, student_part):
                 raise pj.UsageError(
-                    f"the teacher's {wanted} is {teacher_parts[name]}, but this run's {found} is "
-                    f"{student_parts[source]}. Name one that fits in reads."
+                    f"the teacher's {wanted} is {teacher_part}, but this run's {found} is "
+                    f"{student_part}. Name one that fits in reads."
                 )
 
 

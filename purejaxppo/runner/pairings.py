@@ -228,7 +228,7 @@ def _play_match(first: Entrant, second: Entrant, arena: Arena, key: jax.Array) -
         # In a game in turns, the second entrant's moves are part of the environment's step.
         assert isinstance(second.policy, Policy)
         opponent = PolicyOpponent([second.policy], [1.0], arena.greedy)
-        envs = envs.around(envs.env.against(opponent))
+        envs = envs.copies_of(envs.env.against(opponent))
 
     other_agents = tuple(agent for agent in envs.agents if agent not in arena.agents)
     sides = [(first, arena.agents), (second, other_agents)]

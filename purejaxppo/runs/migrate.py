@@ -154,7 +154,8 @@ def outcome(stored: dict[str, Any]) -> dict[str, Any]:
 def experiment(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored settings, without a `pbt_factor` that was never used.
 
-    A run without PBT stored the old default, which would now be refused for having no effect.
+    A run without population-based training (PBT) stored the old default, 1.5. That would now be
+    refused for having no effect.
     """
     converted = dict(stored)
     has_pbt = stored.get("pbt_every") not in (None, "none")

@@ -249,6 +249,7 @@ def _fit(
             batch = jax.tree.map(lambda x: x[chosen], samples)
             noise = _draw_noise(noise_key, model.actions, batch.valid.shape, least_std)
             gradient = partial(grad_with_aux(_loss), params, model, batch, noise)
+            # This is `gradient()`, as one fast compiled kernel where that is possible.
             grads, _ = over_rows("the gradient", gradient, rows=None)
             changes, opt_state = optimizer.update(grads, opt_state)
             return (optax.apply_updates(params, changes), opt_state), None

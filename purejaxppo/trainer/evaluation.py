@@ -61,13 +61,13 @@ class Player:
         return wrapped(self.envs, self.teams)
 
     def begin(
-        self, key: jax.Array, params: PyTree, count: int, levels: jax.Array | None = None
+        self, key: jax.Array, env_params: PyTree, count: int, levels: jax.Array | None = None
     ) -> tuple[Episodes, PyTree]:
         """`count` new episodes, and each policy's memory for them."""
         carries = {}
         for name, team in self.teams.items():
             carries[name] = team.model.blank_carry(count * len(team.agents))
-        return episodes.begin(self.wrapped_envs, key, params, count, levels=levels), carries
+        return episodes.begin(self.wrapped_envs, key, env_params, count, levels=levels), carries
 
     def step(
         self,
@@ -75,7 +75,7 @@ class Player:
         under_way: Episodes,
         carries: dict[str, PyTree],
         key: jax.Array,
-        params: PyTree,
+        env_params: PyTree,
     ) -> tuple[Episodes, dict[str, PyTree], dict[str, Outcome]]:
         """Act and step once, without restarting the episodes that end.
 
@@ -83,7 +83,7 @@ class Player:
             The episodes after the step, each policy's next memory, and each agent's outcome.
         """
         actions, carries = self.act(learners, under_way, carries, key)
-        stepped, outcomes = self.step_envs(under_way, actions, key, params)
+        stepped, outcomes = self.step_envs(under_way, actions, key, env_params)
         return stepped, carries, outcomes
 
     def act(
@@ -113,17 +113,17 @@ class Player:
         return actions, next_carries
 
     def step_envs(
-        self, under_way: Episodes, actions: dict[str, PyTree], key: jax.Array, params: PyTree
+        self, under_way: Episodes, actions: dict[str, PyTree], key: jax.Array, env_params: PyTree
     ) -> tuple[Episodes, dict[str, Outcome]]:
         """The second half of `step`: apply the actions. It takes the same `key` as `act`."""
         key = jax.random.split(key, 2 + len(self.teams))[0]
         guard = guards.step_guard()
-        return episodes.step(self.wrapped_envs, under_way, actions, key, params, guard)
+        return episodes.step(self.wrapped_envs, under_way, actions, key, env_params, guard)
 
     def scores(
         self,
         learners: dict[str, LearnerState],
-        params: PyTree,
+        env_params: PyTree,
         key: jax.Array,
         count: int,
         max_steps: int | None = None,
@@ -136,7 +136,7 @@ class Player:
 
         Args:
             learners: Each policy's `params` and `obs_stats`, by its name.
-            params: The environment's parameters.
+            env_params: The environment's parameters.
             key: Decides the episodes, and the actions if they are sampled.
             count: The number of episodes.
             max_steps: Stop each episode after so many steps.
@@ -148,10 +148,10 @@ class Player:
         """
         envs = self.wrapped_envs
         reset_key, play_key = jax.random.split(key)
-        limit = envs.time_limit(params)
+        limit = envs.time_limit(env_params)
         if max_steps or limit is None:  # an episode still ends at the environment's own limit
             limit = max_steps or LONGEST_EPISODE
-        first, carries = self.begin(reset_key, params, count, levels)
+        first, carries = self.begin(reset_key, env_params, count, levels)
 
         def is_unfinished(loop: _Loop) -> jax.Array:
             return any_row(loop.playing & (loop.step < limit))
@@ -159,7 +159,7 @@ class Player:
         def play_step(loop: _Loop) -> _Loop:
             key = jax.random.fold_in(play_key, loop.step)
             stepped, carries, outcomes = self.step(
-                learners, loop.under_way, loop.carries, key, params
+                learners, loop.under_way, loop.carries, key, env_params
             )
             is_broken = outcomes[envs.agents[0]].broken
 

@@ -86,7 +86,8 @@ class Opponents:
         """
         if not self._pool_size:
             return state
-        drawn = jax.random.randint(_pool_keys(state)[0], (), 0, state.iteration + 1)
+        store_key, _ = _pool_keys(state)
+        drawn = jax.random.randint(store_key, (), 0, state.iteration + 1)
         slot = jnp.where(state.iteration < self._pool_size, state.iteration, drawn)
         # With mode="drop", a slot beyond the pool's end leaves the pool as it is.
         pool = jax.tree.map(
@@ -104,17 +105,20 @@ class Opponents:
         shares = [1.0]
         if self._pool_size:
             num_filled = jnp.minimum(state.iteration + 1, self._pool_size)
-            slot = jax.random.randint(_pool_keys(state)[1], (), 0, num_filled)
+            _, draw_key = _pool_keys(state)
+            slot = jax.random.randint(draw_key, (), 0, num_filled)
             past_weights = jax.tree.map(lambda pool: pool[slot], state.past_selves)
             policies.append(self._as_policy(past_weights))
             shares = [1 - self._config.past_share, self._config.past_share]
-        return envs.around(envs.env.against(PolicyOpponent(policies, shares)))
+        one_game = envs.env.against(PolicyOpponent(policies, shares))
+        return envs.copies_of(one_game)
 
     def fixed(self, envs: VectorEnv) -> VectorEnv:
         """`envs` with the opponent that `Config.opponent` names."""
         if not isinstance(envs.env, Seat) or self._config.opponent == "random":
             return envs
-        return envs.around(envs.env.against(PolicyOpponent([self.fixed_policy], [1.0])))
+        one_game = envs.env.against(PolicyOpponent([self.fixed_policy], [1.0]))
+        return envs.copies_of(one_game)
 
     @cached_property
     def fixed_policy(self) -> Policy:

@@ -89,6 +89,7 @@ class Team:
         extension_params, extension_states = self.extensions.init(jax.random.fold_in(key, 1))
         # `member_by_member(f)` is `f`, except that under `vmap` a CPU loops over the members.
         params = member_by_member(self.model.init)(key) | extension_params
+        # `model.rules` holds the normalisers' constants, such as the least variance.
         state = LearnerState(
             params=params,
             opt_state=self.learner.init_optimizer(params),
@@ -99,7 +100,8 @@ class Team:
         )
 
         def init_algorithm(state: LearnerState, key: jax.Array) -> PyTree:
-            return strongly_typed(self.algorithm_function("init")(self.learner, state, key))
+            initial = self.algorithm_function("init")(self.learner, state, key)
+            return strongly_typed(initial)  # Python numbers become arrays of a fixed dtype.
 
         algorithm_state = member_by_member(init_algorithm)(state, jax.random.fold_in(key, 2))
         return state.replace(algorithm=algorithm_state)

@@ -87,7 +87,8 @@ class Trainer:
         self.env_source = env if isinstance(env, str) else self.env  # an id can be stored
 
         # The methods are jitted here, so that they compile once even without a `jit` of the user's.
-        # `debugging` is an argument only because `jit` doesn't trace again when that flag changes.
+        # `debugging` says whether `jax_debug_nans` is on. It is a static argument only so that
+        # `jit` traces again when that flag changes.
         self._jitted_init = jax.jit(self.choosing_kernels()(self._iteration.first_state))
         self._jitted_step = jax.jit(self._step, static_argnames=("axis_name", "debugging"))
         # Outside `jit`, a `scan` would be compiled anew at each call, and never be freed.
@@ -350,31 +351,36 @@ class Trainer:
         self,
         envs: VectorEnv,
         learners: PyTree,
-        params: PyTree,
+        env_params: PyTree,
         key: jax.Array,
         count: int,
         greedy: bool,
         max_steps: int | None,
         debugging: bool,
     ) -> Scores:
-        """Score `count` episodes. `debugging` only makes `jit` trace again when it changes."""
+        """Score `count` episodes.
+
+        `debugging` says whether `jax_debug_nans` is on, which turns our guards against NaNs off.
+        It isn't read here. It is an argument so that `jit` traces again when it changes.
+        """
         envs = self.opponents.fixed(envs)
         player = Player(envs, self.teams, greedy)
 
-        def play(learners: PyTree, params: PyTree, key: jax.Array) -> Scores:
+        def play(learners: PyTree, env_params: PyTree, key: jax.Array) -> Scores:
             if not envs.on_host:
-                return player.scores(learners, params, key, count, max_steps)
+                return player.scores(learners, env_params, key, count, max_steps)
+            # There may be fewer simulators than episodes, so each plays several in turn.
             return scores_in_rounds(
                 player,
                 learners,
-                params,
+                env_params,
                 key,
                 count=count,
                 max_steps=max_steps,
                 simulators=self.config.num_envs,
             )
 
-        return self.with_kernels(play, envs)(learners, params, key)
+        return self.with_kernels(play, envs)(learners, env_params, key)
 
     def _complete_hyper(self, hyper: Hyper) -> Hyper:
         """Fill in what `hyper` doesn't name, from `Config.policies` and the defaults."""

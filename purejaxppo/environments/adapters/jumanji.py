@@ -58,6 +58,7 @@ class JumanjiEnv(Adapter):
                 self.action_space = spaces.MultiDiscrete([shape[1]] * shape[0])
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        # The library keeps the key in its state, so it gets the key as plain numbers.
         state, result = self.unwrapped.reset(jax.random.key_data(key))
         return state, _observe(self.observation_space, result.observation)
 

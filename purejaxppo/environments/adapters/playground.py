@@ -88,6 +88,7 @@ class WarpEnv(PlaygroundEnv):
             config = copy.deepcopy(self.unwrapped.unwrapped._config)
             sizes = {name: members * config[name] for name in _SHARED_SIZES if config.get(name)}
             config.update(sizes)
+            # Some environments keep the key in their state, and expect it as raw numbers.
             state = copy_with(env, _config=config).reset(jax.random.key_data(key))
             return _without_contacts(state), observe(state)
 

@@ -50,10 +50,11 @@ class XMiniGridEnv(Adapter):
         self.observation_space = self._space(obs)
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        task = self._params
+        task = self._params  # The library's parameters are fixed, so `params` isn't used.
         if self._benchmark is not None:
             key, task_key = jax.random.split(key)
             task = task.replace(ruleset=self._benchmark.sample_ruleset(task_key))
+        # The library keeps the key in its state, so it gets the key as plain numbers.
         state = self.unwrapped.reset(task, jax.random.key_data(key))
         return state, state.observation
 

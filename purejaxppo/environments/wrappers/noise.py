@@ -101,7 +101,8 @@ def _stds_by_path(setting: Any, envs: VectorEnv) -> dict[str, Any]:
 def _names_covering(path: str, is_multi_agent: bool) -> list[str]:
     """The names by which `obs_noise` can refer to a part.
 
-    For `left.arm.angle` they are `arm` and `arm.angle`. With several agents, they are also
+    A path begins with the agent's name, even if there is only one agent. For `left.arm.angle`, the
+    agent is `left`, and the names are `arm` and `arm.angle`. With several agents, they are also
     `left`, `left.arm` and `left.arm.angle`.
     """
     words = path.split(".")

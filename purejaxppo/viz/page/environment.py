@@ -275,7 +275,7 @@ def _run_content(
 def _population_content(
     run: RunTables, best: int, points: int, store: _ArrayStore
 ) -> dict[str, Any]:
-    """Which member copied which under PBT, and the hyperparameters that each trained with."""
+    """Which member copied which in population-based training, and each one's hyperparameters."""
     tree = ancestry.descent(run.metrics, best)
     history = schedules(run, best, points)
     note = "Each member has a row, and an arrow shows where a good member replaced a poor one."

@@ -84,7 +84,7 @@ def _member_with_checkpoint(directory: RunDirectory, preferred: int) -> int:
 
 def _describe_member(directory: RunDirectory, experiment: Experiment, member: int) -> str:
     labels = []
-    # With PBT, a member no longer has the swept values that it began with.
+    # With population-based training, a member no longer has the swept values that it began with.
     if not experiment.options.pbt_every:
         for name in experiment.sweep:
             labels.append(f"{name} = {as_text(directory.labels[name][member])}")

@@ -37,7 +37,8 @@ class Canvas:
     def note(self, text: str) -> None:
         """Write text in the lower left corner."""
         font = ImageFont.load_default(14 * _OVERSAMPLING)
-        self._draw.text((16, self._image.height - 12), text, "#444444", font, anchor="ld")
+        lower_left = (16, self._image.height - 12)
+        self._draw.text(lower_left, text, "#444444", font, anchor="ld")
 
     def image(self) -> Image.Image:
         """The finished picture, shrunk to `SIZE`, which smooths its edges."""

@@ -127,7 +127,8 @@ def _with_caption(image: Image.Image, caption: str, font: Any) -> Image.Image:
     width = max(image.width, _LEAST_WIDTH)
     frame = Image.new("RGB", (width, image.height + _CAPTION_HEIGHT), "#24292f")
     frame.paste(image, ((width - image.width) // 2, _CAPTION_HEIGHT))
-    ImageDraw.Draw(frame).text((8, _CAPTION_HEIGHT / 2), caption, "white", font, anchor="lm")
+    left_middle = (8, _CAPTION_HEIGHT / 2)
+    ImageDraw.Draw(frame).text(left_middle, caption, "white", font, anchor="lm")
     return frame
 
 

@@ -106,7 +106,7 @@ def _play_episode(player: Player, state: TrainState, key: jax.Array) -> Iterator
     snapshot, carries = jax.jit(partial(player.begin, count=1))(key, params)
     start = (snapshot.env_state, snapshot.obs)
 
-    play_step = jax.jit(partial(player.step, state.learners, params=params))
+    play_step = jax.jit(partial(player.step, state.learners, env_params=params))
     # While the episode goes on, this only blanks the observations of agents that have left.
     clear_leavers = jax.jit(lambda snapshot: episodes.restart(envs, snapshot, lambda: start))
     yield snapshot
