@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from experiments.benchmarks.defaults import TASKS
+from experiments.benchmarks.dm_control import FLAGS, PUBLISHED
 from experiments.benchmarks.scores import BASELINE_GOALS, FILES, GOALS, SUITE_GOALS, SWINGUPS
 from experiments.manual.results import (
     current_scores,
@@ -15,9 +16,6 @@ from experiments.manual.results import (
     trained_on,
     with_interval,
 )
-
-# Of Brax's PPO and of REPPO, from the results of Voelcker et al. 2025.
-_PUBLISHED_SWINGUPS = {"AcrobotSwingup": (71, 402), "CartpoleSwingupSparse": (238, 711)}
 
 
 def presets() -> str:
@@ -72,18 +70,45 @@ def baselines() -> str:
 
 def reppo() -> str:
     scores, rows = current_scores(), []
-    for task, published in _PUBLISHED_SWINGUPS.items():
+    for task in ("AcrobotSwingup", "CartpoleSwingupSparse"):
         row = [task]
         for name in SWINGUPS:
             returns = scores[name]["eval_returns"][f"env=playground/{task}"]
-            each = ", ".join(number(round(x)) for x in returns)
-            row.append(f"**{number(round(fmean(returns)))}** ({each})")
-        rows.append([*row, *published])
+            row.append(_mean_and_seeds(returns))
+        rows.append(row)
     minutes = [f"{scores[name]['cpu_seconds'] / 60:.0f}" for name in SWINGUPS]
-    rows.append(["Minutes of one core, for all six runs", *minutes, "", ""])
+    rows.append(["Minutes of one core, for all six runs", *minutes])
     steps = _millions(scores[SWINGUPS[0]]["steps"])
-    heads = f"Task | PPO, {steps} | REPPO, {steps} | Brax's PPO, 50M | The authors' REPPO, 50M"
+    heads = f"Task | PPO, {steps} | REPPO, {steps}"
     return f"{trained_on(scores[name] for name in SWINGUPS)}\n\n{table(heads, rows)}"
+
+
+def dm_control() -> str:
+    results = {name: on_cpu(f"dm_control_{name}") for name in FLAGS}
+    rows: list[list[Any]] = []
+    for task, published in PUBLISHED.items():
+        cells = [_mean_and_seeds(by_task[task]["eval_returns"]) for by_task in results.values()]
+        rows.append([task, *cells, *published])
+
+    means = []
+    heads = ["Task"]
+    entries = []
+    for name, by_task in results.items():
+        mean = fmean(fmean(entry["eval_returns"]) for entry in by_task.values())
+        means.append(f"**{mean:.0f}**")
+        heads.append(f"{name.upper()}, {_millions(by_task['CheetahRun']['steps'])}")
+        entries += by_task.values()
+    published_means = [f"{fmean(scores):.0f}" for scores in zip(*PUBLISHED.values(), strict=True)]
+    rows.append(["Mean", *means, *published_means])
+    heads += ["Brax's PPO, 50M", "The authors' REPPO, 50M"]
+
+    flags = "\n".join(f"- {name.upper()}: `{' '.join(given)}`" for name, given in FLAGS.items())
+    return f"{flags}\n\n{trained_on(entries)}\n\n{table(' | '.join(heads), rows)}"
+
+
+def _mean_and_seeds(returns: list[float]) -> str:
+    each = ", ".join(number(round(x)) for x in returns)
+    return f"**{number(round(fmean(returns)))}** ({each})"
 
 
 def defaults() -> str:
@@ -93,12 +118,13 @@ def defaults() -> str:
         if name not in untuned:
             continue
         returns = untuned[name]["eval_returns"]
+        decimals = 1 if abs(fmean(returns)) >= 1 else 5
         row = [
             f"`{name}`" + (" †" if task.was_searched else ""),
             _millions(task.steps),
             len(returns),
-            f"**{with_interval(returns)}**",
-            number(round(min(returns), 1)),
+            f"**{with_interval(returns, decimals)}**",
+            number(round(min(returns), decimals)),
         ]
         if name in tuned:
             chance = tuned[name]["random_play"]

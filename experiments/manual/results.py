@@ -73,6 +73,6 @@ def with_range(values: Sequence[float], digits: int = 0) -> str:
     return middle if low == high else f"{middle} ({low}–{high})"
 
 
-def with_interval(by_seed: Sequence[float]) -> str:
-    mean, low, high = (number(round(x[0], 1)) for x in estimate(np.c_[by_seed], "mean"))
+def with_interval(by_seed: Sequence[float], decimals: int = 1) -> str:
+    mean, low, high = (number(round(x[0], decimals)) for x in estimate(np.c_[by_seed], "mean"))
     return mean if low == high else f"{mean} ({low} to {high})"
