@@ -42,7 +42,7 @@ GOALS = {
     "acrobot": Goal(8, "−66.6, ARLBench", first_seed=8),
     "pendulum": Goal(8, "−172, Zoo"),
     "mountaincar": Goal(8, "−110.4, Zoo", first_seed=4),
-    "mountaincar_continuous": Goal(8, "98.7, ARLBench", first_seed=8),
+    "mountaincar_continuous": Goal(16, "98.7, ARLBench", first_seed=16),
     "asterix": Goal(4, "17.0, DiscoGen"),
     "breakout": Goal(16, "69.9, DiscoGen"),
     "freeway": Goal(4, "61.8, DiscoGen"),
