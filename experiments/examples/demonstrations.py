@@ -27,7 +27,9 @@ SHARED: dict[str, Any] = {
 AFTER_CLONING = pj.Config(
     total_steps=2**20, num_envs=256, rollout_steps=64, minibatches=16, reset_pool=128, **SHARED
 )
-FINE_TUNING = pj.Hyper(lr=1e-4, critic_lr=1e-3, gamma=0.995, gae_lambda=0.97, entropy_coef=0.002)
+FINE_TUNING = pj.Hyper(
+    lr=1e-4, critic_lr=1e-3, bounds_coef=0, gamma=0.995, gae_lambda=0.97, entropy_coef=0.002
+)
 FROM_SCRATCH: dict[str, Any] = SHARED | {
     "total_steps": 2_000_000,
     "num_envs": 128,
