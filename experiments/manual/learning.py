@@ -92,7 +92,7 @@ def dm_control() -> str:
 
     means = []
     heads = ["Task"]
-    entries = []
+    entries: list[dict[str, Any]] = []
     for name, by_task in results.items():
         mean = fmean(fmean(entry["eval_returns"]) for entry in by_task.values())
         means.append(f"**{mean:.0f}**")
