@@ -247,8 +247,11 @@ class Hyper(SharedHyper):
         """
         if not name.startswith("_") and self.algorithm is None:
             for algorithm in (*algorithms.BUILT_IN, *algorithms.files):
+                try:
+                    declared = _declared(algorithms.load(algorithm))
+                except UsageError:  # a faulty file that was tried earlier has no bearing here
+                    continue
                 takes_given = vars(self).keys() <= settings_of(algorithm).keys()
-                declared = _declared(algorithms.load(algorithm))
                 if takes_given and name in declared and declared[name].is_traced:
                     return declared[name].default
         owner = algorithms.label(self.algorithm or "Hyper")

@@ -93,7 +93,7 @@ def _integer_settings(configs: Sequence[Config], options: Options) -> list[_Inte
     settings = [_IntegerSetting("eval_episodes", options.eval_episodes, default_episodes)]
     for config in configs:
         for name, declared in settings_of(config.algorithm).items():
-            if not declared.is_traced and name not in ("total_steps", "policies"):
+            if not declared.is_traced and name not in ("total_steps", "planned_steps", "policies"):
                 settings.extend(_integers_in(name, getattr(config, name), declared.default))
     return settings
 
