@@ -143,7 +143,7 @@ def test_machine_code_is_kept_and_built_again_if_it_is_damaged(damage, monkeypat
     def lower_as_in_a_new_process():
         with monkeypatch.context() as patch:
             patch.setattr(machine_code, "_engines", {})
-            patch.setattr(machine_code, "_path", lambda name: tmp_path / name)
+            patch.setattr(machine_code, "_cache_path", lambda name: tmp_path / name)
             patch.setattr(machine_code, "compile_module", counted)
             patch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
             jax.jit(as_kernel(jnp.tanh)).lower(normal(7))
