@@ -75,7 +75,7 @@ class Folder:
     def rename_a_run(self):
         runs = sorted(path.parent for path in self.path.rglob("run.json"))
         run = runs[self.rng.integers(len(runs))]
-        shutil.move(run, run.with_name(self.rng.choice(["aaa", "zzz"])))
+        shutil.move(run, run.with_name(str(self.rng.choice(["aaa", "zzz"]))))
 
     def answers(self):
         """Each ranking and each study across tasks, as the set of its rows' numbers."""

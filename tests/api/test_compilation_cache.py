@@ -45,7 +45,8 @@ def users_jax(tmp_path, monkeypatch):
 
 
 def entries(folder, name=""):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob(f"*{name}*-cache")}
+    paths = [path for path in folder.rglob("*-cache") if name in path.name]
+    return {path: path.stat().st_mtime_ns for path in paths}
 
 
 def test_a_new_process_with_another_rate_compiles_only_a_damaged_entry(tmp_path, users_jax):
