@@ -15,7 +15,13 @@ import jax.numpy as jnp
 
 from purejaxppo.config import PyTree, UsageError, blaming, check_options, resolve
 from purejaxppo.environments.vector import select
-from purejaxppo.networks.custom import NnxModule, apply_custom, as_linen
+from purejaxppo.networks.custom import (
+    NnxModule,
+    apply_custom,
+    as_linen,
+    is_flax_module,
+    is_nnx_class,
+)
 
 
 class CellMemory(nn.Module):
@@ -65,13 +71,11 @@ def cell_memory(source: Any, size: int, options: Mapping[str, Any]) -> CellMemor
         size: `memory_size`, which a class gets as `features` or `hidden_features`.
         options: `memory_options`, which are further arguments of a class.
     """
-    from flax import nnx
-
     source = resolve(source)
     label = getattr(source, "__name__", type(source).__name__)
-    if isinstance(source, type) and issubclass(source, nnx.Module):
+    if is_nnx_class(source):
         memory = _from_nnx_class(source, size, options, label)
-    elif isinstance(source, nn.Module | nnx.Module):
+    elif is_flax_module(source):
         if options:
             raise UsageError("memory_options need a class, but memory is already built.")
         memory = _from_cell(source, size, label)
@@ -103,15 +107,15 @@ def _from_nnx_class(cls: Any, size: int, options: Mapping[str, Any], label: str)
 
 def _from_cell(cell: Any, size: int, label: str) -> CellMemory:
     """A memory layer from a cell that is already built."""
-    from flax import nnx
-
     if not hasattr(cell, "initialize_carry"):
         raise UsageError(f"memory must be a Flax RNNCellBase, but {label} has no initialize_carry.")
     linen_cell = as_linen(cell, {}, "memory")
 
     def initial_carry() -> PyTree:
-        if isinstance(cell, nnx.Module):
-            return cell.initialize_carry((1, size), nnx.Rngs(0))  # type: ignore[attr-defined]
+        if is_nnx_class(type(cell)):
+            from flax import nnx
+
+            return cell.initialize_carry((1, size), nnx.Rngs(0))
         return cell.initialize_carry(jax.random.key(0), (1, size))
 
     return CellMemory(lambda width: linen_cell, initial_carry, label)

@@ -1,6 +1,7 @@
 """Users' own Flax modules. Flax has two interfaces, and an NNX module is wrapped as a Linen one."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -50,27 +51,26 @@ def as_linen(source: Any, options: Mapping[str, Any], setting: str) -> nn.Module
         options: The arguments of that class or function.
         setting: The setting's name, for messages.
     """
-    from flax import nnx
-
     source = resolve(source)
-    if isinstance(source, nn.Module | nnx.Module):
+    if is_flax_module(source):
         if options:
             raise UsageError(f"{setting}_options need a class, but {setting} is already built.")
         if isinstance(source, nn.Module):
             return source
+        from flax import nnx
+
         return NnxModule(lambda rngs: nnx.clone(source), type(source).__name__)
 
     _refuse_other_libraries(source, setting)
     # An NNX class hides its signature behind its metaclass.
-    is_nnx_class = isinstance(source, type) and issubclass(source, nnx.Module)
-    factory = partial(source.__init__, None) if is_nnx_class else source
+    factory = partial(source.__init__, None) if is_nnx_class(source) else source
     if callable(source) and "rngs" in inspect.signature(factory).parameters:
         check_options(factory, {**options, "rngs": None}, setting)
         return NnxModule(partial(source, **options), getattr(source, "__name__", "NNX module"))
     if callable(source):
         check_options(factory, options, setting)
         source = source(**options)
-    if not isinstance(source, nn.Module | nnx.Module):
+    if not is_flax_module(source):
         _refuse_other_libraries(source, setting)
         raise UsageError(f"{setting} must give a Flax module, not {type(source).__name__}.")
     return as_linen(source, {}, setting)
@@ -97,6 +97,20 @@ def as_features(result: Any, batch: int, setting: str) -> jax.Array:
             f"observations, but returned {getattr(result, 'shape', type(result).__name__)}."
         )
     return result.reshape(batch, -1).astype("float32")
+
+
+def is_flax_module(source: Any) -> bool:
+    """Whether `source` is a module that is already built, of Linen or of NNX."""
+    return isinstance(source, nn.Module) or is_nnx_class(type(source))
+
+
+def is_nnx_class(source: Any) -> bool:
+    """Whether `source` is a class that derives from `nnx.Module`.
+
+    NNX isn't imported to find out. It can fail to import on a new jax, where Linen still works.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(source, type) and issubclass(source, nnx.Module)
 
 
 def _refuse_other_libraries(source: Any, setting: str) -> None:

@@ -122,6 +122,11 @@ def test_a_transcendental_function(name):
     assert_equal(found, expected, 1e-5 if is_loose else 1e-6)
 
 
+def test_a_mode_of_accuracy_is_compiled():
+    x = RNG.uniform(-9, 9, 100).astype(np.float32)
+    assert_equal(*both(partial(lax.exp, accuracy=lax.AccuracyMode.HIGHEST), x), 1e-6)
+
+
 def test_the_gamma_functions_against_scipy():
     x = np.float32(
         [*RNG.uniform(0.01, 30, 500), *(RNG.integers(-9, 0, 50) + 0.3), 1e20, np.inf, np.nan]
@@ -222,6 +227,16 @@ def moves(x):
 def test_within_a_row(function, shape):
     found, expected = both(function, mixed(*shape))
     assert_equal(found, expected, absolute=1e-9 if function is orders else 0)
+
+
+@pytest.mark.parametrize("terms", [1, 2, 11])
+def test_a_polynomial(terms):
+    def evaluate(x, coefficients):
+        return jax.vmap(jnp.polyval)(coefficients, x)
+
+    x = RNG.uniform(-1, 1, (9, 5)).astype(np.float32)
+    coefficients = RNG.uniform(-1, 1, (9, terms)).astype(np.float32)
+    assert_equal(*both(evaluate, x, coefficients, rows=(0, 1)), absolute=2e-6)
 
 
 def extremes(x):
@@ -349,6 +364,8 @@ def test_every_rule_is_tried_here():
     tried |= {"and", "concatenate", "atan2", "pow", "xor", "not", "clamp", "threefry2x32"}
     # Every gradient and every rollout in test_compiled_training.py has these.
     tried |= {"add_any", "one_minus_square", "any_row", "random_unwrap", "empty"}
+    # `searchsorted` and `polyval` use these, in one version of jax or another.
+    tried |= {"le_to", "lt_to", "call_hi_primitive", "polynomial"}
     assert {*rules.RULES, *DECOMPOSITIONS} - tried == set()
 
 

@@ -259,6 +259,20 @@ def _triangular_solve(
     return x if left_side else x.mT
 
 
+def _polynomial(x: Array, *coefficients: Array, unroll: int | None = None) -> Array:
+    """A polynomial of `x` by Horner's rule. The constant term is the first coefficient."""
+    shape = jnp.broadcast_shapes(x.shape, *[each.shape for each in coefficients])
+    total = jnp.broadcast_to(coefficients[-1], shape)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _expand(*arrays: Array, _prim: Any) -> Any:
+    """A high-level primitive, such as `searchsorted` in jax 0.12, has its own decomposition."""
+    return _prim.expand(*jax.tree.unflatten(_prim.in_tree, arrays))
+
+
 def _hash(keys: Array, counts: Array) -> list[Array]:
     """Hash each key with each count by threefry, and return two arrays of 32-bit words.
 
@@ -281,9 +295,11 @@ def _as_keys(words: list[Array]) -> Array:
     return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
 
 
-def _random_bits(keys: Array, *, bit_width: int, shape: tuple[int, ...]) -> Array | None:
+def _random_bits(
+    keys: Array, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1
+) -> Array | None:
     """The bits behind `jax.random.uniform` and all other draws."""
-    if bit_width > 32 or math.prod(shape) >= 2**32:
+    if num_streams != 1 or bit_width > 32 or math.prod(shape) >= 2**32:
         return None
     first, second = _hash_each_index(keys, shape)
     return (first ^ second).astype(f"uint{bit_width}")
@@ -300,6 +316,7 @@ def _random_split(keys: Array, *, shape: tuple[int, ...]) -> Array:
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "argmax": partial(_arg_extreme, jnp.max),
     "argmin": partial(_arg_extreme, jnp.min),
+    "call_hi_primitive": _expand,
     "cholesky": _cholesky,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "cummax": partial(_cumulative, lax.max),
@@ -311,6 +328,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "empty": lambda *, shape, dtype: jnp.zeros(shape, dtype),
     "le_to": partial(_compare_in_total_order, lax.le),
     "lt_to": partial(_compare_in_total_order, lax.lt),
+    "polynomial": _polynomial,
     "random_bits": _random_bits,
     "random_fold_in": _random_fold_in,
     "random_split": _random_split,

@@ -100,6 +100,10 @@ class _BlockBuilder:
 
         params = {}
         for key, value in equation.params.items():
+            # A mode of accuracy chooses among a back end's versions of a function such as `exp`.
+            # A kernel has only one version, as XLA has on a CPU. A numeric tolerance is kept.
+            if isinstance(value, jax.lax.AccuracyMode):
+                continue
             if value is not None and key not in _IGNORED_PARAMS:
                 params[key] = value
         input_avals = [atom.aval for atom in equation.invars]
